@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import LoraConfig
@@ -47,6 +47,11 @@ def add_lora(model: Any, config: LoraConfig, seed: int, **peft_options: Any) -> 
     for head in heads:
         head.float().requires_grad_()
     return wrapper.eval()
+
+
+def lora_change(layer: Any) -> Tensor:
+    """What an adapted layer adds to its base layer's matrix, as [outputs, inputs]."""
+    return (layer.lora_B["default"].weight * layer.scaling["default"]) @ layer.lora_A["default"].weight
 
 
 @contextmanager

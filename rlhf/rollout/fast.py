@@ -9,9 +9,10 @@ import torch
 from rlhf.models.packing import MIN_SHARED_TOKENS, shared_length
 from rlhf.rollout.cache import CacheShape
 from rlhf.rollout.decoder import Decoder
+from rlhf.rollout.packed import packed_for_decoding
 from rlhf.rollout.sampler import OnFinished, Request, Sampling
 from rlhf.rollout.scheduler import Replay, Scheduler
-from rlhf.rollout.weights import SamplerWeights, packed_for_decoding
+from rlhf.rollout.weights import SamplerWeights
 from rlhf.runtime.usage import release_cached_memory
 
 # Past these, more rows make a token no cheaper and only take memory for logits.

@@ -106,7 +106,7 @@ def test_the_static_decoder_can_be_recorded_and_replayed(prompts, top_p, monkeyp
 
 def test_a_sampler_that_disagrees_is_passed_over(monkeypatch, caplog):
     monkeypatch.setattr(
-        "rlhf.rollout.weights._packed_linear", lambda weight, bias, x: x.new_ones(*x.shape[:-1], len(weight))
+        "rlhf.rollout.packed._packed_linear", lambda weight, bias, x: x.new_ones(*x.shape[:-1], len(weight))
     )
     sampler = sampler_for(build("llama"))
     assert isinstance(sampler, FastSampler) and not sampler.pack_weights
