@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rlhf.models.fusions import normalised
+
 
 def rebuild_cheap_activations() -> Any:
-    """Keeps no elementwise product or SiLU whose inputs autograd keeps anyway; it is computed again when needed.
+    """Keeps no elementwise product, SiLU or RMS norm whose inputs autograd keeps anyway, but computes it again.
 
     In a gated-MLP transformer these are nearly half of all activations. No matrix product is repeated.
     """
@@ -35,6 +37,8 @@ def _recipe(node: Any) -> Callable[[], Tensor] | None:
     kind = type(node).__name__
     if kind == "SiluBackward0":
         return lambda: F.silu(node._saved_self)
+    if kind == "RmsNormFunctionBackward":
+        return lambda: normalised(*node.saved_tensors)
     # A product keeps both factors only if both need a gradient.
     if kind == "MulBackward0" and all(source is not None for source, _ in node.next_functions):
         return lambda: node._saved_self * node._saved_other

@@ -55,16 +55,23 @@ class _BlockAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_result: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, result, total = ctx.saved_tensors
-        output, grad_output = result.transpose(0, 1)[None], grad_result.contiguous().transpose(0, 1)[None]
         grads = [torch.zeros_like(tensor) for tensor in (query, key, value)]
+        # torch gives each key head one thread. With key heads as the batch, every query head gets its own.
+        groups = (key.shape[1], query.shape[1] // key.shape[1])
+        query, output, grad_output, total = (
+            tensor.unflatten(0, groups)
+            for tensor in (query[0], result.transpose(0, 1), grad_result.contiguous().transpose(0, 1), total[0])
+        )
+        key, value = (tensor.transpose(0, 1).expand(*groups, -1, -1) for tensor in (key, value))
         for rows, columns, causal in _blocks(ctx.layout):
             # Given the merged output and total, a block's backward pass is its exact share of the gradient.
             inputs = (query[:, :, rows], key[:, :, columns], value[:, :, columns])
             parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 grad_output[:, :, rows], *inputs, output[:, :, rows], total[:, :, rows], 0.0, causal, scale=ctx.scale
             )
-            for grad, part, span in zip(grads, parts, (rows, columns, columns), strict=True):
-                grad[:, :, span] += part
+            grads[0][0].unflatten(0, groups)[:, :, rows] += parts[0]
+            for grad, part in zip(grads[1:], parts[1:], strict=True):
+                grad[0, :, columns] += part.sum(1)
         return (*grads, None, None)
 
 

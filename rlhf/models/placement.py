@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
 
 from rlhf.models.backbone import Backbone
 from rlhf.models.fast_path import choose_path, in_float32, steady_length
+from rlhf.models.fusions import fuse_layers
 from rlhf.models.packing import Example, MicroBatch, plan_micro_batches
 from rlhf.models.scorer import Scorer
 from rlhf.runtime.engine import Runtime
@@ -28,16 +28,9 @@ def settle(backbone: Backbone, runtime: Runtime, max_length: int, *, fast_path: 
             choose_path(backbone, max_length, runtime.device, runtime.dtype)
         if not all(runtime.processes.gather(backbone.packed)):  # The processes must cut micro-batches alike.
             backbone.use_kernel(None)
-        _fuse_gelu(backbone)
+        is_cpu_float32 = (runtime.device.type, runtime.dtype) == ("cpu", torch.float32)
+        fuse_layers(backbone, norms=backbone.packed and is_cpu_float32)
     backbone.device, backbone.compute_dtype = runtime.device, runtime.dtype
-
-
-def _fuse_gelu(backbone: Backbone) -> None:
-    """GPT-2 spells its activation out in eight operations, and autograd keeps most of them."""
-    for module in list(backbone.modules()):
-        for name, child in module.named_children():
-            if isinstance(child, NewGELUActivation):
-                setattr(module, name, nn.GELU(approximate="tanh"))
 
 
 def compile_layers(backbone: Backbone) -> None:

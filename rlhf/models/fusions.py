@@ -1,0 +1,79 @@
+"""Layers that transformers spells out in many operations, replaced by ones that take few. Weights keep their names."""
+
+from contextlib import suppress
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+
+
+def fuse_layers(model: nn.Module, *, norms: bool) -> None:
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(module, name, nn.GELU(approximate="tanh"))
+            elif norms and (norm := _as_rms_norm(child)):
+                setattr(module, name, norm)
+
+
+@torch.no_grad()
+def _as_rms_norm(module: nn.Module) -> "RmsNorm | None":
+    """Every architecture has its own class, and some another formula, so a stand-in has to give the same outputs."""
+    eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+    weights = dict(module.named_parameters())
+    if not type(module).__name__.endswith("RMSNorm") or not eps or list(weights) != ["weight"]:
+        return None
+    if weights["weight"].dim() != 1 or len(signature(module.forward).parameters) != 1:
+        return None
+    norm = RmsNorm(weights["weight"], eps)
+    # The small row shows where epsilon goes, and the large one any clamp.
+    sizes = torch.tensor([eps**0.5, 1.0, 1e4])[:, None]
+    probe = (torch.randn(1, 3, len(norm.weight), generator=torch.Generator().manual_seed(0)) + 0.5) * sizes
+    with suppress(RuntimeError, ValueError):
+        if torch.allclose(norm(probe), module(probe.clone()), rtol=1e-5, atol=0):
+            return norm
+    return None
+
+
+class RmsNorm(nn.Module):
+    """For float32 on a CPU, where torch's own is not fused."""
+
+    def __init__(self, weight: nn.Parameter, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = weight, eps
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return RmsNormFunction.apply(hidden, self.weight, self.eps)
+        return normalised(hidden, self.weight, _inverse_rms(hidden, self.eps))
+
+
+def _inverse_rms(hidden: Tensor, eps: float) -> Tensor:
+    length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+    return length.square_().div_(hidden.shape[-1]).add_(eps).rsqrt_()
+
+
+def normalised(hidden: Tensor, weight: Tensor, inverse_rms: Tensor) -> Tensor:
+    return (hidden * inverse_rms).mul_(weight)
+
+
+class RmsNormFunction(torch.autograd.Function):
+    """What it saves are the arguments of `normalised`, so its output need not be kept."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        inverse_rms = _inverse_rms(hidden, eps)
+        ctx.save_for_backward(hidden, weight, inverse_rms)
+        return normalised(hidden, weight, inverse_rms)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # With r the inverse RMS over n values: d hidden = r (grad weight - hidden r^2 sum(grad weight hidden) / n).
+        hidden, weight, inverse_rms = ctx.saved_tensors
+        product = grad * hidden
+        grad_weight = inverse_rms.flatten() @ product.reshape(-1, len(weight)) if ctx.needs_input_grad[1] else None
+        along = (product @ weight)[..., None] * inverse_rms.square() / len(weight)
+        grad_hidden = torch.mul(grad, weight, out=product).addcmul_(hidden, along, value=-1).mul_(inverse_rms)
+        return grad_hidden, grad_weight, None
