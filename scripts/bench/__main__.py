@@ -12,38 +12,55 @@ from typing import Any
 from . import estimators
 from .workloads import WORKLOADS, Workload
 
-WITH_PPO = ("short", "chat", "long")  # The other two are variants of `chat`.
 
-
-def default_steps(trainer: str, workload: Workload, scale: int) -> int:
-    if trainer == "ppo" or scale > 1:
+def default_steps(trainer: str, workload: Workload, variant: str) -> int:
+    if trainer == "ppo" or variant == "x10":
         return 2
     return workload.peer_steps if trainer == "trl" and workload.peer_steps else workload.steps
 
 
-def measure(args: argparse.Namespace, trainer: str, workload: str, scale: int = 1) -> dict[str, Any]:
-    output = args.results / f"{trainer}-{workload}{f'-x{scale}' if scale > 1 else ''}.json"
+def measure(args: argparse.Namespace, trainer: str, workload: str, variant: str = "") -> dict[str, Any]:
+    """One process's measurements. The first step is dropped, since it also allocates the optimiser and warms up."""
+    output = args.results / f"{'-'.join(filter(None, [trainer, workload, variant]))}.json"
     if not output.exists():
         print(f"Running {output.stem}", file=sys.stderr)
         command = [sys.executable, "-m", f"{__package__}.one", trainer, workload, str(output)]
-        steps = args.steps or default_steps(trainer, WORKLOADS[workload], scale)
-        command += ["--steps", str(steps), "--scale", str(scale), *(["--gsm8k", args.gsm8k] if args.gsm8k else [])]
+        command += ["--steps", str(args.steps or default_steps(trainer, WORKLOADS[workload], variant))]
+        command += ["--scale", "10" if variant == "x10" else "1", *(["--gsm8k", args.gsm8k] if args.gsm8k else [])]
         with output.with_suffix(".log").open("w") as log:
             if subprocess.run(command, stdout=log, stderr=log).returncode:
                 sys.exit(f"That failed; see {log.name}. Without access to the hub, pass --gsm8k train.jsonl.")
     result = json.loads(output.read_text())
-    # The first step also allocates the optimiser and warms up.
-    return result | {"step": median(result["step_seconds"][1:]), "tokens": fmean(map(sum, result["lengths"][1:]))}
+    return {name: value[1:] if isinstance(value, list) else value for name, value in result.items()}
+
+
+def pooled(*runs: dict[str, Any]) -> dict[str, Any]:
+    """The runs' steps as one run, with the highest peak and the mean of the other figures."""
+    result = {
+        name: [step for run in runs for step in run[name]]
+        if isinstance(value, list)
+        else fmean(run[name] for run in runs)
+        for name, value in runs[0].items()
+    }
+    return result | {
+        "peak_gb": max(run["peak_gb"] for run in runs),
+        "step": median(result["step_seconds"]),
+        "tokens": fmean(map(sum, result["lengths"])),
+    }
+
+
+def beside_peer(args: argparse.Namespace, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Ours runs before and after TRL, so that a machine whose speed drifts favours neither."""
+    before, peer, after = measure(args, "grpo", name), measure(args, "trl", name), measure(args, "grpo", name, "again")
+    return pooled(peer), pooled(before, after)
 
 
 def print_table(headers: list[str], rows: list[list[str]]) -> None:
     print("\n".join(f"| {' | '.join(row)} |" for row in [headers, ["---"] * len(headers), *rows]), end="\n\n")
 
 
-def comparison(args: argparse.Namespace, name: str) -> list[str]:
-    peer, ours = measure(args, "trl", name), measure(args, "grpo", name)
-    ppo = f"{measure(args, 'ppo', name)['step']:.1f}" if name in WITH_PPO else ""
-    limit = sum(ours["flop"][1:]) / (ours["gflops"] * 1e9) / sum(ours["step_seconds"][1:])
+def comparison(name: str, peer: dict[str, Any], ours: dict[str, Any], ppo: dict[str, Any]) -> list[str]:
+    limit = sum(ours["flop"]) / (ours["gflops"] * 1e9) / sum(ours["step_seconds"])
     return [
         f"`{name}`",
         f"{peer['step']:.1f} / {ours['step']:.1f}",
@@ -53,7 +70,7 @@ def comparison(args: argparse.Namespace, name: str) -> list[str]:
         f"{peer['startup']:.0f} / {ours['startup']:.0f}",
         f"{peer['gflops']:.0f} / {ours['gflops']:.0f}",
         f"{limit:.0%}",
-        ppo,
+        f"{ppo['step']:.1f}",
     ]
 
 
@@ -73,20 +90,22 @@ def main() -> None:
         parser.error(f"give at least 2 steps, and workloads among {', '.join(WORKLOADS)}")
     args.results.mkdir(parents=True, exist_ok=True)
 
-    rows = [comparison(args, name) for name in args.workloads]
+    pairs = {name: beside_peer(args, name) for name in args.workloads}
+    rows = [comparison(name, *pair, pooled(measure(args, "ppo", name))) for name, pair in pairs.items()]
     headers = ["step, s", "speed-up", "tokens written", "peak GB", "to first step, s", "machine's GFLOP/s"]
     print("Pairs are TRL / rlhf.\n")
     print_table(["workload", *headers, "share of the limit", "PPO step, s"], rows)
 
     phases = ("rollout", "forward", "update")
     rows = []
-    for name in args.workloads:
-        steps = measure(args, "grpo", name)["phases"][1:]
-        rows.append([f"`{name}`", *(f"{median(step[f'time/{phase}'] for step in steps):.1f}" for phase in phases)])
-    print_table(["workload", "sampling, s", "reference, s", "update, s"], rows)
+    for name, (_, ours) in pairs.items():
+        medians = (median(step[f"time/{phase}"] for step in ours["phases"]) for phase in phases)
+        spread = f"{min(ours['step_seconds']):.1f} to {max(ours['step_seconds']):.1f}"
+        rows.append([f"`{name}`", *(f"{seconds:.1f}" for seconds in medians), spread])
+    print_table(["workload", "sampling, s", "reference, s", "update, s", "fastest and slowest step, s"], rows)
 
-    if "short" in args.workloads:
-        runs = [measure(args, "grpo", "short", scale) for scale in (1, 10)]
+    if "short" in pairs:
+        runs = [pairs["short"][1], pooled(measure(args, "grpo", "short", "x10"))]
         rows = [[str(len(run["lengths"][0])), f"{run['step']:.1f}", f"{run['peak_gb']:.2f}"] for run in runs]
         print_table(["completions per step of `short`", "step, s", "peak GB"], rows)
 
