@@ -21,9 +21,7 @@ def share_interval(by_prompt: Sequence[Sequence[float]]) -> tuple[float, float] 
     if prompts < 2:
         return None
     share = sum(map(sum, by_prompt)) / count
-    variance = (
-        sum((sum(values) - share * len(values)) ** 2 for values in by_prompt) / count**2 * prompts / (prompts - 1)
-    )
+    variance = pvariance(_one_for_each(by_prompt)) / (prompts - 1)
     size = min(share * (1 - share) / variance, count) if variance > 1e-15 else prompts
     return _wilson(share, size, prompts)
 
