@@ -41,6 +41,9 @@ class Backbone(nn.Module):
         stacks = [module for module in self.model.base_model.modules() if isinstance(module, nn.ModuleList)]
         return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[]))
 
+    def mlps(self) -> list[nn.Module]:
+        return [child for layer in self.layers() for name, child in layer.named_children() if name == "mlp"]
+
     def autocast(self) -> Any:
         if self.compute_dtype == torch.float32:
             return nullcontext()

@@ -65,6 +65,11 @@ class Head:
         count = -(-tokens // most)
         return [slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count)]
 
+    def room_for_loss(self, tokens: int) -> list[Tensor]:
+        """Untouched memory for the two large tensors of `loss`: a chunk of logits, and the weight's gradient."""
+        logits = torch.empty(min(tokens, CPU_CHUNK_LOGITS // len(self.weight)) + 1, len(self.weight))
+        return [logits, torch.empty(self.weight.shape)] if self.linear.weight.requires_grad else [logits]
+
     @torch.no_grad()
     def statistics(self, hidden: Tensor, targets: Tensor, needs_entropy: bool = False) -> tuple[Tensor, Tensor | None]:
         parts: list[Any] = [
@@ -128,6 +133,7 @@ class _FusedLoss(torch.autograd.Function):
                 grad_weight.addmm_(grad_logits.T, hidden[span])
             elif grad_weight is not None:
                 grad_weight += float_product(grad_logits.T, hidden[span].to(grad_logits.dtype))
+            del logits, distribution, grad_logits  # Or they would stand beside the next chunk's.
 
         ctx.grads = [grad_hidden, grad_weight, grad_bias]
         ctx.mark_non_differentiable(logprobs)

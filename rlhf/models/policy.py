@@ -21,7 +21,11 @@ class Policy(Backbone):
         """The targets' log-probabilities, flat and without gradient. With an objective: (its loss, those)."""
         targets = torch.tensor([token for example in examples for token in example.targets], device=self.device)
         if self.chunked_head:
-            head, hidden = Head(self.model, self.compute_dtype, self.temperature), self.hidden(examples)
+            head = Head(self.model, self.compute_dtype, self.temperature)
+            # Held while the body runs, whose activations would leave a CPU's heap without gaps that large.
+            room = head.room_for_loss(len(targets)) if objective and targets.is_cpu else None
+            hidden = self.hidden(examples)
+            del room
             return head.loss(hidden, targets, objective) if objective else head.statistics(hidden, targets)[0]
 
         logits: Tensor = self.read_padded(self.model, examples).float() / self.temperature

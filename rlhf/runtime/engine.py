@@ -41,6 +41,7 @@ class Runtime:
         self.dtype = _compute_dtype(config.precision, self.device)
         default_tokens = GPU_MICRO_BATCH_TOKENS if self.device.type == "cuda" else CPU_MICRO_BATCH_TOKENS
         self.micro_batch_tokens = config.micro_batch_tokens or default_tokens
+        self.recomputes_mlp = False  # The plan of memory may change this and the micro-batch.
         self.offload_frozen = config.offload_frozen and self.device.type != "cpu"
 
     def distribute(self, module: nn.Module, layers: Iterable[nn.Module]) -> nn.Module:

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-HUGE_PAGE = 2**21
 _TORCH_SWITCH = "THP_MEM_ALLOC_ENABLE"
 _KERNEL_SWITCH = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import torch
 
-from rlhf.runtime.pages import HUGE_PAGE, system_has_huge_pages
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _DEFAULT_MMAP_MAX = 65536
+_SMALL_BLOCK_SIZES = range(24, 1025, 16)  # glibc's size classes, up to a kilobyte.
+_SPARE_BLOCKS_PER_SIZE = 500
+_SMALLEST_BLOCK = 32
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -40,22 +41,30 @@ def reused_memory() -> Iterator[None]:
             libc.malloc_trim(0)
 
 
-def stop_keeping_large_tensors() -> None:
-    """Kept memory has holes. Without huge pages it is kept all the same, since giving it back is then too slow."""
-    if (libc := _glibc()) and uses_huge_pages():
-        libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
-        libc.mallopt(_M_MMAP_THRESHOLD, HUGE_PAGE)
+@contextmanager
+def spare_small_blocks() -> Iterator[None]:
+    """Stocks glibc with 16 MB of free small blocks, so that freed tensors can be used again.
+
+    glibc aligns a tensor by taking a larger block and freeing its ends. If an autograd node then moves into an end,
+    the tensor leaves a hole too small for the next one of its size. Given blocks that fit better, nodes go there.
+    """
+    if not (libc := _glibc()):
+        yield
+        return
+    libc.malloc.restype = libc.realloc.restype = ctypes.c_void_p
+    blocks = [libc.malloc(_SMALLEST_BLOCK + size) for size in _SMALL_BLOCK_SIZES for _ in range(_SPARE_BLOCKS_PER_SIZE)]
+    # Shrinking a block frees its tail, and the stub that stays keeps the tails from merging.
+    stubs = [libc.realloc(ctypes.c_void_p(block), 1) for block in blocks]
+    try:
+        yield
+    finally:
+        for stub in stubs:
+            libc.free(ctypes.c_void_p(stub))
 
 
 def return_kept_memory() -> None:
     if libc := _glibc():
         libc.malloc_trim(0)
-
-
-def uses_huge_pages() -> bool:
-    """A script may have made a tensor before we could ask. If torch took the request, it aligns tensors to pages."""
-    probes = [torch.empty(HUGE_PAGE + extra, dtype=torch.uint8) for extra in (64, 128, 192)]
-    return system_has_huge_pages() and all(probe.data_ptr() % resource.getpagesize() == 0 for probe in probes)
 
 
 def release_cached_memory(device: torch.device) -> None:

@@ -18,7 +18,7 @@ from rlhf.runtime.phases import Phases
 from rlhf.runtime.processes import Processes
 from rlhf.runtime.signals import StopRequest
 from rlhf.runtime.tensors import whole
-from rlhf.runtime.usage import peak_memory_gb, reset_peak_memory, return_kept_memory, reused_memory
+from rlhf.runtime.usage import peak_memory_gb, reset_peak_memory, return_kept_memory, reused_memory, spare_small_blocks
 from rlhf.stages.export import write_model
 from rlhf.stages.result import Run
 from rlhf.tracking.tracker import Tracker
@@ -107,6 +107,7 @@ class _Driver:
             self._require_same_inputs(stage)
             if newest:
                 self._restore(stage, newest)
+        self.stack.enter_context(spare_small_blocks())  # Only now, or loading would use them up.
         stop = self.stack.enter_context(StopRequest())
         self.on_main(lambda: self._begin(stage))
         if self.progress["step"] == 0 and stage.has_held_out:

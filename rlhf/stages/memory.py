@@ -22,7 +22,6 @@ from rlhf.models.footprint import Footprint
 from rlhf.models.loading import Source
 from rlhf.models.packing import shared_length
 from rlhf.runtime.engine import CPU_MICRO_BATCH_TOKENS, Runtime
-from rlhf.runtime.usage import stop_keeping_large_tensors
 from rlhf.stages.demand import Job, Work
 from rlhf.stages.setup import Prompts
 
@@ -35,8 +34,8 @@ GPU_SHARE = 0.75
 """What a micro-batch that we choose may fill. A larger one gains little speed."""
 GPU_BUDGETS = (16384, 8192, 4096, 2048, 1024, 512)
 CPU_BUDGETS = (CPU_MICRO_BATCH_TOKENS, 1024, 512, 256)
-MOST_KEPT_ACTIVATIONS = 1.5e9
-"""Reusing freed memory on a CPU saves time, but leaves holes of about two thirds of a pass's activations."""
+CPU_MOST_ACTIVATIONS = 1.5e9
+"""Past this, MLPs are computed again in the backward pass. The allocator's holes make activations dearer on a CPU."""
 
 
 def plan_memory(config: TrainConfig, runtime: Runtime, prompts: Prompts) -> None:
@@ -120,6 +119,8 @@ def _settle(describe: Callable[[float], Job], config: StageConfig, runtime: Runt
     if config.train.micro_batch_tokens is None:
         job = with_best_budget(job)
         runtime.micro_batch_tokens = job.micro_batch_tokens
+    if not (job.is_gpu or job.activation_checkpointing or config.model.compile):
+        runtime.recomputes_mlp = job.estimate().phases["update"]["activations"] > CPU_MOST_ACTIVATIONS
     return job
 
 
@@ -127,7 +128,8 @@ def _budgets(job: Job) -> tuple[int, ...]:
     """Every micro-batch repeats the start that all prompts share, so a CPU's small one gets room for it on top."""
     if job.is_gpu:
         return GPU_BUDGETS
-    return (CPU_MICRO_BATCH_TOKENS + job.work.shared_tokens * job.fast_path, *CPU_BUDGETS)
+    shared = job.work.shared_tokens if job.fast_path else 0
+    return (CPU_MICRO_BATCH_TOKENS + shared, *CPU_BUDGETS) if shared else CPU_BUDGETS
 
 
 def with_best_budget(job: Job) -> Job:
@@ -139,11 +141,7 @@ def with_best_budget(job: Job) -> Job:
 
 
 def _act_on(job: Job | None, config: StageConfig) -> None:
-    if job is None:
-        return
-    if job.estimate().phases["update"]["activations"] > MOST_KEPT_ACTIVATIONS:
-        stop_keeping_large_tensors()
-    if not config.train.check_memory or not (message := shortage(job)):
+    if job is None or not config.train.check_memory or not (message := shortage(job)):
         return
     if job.estimate().peak > job.capacity:
         raise UserError(f"{message}\nThis is an estimate. To try anyway, add train.check_memory=false.")

@@ -77,4 +77,6 @@ def make_learner(
         compile_layers(backbone)
     if config.train.activation_checkpointing:
         checkpoint_layers(backbone.layers())
+    elif runtime.recomputes_mlp:
+        checkpoint_layers(backbone.mlps())
     return Learner(backbone, backbone.layers(), runtime, config.train, lr=lr, total_updates=total_updates)

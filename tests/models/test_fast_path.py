@@ -50,8 +50,9 @@ def sequences():
 
 def build(model_type, **settings):
     model = tiny_model(model_type, **((FAST | PLAIN)[model_type] | settings))
-    if model.get_output_embeddings().bias is not None:
-        torch.nn.init.normal_(model.get_output_embeddings().bias)
+    for name, weight in model.named_parameters():  # As they start, zeros and ones would hide a fault.
+        if name.endswith("bias") or "norm" in name:
+            weight.data += 0.2 * torch.randn_like(weight)
     return model
 
 
@@ -94,13 +95,18 @@ def test_a_model_that_mixes_tokens_elsewhere_takes_the_plain_path_and_says_so(mo
     assert_matches_plain_pass(policy, build(model_type))
 
 
-@pytest.mark.parametrize("variant", ["plain", "portable", "checkpointed", "two passes", "compiled"])
+@pytest.mark.parametrize(
+    "variant", ["plain", "portable", "checkpointed", "MLPs checkpointed", "two passes", "compiled"]
+)
 def test_every_variant_gives_the_same(variant):
     policy, _ = oracle.settled_policy(build("llama"), fast_path=variant != "plain")
     if variant == "portable":
         policy.use_kernel(portable_attention)
     if variant == "checkpointed":
         checkpoint_layers(policy.layers())
+    if variant == "MLPs checkpointed":
+        assert len(policy.mlps()) == 2
+        checkpoint_layers(policy.mlps())
     if variant == "compiled":
         compile_layers(policy)
     with torch.compiler.set_stance("default", force_backend="eager"):

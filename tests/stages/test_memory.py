@@ -200,10 +200,17 @@ def test_a_cpus_micro_batch_has_room_for_the_shared_start_on_top(setting):
     assert budget().micro_batch_tokens == 1664 + 902 and budget("model.fast_path=false").micro_batch_tokens == 1664
 
 
-@pytest.mark.parametrize(("checkpointing", "calls"), [("false", 1), ("true", 0)])
-def test_only_a_pass_with_large_activations_gives_its_tensors_back(setting, monkeypatch, checkpointing, calls):
-    made = []
-    monkeypatch.setattr(memory, "stop_keeping_large_tensors", lambda: made.append(True))
-    overrides = ["train.micro_batch_tokens=512", f"train.activation_checkpointing={checkpointing}"]
-    memory.plan_memory(*setting(*overrides, capacity=1000 * GB))
-    assert len(made) == calls
+@pytest.mark.parametrize(
+    ("override", "gpus", "expected"),
+    [
+        ("train.micro_batch_tokens=512", 0, True),
+        ("train.micro_batch_tokens=512", 1, False),
+        ("train.activation_checkpointing=true", 0, False),
+        ("model.compile=true", 0, False),
+        ("rollout.max_new_tokens=1", 0, False),
+    ],
+)
+def test_only_a_cpu_pass_with_large_activations_recomputes_its_mlps(setting, override, gpus, expected):
+    arguments = setting(override, "rollout.prompts_per_step=1", capacity=1000 * GB, gpus=gpus)
+    memory.plan_memory(*arguments)
+    assert arguments[1].recomputes_mlp == expected

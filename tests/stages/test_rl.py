@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import rlhf
+from rlhf.models.activations import checkpoint_layers
 from tests import oracle
 from tests.tiny import END, save_tiny, tiny_model, tiny_tokenizer
 from tests.training import checksum, dump, optimizer_steps, train, untimed
@@ -235,6 +236,18 @@ def test_a_bfloat16_checkpoint_moves_at_a_small_rate(precision, rank, tmp_path):
     assert {weight.dtype for weights, _ in seen for weight in weights} == {torch.float32}
     before, after = (model.model.layers[0].mlp.up_proj.weight.float() for model in (start, run.model))
     assert (before != after).float().mean() > 0.9 and run.metrics[0]["policy/logprob_gap"] < 0.3
+
+
+def test_recomputing_the_mlps_changes_no_weight(tiny_llama, tmp_path, monkeypatch):
+    kept = train(tiny_llama, tmp_path / "kept", algo="ppo")
+    checkpointed = []
+    monkeypatch.setattr("rlhf.stages.memory.CPU_MOST_ACTIVATIONS", 0)
+    monkeypatch.setattr(
+        "rlhf.stages.setup.checkpoint_layers", lambda mlps: checkpointed.append(mlps) or checkpoint_layers(mlps)
+    )
+    recomputed = train(tiny_llama, tmp_path / "recomputed", algo="ppo")
+    assert [len(mlps) for mlps in checkpointed] == [2, 2]
+    torch.testing.assert_close(*(run.model.state_dict() for run in (recomputed, kept)), atol=0, rtol=0)
 
 
 def test_lora_s_reference_is_the_starting_policy_with_its_adapter(tiny_llama, tmp_path):
