@@ -13,6 +13,8 @@ from rlhf.models.attention import IMPLEMENTATION, Attend, Kernel
 from rlhf.models.layout import Layout
 from rlhf.models.packing import Example
 
+MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
+
 
 class Backbone(nn.Module):
     """Subclasses run body and head inside one `forward`, which is what lets DDP and FSDP2 see every gradient."""
@@ -42,7 +44,7 @@ class Backbone(nn.Module):
         return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[]))
 
     def mlps(self) -> list[nn.Module]:
-        return [child for layer in self.layers() for name, child in layer.named_children() if name == "mlp"]
+        return [child for layer in self.layers() for name, child in layer.named_children() if name in MLP_NAMES]
 
     def autocast(self) -> Any:
         if self.compute_dtype == torch.float32:

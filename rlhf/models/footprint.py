@@ -25,6 +25,7 @@ class Footprint:
     inner: int
     """The width of the MLP that one token passes through."""
     is_gated: bool
+    has_mlp_modules: bool
     norms: int
     """In one layer."""
     query: int
@@ -62,6 +63,7 @@ class Footprint:
             hidden=hidden,
             inner=(inner if isinstance(inner, int) else 4 * hidden) * (getattr(config, "num_experts_per_tok", 0) or 1),
             is_gated=any("gate" in name for name, _ in layers[0].named_parameters()),
+            has_mlp_modules=bool(Backbone(model).mlps()),
             norms=sum("Norm" in type(module).__name__ for module in layers[0].modules()),
             query=heads * head_dim,
             key_value=2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim,

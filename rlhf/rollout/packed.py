@@ -12,7 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from rlhf.models.lora import lora_change
 
-# Layers that usually read the same tensor. Where they do not, the result is still right.
+# Layers that usually read the same tensor. They may read different ones, but a model that changes it in place between
+# the calls fails the sampler's check.
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 

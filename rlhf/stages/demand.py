@@ -12,6 +12,8 @@ Parts = dict[str, float]
 FLOAT = 4
 CPU_OVERHEAD = 0.7e9  # Python with torch and transformers.
 GPU_OVERHEAD = 1.0e9  # The CUDA context and the libraries' workspaces.
+CPU_HOLES = 0.4  # Freed memory that glibc cannot reuse, as a share of a pass's activations.
+CPU_MOST_ACTIVATIONS = 1.5e9  # Past this, MLPs are computed again in the backward pass.
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Job:
     offload_frozen: bool
     activation_checkpointing: bool
     fast_path: bool
+    compile: bool
     rank: int
     targets: list[str] | None
     cache_tokens: int | None = None
@@ -93,6 +96,13 @@ class Job:
         return Estimate(always, phases)
 
     @property
+    def recomputes_mlp(self) -> bool:
+        if self.is_gpu or self.activation_checkpointing or self.compile:
+            return False
+        models = filter(None, [self.model, self.critic])
+        return any(self._activations(model) > CPU_MOST_ACTIVATIONS for model in models)
+
+    @property
     def _width(self) -> int:
         return 2 if self.precision == "bf16" else FLOAT
 
@@ -119,9 +129,16 @@ class Job:
         share = math.ceil(group * math.ceil(work.prompts / work.minibatches) / self.processes)
         return max(min(self.micro_batch_tokens, share), work.longest_prompt + work.new_tokens)
 
-    def _update(self, model: Footprint) -> Parts:
-        tokens, layer = self._pass_tokens(), self._layer_bytes(model)
+    def _activations(self, model: Footprint) -> float:
+        layer = self._layer_bytes(model)
         kept = model.hidden * FLOAT if self.activation_checkpointing else layer
+        return self._pass_tokens() * (model.layers * kept + 2 * layer)
+
+    def _update(self, model: Footprint) -> Parts:
+        tokens, activations = self._pass_tokens(), self._activations(model)
+        holes = 0 if self.is_gpu else activations * CPU_HOLES
+        if self.recomputes_mlp and model.has_mlp_modules:
+            activations -= tokens * model.layers * 2 * model.inner * self._width
         # The head's gradient is whole and float32, and waits beside the embedding's until they are added.
         head = 0 if self.rank else model.vocabulary * model.hidden * 2 * FLOAT
         if self._shards > 1:
@@ -136,7 +153,8 @@ class Job:
         return {
             "gradients": (0 if self._has_buckets else self._learned(model) * FLOAT / self._shards) + head,
             "working weights": copies,
-            "activations": tokens * (model.layers * kept + 2 * layer),
+            "activations": activations,
+            "allocator's holes": holes,
             "logits": logits * FLOAT * (3 if self.fast_path else 4),
         }
 

@@ -34,8 +34,6 @@ GPU_SHARE = 0.75
 """What a micro-batch that we choose may fill. A larger one gains little speed."""
 GPU_BUDGETS = (16384, 8192, 4096, 2048, 1024, 512)
 CPU_BUDGETS = (CPU_MICRO_BATCH_TOKENS, 1024, 512, 256)
-CPU_MOST_ACTIVATIONS = 1.5e9
-"""Past this, MLPs are computed again in the backward pass. The allocator's holes make activations dearer on a CPU."""
 
 
 def plan_memory(config: TrainConfig, runtime: Runtime, prompts: Prompts) -> None:
@@ -101,6 +99,7 @@ def _job(config: StageConfig, runtime: Runtime, capacity: float, model: Footprin
         offload_frozen=runtime.offload_frozen,
         activation_checkpointing=config.train.activation_checkpointing,
         fast_path=config.model.fast_path,
+        compile=config.model.compile,
         rank=config.model.lora.rank,
         targets=config.model.lora.targets,
     )
@@ -119,8 +118,7 @@ def _settle(describe: Callable[[float], Job], config: StageConfig, runtime: Runt
     if config.train.micro_batch_tokens is None:
         job = with_best_budget(job)
         runtime.micro_batch_tokens = job.micro_batch_tokens
-    if not (job.is_gpu or job.activation_checkpointing or config.model.compile):
-        runtime.recomputes_mlp = job.estimate().phases["update"]["activations"] > CPU_MOST_ACTIVATIONS
+    runtime.recomputes_mlp = job.recomputes_mlp
     return job
 
 

@@ -146,7 +146,7 @@ def test_a_gpu_pays_for_a_shared_start_in_every_completions_keys(setting):
 
 
 def test_a_cpus_micro_batch_shrinks_only_to_fit(setting):
-    budgets = [memory.size_up(*setting(capacity=size * GB)).micro_batch_tokens for size in (1000, 195)]
+    budgets = [memory.size_up(*setting(capacity=size * GB)).micro_batch_tokens for size in (1000, 190)]
     assert budgets[0] == 1664 > budgets[1]
 
 
@@ -214,3 +214,12 @@ def test_only_a_cpu_pass_with_large_activations_recomputes_its_mlps(setting, ove
     arguments = setting(override, "rollout.prompts_per_step=1", capacity=1000 * GB, gpus=gpus)
     memory.plan_memory(*arguments)
     assert arguments[1].recomputes_mlp == expected
+
+
+def test_a_cpus_estimate_counts_holes_and_leaves_out_recomputed_mlps(setting):
+    job = memory.size_up(*setting("train.micro_batch_tokens=1024", capacity=1000 * GB))
+    without = replace(job, model=replace(job.model, has_mlp_modules=False))
+    recomputed, kept = (one.estimate().phases["update"] for one in (job, without))
+    assert kept["activations"] - recomputed["activations"] == 1024 * 32 * 2 * 14336 * 4
+    assert recomputed["allocator's holes"] == kept["allocator's holes"] > 0
+    assert replace(job, is_gpu=True).estimate().phases["update"]["allocator's holes"] == 0

@@ -241,7 +241,7 @@ def test_a_bfloat16_checkpoint_moves_at_a_small_rate(precision, rank, tmp_path):
 def test_recomputing_the_mlps_changes_no_weight(tiny_llama, tmp_path, monkeypatch):
     kept = train(tiny_llama, tmp_path / "kept", algo="ppo")
     checkpointed = []
-    monkeypatch.setattr("rlhf.stages.memory.CPU_MOST_ACTIVATIONS", 0)
+    monkeypatch.setattr("rlhf.stages.demand.CPU_MOST_ACTIVATIONS", 0)
     monkeypatch.setattr(
         "rlhf.stages.setup.checkpoint_layers", lambda mlps: checkpointed.append(mlps) or checkpoint_layers(mlps)
     )
