@@ -12,14 +12,16 @@ from typing import Any
 from . import estimators
 from .workloads import WORKLOADS, Workload
 
+Result = dict[str, Any]
+
 
 def default_steps(trainer: str, workload: Workload, variant: str) -> int:
-    if trainer == "ppo" or variant == "x10":
+    if trainer == "ppo" or variant in ("x1", "x10"):
         return 2
     return workload.peer_steps if trainer == "trl" and workload.peer_steps else workload.steps
 
 
-def measure(args: argparse.Namespace, trainer: str, workload: str, variant: str = "") -> dict[str, Any]:
+def measure(args: argparse.Namespace, trainer: str, workload: str, variant: str = "") -> Result:
     """One process's measurements. The first step is dropped, since it also allocates the optimiser and warms up."""
     output = args.results / f"{'-'.join(filter(None, [trainer, workload, variant]))}.json"
     if not output.exists():
@@ -34,9 +36,9 @@ def measure(args: argparse.Namespace, trainer: str, workload: str, variant: str 
     return {name: value[1:] if isinstance(value, list) else value for name, value in result.items()}
 
 
-def pooled(*runs: dict[str, Any]) -> dict[str, Any]:
+def pooled(*runs: Result) -> Result:
     """The runs' steps as one run, with the highest peak and the mean of the other figures."""
-    result = {
+    result: Result = {
         name: [step for run in runs for step in run[name]]
         if isinstance(value, list)
         else fmean(run[name] for run in runs)
@@ -49,18 +51,19 @@ def pooled(*runs: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def beside_peer(args: argparse.Namespace, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Ours runs before and after TRL, so that a machine whose speed drifts favours neither."""
-    before, peer, after = measure(args, "grpo", name), measure(args, "trl", name), measure(args, "grpo", name, "again")
-    return pooled(peer), pooled(before, after)
+def side_by_side(args: argparse.Namespace, name: str) -> tuple[Result, Result, Result]:
+    """TRL, our GRPO and our PPO. GRPO runs first and last, so that a machine whose speed drifts favours none."""
+    before = measure(args, "grpo", name)
+    peer, ppo = measure(args, "trl", name), measure(args, "ppo", name)
+    return pooled(peer), pooled(before, measure(args, "grpo", name, "again")), pooled(ppo)
 
 
 def print_table(headers: list[str], rows: list[list[str]]) -> None:
     print("\n".join(f"| {' | '.join(row)} |" for row in [headers, ["---"] * len(headers), *rows]), end="\n\n")
 
 
-def comparison(name: str, peer: dict[str, Any], ours: dict[str, Any], ppo: dict[str, Any]) -> list[str]:
-    limit = sum(ours["flop"]) / (ours["gflops"] * 1e9) / sum(ours["step_seconds"])
+def comparison(name: str, peer: Result, ours: Result, ppo: Result) -> list[str]:
+    limit = fmean(ours["flop"]) / (ours["gflops"] * 1e9) / ours["step"]
     return [
         f"`{name}`",
         f"{peer['step']:.1f} / {ours['step']:.1f}",
@@ -90,22 +93,22 @@ def main() -> None:
         parser.error(f"give at least 2 steps, and workloads among {', '.join(WORKLOADS)}")
     args.results.mkdir(parents=True, exist_ok=True)
 
-    pairs = {name: beside_peer(args, name) for name in args.workloads}
-    rows = [comparison(name, *pair, pooled(measure(args, "ppo", name))) for name, pair in pairs.items()]
+    results = {name: side_by_side(args, name) for name in args.workloads}
+    rows = [comparison(name, *result) for name, result in results.items()]
     headers = ["step, s", "speed-up", "tokens written", "peak GB", "to first step, s", "machine's GFLOP/s"]
     print("Pairs are TRL / rlhf.\n")
     print_table(["workload", *headers, "share of the limit", "PPO step, s"], rows)
 
     phases = ("rollout", "forward", "update")
     rows = []
-    for name, (_, ours) in pairs.items():
+    for name, (_, ours, _) in results.items():
         medians = (median(step[f"time/{phase}"] for step in ours["phases"]) for phase in phases)
         spread = f"{min(ours['step_seconds']):.1f} to {max(ours['step_seconds']):.1f}"
         rows.append([f"`{name}`", *(f"{seconds:.1f}" for seconds in medians), spread])
     print_table(["workload", "sampling, s", "reference, s", "update, s", "fastest and slowest step, s"], rows)
 
-    if "short" in pairs:
-        runs = [pairs["short"][1], pooled(measure(args, "grpo", "short", "x10"))]
+    if "short" in results:
+        runs = [pooled(measure(args, "grpo", "short", scale)) for scale in ("x1", "x10")]
         rows = [[str(len(run["lengths"][0])), f"{run['step']:.1f}", f"{run['peak_gb']:.2f}"] for run in runs]
         print_table(["completions per step of `short`", "step, s", "peak GB"], rows)
 
