@@ -12,7 +12,7 @@ from rlhf.config.layers import Layer, Selection
 from rlhf.config.overrides import parse_overrides
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import UserError
-from rlhf.runtime.pages import ask_for_huge_pages
+from rlhf.runtime.environment import tune_environment
 from rlhf.tracking.console import show_notes
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def train(
         UserError, TrainingError or Interrupted, where the command would exit with 2, 1 or 75.
     """
     show_notes()
-    ask_for_huge_pages()
+    tune_environment()
     functions = _by_name(rewards)
     listeners = [callbacks] if callable(callbacks) else list(callbacks)
     _require_callable({"estimator": estimator} if estimator is not None else {})

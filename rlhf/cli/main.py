@@ -9,7 +9,7 @@ from rlhf.cli.commands import COMMANDS
 from rlhf.cli.parsing import command_parser
 from rlhf.config.build import suggest
 from rlhf.errors import Interrupted, TrainingError, UserError
-from rlhf.runtime.pages import ask_for_huge_pages
+from rlhf.runtime.environment import tune_environment
 from rlhf.tracking.console import say, show_notes
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ TRY_AGAIN = 75  # EX_TEMPFAIL, which a scheduler can take as "queue me again".
 
 def main(argv: Sequence[str] | None = None) -> int:
     show_notes()
-    ask_for_huge_pages()
+    tune_environment()
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from rlhf.runtime import pages
+from rlhf.runtime import environment
 
 
 @pytest.mark.parametrize(
@@ -11,7 +11,13 @@ from rlhf.runtime import pages
 )
 def test_the_request_gives_way_to_the_kernel_and_to_the_user(tmp_path, monkeypatch, kernel, own, expected):
     (tmp_path / "enabled").write_text(kernel)
-    monkeypatch.setattr(pages, "_KERNEL_SWITCH", tmp_path / "enabled")
+    monkeypatch.setattr(environment, "_KERNEL_SWITCH", tmp_path / "enabled")
     monkeypatch.setattr(os, "environ", {"THP_MEM_ALLOC_ENABLE": own} if own else {})
-    pages.ask_for_huge_pages()
+    environment.tune_environment()
     assert os.environ.get("THP_MEM_ALLOC_ENABLE") == expected
+
+
+def test_the_caches_of_shapes_are_bounded_unless_the_user_chose(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"LRU_CACHE_CAPACITY": "500"})
+    environment.tune_environment()
+    assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("32", "500")
