@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlhf.models.products import add_product, product
+
 # Logits per chunk. Large enough for efficient products; on a CPU, small enough to matter little beside the weights.
 CPU_CHUNK_LOGITS = 2**24
 GPU_CHUNK_LOGITS = 2**27
@@ -128,9 +130,9 @@ class _FusedLoss(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
             grad_logits = grad_logits.to(head.weight.dtype)
-            grad_hidden[span] = grad_logits @ head.weight
+            grad_hidden[span] = product(grad_logits, head.weight)
             if grad_weight is not None and grad_logits.dtype == torch.float32:
-                grad_weight.addmm_(grad_logits.T, hidden[span])
+                add_product(grad_weight, grad_logits.T, hidden[span])
             elif grad_weight is not None:
                 grad_weight += float_product(grad_logits.T, hidden[span].to(grad_logits.dtype))
             del logits, distribution, grad_logits  # Or they would stand beside the next chunk's.

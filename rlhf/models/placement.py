@@ -12,6 +12,7 @@ from rlhf.models.backbone import Backbone
 from rlhf.models.fast_path import choose_path, in_float32, steady_length
 from rlhf.models.fusions import fuse_layers
 from rlhf.models.packing import Example, MicroBatch, plan_micro_batches
+from rlhf.models.products import use_faster_products
 from rlhf.models.scorer import Scorer
 from rlhf.runtime.engine import Runtime
 
@@ -30,6 +31,8 @@ def settle(backbone: Backbone, runtime: Runtime, max_length: int, *, fast_path: 
             backbone.use_kernel(None)
         is_cpu_float32 = (runtime.device.type, runtime.dtype) == ("cpu", torch.float32)
         fuse_layers(backbone, norms=backbone.packed and is_cpu_float32)
+        if is_cpu_float32:
+            use_faster_products(backbone)
     backbone.device, backbone.compute_dtype = runtime.device, runtime.dtype
 
 

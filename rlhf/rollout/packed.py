@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.models.lora import lora_change
+from rlhf.models.products import ONEDNN_LAYERS
 
 # Layers that usually read the same tensor. They may read different ones, but a model that changes it in place between
 # the calls fails the sampler's check.
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+LINEAR_TYPES = {*ONEDNN_LAYERS, *ONEDNN_LAYERS.values()}  # Not subclasses, whose forward pass may do more.
 
 
 @contextmanager
@@ -39,7 +41,7 @@ def _base(layer: nn.Module) -> Any:
 
 def _linear_groups(module: nn.Module) -> Iterator[list[nn.Module]]:
     children = dict(module.named_children())
-    linear = {name: child for name, child in children.items() if type(_base(child)) in (nn.Linear, Conv1D)}
+    linear = {name: child for name, child in children.items() if type(_base(child)) in LINEAR_TYPES}
     for name, child in children.items():
         if name not in linear:
             yield from _linear_groups(child)

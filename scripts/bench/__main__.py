@@ -9,6 +9,8 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+from rlhf.models.products import prefers_onednn
+
 from . import estimators
 from .workloads import WORKLOADS, Workload
 
@@ -29,6 +31,7 @@ def measure(args: argparse.Namespace, trainer: str, workload: str, variant: str 
         command = [sys.executable, "-m", f"{__package__}.one", trainer, workload, str(output)]
         command += ["--steps", str(args.steps or default_steps(trainer, WORKLOADS[workload], variant))]
         command += ["--scale", "10" if variant == "x10" else "1", *(["--gsm8k", args.gsm8k] if args.gsm8k else [])]
+        command += ["--mkl"] if variant == "mkl" else []
         with output.with_suffix(".log").open("w") as log:
             if subprocess.run(command, stdout=log, stderr=log).returncode:
                 sys.exit(f"That failed; see {log.name}. Without access to the hub, pass --gsm8k train.jsonl.")
@@ -51,11 +54,17 @@ def pooled(*runs: Result) -> Result:
     }
 
 
-def side_by_side(args: argparse.Namespace, name: str) -> tuple[Result, Result, Result]:
-    """TRL, our GRPO and our PPO. GRPO runs first and last, so that a machine whose speed drifts favours none."""
+def side_by_side(args: argparse.Namespace, name: str) -> dict[str, Result]:
+    """Our GRPO runs first and last, so that a machine whose speed drifts favours none.
+
+    Where we multiply with another library than TRL does, one more run shows the gain without that.
+    """
     before = measure(args, "grpo", name)
-    peer, ppo = measure(args, "trl", name), measure(args, "ppo", name)
-    return pooled(peer), pooled(before, measure(args, "grpo", name, "again")), pooled(ppo)
+    runs = {"trl": pooled(measure(args, "trl", name))}
+    if prefers_onednn():
+        runs["mkl"] = pooled(measure(args, "grpo", name, "mkl"))
+    runs["ppo"] = pooled(measure(args, "ppo", name))
+    return runs | {"grpo": pooled(before, measure(args, "grpo", name, "again"))}
 
 
 def print_table(headers: list[str], rows: list[list[str]]) -> None:
@@ -94,22 +103,28 @@ def main() -> None:
     args.results.mkdir(parents=True, exist_ok=True)
 
     results = {name: side_by_side(args, name) for name in args.workloads}
-    rows = [comparison(name, *result) for name, result in results.items()]
+    rows = [comparison(name, runs["trl"], runs["grpo"], runs["ppo"]) for name, runs in results.items()]
     headers = ["step, s", "speed-up", "tokens written", "peak GB", "to first step, s", "machine's GFLOP/s"]
     print("Pairs are TRL / rlhf.\n")
     print_table(["workload", *headers, "share of the limit", "PPO step, s"], rows)
 
     phases = ("rollout", "forward", "update")
     rows = []
-    for name, (_, ours, _) in results.items():
+    for name, runs in results.items():
+        ours = runs["grpo"]
         medians = (median(step[f"time/{phase}"] for step in ours["phases"]) for phase in phases)
         spread = f"{min(ours['step_seconds']):.1f} to {max(ours['step_seconds']):.1f}"
         rows.append([f"`{name}`", *(f"{seconds:.1f}" for seconds in medians), spread])
     print_table(["workload", "sampling, s", "reference, s", "update, s", "fastest and slowest step, s"], rows)
 
+    if prefers_onednn():
+        steps = {name: (runs["trl"]["step"], runs["mkl"]["step"]) for name, runs in results.items()}
+        rows = [[f"`{name}`", f"{ours:.1f}", f"{peer / ours:.2f}x"] for name, (peer, ours) in steps.items()]
+        print_table(["workload, trained with MKL", "step, s", "speed-up"], rows)
+
     if "short" in results:
-        runs = [pooled(measure(args, "grpo", "short", scale)) for scale in ("x1", "x10")]
-        rows = [[str(len(run["lengths"][0])), f"{run['step']:.1f}", f"{run['peak_gb']:.2f}"] for run in runs]
+        scaled = [pooled(measure(args, "grpo", "short", scale)) for scale in ("x1", "x10")]
+        rows = [[str(len(run["lengths"][0])), f"{run['step']:.1f}", f"{run['peak_gb']:.2f}"] for run in scaled]
         print_table(["completions per step of `short`", "step, s", "peak GB"], rows)
 
     rows = [[name, f"{fast * 1e3:.1f}", f"{slow * 1e3:.0f}"] for name, fast, slow in estimators.measure()]

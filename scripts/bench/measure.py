@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+from functools import partial
 
 import psutil
 import torch
@@ -18,11 +19,13 @@ def peak_memory_gb() -> float:
 
 
 def matmul_gflops(size: int = 2048) -> float:
-    """The best rate of one large float32 product: the machine's limit, and a check that it has not drifted."""
+    """The best rate of one large float32 product in the faster library: the machine's limit, and a check on drift."""
+    from rlhf.models.products import product  # Late, so that it is no part of the time to start.
+
     left, right, out = torch.randn(size, size), torch.randn(size, size), torch.empty(size, size)
     seconds = []
-    for _ in range(8):
+    for multiply in [partial(torch.mm, out=out), product] * 8:
         start = time.perf_counter()
-        torch.mm(left, right, out=out)
+        multiply(left, right)
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds) / 1e9

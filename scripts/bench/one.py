@@ -3,8 +3,10 @@
 import argparse
 import importlib
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 from .measure import matmul_gflops, peak_memory_gb
 from .workloads import WORKLOADS, build_rows, read_gsm8k
@@ -18,6 +20,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--gsm8k")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the prompts per step")
+    parser.add_argument("--mkl", action="store_true", help="trains with torch's own products on any processor")
     args = parser.parse_args()
 
     workload = WORKLOADS[args.workload]
@@ -26,7 +29,8 @@ def main() -> None:
     if args.trainer == "trl":
         result = importlib.import_module(".peer", __package__).run(workload, rows, args.steps)
     else:
-        result = importlib.import_module(".ours", __package__).run(workload, rows, args.steps, args.trainer)
+        with patch("rlhf.models.products.prefers_onednn", lambda: False) if args.mkl else nullcontext():
+            result = importlib.import_module(".ours", __package__).run(workload, rows, args.steps, args.trainer)
     result |= {"peak_gb": peak_memory_gb(), "gflops": matmul_gflops()}
     args.output.write_text(json.dumps(result))
 

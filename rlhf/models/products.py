@@ -1,0 +1,91 @@
+"""Float32 matrix products through oneDNN, on the processors where torch's usual library, MKL, is half as fast."""
+
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+SLAB_ROWS = 2048
+
+
+@cache
+def prefers_onednn() -> bool:
+    """MKL leaves AVX-512 unused on AMD's processors. Timing both instead could make a resumed run round differently."""
+    with suppress(OSError, AttributeError, RuntimeError):
+        if torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
+            left, right = torch.arange(12.0).view(3, 4), torch.arange(20.0).view(4, 5)
+            return all(torch.equal(_onednn(left, one, None), left @ right) for one in (right, right.T.contiguous().T))
+    return False
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    dense = right.T if right.is_contiguous() else right.T.contiguous()  # Other strides get a very slow kernel.
+    return torch.ops.mkldnn._linear_pointwise(left.detach(), dense.detach(), bias, "none", [], "")
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32 and left.numel() > 0
+    return is_plain and not torch.is_autocast_enabled("cpu") and prefers_onednn()
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for two matrices, where no gradient is needed."""
+    return _onednn(left, right, None) if _suits_onednn(left, right) else left @ right
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, with no second tensor of that size."""
+    if _suits_onednn(left, right):
+        for total_rows, left_rows in zip(total.split(SLAB_ROWS), left.split(SLAB_ROWS), strict=True):
+            total_rows += _onednn(left_rows, right, None)
+    else:
+        total.addmm_(left, right)
+
+
+class OneDnnLinear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not _suits_onednn(inputs, self.weight):
+            return super().forward(inputs)
+        return _affine(inputs, self.weight.T, self.bias)
+
+
+class OneDnnConv1D(Conv1D):
+    def forward(self, inputs: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not _suits_onednn(inputs, self.weight):
+            return super().forward(inputs)
+        return _affine(inputs, self.weight, self.bias)
+
+
+ONEDNN_LAYERS: dict[type, Any] = {nn.Linear: OneDnnLinear, Conv1D: OneDnnConv1D}
+
+
+def use_faster_products(model: nn.Module) -> None:
+    if prefers_onednn():
+        for module in model.modules():
+            module.__class__ = ONEDNN_LAYERS.get(type(module), type(module))
+
+
+def _affine(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    return _Affine.apply(inputs.reshape(-1, len(matrix)), matrix, bias).view(*inputs.shape[:-1], -1)
+
+
+class _Affine(torch.autograd.Function):
+    """`inputs @ matrix + bias`."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, matrix)
+        return _onednn(inputs, matrix, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, matrix = ctx.saved_tensors
+        grad_inputs = product(grad, matrix.T) if ctx.needs_input_grad[0] else None
+        grad_matrix = None
+        if ctx.needs_input_grad[1]:  # Laid out as the weight is, or autograd would copy it.
+            grad_matrix = product(inputs.T, grad) if matrix.is_contiguous() else product(grad.T, inputs).T
+        return grad_inputs, grad_matrix, grad.sum(0) if ctx.needs_input_grad[2] else None
