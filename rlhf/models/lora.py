@@ -18,12 +18,17 @@ def head_names(model: Any) -> list[str]:
     return [name for name, child in model.named_children() if child not in others and list(child.parameters())]
 
 
+def _is_adaptable(module: nn.Module) -> bool:
+    """Some routers inherit from `nn.Linear` but return several tensors."""
+    return isinstance(module, nn.Linear | Conv1D) and not type(module).__name__.endswith("Router")
+
+
 def add_lora(model: Any, config: LoraConfig, seed: int, **peft_options: Any) -> Any:
     """Changes `model` in place, and returns peft's wrapper around it, which only saving and merging need."""
     import peft
 
     body = set(getattr(model.base_model, "language_model", model.base_model).modules())  # Not a vision tower.
-    linear = {name: m for name, m in model.named_modules() if m in body and isinstance(m, nn.Linear | Conv1D)}
+    linear = {name: module for name, module in model.named_modules() if module in body and _is_adaptable(module)}
     for target in config.targets or ():
         if not any(f".{name}".endswith(f".{target}") for name in linear):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
