@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+from operator import truediv
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -18,8 +19,8 @@ Result = dict[str, Any]
 
 
 def default_steps(trainer: str, workload: Workload, variant: str) -> int:
-    if trainer == "ppo" or variant in ("x1", "x10"):
-        return 2
+    if trainer == "ppo" or variant == "x10":
+        return 3
     return workload.peer_steps if trainer == "trl" and workload.peer_steps else workload.steps
 
 
@@ -55,16 +56,13 @@ def pooled(*runs: Result) -> Result:
 
 
 def side_by_side(args: argparse.Namespace, name: str) -> dict[str, Result]:
-    """Our GRPO runs first and last, so that a machine whose speed drifts favours none.
+    """Our GRPO runs just before and after TRL, so that a machine whose speed drifts favours neither.
 
-    Where we multiply with another library than TRL does, one more run shows the gain without that.
+    Where our passes use another library than TRL's, one more run has them use the same. Its sampler stays as it is.
     """
-    before = measure(args, "grpo", name)
-    runs = {"trl": pooled(measure(args, "trl", name))}
-    if prefers_onednn():
-        runs["mkl"] = pooled(measure(args, "grpo", name, "mkl"))
-    runs["ppo"] = pooled(measure(args, "ppo", name))
-    return runs | {"grpo": pooled(before, measure(args, "grpo", name, "again"))}
+    runs = {"mkl": pooled(measure(args, "grpo", name, "mkl"))} if prefers_onednn() else {}
+    before, peer, after = measure(args, "grpo", name), measure(args, "trl", name), measure(args, "grpo", name, "again")
+    return runs | {"trl": pooled(peer), "grpo": pooled(before, after), "ppo": pooled(measure(args, "ppo", name))}
 
 
 def print_table(headers: list[str], rows: list[list[str]]) -> None:
@@ -72,7 +70,7 @@ def print_table(headers: list[str], rows: list[list[str]]) -> None:
 
 
 def comparison(name: str, peer: Result, ours: Result, ppo: Result) -> list[str]:
-    limit = fmean(ours["flop"]) / (ours["gflops"] * 1e9) / ours["step"]
+    limit = median(map(truediv, ours["flop"], ours["step_seconds"])) / (ours["gflops"] * 1e9)
     return [
         f"`{name}`",
         f"{peer['step']:.1f} / {ours['step']:.1f}",

@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 
 import psutil
@@ -23,8 +24,9 @@ def matmul_gflops(size: int = 2048) -> float:
     from rlhf.models.products import product  # Late, so that it is no part of the time to start.
 
     left, right, out = torch.randn(size, size), torch.randn(size, size), torch.empty(size, size)
+    libraries: list[Callable[..., object]] = [partial(torch.mm, out=out), product]
     seconds = []
-    for multiply in [partial(torch.mm, out=out), product] * 8:
+    for multiply in libraries * 8:
         start = time.perf_counter()
         multiply(left, right)
         seconds.append(time.perf_counter() - start)
