@@ -24,7 +24,7 @@ def prefers_onednn() -> bool:
 
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     dense = right.T if right.is_contiguous() else right.T.contiguous()  # Other strides get a very slow kernel.
-    return torch.ops.mkldnn._linear_pointwise(left.detach(), dense.detach(), bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(left, dense, None if bias is None else bias.contiguous(), "none", [], "")
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -33,12 +33,12 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for two matrices, where no gradient is needed."""
-    return _onednn(left, right, None) if _suits_onednn(left, right) else left @ right
+    """`left @ right` for two matrices."""
+    return _Affine.apply(left, right, None) if _suits_onednn(left, right) else left @ right
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`, with no second tensor of that size."""
+    """`total += left @ right`, with no second tensor of that size and no gradient."""
     if _suits_onednn(left, right):
         for total_rows, left_rows in zip(total.split(SLAB_ROWS), left.split(SLAB_ROWS), strict=True):
             total_rows += _onednn(left_rows, right, None)
@@ -47,17 +47,17 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class OneDnnLinear(nn.Linear):
-    def forward(self, inputs: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not _suits_onednn(inputs, self.weight):
-            return super().forward(inputs)
-        return _affine(inputs, self.weight.T, self.bias)
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not _suits_onednn(input, self.weight):
+            return super().forward(input)
+        return _affine(input, self.weight.T, self.bias)
 
 
 class OneDnnConv1D(Conv1D):
-    def forward(self, inputs: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not _suits_onednn(inputs, self.weight):
-            return super().forward(inputs)
-        return _affine(inputs, self.weight, self.bias)
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not _suits_onednn(x, self.weight):
+            return super().forward(x)
+        return _affine(x, self.weight, self.bias)
 
 
 ONEDNN_LAYERS: dict[type, Any] = {nn.Linear: OneDnnLinear, Conv1D: OneDnnConv1D}
@@ -70,7 +70,7 @@ def use_faster_products(model: nn.Module) -> None:
 
 
 def _affine(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    return _Affine.apply(inputs.reshape(-1, len(matrix)), matrix, bias).view(*inputs.shape[:-1], -1)
+    return _Affine.apply(inputs.reshape(-1, inputs.shape[-1]), matrix, bias).view(*inputs.shape[:-1], -1)
 
 
 class _Affine(torch.autograd.Function):

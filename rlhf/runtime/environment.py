@@ -7,7 +7,7 @@ _TORCH_SWITCH = "THP_MEM_ALLOC_ENABLE"
 _KERNEL_SWITCH = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 # oneDNN and torch's wrapper each keep the code for 1,024 shapes, at a megabyte apiece. Nearly every pass has new ones.
 _SHAPE_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
-_SHAPES_KEPT = 32
+_SHAPES_KEPT = 64  # One layer's backward pass, with LoRA and recomputation, has over 32.
 
 
 def system_has_huge_pages() -> bool:

@@ -12,7 +12,7 @@ Parts = dict[str, float]
 FLOAT = 4
 CPU_OVERHEAD = 0.7e9  # Python with torch and transformers.
 GPU_OVERHEAD = 1.0e9  # The CUDA context and the libraries' workspaces.
-CPU_HOLES = 0.4  # Freed memory that glibc cannot reuse, as a share of a pass's activations.
+CPU_HOLES = 0.2  # Freed memory that glibc cannot reuse, as a share of a pass's activations.
 CPU_MOST_ACTIVATIONS = 1.5e9  # Past this, MLPs are computed again in the backward pass.
 
 

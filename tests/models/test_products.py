@@ -98,3 +98,18 @@ def test_onednn_is_taken_only_where_it_is_faster_and_right(monkeypatch, vendor, 
     if not is_right:
         monkeypatch.setattr(products, "_onednn", lambda left, right, _: left @ right + 1)
     assert products.prefers_onednn.__wrapped__() == expected
+
+
+def test_a_strided_bias_and_second_derivatives_are_right_and_a_wrong_width_is_refused(calls):
+    plain = torch.nn.Linear(4, 3)
+    fast, inputs = copy.deepcopy(plain), torch.randn(2, 4, requires_grad=True)
+    products.use_faster_products(fast)
+    plain.bias.data = fast.bias.data = torch.randn(6)[::2]
+
+    def curvature(layer):
+        (slope,) = torch.autograd.grad(layer(input=inputs).sin().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [inputs, layer.weight])
+
+    torch.testing.assert_close(curvature(fast), curvature(plain))
+    with pytest.raises(RuntimeError):
+        fast(torch.randn(2, 8))

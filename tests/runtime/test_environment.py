@@ -20,4 +20,4 @@ def test_the_request_gives_way_to_the_kernel_and_to_the_user(tmp_path, monkeypat
 def test_the_caches_of_shapes_are_bounded_unless_the_user_chose(monkeypatch):
     monkeypatch.setattr(os, "environ", {"LRU_CACHE_CAPACITY": "500"})
     environment.tune_environment()
-    assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("32", "500")
+    assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("64", "500")
