@@ -1,4 +1,4 @@
-"""Float32 matrix products through oneDNN, on the processors where torch's usual library, MKL, is half as fast."""
+"""Float32 matrix products through oneDNN, on the processors where torch's usual library, MKL, is slower."""
 
 from contextlib import suppress
 from functools import cache
