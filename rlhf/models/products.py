@@ -14,7 +14,7 @@ SLAB_ROWS = 2048
 
 @cache
 def prefers_onednn() -> bool:
-    """MKL is slower on AMD's processors with AVX-512. Timing both instead could make a resumed run round differently."""
+    """MKL is slower on AMD's processors with AVX-512. Timing both could make a resumed run round differently."""
     with suppress(OSError, AttributeError, RuntimeError):
         if torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
             left, right = torch.arange(12.0).view(3, 4), torch.arange(20.0).view(4, 5)
