@@ -45,6 +45,8 @@ class RmsNorm(nn.Module):
         self.weight, self.eps = weight, eps
 
     def forward(self, hidden: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # torch 2.11 traces RmsNormFunction to a gradient of zero, with no error.
+            return torch.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
         if torch.is_grad_enabled():
             return RmsNormFunction.apply(hidden, self.weight, self.eps)
         return normalised(hidden, self.weight, _inverse_rms(hidden, self.eps))

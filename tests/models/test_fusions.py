@@ -67,3 +67,20 @@ def test_a_norm_s_output_is_rebuilt_and_not_kept():
     loss.backward()
     plain(hidden).square().sum().backward()
     assert oracle.relative_error(*([weight.grad for weight in model.parameters()] for model in (fused, plain))) < 1e-6
+
+
+def test_a_compiled_norm_has_the_plain_gradient_without_the_custom_function():
+    """torch 2.11 traces that function to a gradient of zero."""
+    traced = []
+
+    def backend(graph, inputs):
+        traced.extend(node.target for node in graph.graph.nodes if node.op == "call_function")
+        return graph
+
+    torch.manual_seed(0)
+    plain, hidden = LlamaRMSNorm(8, eps=0.1), torch.randn(1, 3, 8, requires_grad=True)
+    torch.nn.init.normal_(plain.weight)
+    compiled = torch.compile(RmsNorm(plain.weight, 0.1), backend=backend, fullgraph=True)
+    gradients = [torch.autograd.grad(norm(hidden).sin().sum(), (hidden, plain.weight)) for norm in (compiled, plain)]
+    assert oracle.relative_error(*gradients) < 1e-6
+    assert traced == [torch.rms_norm]
