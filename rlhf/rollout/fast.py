@@ -23,6 +23,7 @@ CPU_CACHE_BYTES = 2**30
 
 @dataclass
 class FastSampler:
+    name = "engine"
     weights: SamplerWeights
     prefill_tokens: int
     cache_tokens: int | None = None

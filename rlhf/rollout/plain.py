@@ -20,6 +20,7 @@ DEFAULT_CACHE_TOKENS = 32768
 
 @dataclass
 class PlainSampler:
+    name = "plain"
     weights: SamplerWeights
     cache_tokens: int | None = None
 

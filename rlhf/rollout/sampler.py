@@ -28,6 +28,8 @@ OnFinished = Callable[[int, list[Completion]], None]
 
 
 class Sampler(Protocol):
+    name: str
+
     def refresh(self) -> None:
         """Takes the trainer's current weights. Every process must call this together."""
 

@@ -23,6 +23,7 @@ class Updates:
         self.examples = examples_of(self.batch)
         self._series: dict[str, list[float]] = defaultdict(list)
         self._gap: float | None = None
+        self.trained_tokens = 0
 
     def update_policy(self, rows: Tensor) -> None:
         weights, learner = self._weights(rows), self.actors.learners["model"]
@@ -39,7 +40,9 @@ class Updates:
                     gaps.append((logprobs - tokens.of(self.batch.sampled)).abs().nan_to_num(torch.inf).max().item())
             return loss
 
-        norm = learner.update(self._micro_batches(self.actors.policy, self._with_gradient(rows)), loss_of)
+        trained_rows = self._with_gradient(rows)
+        self.trained_tokens += int(self.batch.mask[trained_rows].sum())
+        norm = learner.update(self._micro_batches(self.actors.policy, trained_rows), loss_of)
         shares = self.runtime.processes.gather((*totals.tolist(), max(gaps)))
         if self._gap is None:
             self._gap = max(gap for _, _, gap in shares)
