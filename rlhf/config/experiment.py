@@ -23,7 +23,7 @@ CONFIG_CLASSES = {
 FREE_KEYS = (
     *("train.steps", "train.max_time", "train.micro_batch_tokens", "train.sharding", "train.offload_frozen"),
     *("train.activation_checkpointing", "train.check_memory", "model.fast_path", "model.compile"),
-    *("rollout.cache_tokens", "rollout.cuda_graphs", "eval.*", "checkpoint.*", "log.*", "run.*"),
+    *("train.device", "rollout.cache_tokens", "rollout.cuda_graphs", "eval.*", "checkpoint.*", "log.*", "run.*"),
 )
 FREE_SOURCE_KEYS = ("timeout", "in_process", "concurrency", "retries")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from rlhf.config.data import DataConfig
-from rlhf.config.fields import Count, Fraction, NonNegative, Positive, PositiveCount, Range, Seconds
+from rlhf.config.fields import BelowOne, Count, Fraction, NonNegative, Positive, PositiveCount, Range, Seconds
 from rlhf.config.rewards import RewardSource, ScoreConfig
 
 
@@ -13,6 +13,7 @@ class LoraConfig:
     rank: Count = 0
     alpha: Positive | None = None
     targets: list[str] | None = None
+    dropout: BelowOne = 0.0
 
 
 @dataclass
@@ -24,7 +25,7 @@ class ModelConfig:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     lora: LoraConfig = field(default_factory=LoraConfig)
     fast_path: bool = True
-    compile: bool = False
+    compile: bool | None = None
 
 
 @dataclass
@@ -39,6 +40,7 @@ class SamplingConfig:
     max_new_tokens: PositiveCount = 512
     top_p: Annotated[float, Range(above=0, at_most=1)] = 1.0
     top_k: Count | None = None
+    min_p: Fraction = 0.0
     stop: list[str] = field(default_factory=list)
     stop_ids: list[Count] = field(default_factory=list)
     cache_tokens: PositiveCount | None = None
@@ -101,7 +103,8 @@ class AlgoConfig:
 @dataclass
 class ComputeConfig:
     micro_batch_tokens: PositiveCount | None = None
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     sharding: Literal["auto", "ddp", "fsdp2"] = "auto"
     offload_frozen: bool = False
 
@@ -113,6 +116,8 @@ class OptimizationConfig(ComputeConfig):
     lr: NonNegative | None = None  # Filled in when the config is resolved: it depends on the command and on LoRA.
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Count = 0
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
     max_grad_norm: Positive | None = 1.0
     epochs: PositiveCount = 1

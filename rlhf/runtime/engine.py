@@ -44,6 +44,10 @@ class Runtime:
         self.recomputes_mlp = False  # The plan of memory may change this and the micro-batch.
         self.offload_frozen = config.offload_frozen and self.device.type != "cpu"
 
+    def compiles(self, setting: bool | None) -> bool:
+        """What `model.compile` comes to. Left at null, a CUDA GPU compiles and no other device does."""
+        return self.device.type == "cuda" if setting is None else setting
+
     def distribute(self, module: nn.Module, layers: Iterable[nn.Module]) -> nn.Module:
         """What to call so that a backward pass averages gradients over the processes."""
         if self.sharded:
@@ -74,4 +78,4 @@ def _compute_dtype(precision: str, device: torch.device) -> torch.dtype:
         raise UserError("train.precision: this GPU has no bf16. Use train.precision=fp32.")
     if precision == "auto":
         return torch.bfloat16 if has_bf16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16" else torch.float32
-    return torch.bfloat16 if precision == "bf16" else torch.float32
+    return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]

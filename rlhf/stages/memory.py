@@ -99,7 +99,7 @@ def _job(config: StageConfig, runtime: Runtime, capacity: float, model: Footprin
         offload_frozen=runtime.offload_frozen,
         activation_checkpointing=config.train.activation_checkpointing,
         fast_path=config.model.fast_path,
-        compile=config.model.compile,
+        compile=runtime.compiles(config.model.compile),
         rank=config.model.lora.rank,
         targets=config.model.lora.targets,
     )

@@ -104,9 +104,9 @@ class PolicyTraining:
                 rollout.prompts_per_step,
                 len(self.prompts),
             )
-        if rollout.top_p < 1 or rollout.top_k:
+        if rollout.top_p < 1 or rollout.top_k or rollout.min_p:
             logger.warning(
-                "rollout.top_p and top_k bias the gradient: samples come from a cut distribution, "
+                "rollout.top_p, top_k and min_p bias the gradient: samples come from a cut distribution, "
                 "and log-probabilities from the whole one."
             )
         plan_memory(config, runtime, prompts)
