@@ -31,7 +31,7 @@ def test_every_check_passes_on_tiny_shapes(no_report, capsys):
 
 def test_all_failures_are_reported_in_one_go(monkeypatch, capsys):
     def falls_back(_):
-        logging.getLogger("rlhf.rollout.selection").warning("Sampling without CUDA graphs")
+        logging.getLogger("rlhf.sampling.selection").warning("Sampling without CUDA graphs")
         return "figures"
 
     monkeypatch.setattr(

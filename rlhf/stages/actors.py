@@ -21,8 +21,8 @@ from rlhf.models.packing import Example
 from rlhf.models.placement import compile_layers, freeze, frozen_copy, infer
 from rlhf.models.policy import Policy
 from rlhf.models.scorer import Scorer
-from rlhf.rollout.selection import build_sampler
 from rlhf.runtime.engine import Runtime
+from rlhf.sampling.selection import build_sampler
 from rlhf.stages.setup import Prompts, make_learner, make_trainable, weight_dtype
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from rlhf.config.schema import SamplingConfig
 from rlhf.experience.rollouts import Completion, Group, Prompt, ScoredGroups
 from rlhf.rewards.combine import Rewards, Scoring
-from rlhf.rollout.sampler import Request, Sampler, Sampling
-from rlhf.rollout.stopping import StopRule, model_stop_ids
 from rlhf.runtime.processes import Processes
+from rlhf.sampling.sampler import Request, Sampler, Sampling
+from rlhf.sampling.stopping import StopRule, model_stop_ids
 from rlhf.seeds import derive_seed
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rlhf.models.footprint import Footprint
 from rlhf.models.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
-from rlhf.rollout.fast import CPU_CACHE_BYTES, CPU_MAX_ROWS, GPU_MAX_ROWS
+from rlhf.sampling.fast import CPU_CACHE_BYTES, CPU_MAX_ROWS, GPU_MAX_ROWS
 
 Parts = dict[str, float]
 

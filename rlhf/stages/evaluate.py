@@ -17,10 +17,10 @@ from rlhf.models.packing import Example
 from rlhf.models.placement import compile_layers, freeze, frozen_copy, infer, settle
 from rlhf.models.policy import Policy
 from rlhf.rewards.combine import Rewards
-from rlhf.rollout.selection import build_sampler
 from rlhf.runtime.engine import Runtime
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.usage import reused_memory
+from rlhf.sampling.selection import build_sampler
 from rlhf.stages import scorecard
 from rlhf.stages.collector import Collector, sampling_settings
 from rlhf.stages.export import model_config, read_checkpoint, rebuild_model

@@ -70,7 +70,7 @@ def _passes(name: str, shop: Workshop) -> bool:
     """A fallback is only a warning to a user's run. Here it is a failure."""
     start, fallbacks = time.perf_counter(), BufferingHandler(capacity=1000)
     fallbacks.setLevel(logging.WARNING)
-    loggers = [logging.getLogger(f"rlhf.{package}") for package in ("models", "rollout")]
+    loggers = [logging.getLogger(f"rlhf.{package}") for package in ("models", "sampling")]
     for logger in loggers:
         logger.addHandler(fallbacks)
     try:

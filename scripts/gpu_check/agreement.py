@@ -14,11 +14,11 @@ from rlhf.models.loading import Source, load_language_model
 from rlhf.models.packing import Example
 from rlhf.models.placement import settle
 from rlhf.models.policy import Policy
-from rlhf.rollout.graphs import CudaGraphs
-from rlhf.rollout.sampler import Request, Sampler, Sampling
-from rlhf.rollout.selection import build_sampler
-from rlhf.rollout.stopping import StopRule
 from rlhf.runtime.engine import Runtime
+from rlhf.sampling.graphs import CudaGraphs
+from rlhf.sampling.sampler import Request, Sampler, Sampling
+from rlhf.sampling.selection import build_sampler
+from rlhf.sampling.stopping import StopRule
 from scripts.gpu_check.workshop import Workshop, require
 
 SLACK = 3

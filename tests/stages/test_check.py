@@ -7,7 +7,7 @@ from rlhf.config.checks import resolve
 from rlhf.config.layers import merge, to_layer
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import UserError
-from rlhf.rollout import decoder
+from rlhf.sampling import decoder
 from rlhf.runtime.learner import Learner
 from rlhf.stages import memory
 from rlhf.stages.check import check

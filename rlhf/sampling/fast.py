@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from rlhf.models.packing import MIN_SHARED_TOKENS, shared_length
-from rlhf.rollout.cache import CacheShape
-from rlhf.rollout.decoder import Decoder
-from rlhf.rollout.packed import packed_for_decoding
-from rlhf.rollout.sampler import OnFinished, Request, Sampling
-from rlhf.rollout.scheduler import Replay, Scheduler
-from rlhf.rollout.weights import SamplerWeights
 from rlhf.runtime.usage import release_cached_memory
+from rlhf.sampling.cache import CacheShape
+from rlhf.sampling.decoder import Decoder
+from rlhf.sampling.packed import packed_for_decoding
+from rlhf.sampling.sampler import OnFinished, Request, Sampling
+from rlhf.sampling.scheduler import Replay, Scheduler
+from rlhf.sampling.weights import SamplerWeights
 
 # Past these, more rows make a token no cheaper and only take memory for logits.
 CPU_MAX_ROWS = 128

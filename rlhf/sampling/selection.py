@@ -11,13 +11,13 @@ from rlhf.models.fast_path import attempt, disagreement, probe_prompts
 from rlhf.models.packing import Example
 from rlhf.models.placement import compile_layers
 from rlhf.models.policy import Policy
-from rlhf.rollout.fast import FastSampler
-from rlhf.rollout.graphs import CudaGraphs
-from rlhf.rollout.plain import PlainSampler
-from rlhf.rollout.sampler import Request, Sampler, Sampling
-from rlhf.rollout.stopping import StopRule
-from rlhf.rollout.weights import SamplerWeights
 from rlhf.runtime.engine import Runtime
+from rlhf.sampling.fast import FastSampler
+from rlhf.sampling.graphs import CudaGraphs
+from rlhf.sampling.plain import PlainSampler
+from rlhf.sampling.sampler import Request, Sampler, Sampling
+from rlhf.sampling.stopping import StopRule
+from rlhf.sampling.weights import SamplerWeights
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from rlhf.models.loading import quiet_transformers
-from rlhf.rollout.drawing import draw
-from rlhf.rollout.sampler import OnFinished, Request, Sampling
-from rlhf.rollout.stopping import Draft
-from rlhf.rollout.weights import SamplerWeights
 from rlhf.runtime.usage import release_cached_memory
+from rlhf.sampling.drawing import draw
+from rlhf.sampling.sampler import OnFinished, Request, Sampling
+from rlhf.sampling.stopping import Draft
+from rlhf.sampling.weights import SamplerWeights
 
 DEFAULT_CACHE_TOKENS = 32768
 

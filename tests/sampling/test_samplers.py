@@ -7,17 +7,17 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlhf.config.schema import SamplingConfig
 from rlhf.experience.rollouts import Prompt
-from rlhf.rollout import fast, scheduler
-from rlhf.rollout.drawing import draw
-from rlhf.rollout.fast import FastSampler
-from rlhf.rollout.plain import PlainSampler
-from rlhf.rollout.sampler import Request, Sampling
-from rlhf.rollout.selection import build_sampler
-from rlhf.rollout.stopping import Draft, StopRule, model_stop_ids
-from rlhf.rollout.weights import SamplerWeights
+from rlhf.sampling import fast, scheduler
+from rlhf.sampling.drawing import draw
+from rlhf.sampling.fast import FastSampler
+from rlhf.sampling.plain import PlainSampler
+from rlhf.sampling.sampler import Request, Sampling
+from rlhf.sampling.selection import build_sampler
+from rlhf.sampling.stopping import Draft, StopRule, model_stop_ids
+from rlhf.sampling.weights import SamplerWeights
 from tests import oracle
 from tests.models.test_fast_path import FAST, PLAIN, build
-from tests.rollout.test_drawing import KEYS, assert_follows
+from tests.sampling.test_drawing import KEYS, assert_follows
 from tests.tiny import END, tiny_tokenizer
 
 START = list(range(30, 54))
@@ -106,7 +106,7 @@ def test_the_static_decoder_can_be_recorded_and_replayed(prompts, top_p, monkeyp
 
 def test_a_sampler_that_disagrees_is_passed_over(monkeypatch, caplog):
     monkeypatch.setattr(
-        "rlhf.rollout.packed._packed_linear", lambda weight, bias, x: x.new_ones(*x.shape[:-1], len(weight))
+        "rlhf.sampling.packed._packed_linear", lambda weight, bias, x: x.new_ones(*x.shape[:-1], len(weight))
     )
     sampler = sampler_for(build("llama"))
     assert isinstance(sampler, FastSampler) and not sampler.pack_weights

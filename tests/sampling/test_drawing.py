@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from rlhf.rollout.drawing import draw, gumbel_noise
-from rlhf.rollout.sampler import Sampling
-from rlhf.rollout.stopping import StopRule
+from rlhf.sampling.drawing import draw, gumbel_noise
+from rlhf.sampling.sampler import Sampling
+from rlhf.sampling.stopping import StopRule
 from rlhf.seeds import derive_seed
 
 DRAWS = 20_000

@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from rlhf.rollout.decoder import Decoder
-from rlhf.rollout.sampler import OnFinished, Request
-from rlhf.rollout.stopping import Draft
+from rlhf.sampling.decoder import Decoder
+from rlhf.sampling.sampler import OnFinished, Request
+from rlhf.sampling.stopping import Draft
 
 Replay = Callable[[tuple[int, ...], Callable[[], None]], None]
 """Runs a step, given its shapes. It may repeat what it recorded for those shapes instead of calling it."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from rlhf.experience.rollouts import Completion
-from rlhf.rollout.stopping import StopRule
+from rlhf.sampling.stopping import StopRule
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from rlhf.models.head import Head
 from rlhf.models.layout import Layout
 from rlhf.models.packing import Example, plan_micro_batches
 from rlhf.models.policy import Policy
-from rlhf.rollout.cache import Cache, CacheShape, DecodeAttention
-from rlhf.rollout.drawing import draw
-from rlhf.rollout.sampler import Sampling
+from rlhf.sampling.cache import Cache, CacheShape, DecodeAttention
+from rlhf.sampling.drawing import draw
+from rlhf.sampling.sampler import Sampling
 
 
 class Decoder:

@@ -6,10 +6,10 @@ from torch import nn
 
 from rlhf.config.schema import LoraConfig
 from rlhf.models.lora import add_lora
-from rlhf.rollout import packed
-from rlhf.rollout.packed import packed_for_decoding
+from rlhf.sampling import packed
+from rlhf.sampling.packed import packed_for_decoding
 from tests.models.test_fast_path import build
-from tests.rollout.test_samplers import RELATED, assert_as_if_alone, generate, sampler_for
+from tests.sampling.test_samplers import RELATED, assert_as_if_alone, generate, sampler_for
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.rollout.sampler import Sampling
+from rlhf.sampling.sampler import Sampling
 
 BLOCK = 256
 IMPOSSIBLE = -1e4  # A logit whose probability is exactly 0 in float32, yet whose product with it is not NaN.
