@@ -14,6 +14,7 @@ from rlhf.data.json_files import read_json
 from rlhf.data.table import Row, Table
 from rlhf.data.text_files import read_text
 from rlhf.errors import UserError
+from rlhf.hub import cache_if_hub_is_unreachable
 
 _JSON, _CSV = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab")
 _TEXT = (*_JSON, *_CSV, ".txt")
@@ -112,9 +113,10 @@ def _load_dataset(failure: str, name: str, config: str | None, split: str | None
     import datasets
 
     try:
-        if split and not split.isidentifier():  # A slice or a sum, such as train[:1000].
-            return {split: datasets.load_dataset(name, config, split=split)}
-        return datasets.load_dataset(name, config)
+        with cache_if_hub_is_unreachable(name):
+            if split and not split.isidentifier():  # A slice or a sum, such as train[:1000].
+                return {split: datasets.load_dataset(name, config, split=split)}
+            return datasets.load_dataset(name, config)
     except Exception as error:  # The network, the hub and each format have error types of their own.
         hint = " Check data.config." if "config" in str(error).lower() else ""
         raise UserError(f"{failure}: {_summary(error)}{hint}") from None

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import nn
 
 from rlhf.config.schema import ModelConfig
 from rlhf.errors import UserError
+from rlhf.hub import HubUnreachable, cache_if_hub_is_unreachable
 from rlhf.seeds import derive_seed
 
 
@@ -60,8 +62,10 @@ class Source:
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
-            with quiet_transformers():
+            with quiet_transformers(), cache_if_hub_is_unreachable(self.location):
                 yield
+        except HubUnreachable as error:
+            raise UserError(f"{self.key}: cannot load {self.name!r}: {error}") from error
         except (OSError, ValueError, SafetensorError) as error:
             cause = str(error).strip().partition("\n")[0][:300]
             if self.name.startswith((".", "/", "~")) and not os.path.isdir(self.location):
@@ -186,23 +190,30 @@ def _load(source: Source, auto_class: Any, dtype: torch.dtype, **options: Any) -
     if base is not source:
         from peft import PeftConfig, PeftModel
 
-        adapter = PeftConfig.from_pretrained(source.location, revision=source.revision)
-        if adapter.task_type == "CAUSAL_LM" and not model.can_generate():
-            adapter.task_type = None  # Only the body's layers are adapted, so it fits under any head.
-        adapted = PeftModel.from_pretrained(
-            model, source.location, config=adapter, revision=source.revision, torch_device="cpu"
-        )
+        with source._explained():
+            adapter = PeftConfig.from_pretrained(source.location, revision=source.revision)
+            if adapter.task_type == "CAUSAL_LM" and not model.can_generate():
+                adapter.task_type = None  # Only the body's layers are adapted, so it fits under any head.
+            adapted = PeftModel.from_pretrained(
+                model, source.location, config=adapter, revision=source.revision, torch_device="cpu"
+            )
         heads = adapted.peft_config["default"].modules_to_save or ()
         missing = {name for name in missing if name.partition(".")[0] not in heads}
         model = adapted.merge_and_unload().requires_grad_()
+    if dtype == torch.float16:
+        model.rlhf_load_in_bf16 = partial(_load, source, auto_class, torch.bfloat16, **options)
     return model, missing
 
 
 def weights_fingerprint(model: Any) -> str:
     """Tells that a model was replaced. Checkpoints store it, so another method needs another tag.
 
-    It is cheap, the same in float32 and bf16, and blind to names, order, and the parts that may be newly made.
+    It is cheap, the same in every precision, and blind to names, order, and the parts that may be newly made.
     """
+    if load_in_bf16 := getattr(model, "rlhf_load_in_bf16", None):
+        # fp16 has lost bits that the fingerprint reads, so the weights are read once more.
+        with torch.random.fork_rng(devices=[]):
+            model, _ = load_in_bf16()
     digests = set()
     for name, parameter in model.base_model.named_parameters():
         if "pooler" not in name:
