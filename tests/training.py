@@ -50,7 +50,7 @@ def dump(folder, step):
 
 def untimed(folder):
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{name: value for name, value in row.items() if not name.startswith("time/")} for row in rows]
+    return [{name: value for name, value in row.items() if not name.startswith(("time/", "speed/"))} for row in rows]
 
 
 @contextmanager

@@ -60,6 +60,11 @@ def _resolve_train(config: TrainConfig) -> None:
     if config.train.lr is None:
         config.train.lr = 1e-5 if config.model.lora.rank else 1e-6
     _check_estimator(config)
+    if config.model.lora.dropout:
+        raise UserError(
+            "model.lora.dropout is for `rlhf sft` and `rlhf rm`. In `rlhf train` it would make the trained policy "
+            "differ from the one that sampled, and so distort the ratio. Set model.lora.dropout=0."
+        )
     rollout, kl = config.rollout, config.algo.kl
     if rollout.max_refills and rollout.group_size == 1:
         raise UserError(

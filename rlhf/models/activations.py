@@ -54,4 +54,5 @@ def checkpoint_layers(layers: Iterable[nn.Module]) -> None:
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+    # With the generator's state, LoRA's dropout draws the same masks the second time.
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=True)

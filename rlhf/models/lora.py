@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -40,6 +41,7 @@ def add_lora(model: Any, config: LoraConfig, seed: int, **peft_options: Any) -> 
     settings = peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
+        lora_dropout=config.dropout,  # Off outside `lora_dropout`, since the model stays in evaluation mode.
         target_modules=targets,
         fan_in_fan_out=isinstance(linear[targets[0]], Conv1D),
         **peft_options,
@@ -57,6 +59,30 @@ def add_lora(model: Any, config: LoraConfig, seed: int, **peft_options: Any) -> 
 def lora_change(layer: Any) -> Tensor:
     """What an adapted layer adds to its base layer's matrix, as [outputs, inputs]."""
     return (layer.lora_B["default"].weight * layer.scaling["default"]) @ layer.lora_A["default"].weight
+
+
+@contextmanager
+def lora_dropout(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Turns on the adapters' dropout and no other. It must span the backward pass too, which may recompute layers.
+
+    `seed_dropout` picks the masks. The caller's generators are left as they were.
+    """
+    dropouts = [module for name, module in model.named_modules() if name.endswith(".lora_dropout")]
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        for dropout in dropouts:
+            dropout.train()
+        try:
+            yield
+        finally:
+            for dropout in dropouts:
+                dropout.eval()
+
+
+def seed_dropout(seed: int, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.get_device_module(device).manual_seed(seed)
 
 
 @contextmanager

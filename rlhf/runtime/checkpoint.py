@@ -33,8 +33,8 @@ def save(folder: Path, learners: Mapping[str, Learner], state: dict[str, Any], p
             with atomic.new_folder(folder) as partial:
                 for name, tensors in files:
                     save_file(tensors, partial / name)
-                counts = {name: learner.counts for name, learner in learners.items()}
-                (partial / "state.json").write_text(json.dumps(state | {"learners": counts}, indent=1))
+                states = {name: learner.state() for name, learner in learners.items()}
+                (partial / "state.json").write_text(json.dumps(state | {"learners": states}, indent=1))
                 checksums = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
                 (partial / "manifest.json").write_text(json.dumps({"format": FORMAT, "crc32": checksums}, indent=1))
         except (OSError, SafetensorError) as error:
@@ -53,9 +53,9 @@ def save(folder: Path, learners: Mapping[str, Learner], state: dict[str, Any], p
 
 
 def restore(folder: Path, learners: Mapping[str, Learner]) -> None:
-    counts = read_state(folder)["learners"]
+    states = read_state(folder)["learners"]
     for role, learner in learners.items():
-        learner.counts = counts[role]
+        learner.load_state(states[role])
         missing = set(learner.parameters)
         for name, tensor in read_tensors(folder, f"{role}-weights"):
             weight = learner.parameters.get(name)

@@ -1,8 +1,9 @@
 """The device, the precision and the way in which models are spread over processes."""
 
-import os
+import logging
 import warnings
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
@@ -11,7 +12,11 @@ from torch import nn
 
 from rlhf.config.schema import ComputeConfig
 from rlhf.errors import UserError
-from rlhf.runtime.processes import Processes, wants_cpu
+from rlhf.runtime.device import choose_device, require_device, warn_of_unused_gpu
+from rlhf.runtime.precision import DTYPES, choose_dtype, tf32_products
+from rlhf.runtime.processes import Processes
+
+logger = logging.getLogger(__name__)
 
 CPU_MICRO_BATCH_TOKENS = 1664
 GPU_MICRO_BATCH_TOKENS = 8192
@@ -21,7 +26,8 @@ class Runtime:
     def __init__(self, config: ComputeConfig) -> None:
         if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
             raise UserError("Accelerate's config asks for DeepSpeed, which is not supported. Use train.sharding=fsdp2.")
-        self.processes = Processes()
+        require_device(config.device)
+        self.processes = Processes(config.device)
         launched_with_fsdp = parse_flag_from_env("ACCELERATE_USE_FSDP")
         wants_sharding = launched_with_fsdp if config.sharding == "auto" else config.sharding == "fsdp2"
         self.sharded = wants_sharding and self.processes.count > 1
@@ -34,15 +40,31 @@ class Runtime:
             find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
         )
         with patch_environment(accelerate_use_fsdp="false", accelerate_mixed_precision="no"):
-            self.accelerator = Accelerator(cpu=wants_cpu(), kwargs_handlers=[ddp])
-        # Accelerate numbers CPU devices by rank, which tensors do not keep.
-        self.device = torch.device("cpu") if self.accelerator.device.type == "cpu" else self.accelerator.device
+            self.accelerator = Accelerator(device_placement=False, kwargs_handlers=[ddp])
 
-        self.dtype = _compute_dtype(config.precision, self.device)
+        self.device = choose_device(config.device, self.processes)
+        if self.processes.is_main:
+            warn_of_unused_gpu(config.device, self.device)
+        self.dtype = choose_dtype(config.precision, self.device)
         default_tokens = GPU_MICRO_BATCH_TOKENS if self.device.type == "cuda" else CPU_MICRO_BATCH_TOKENS
         self.micro_batch_tokens = config.micro_batch_tokens or default_tokens
         self.recomputes_mlp = False  # The plan of memory may change this and the micro-batch.
         self.offload_frozen = config.offload_frozen and self.device.type != "cpu"
+
+    @property
+    def precision(self) -> str:
+        """`fp32`, `bf16` or `fp16`."""
+        return next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
+
+    def announce(self, sampler: str | None = None) -> None:
+        """The line at the start that says what runs."""
+        card = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
+        sampling = f", sampler: {sampler}" if sampler else ""
+        logger.info("Device: %s%s, precision: %s%s.", self.device.type, card, self.precision, sampling)
+
+    def tf32(self) -> AbstractContextManager[None]:
+        """Enter it once the models have loaded: their proofs need true float32."""
+        return tf32_products() if (self.device.type, self.dtype) == ("cuda", torch.float32) else nullcontext()
 
     def compiles(self, setting: bool | None) -> bool:
         """What `model.compile` comes to. Left at null, a CUDA GPU compiles and no other device does."""
@@ -55,7 +77,7 @@ class Runtime:
             return module
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate has no other switch.
-            return self.accelerator.prepare_model(module).eval()
+            return self.accelerator.prepare_model(module.to(self.device)).eval()
 
     def shard(self, module: nn.Module, layers: Iterable[nn.Module], *, offload: bool = False) -> None:
         from torch.distributed.device_mesh import init_device_mesh
@@ -70,12 +92,3 @@ class Runtime:
                 mp_policy=MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
                 offload_policy=CPUOffloadPolicy() if offload else OffloadPolicy(),
             )
-
-
-def _compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if precision == "bf16" and device.type == "cuda" and not has_bf16:
-        raise UserError("train.precision: this GPU has no bf16. Use train.precision=fp32.")
-    if precision == "auto":
-        return torch.bfloat16 if has_bf16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16" else torch.float32
-    return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]

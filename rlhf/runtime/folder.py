@@ -109,8 +109,12 @@ class RunFolder:
             )
         return None
 
-    def begin(self, kind: str, config: dict[str, Any]) -> str:
-        """Records the config in force, and returns the run's id."""
+    def precision(self) -> str | None:
+        """What the run last computed in. The first release did not record it."""
+        return read_record(self.path / "run.json", []).get("precision")
+
+    def begin(self, kind: str, config: dict[str, Any], what_runs: dict[str, str | None]) -> str:
+        """Records the config in force and the device, precision and sampler. Returns the run's id."""
         for leftover in (*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")):
             shutil.rmtree(leftover, ignore_errors=True)
         if not (self.path / "run.json").exists():
@@ -123,8 +127,7 @@ class RunFolder:
             }
             atomic.write_text(self.path / "run.json", json.dumps(record, indent=1))
         record = read_record(self.path / "run.json", ["id"])
-        if record["kind"] != kind:
-            atomic.write_text(self.path / "run.json", json.dumps(record | {"kind": kind}, indent=1))
+        atomic.write_text(self.path / "run.json", json.dumps(record | {"kind": kind} | what_runs, indent=1))
         (self.path / "summary.json").unlink(missing_ok=True)
         atomic.write_text(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         return str(record["id"])

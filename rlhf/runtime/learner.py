@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import asdict
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from transformers import get_scheduler
 
 from rlhf.config.schema import OptimizationConfig
-from rlhf.errors import TrainingError, UserError
+from rlhf.errors import TrainingError
 from rlhf.runtime.engine import Runtime
+from rlhf.runtime.loss_scale import LossScale
+from rlhf.runtime.optimizer import make_optimizer
 from rlhf.runtime.tensors import whole
 
 logger = logging.getLogger(__name__)
@@ -42,45 +45,81 @@ class Learner:
         self.runtime = runtime
         self.distributed = runtime.distribute(module, layers)
         self.parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        self.optimizer = _make_optimizer(list(self.parameters.values()), config, lr)
+        self.optimizer = make_optimizer(module, config, lr)
         self.max_grad_norm = config.max_grad_norm or math.inf
         # The rate is a function of our own count, so a checkpoint needs no scheduler state.
         name = "constant_with_warmup" if config.schedule == "constant" else config.schedule
         self._rate_factor = get_scheduler(name, self.optimizer, config.warmup_steps, total_updates).lr_lambdas[0]
         self._peak_lr = lr
         self.counts = {"updates": 0, "skipped": 0, "skipped_in_a_row": 0}
+        self.loss_scale = LossScale() if runtime.dtype == torch.float16 else None
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the weights and the optimiser's tensors."""
+        return {**self.counts, "loss_scale": asdict(self.loss_scale)} if self.loss_scale else {**self.counts}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.counts = {name: state[name] for name in self.counts}
+        if self.loss_scale and "loss_scale" in state:
+            self.loss_scale = LossScale(**state["loss_scale"])
 
     @property
     def lr(self) -> float:
         """The rate of the latest optimiser step."""
         return self.optimizer.param_groups[0]["lr"]
 
-    def update(self, micro_batches: Sequence[P], loss_of: Callable[[nn.Module, P], Tensor]) -> float | None:
+    def update(
+        self,
+        micro_batches: Sequence[P],
+        loss_of: Callable[[nn.Module, P], Tensor],
+        on_retry: Callable[[], object] = lambda: None,
+    ) -> float | None:
         """One optimiser step on the sum of all processes' losses. Returns the gradient's norm, or None if skipped.
 
         `loss_of` must call the module that it is given, and divide by the whole minibatch's denominator itself.
+        After an overflow in fp16 all micro-batches run again. `on_retry` comes first, to drop what `loss_of` added up.
         """
+        weights, scale = list(self.parameters.values()), self.loss_scale
+        norm = self._backward(micro_batches, loss_of, scale)
+        # The norm is the same in every process, so they all go round together.
+        while not math.isfinite(norm) and scale and (scale := scale.after_overflow()):
+            self._clear_gradients()
+            on_retry()
+            norm = self._backward(micro_batches, loss_of, scale)
+
+        finite = math.isfinite(norm)
+        if finite:
+            self._step(weights, norm)
+            # If no scale helps, the scale was not the cause, and it stays as it was.
+            self.loss_scale = scale.after_update() if scale else None
+        self._clear_gradients()
+        self._count(finite)
+        return norm if finite else None
+
+    def _backward(
+        self, micro_batches: Sequence[P], loss_of: Callable[[nn.Module, P], Tensor], scale: LossScale | None
+    ) -> float:
+        """Leaves the unscaled gradient on the weights, and returns its norm."""
         accelerator = self.runtime.accelerator
+        # DDP and FSDP2 take the mean over processes, and we want the sum.
+        factor = self.runtime.processes.count * (scale.value if scale else 1)
         for index, batch in enumerate(micro_batches, start=1):
             # Holding back FSDP2's reduction would keep whole gradients on every process.
             holds_back = index < len(micro_batches) and not self.runtime.sharded
             with accelerator.no_sync(self.distributed) if holds_back else nullcontext():
-                # DDP and FSDP2 take the mean over processes, and we want the sum.
-                scale = 0 if batch.filler else self.runtime.processes.count
-                (loss_of(self.distributed, batch) * scale).backward()
+                (loss_of(self.distributed, batch) * (0 if batch.filler else factor)).backward()
 
         weights = list(self.parameters.values())
         for weight in weights:
             if weight.grad is None:  # Or an expert's step would depend on which micro-batches were skipped.
                 weight.grad = torch.zeros_like(weight)
-        norm = _gradient_norm(weights)
-        finite = math.isfinite(norm)
-        if finite:
-            self._step(weights, norm)
+        if scale:
+            torch._foreach_mul_(_local_gradients(weights), 1 / scale.value)
+        return _gradient_norm(weights)
+
+    def _clear_gradients(self) -> None:
         # Under DDP the gradients are views of its buffers. Dropping them would make a second copy.
         self.optimizer.zero_grad(set_to_none=not isinstance(self.distributed, nn.parallel.DistributedDataParallel))
-        self._count(finite)
-        return norm if finite else None
 
     def _step(self, weights: list[nn.Parameter], norm: float) -> None:
         if norm > self.max_grad_norm:
@@ -115,15 +154,3 @@ def _gradient_norm(weights: list[nn.Parameter]) -> float:
             torch.linalg.vector_norm(gradient, dim=-1) if gradient.dim() > 1 else gradient for gradient in gradients
         ]
     return whole(nn.utils.get_total_norm(gradients)).item()
-
-
-def _make_optimizer(weights: list[nn.Parameter], config: OptimizationConfig, lr: float) -> torch.optim.Optimizer:
-    if config.optimizer == "adamw":
-        return torch.optim.AdamW(weights, lr=lr, weight_decay=config.weight_decay, fused=True)
-    if hasattr(weights[0], "to_local"):
-        raise UserError("train.optimizer: adamw_8bit cannot be sharded. Use train.sharding=ddp, or adamw.")
-    try:
-        from bitsandbytes.optim import AdamW8bit
-    except ImportError as error:
-        raise UserError("train.optimizer: adamw_8bit needs `pip install bitsandbytes`.") from error
-    return AdamW8bit(weights, lr=lr, weight_decay=config.weight_decay)

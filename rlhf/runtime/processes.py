@@ -17,15 +17,20 @@ T = TypeVar("T")
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
-def wants_cpu() -> bool:
+def _wants_cpu(device: str) -> bool:
     """Unless told, Accelerate lets each of several CPU processes believe that it is the only one."""
     several = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    if device == "cpu" and (several or "LOCAL_RANK" in os.environ):
+        return True
     return parse_flag_from_env("ACCELERATE_USE_CPU") or (several and not torch.cuda.is_available())
 
 
 class Processes:
-    def __init__(self) -> None:
-        self._state = PartialState(cpu=wants_cpu(), timeout=COLLECTIVE_TIMEOUT)
+    def __init__(self, device: str = "auto") -> None:
+        """`device` is `train.device`. Under a launcher, the first one made decides where the processes join."""
+        self._state = PartialState(cpu=_wants_cpu(device), timeout=COLLECTIVE_TIMEOUT)
+        self.device: torch.device = self._state.device
+        self.is_launched = self._state.backend is not None
         self.rank: int = self._state.process_index
         self.count: int = self._state.num_processes
         self.is_main = self.rank == 0

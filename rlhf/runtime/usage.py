@@ -19,8 +19,8 @@ _SMALLEST_BLOCK = 32
 
 
 def _glibc() -> ctypes.CDLL | None:
-    """None beside a GPU too, where it would only hold on to the memory that the models were loaded through."""
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_available() else None
+    """None once a GPU is in use too, where it would only hold on to the memory that the models were loaded through."""
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_initialized() else None
 
 
 @contextmanager
@@ -70,6 +70,8 @@ def return_kept_memory() -> None:
 def release_cached_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
+    elif device.type == "mps":
+        torch.mps.empty_cache()
 
 
 def reset_peak_memory(device: torch.device) -> None:
@@ -84,6 +86,8 @@ def peak_memory_gb(device: torch.device) -> float:
     """Allocated memory on a GPU, resident memory elsewhere."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e9
+    if device.type == "mps":  # torch keeps no peak there. What the driver holds includes the allocator's cache.
+        return torch.mps.driver_allocated_memory() / 1e9
     with suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

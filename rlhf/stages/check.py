@@ -21,8 +21,8 @@ from rlhf.runtime.usage import reused_memory
 from rlhf.stages.actors import Actors, examples_of
 from rlhf.stages.collector import Collector, sampling_settings
 from rlhf.stages.demand import Job
-from rlhf.stages.health import diagnose
-from rlhf.stages.memory import first_prompts, gigabytes, shortage, size_up
+from rlhf.stages.health import diagnose, on_device
+from rlhf.stages.memory import first_prompts, gigabytes, may_refuse, shortage, size_up
 from rlhf.stages.setup import Prompts, read_prompts
 from rlhf.tracking.console import print_table
 from rlhf.tracking.wording import number, prompt_text, shorten
@@ -43,13 +43,14 @@ def check(config: TrainConfig) -> dict[str, str]:
         _show_prompts(config, prompts)
         if job:
             _show_memory(job)
-    if job and _bytes_to_sample(job) > job.capacity and config.train.check_memory:
+    if job and may_refuse(runtime) and _bytes_to_sample(job) > job.capacity and config.train.check_memory:
         raise UserError(f"{shortage(job)}\nNothing was sampled. To try anyway, add train.check_memory=false.")
 
     with reused_memory():
         scored, metrics = _try_a_batch(config, runtime, prompts, estimator)
-    precision: Any = job.precision if job else config.train.precision
-    troubles = diagnose(replace(config, train=replace(config.train, precision=precision)), metrics, metrics)
+    precision: Any = runtime.precision
+    as_run = replace(config, train=replace(config.train, precision=precision))
+    troubles = diagnose(on_device(as_run, runtime.device.type), metrics, metrics)
     if job and (message := shortage(job)):
         troubles["memory"] = message
     if runtime.processes.is_main:
@@ -77,15 +78,16 @@ def _try_a_batch(
     with rewards:
         with phases("loading"):
             actors = Actors(config, runtime, prompts, steps)
+        runtime.announce(actors.sampler.name)
         sampling = sampling_settings(rollout, rollout.temperature, actors.policy.model, prompts.tokenizer)
         collector = Collector(actors.sampler, rewards, runtime.processes, config.seed)
         drawn = data.draw(0, _groups_to_sample(config, runtime))
         logger.info("Sampling %d groups of %d.", len(drawn), rollout.group_size)
-        with phases("rollout"):
+        with phases("rollout"), runtime.tf32():
             sampled = collector.sample(drawn, rollout.group_size, sampling, stream="train", step=1)
-        with phases("reward"):
+        with phases("reward"), runtime.tf32():
             scored = sampled.scored()
-    with phases("forward"):
+    with phases("forward"), runtime.tf32():
         batch = actors.annotate(Batch.of(sampled.groups))
         trainers = batch.spread(infer(actors.policy, examples_of(batch), runtime))
     scores = [score for _, group_scores in scored for score in group_scores]

@@ -28,7 +28,7 @@ Runs = list[tuple[str, TrainConfig]]
 
 
 def compare(study: Study) -> None:
-    folder = series_folder(study.shared.run.dir, "study")
+    folder = series_folder(study.shared.run.dir, "study", study.shared.train.device)
     runs = study.runs(folder)
     Processes().on_main(lambda: _begin(study, runs, folder))
     failures = run_all(rl.train, [config for _, config in runs])

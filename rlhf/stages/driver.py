@@ -15,6 +15,7 @@ from rlhf.runtime.engine import Runtime
 from rlhf.runtime.folder import RunFolder, new_run_dir
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.phases import Phases
+from rlhf.runtime.precision import choose_dtype
 from rlhf.runtime.processes import Processes
 from rlhf.runtime.signals import StopRequest
 from rlhf.runtime.tensors import whole
@@ -40,6 +41,7 @@ class Stage(Protocol):
     fingerprints: dict[str, str]
     """By config key: what must be the same for a run to go on, although the config cannot show it."""
     has_held_out: bool
+    sampler_name: str | None
 
     def step(self, step: int, phases: Phases) -> tuple[Metrics, Records]: ...
 
@@ -57,9 +59,11 @@ Build = Callable[[Runtime, ExitStack], Stage]
 
 def run_stage(config: StageConfig, kind: Kind, label: str, build: Build, callbacks: Sequence[Callback] = ()) -> Run:
     """Starts the run, continues it, or returns at once if it is finished. Every process calls this."""
+    began, runtime = time.monotonic(), Runtime(config.train)
     try:
         with reused_memory(), ExitStack() as stack:
-            driver = _Driver(config, kind, label, stack)
+            driver = _Driver(config, kind, label, runtime, stack, began)
+            del runtime  # Its accelerator holds on to the models.
             run = Run(driver.path)
             if not driver.is_finished():
                 driver.run(build, callbacks)
@@ -74,9 +78,10 @@ class _Driver:
     folder: RunFolder  # These two exist on the main process only.
     tracker: Tracker
 
-    def __init__(self, config: StageConfig, kind: Kind, label: str, stack: ExitStack) -> None:
-        self.config, self.kind, self.stack, self.began = config, kind, stack, time.monotonic()
-        self.runtime = Runtime(config.train)
+    def __init__(
+        self, config: StageConfig, kind: Kind, label: str, runtime: Runtime, stack: ExitStack, began: float
+    ) -> None:
+        self.config, self.kind, self.runtime, self.stack, self.began = config, kind, runtime, stack, began
         self.processes = self.runtime.processes
         self.on_main = self.processes.on_main
         self.path = self.on_main(lambda: Path(config.run.dir).expanduser() if config.run.dir else new_run_dir(label))
@@ -102,11 +107,16 @@ class _Driver:
 
     def run(self, build: Build, callbacks: Sequence[Callback]) -> None:
         newest = self.on_main(self._starting_point)
+        if newest and self.on_main(lambda: self.folder.precision()) != "fp16":
+            # fp16 has less range than what the run has had so far, so `auto` does not move it there.
+            self.runtime.dtype = choose_dtype(self.config.train.precision, self.runtime.device, auto_takes_fp16=False)
         with Phases()("loading"):
             stage = build(self.runtime, self.stack)
             self._require_same_inputs(stage)
             if newest:
                 self._restore(stage, newest)
+        self.runtime.announce(stage.sampler_name)
+        self.stack.enter_context(self.runtime.tf32())
         self.stack.enter_context(spare_small_blocks())  # Only now, or loading would use them up.
         stop = self.stack.enter_context(StopRequest())
         self.on_main(lambda: self._begin(stage))
@@ -158,7 +168,9 @@ class _Driver:
         logger.info("Going on from %s.", source)
 
     def _begin(self, stage: Stage) -> None:
-        run_id = self.folder.begin(self.kind, self.values)
+        runtime = self.runtime
+        what_runs = {"device": runtime.device.type, "precision": runtime.precision, "sampler": stage.sampler_name}
+        run_id = self.folder.begin(self.kind, self.values, what_runs)
         steps = {"total_steps": stage.total_steps, "start_step": self.progress["step"]}
         tracker = Tracker(self.path, self.values, self.config.log.wandb, kind=self.kind, run_id=run_id, **steps)
         self.tracker = self.stack.enter_context(tracker)

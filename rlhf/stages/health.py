@@ -4,7 +4,9 @@ import logging
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 from rlhf.config.schema import TrainConfig
 
@@ -40,6 +42,11 @@ class Health:
             if kind not in self._said:
                 self._said.add(kind)
                 logger.warning("At step %d: %s", step, message)
+
+
+def on_device(config: TrainConfig, device: Any) -> TrainConfig:
+    """With the device that `train.device` came to, which decides how much rounding is normal."""
+    return replace(config, train=replace(config.train, device=device))
 
 
 def diagnose(config: TrainConfig, now: Figures, first: Figures) -> dict[str, str]:
@@ -135,7 +142,8 @@ def _collapsed_entropy(_: TrainConfig, now: Figures, first: Figures) -> str | No
 def _sampler_gap(config: TrainConfig, now: Figures, _: Figures) -> str | None:
     gap = now.get("policy/logprob_gap", 0)
     # It is the largest gap of any token, and in bf16 rounding alone moves a rare token far.
-    if config.algo.recompute_logprobs or gap < (0.01 if config.train.precision == "fp32" else 2.0):
+    is_exact = config.train.precision == "fp32" and config.train.device != "cuda"  # There, products are TF32.
+    if config.algo.recompute_logprobs or gap < (0.01 if is_exact else 2.0):
         return None
     return (
         f"The sampler's and the trainer's log-probabilities differ by up to {gap:.2g}, which biases the update. "

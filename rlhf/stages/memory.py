@@ -37,8 +37,8 @@ CPU_BUDGETS = (CPU_MICRO_BATCH_TOKENS, 1024, 512, 256)
 
 
 def plan_memory(config: TrainConfig, runtime: Runtime, prompts: Prompts) -> None:
-    """Sets `runtime.micro_batch_tokens`, and refuses a run that cannot fit. Every process must call this together."""
-    _act_on(size_up(config, runtime, prompts), config)
+    """Sets `runtime.micro_batch_tokens`, and speaks up if the run may not fit. Every process calls this together."""
+    _act_on(size_up(config, runtime, prompts), config, runtime)
 
 
 def plan_supervised_memory(config: StageConfig, runtime: Runtime, longest: int, scorer: bool) -> None:
@@ -49,7 +49,7 @@ def plan_supervised_memory(config: StageConfig, runtime: Runtime, longest: int, 
     def describe(capacity: float) -> Job:
         return _job(config, runtime, capacity, Footprint.of(Source.of(config.model), scorer=scorer), work)
 
-    _act_on(_settle(describe, config, runtime), config)
+    _act_on(_settle(describe, config, runtime), config, runtime)
 
 
 def size_up(config: TrainConfig, runtime: Runtime, prompts: Prompts) -> Job | None:
@@ -93,7 +93,7 @@ def _job(config: StageConfig, runtime: Runtime, capacity: float, model: Footprin
         capacity=capacity,
         processes=runtime.processes.count,
         micro_batch_tokens=runtime.micro_batch_tokens,
-        precision="bf16" if runtime.dtype == torch.bfloat16 else "fp32",
+        precision="fp32" if runtime.dtype == torch.float32 else "bf16",  # fp16 takes the same room.
         sharding="fsdp2" if runtime.sharded else "ddp",
         optimizer=config.train.optimizer,
         offload_frozen=runtime.offload_frozen,
@@ -138,10 +138,15 @@ def with_best_budget(job: Job) -> Job:
     return next(option for option in options if option.estimate().peak <= limit)
 
 
-def _act_on(job: Job | None, config: StageConfig) -> None:
+def may_refuse(runtime: Runtime) -> bool:
+    """The estimate has been held to measured peaks on a CPU only. Elsewhere it just warns."""
+    return runtime.device.type == "cpu"
+
+
+def _act_on(job: Job | None, config: StageConfig, runtime: Runtime) -> None:
     if job is None or not config.train.check_memory or not (message := shortage(job)):
         return
-    if job.estimate().peak > job.capacity:
+    if may_refuse(runtime) and job.estimate().peak > job.capacity:
         raise UserError(f"{message}\nThis is an estimate. To try anyway, add train.check_memory=false.")
     if os.environ.get("RANK", "0") == "0":
         logger.warning(message)
@@ -154,7 +159,7 @@ def shortage(job: Job) -> str | None:
         return None
     where = "GPU memory" if job.is_gpu else "memory"
     each = " in each process" if job.processes > 1 else ""
-    verdict = "will not fit" if peak > job.capacity else "may not fit"
+    verdict = "will not fit" if peak > job.capacity and not job.is_gpu else "may not fit"
     problem = f"This run {verdict}: it needs about {gigabytes(peak)} of {where}{each}, of {gigabytes(job.capacity)}."
     if not (overrides := overrides_that_fit(job)):
         shorter = ", a lower rollout.max_new_tokens or data.max_prompt_tokens" if job.work.is_sampled else ""
@@ -203,6 +208,8 @@ def memory_capacity(device: torch.device) -> float:
     """Bytes that one process may use. It ignores what is free just now, so that a run's plan is always the same."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
     machine = min([psutil.virtual_memory().total, *_cgroup_limits()])
     share = machine / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     own = resource.getrlimit(resource.RLIMIT_DATA)[0]

@@ -70,7 +70,9 @@ class PreferenceTraining(SupervisedTraining[Pair]):
             return {name: value / len(pairs) for name, value in sums.items()}
 
         with phases("update"):
-            return self.update(self._examples(pairs), figures_of, together=2), []
+            metrics = self.update(self._examples(pairs), figures_of, together=2)
+        tokens = sum(len(ids) for pair in pairs for ids in pair.ids)
+        return metrics | {"speed/trained_tokens_per_second": tokens / phases.seconds["time/update"]}, []
 
     def evaluate(self) -> tuple[Metrics, Records]:
         """Of the model as it would be saved now."""

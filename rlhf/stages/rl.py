@@ -22,7 +22,7 @@ from rlhf.runtime.phases import Phases
 from rlhf.stages.actors import Actors
 from rlhf.stages.collector import Collector, Rollout, sampling_settings
 from rlhf.stages.driver import Callback, Metrics, Records, run_stage
-from rlhf.stages.health import Health
+from rlhf.stages.health import Health, on_device
 from rlhf.stages.memory import plan_memory
 from rlhf.stages.result import Run
 from rlhf.stages.setup import read_prompts
@@ -69,6 +69,7 @@ class PolicyTraining:
             "kl/coef": kl_coef,
         }
         metrics |= updates.metrics()
+        metrics["speed/trained_tokens_per_second"] = updates.trained_tokens / phases.seconds["time/update"]
         if (target := config.algo.kl.target) and "kl/mean" in metrics:
             self.state["kl_coef"] = kl.adapt(
                 kl_coef, metrics["kl/mean"], target, len(batch.rows), config.algo.kl.horizon
@@ -124,7 +125,8 @@ class PolicyTraining:
         self.actors = Actors(config, runtime, prompts, self.total_steps)
         self.collector = Collector(self.actors.sampler, rewards, runtime.processes, config.seed)
         self.sampling = sampling_settings(rollout, rollout.temperature, self.actors.policy.model, self.tokenizer)
-        self.health = Health(config)
+        self.health = Health(on_device(config, runtime.device.type))
+        self.sampler_name: str | None = self.actors.sampler.name
         self.learners = self.actors.learners
         self.state: dict[str, Any] = {"cursor": 0, "kl_coef": config.algo.kl.coef}
         self.fingerprints = {"data.train": self.prompts.fingerprint, **self.actors.fingerprints, **rewards.fingerprints}
@@ -162,17 +164,21 @@ class PolicyTraining:
         """With `rollout.max_refills`, groups of equal scores are replaced by new draws, as far as those go."""
         wanted, most_refills = self.config.rollout.prompts_per_step, self.config.rollout.max_refills
         drawn: ScoredGroups = []
+        metrics: Metrics = {}
+        tokens = 0
         for refills in range(most_refills + 1):
             with phases("rollout"):
                 rollout = self.sample(step, first_draw=refills * wanted)
+            tokens += sum(len(one.ids) for group in rollout.groups for one in group.completions)
+            metrics["speed/sampled_tokens_per_second"] = tokens / phases.seconds["time/rollout"]
             if not most_refills:
-                return rollout.groups, rollout.scored, {}
+                return rollout.groups, rollout.scored, metrics
             with phases("reward"):
                 drawn += rollout.scored()
             if sum(scores_differ(scores) for _, scores in drawn) >= wanted:
                 break
         kept = sorted(drawn, key=lambda group: not scores_differ(group[1]))[:wanted]
-        metrics: Metrics = {"batch/refills": refills}
+        metrics["batch/refills"] = refills
         if (unfiltered := rollout_metrics(drawn).get("reward/mean")) is not None:
             metrics["batch/drawn_reward"] = unfiltered
         return [group for group, _ in kept], lambda: kept, metrics

@@ -20,7 +20,8 @@ Failures = dict[str, Exception]
 
 def sweep(stage: Callable[[Any], object], configs: dict[str, Any]) -> None:
     """Runs each config in the folder of its name, under their common `run.dir`."""
-    folder = series_folder(next(iter(configs.values())).run.dir, "sweep")
+    first = next(iter(configs.values()))
+    folder = series_folder(first.run.dir, "sweep", first.train.device)
     for name, config in configs.items():
         config.run.dir = str(folder / name)
         name_in_wandb(config, folder)
@@ -28,7 +29,9 @@ def sweep(stage: Callable[[Any], object], configs: dict[str, Any]) -> None:
     logger.info("The sweep is done. `rlhf report %s` shows its runs together.", folder)
 
 
-def series_folder(given: str | None, kind: str) -> Path:
+def series_folder(given: str | None, kind: str, device: str) -> Path:
+    """The processes join here, so `device` is the first run's `train.device`."""
+
     def choose() -> Path:
         folder = Path(os.path.expanduser(given or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{kind}"))
         if (folder / "run.json").exists():
@@ -39,7 +42,7 @@ def series_folder(given: str | None, kind: str) -> Path:
             raise UserError(f"Cannot make the folder run.dir={folder}: {error.strerror}.") from None
         return folder
 
-    return Processes().on_main(choose)
+    return Processes(device).on_main(choose)
 
 
 def run_all(stage: Callable[[Any], object], configs: Sequence[Any]) -> Failures:

@@ -47,7 +47,8 @@ class FineTuning(SupervisedTraining[Demonstration]):
         objective = Objective(lambda logprobs, _entropy, _span: -logprobs.sum() / tokens)
         with phases("update"):
             metrics = self.update(examples, lambda module, part: {"train/loss": module(part, objective)[0]})
-        return metrics | {"train/tokens": tokens}, []
+        speed = tokens / phases.seconds["time/update"]
+        return metrics | {"train/tokens": tokens, "speed/trained_tokens_per_second": speed}, []
 
     def evaluate(self) -> tuple[Metrics, Records]:
         logprobs = torch.cat(infer(self.model, examples_of(self.held_out), self.runtime))

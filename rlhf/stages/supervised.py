@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Generic
 
 import torch
@@ -12,9 +13,11 @@ from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.mixture import Mixture, T
 from rlhf.models.backbone import Backbone
 from rlhf.models.loading import Source, context_length
+from rlhf.models.lora import lora_dropout, seed_dropout
 from rlhf.models.packing import Example, MicroBatch
 from rlhf.models.placement import local_micro_batches
 from rlhf.runtime.engine import Runtime
+from rlhf.seeds import derive_seed
 from rlhf.stages.driver import Metrics
 from rlhf.stages.setup import NO_LIMIT, make_learner
 
@@ -27,6 +30,8 @@ def token_limit(config: SupervisedConfig, *other_limits: int) -> int:
 
 
 class SupervisedTraining(Generic[T]):
+    sampler_name: str | None = None
+
     def __init__(
         self,
         config: SupervisedConfig,
@@ -37,6 +42,7 @@ class SupervisedTraining(Generic[T]):
         held_out: Mixture[T] | None,
     ) -> None:
         self.runtime, self.model, self.rows = runtime, model, rows
+        self.seed, self.has_dropout = config.seed, config.model.lora.dropout > 0
         self.has_held_out = held_out is not None
         self.held_out = (
             held_out.draw(0, min(len(held_out), config.eval.max_prompts or len(held_out))) if held_out else []
@@ -67,15 +73,20 @@ class SupervisedTraining(Generic[T]):
     ) -> Metrics:
         """One optimiser step. `figures_of` gives a micro-batch's share of `train/loss` and of any other metrics."""
         totals: dict[str, Tensor] = {}
+        device = self.runtime.device
 
         def loss_of(module: nn.Module, part: MicroBatch) -> Tensor:
+            if self.has_dropout:  # The cursor stands for the step, so a resumed run draws the same masks.
+                seed_dropout(derive_seed(self.seed, "dropout", self.state["cursor"], part.indices[0]), device)
             figures = figures_of(module, [examples[index] for index in part.indices])
             for name, value in figures.items():
                 totals[name] = totals.get(name, 0) + (torch.zeros_like(value) if part.filler else value.detach())
             return figures["train/loss"]
 
         learner = self.learners["model"]
-        norm = learner.update(local_micro_batches(self.model, examples, self.runtime, together), loss_of)
+        micro_batches = local_micro_batches(self.model, examples, self.runtime, together)
+        with lora_dropout(self.model, device) if self.has_dropout else nullcontext():
+            norm = learner.update(micro_batches, loss_of, on_retry=totals.clear)
         shares = self.runtime.processes.gather({name: total.item() for name, total in totals.items()})
         return {name: sum(share[name] for share in shares) for name in totals} | {
             "train/grad_norm": norm,

@@ -20,6 +20,7 @@ HOUSEKEEPING = (
     "model.compile",
     "rollout.cache_tokens",
     "rollout.cuda_graphs",
+    "train.device",
     "train.max_time",
     "train.micro_batch_tokens",
     "train.sharding",
@@ -27,6 +28,8 @@ HOUSEKEEPING = (
     "train.activation_checkpointing",
     "train.check_memory",
 )
+# A run from before these keys existed is the same experiment as one that leaves them at their defaults.
+ADDED_KEYS = {"model.lora.dropout": "0.0", "rollout.min_p": "0.0", "train.betas": "[0.9, 0.999]", "train.eps": "1e-08"}
 UNSET = "-"
 
 
@@ -56,6 +59,10 @@ def settings(run: RunHistory) -> dict[str, str]:
     """What defines a run's experiment, as text by dotted key."""
     housekeeping = tuple(f"{key}." for key in HOUSEKEEPING)
     config = {key: value for key, value in _flatten(run.config) if not f"{key}.".startswith(housekeeping)}
+    groups = {key.rpartition(".")[0] for key in config}
+    for key, default in ADDED_KEYS.items():
+        if key.rpartition(".")[0] in groups:
+            config.setdefault(key, default)
     return {"command": run.kind, **config}
 
 

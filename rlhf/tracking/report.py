@@ -43,6 +43,8 @@ FURTHER_CHARTS = (
     "train/grad_norm",
     "critic/explained_variance",
     "time/step",
+    "speed/sampled_tokens_per_second",
+    "speed/trained_tokens_per_second",
 )
 
 

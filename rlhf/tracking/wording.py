@@ -18,6 +18,8 @@ NAMES = {
     "train/accuracy": "accuracy",
     "train/grad_norm": "grad norm",
     "time/step": "seconds per step",
+    "speed/sampled_tokens_per_second": "sampled tokens per second",
+    "speed/trained_tokens_per_second": "trained tokens per second",
 }
 
 # An on-policy loss is near 0 by construction and says nothing, so reinforcement learning does not lead with it.

@@ -7,8 +7,8 @@ from rlhf.config.checks import resolve
 from rlhf.config.layers import merge, to_layer
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import UserError
-from rlhf.sampling import decoder
 from rlhf.runtime.learner import Learner
+from rlhf.sampling import decoder
 from rlhf.stages import memory
 from rlhf.stages.check import check
 from tests.tiny import save_tiny
@@ -86,6 +86,18 @@ def test_it_sees_a_sampler_that_disagrees_with_the_trainer(config_for, monkeypat
 
     monkeypatch.setattr(decoder, "draw", drifting)
     assert check(config_for("varied")).keys() == {"sampler_gap"}
+
+
+def test_it_says_what_runs(config_for, caplog):
+    caplog.set_level("INFO", "rlhf")
+    check(config_for("varied", train={"device": "cpu"}))
+    assert "Device: cpu, precision: fp32, sampler: engine." in caplog.messages
+
+
+def test_off_the_cpu_the_estimate_does_not_stop_it(config_for, monkeypatch):
+    monkeypatch.setattr(memory, "memory_capacity", lambda _: 1e8)
+    monkeypatch.setattr("rlhf.stages.check.may_refuse", lambda _: False)
+    assert check(config_for("varied")).keys() == {"memory"}
 
 
 def test_the_estimate_is_shown_when_nothing_can_be_loaded(config_for, capsys, monkeypatch):

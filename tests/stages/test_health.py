@@ -67,6 +67,10 @@ def test_each_trouble_is_named_once_with_its_key(warnings_of, steps, settings, w
     assert words in message and key in message
 
 
+def test_tf32_may_round_as_half_precision_does(warnings_of):
+    assert warnings_of([{}] * 20, {"train.precision": "fp32", "train.device": "cuda"}) == []
+
+
 def test_cut_completions_are_blamed_when_no_reward_differs(warnings_of):
     equal, cut = warnings_of([ALL_WRONG | {"completion/truncated": 1.0}] * 5)
     assert "same reward" in equal and "rollout.max_new_tokens" in cut

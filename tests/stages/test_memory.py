@@ -95,20 +95,37 @@ def test_bytes_for_each_weight(setting, large):
         (32, 0, "model.lora.rank=16 train.precision=bf16"),
     ],
 )
-def test_the_overrides_that_a_refusal_prints_do_fit(setting, caplog, capacity, gpus, expected):
+def test_the_overrides_that_a_shortage_prints_do_fit(setting, caplog, capacity, gpus, expected):
     machine = {"capacity": capacity * GB, "gpus": gpus}
-    with pytest.raises(UserError, match=rf"will not fit.* of {capacity}\.0 GB") as refusal:
+    if gpus:  # There the estimate only warns.
         memory.plan_memory(*setting(**machine))
-    _, overrides, way_out = str(refusal.value).splitlines()
-    assert overrides.endswith(expected) and "train.check_memory=false" in way_out
+        problem, overrides = caplog.messages[-1].splitlines()
+        assert "may not fit" in problem
+        caplog.clear()
+    else:
+        with pytest.raises(UserError, match="will not fit") as refusal:
+            memory.plan_memory(*setting(**machine))
+        problem, overrides, way_out = str(refusal.value).splitlines()
+        assert "train.check_memory=false" in way_out
+    assert f"of {capacity}.0 GB" in problem and overrides.endswith(expected)
     memory.plan_memory(*setting(*overrides.split(), **machine))
     memory.plan_memory(*setting("train.check_memory=false", **machine))
     assert "fit" not in caplog.text
 
 
-def test_a_hopeless_run_is_told_so(setting):
+def test_a_hopeless_run_is_told_so(setting, caplog):
     with pytest.raises(UserError, match=r"smaller model\.name"):
-        memory.plan_memory(*setting(capacity=8 * GB, gpus=1))
+        memory.plan_memory(*setting(capacity=8 * GB))
+    memory.plan_memory(*setting(capacity=8 * GB, gpus=1))
+    assert "smaller model.name" in caplog.text
+
+
+def test_an_apple_gpu_is_warned_by_its_own_limit(setting, caplog, monkeypatch):
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 12 * GB)
+    config, runtime, prompts = setting(capacity=memory.memory_capacity(torch.device("mps")))
+    runtime.device = torch.device("mps")
+    memory.plan_memory(config, runtime, prompts)
+    assert "of 12.0 GB" in caplog.text
 
 
 def test_a_close_fit_only_warns_and_keeps_the_users_budget(setting, caplog):
@@ -150,9 +167,13 @@ def test_a_cpus_micro_batch_shrinks_only_to_fit(setting):
     assert budgets[0] == 1664 > budgets[1]
 
 
-def test_supervised_runs_need_no_reference_or_sampler(setting):
+def test_supervised_runs_need_no_reference_or_sampler(setting, caplog):
     config, runtime, _ = setting("train.activation_checkpointing=true", capacity=160 * GB, gpus=1)
     memory.plan_supervised_memory(config, runtime, longest=1024, scorer=False)
+    assert "fit" not in caplog.text
+    memory.plan_supervised_memory(config, runtime, longest=200_000, scorer=True)
+    assert "may not fit" in caplog.text
+    runtime.device = torch.device("cpu")
     with pytest.raises(UserError, match="will not fit"):
         memory.plan_supervised_memory(config, runtime, longest=200_000, scorer=True)
 

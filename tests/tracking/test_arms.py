@@ -1,5 +1,6 @@
 from dataclasses import asdict
 
+from rlhf.config.build import to_dict
 from rlhf.config.schema import TrainConfig
 from rlhf.tracking.arms import HOUSEKEEPING, group_into_arms
 from rlhf.tracking.history import read_run
@@ -18,6 +19,14 @@ def config(algo="grpo", lr=0.1, **more):
 def test_seeds_and_housekeeping_make_no_new_arm(tmp_path):
     configs = [config(seed=0), config(seed=1, run={"dir": "x"}, log={"tokens": True}), config("ppo", seed=0)]
     assert arms_of(tmp_path, configs) == {"grpo": [0, 1], "ppo": [2]}
+
+
+def test_a_run_from_before_a_key_existed_joins_those_that_leave_it_alone(tmp_path):
+    new, old, other = (to_dict(TrainConfig()) for _ in range(3))
+    del old["model"]["lora"]["dropout"], old["rollout"]["min_p"]
+    del old["train"]["betas"], old["train"]["eps"], old["train"]["device"]
+    other["rollout"]["min_p"] = 0.1
+    assert arms_of(tmp_path, [new, old, other]) == {"rollout.min_p=0.0": [0, 1], "rollout.min_p=0.1": [2]}
 
 
 def test_labels_name_only_the_keys_needed(tmp_path):

@@ -1,0 +1,95 @@
+import gc
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from rlhf.config.schema import OptimizationConfig
+from rlhf.runtime import checkpoint, loss_scale
+from rlhf.runtime.engine import Runtime
+from rlhf.runtime.learner import Learner
+from rlhf.runtime.loss_scale import LossScale
+from tests.tiny import tiny_model
+
+PASSES = [SimpleNamespace(filler=False)] * 2
+
+
+def learner_of(module, **settings):
+    config = OptimizationConfig(**settings)
+    return Learner(module, [], Runtime(config), config, lr=1e-2, total_updates=10)
+
+
+def with_slope(slope):
+    """A loss whose gradient goes through fp16."""
+    return lambda module, _: module.weight.half().float().sum() * slope
+
+
+def train_language_model(learner):
+    ids = torch.arange(20)[None]
+    learner.update(PASSES, lambda module, _: module(ids, labels=ids).loss)
+
+
+def state_types(learner):
+    return {name: learner.optimizer.state[weight]["state1"].dtype for name, weight in learner.parameters.items()}
+
+
+def test_a_gradient_too_small_for_fp16_survives():
+    learner = learner_of(nn.Linear(1, 1, bias=False), precision="fp16")
+    assert learner.update(PASSES, with_slope(2**-28)) == 2**-27
+
+
+def test_an_overflow_lowers_the_scale_and_costs_no_update():
+    learner, retries = learner_of(nn.Linear(1, 1, bias=False), precision="fp16"), []
+    assert learner.update(PASSES, with_slope(100), on_retry=lambda: retries.append(True)) == 200
+    assert len(retries) == 4 and learner.loss_scale == LossScale(256, updates=1)
+    assert learner.counts == {"updates": 1, "skipped": 0, "skipped_in_a_row": 0}
+
+
+def test_a_gradient_that_no_scale_repairs_is_skipped_and_leaves_the_scale():
+    learner = learner_of(nn.Linear(1, 1, bias=False), precision="fp16")
+    assert learner.update(PASSES, with_slope(math.nan)) is None
+    assert learner.counts["skipped"] == 1 and learner.loss_scale == LossScale()
+
+
+def test_the_scale_grows_back(monkeypatch):
+    monkeypatch.setattr(loss_scale, "UPDATES_BEFORE_DOUBLING", 2)
+    assert LossScale(8).after_update().after_update() == LossScale(16)
+    assert LossScale(loss_scale.HIGHEST_SCALE, 1).after_update().value == loss_scale.HIGHEST_SCALE
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])
+def test_betas_and_eps_shape_the_step(optimizer):
+    module = nn.Linear(1, 1, bias=False)
+    learner = learner_of(module, optimizer=optimizer, betas=(0.0, 0.0), eps=1.0, max_grad_norm=None)
+    learner.update(PASSES, with_slope(-8))
+    before = module.weight.item()
+    learner.update(PASSES, with_slope(1.5))
+    assert before - module.weight.item() == pytest.approx(1e-2 * 3 / (3 + 1), rel=1e-4)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_8_bit_adam_keeps_embeddings_in_32_bits(tied):
+    learner = learner_of(tiny_model(tie_word_embeddings=tied), optimizer="adamw_8bit")
+    train_language_model(learner)
+    types, manager = state_types(learner), learner.optimizer.mng
+    assert types["model.embed_tokens.weight"] == torch.float32
+    assert types.get("lm_head.weight") == (None if tied else torch.uint8)
+    del learner
+    gc.collect()
+    assert manager.pid2config == {}
+
+
+def test_a_checkpoint_with_8_bit_embedding_state_goes_on_exactly(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("rlhf.runtime.optimizer._keep_embeddings_in_32_bits", lambda *_: None)
+        old = learner_of(tiny_model(), optimizer="adamw_8bit")
+    train_language_model(old)
+    checkpoint.save(tmp_path / "step", {"model": old}, {}, old.runtime.processes)
+    new = learner_of(tiny_model(), optimizer="adamw_8bit")
+    checkpoint.restore(tmp_path / "step", {"model": new})
+    train_language_model(old)
+    train_language_model(new)
+    assert state_types(new)["model.embed_tokens.weight"] == torch.uint8
+    assert all(torch.equal(weight, old.parameters[name]) for name, weight in new.parameters.items())
