@@ -1,5 +1,6 @@
 import gc
 import logging
+import re
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ def quick_collections():
 
 
 def verdicts(output):
-    return {line.split()[1]: line.split()[0] for line in output.splitlines() if line.startswith(("ok ", "FAIL "))}
+    return dict(re.findall(r"^\| (\S+) \| (ok|FAIL) \|", output, re.MULTILINE))
 
 
 def test_every_check_passes_on_tiny_shapes(no_report, capsys):
@@ -48,7 +49,7 @@ def test_a_kernel_that_is_wrong_past_its_own_check_fails(monkeypatch, capsys):
         return kernels.cpu_flash_attention(layout, call._replace(window=None))
 
     monkeypatch.setattr(fast_path, "choose_kernel", lambda *_: ignores_the_window)
-    assert gpu_check.main(["--tiny", "gemma"]) == 1
+    assert gpu_check.main(["--tiny", "gemma3"]) == 1
     assert "a gradient as exact as the plain path's" in capsys.readouterr().out
 
 

@@ -1,28 +1,17 @@
 """The one function that we register with transformers, and the portable attention over a layout."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from rlhf.kernels.types import Call
 from rlhf.models.layout import Layout
 
 IMPLEMENTATION = "rlhf_packed"
-
-
-class Call(NamedTuple):
-    """What one attention layer asks for, on a flat row of T tokens."""
-
-    layer: int
-    query: Tensor  # [heads, T, head_dim]
-    key: Tensor  # [kv_heads, T, head_dim]
-    value: Tensor  # [kv_heads, T, value_dim]
-    scale: float
-    window: int | None
-    softcap: float | None
 
 
 Attend = Callable[[Call], Tensor]
@@ -50,7 +39,7 @@ def _hook(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # Under autocast the rotary embedding leaves queries and keys in float32.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    layer: Any = module.layer_idx
+    layer: Any = -1 if torch.compiler.is_compiling() else module.layer_idx  # Or each would be compiled anew.
     call = Call(layer, query.squeeze(0), key.squeeze(0), value.squeeze(0), scale, sliding_window, softcap)
     return rlhf_attend(call).unsqueeze(0), None
 
@@ -58,6 +47,7 @@ def _hook(
 AttentionInterface.register(IMPLEMENTATION, _hook)
 
 
+@torch.compiler.disable
 def portable_attention(layout: Layout, call: Call) -> Tensor:
     """Segment by segment, with public torch calls: any device, window and soft cap."""
     sizes = [segment.end - segment.start for segment in layout.segments]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlhf.kernels.types import AttentionShape, Call
 from rlhf.models.activations import rebuild_cheap_activations
 from rlhf.models.attention import IMPLEMENTATION, Attend, Kernel
 from rlhf.models.layout import Layout
@@ -27,7 +28,9 @@ class Backbone(nn.Module):
         self.compute_dtype = torch.float32
         self.kernel: Kernel | None = None
         self.plain_implementation: str = model.config._attn_implementation
-        self.cache_values_per_token = 0
+        self.calls: list[Call] = []
+        """On the fast path, what each layer asks of attention. The tensors have only shapes."""
+        self.is_compiled = False
 
     @property
     def packed(self) -> bool:
@@ -37,6 +40,10 @@ class Backbone(nn.Module):
         """None is the plain path."""
         self.kernel = kernel
         self.model.config._attn_implementation = IMPLEMENTATION if kernel else self.plain_implementation
+
+    def kinds_of_call(self) -> list[Call]:
+        """One for each shape, window and soft cap among the layers."""
+        return list({(AttentionShape.of(call), call.window, call.softcap): call for call in self.calls}.values())
 
     def layers(self) -> list[nn.Module]:
         """The repeated blocks: the units of sharding and of activation checkpointing."""
@@ -77,6 +84,6 @@ class Backbone(nn.Module):
         if self.kernel is None:
             return self.read_padded(self.model.base_model, examples)
         layout = Layout(examples, self.device)
-        with rebuild_cheap_activations():
+        with nullcontext() if self.is_compiled else rebuild_cheap_activations():  # The compiler makes its own choice.
             hidden = self.run_flat(layout.ids, layout.positions, partial(self.kernel, layout))
         return hidden.index_select(0, layout.read)

@@ -1,7 +1,7 @@
 """Decides at load whether a model may take the fast path. Its failures are silent, so it has to prove itself."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.attention import Call, portable_attention
+from rlhf.kernels.types import Call
+from rlhf.models.attention import portable_attention
 from rlhf.models.backbone import Backbone
 from rlhf.models.kernels import choose_kernel
 from rlhf.models.layout import Layout
 from rlhf.models.packing import MIN_SHARED_TOKENS, Example
 from rlhf.models.policy import Policy
+from rlhf.models.proofs import attempt, disagreement
 
 logger = logging.getLogger(__name__)
 
@@ -30,42 +32,24 @@ def _random_tokens(model: Any, count: int, seed: int) -> list[int]:
     return torch.randint(vocabulary, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def disagreement(found: Tensor, expected: Tensor, exact: bool) -> str | None:
-    """In float32 every token must match. In bf16 rounding moves single tokens far, so only the mean can be judged."""
-    gaps = (found.float() - expected.float()).abs()
-    gap, limit = (gaps.max().item(), 1e-3) if exact else (gaps.mean().item(), 0.25)
-    return None if gap <= limit else f"it differs from a plain forward pass by {gap:.2g}"
-
-
-def attempt(check: Callable[[], str | None]) -> str | None:
-    """The check's complaint, or the error that it ran into."""
-    try:
-        return check()
-    except torch.OutOfMemoryError:
-        raise
-    except NotImplementedError as refusal:
-        return str(refusal)
-    except Exception as error:  # An architecture that we have not seen can fail in any way.
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-
-
 @contextmanager
 def in_float32(backbone: Backbone) -> Iterator[None]:
-    """bf16's rounding would hide a real fault. Layers are widened one at a time, which loses nothing and fits."""
-    narrow = {weight for weight in backbone.parameters() if weight.dtype == torch.bfloat16}
+    """16-bit rounding would hide a real fault. Layers are widened one at a time, which loses nothing and fits."""
+    dtypes = {weight: weight.dtype for weight in backbone.parameters()}
+    narrow = {weight for weight, dtype in dtypes.items() if dtype in (torch.bfloat16, torch.float16)}
 
-    def cast(weights: set[nn.Parameter], dtype: torch.dtype, *_: object) -> None:
+    def cast(weights: set[nn.Parameter], dtype: torch.dtype | None, *_: object) -> None:
         for weight in weights:
-            weight.data = weight.data.to(dtype)
+            weight.data = weight.data.to(dtype or dtypes[weight])
 
     with ExitStack() as stack:
         for layer in backbone.layers():
             own = narrow & set(layer.parameters())
             narrow = narrow - own
             stack.enter_context(layer.register_forward_pre_hook(partial(cast, own, torch.float32)))
-            stack.enter_context(layer.register_forward_hook(partial(cast, own, torch.bfloat16), always_call=True))
+            stack.enter_context(layer.register_forward_hook(partial(cast, own, None), always_call=True))
         cast(narrow, torch.float32)
-        stack.callback(cast, narrow, torch.bfloat16)
+        stack.callback(cast, narrow, None)
         yield
 
 
@@ -84,7 +68,8 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
     calls: dict[int, Call] = {}
 
     def watched(layout: Layout, call: Call) -> Tensor:
-        calls[call.layer] = call
+        shapes = {name: getattr(call, name).to("meta") for name in ("query", "key", "value")}
+        calls[call.layer] = call._replace(**shapes)
         return portable_attention(layout, call)
 
     def output() -> Tensor:
@@ -106,8 +91,8 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
     if problem := _structural_problem(model, max_length) or attempt(compare) or _hook_problem(model, calls, max_length):
         backbone.use_kernel(None)
         return _say_plain(model, problem)
-    backbone.cache_values_per_token = sum(call.key[:, 0].numel() + call.value[:, 0].numel() for call in calls.values())
-    backbone.use_kernel(choose_kernel(Layout(examples, device), calls[min(calls)], dtype))
+    backbone.calls = list(calls.values())
+    backbone.use_kernel(choose_kernel(Layout(examples, device), backbone.kinds_of_call(), dtype))
 
 
 def _say_plain(model: Any, reason: str) -> None:

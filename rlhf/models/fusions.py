@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,26 +14,38 @@ def fuse_layers(model: nn.Module, *, norms: bool) -> None:
         for name, child in module.named_children():
             if isinstance(child, NewGELUActivation):
                 setattr(module, name, nn.GELU(approximate="tanh"))
-            elif norms and (norm := _as_rms_norm(child)):
-                setattr(module, name, norm)
+            elif norms and (formula := norm_formula(child)) and not formula.offset:
+                setattr(module, name, RmsNorm(child.get_parameter("weight"), formula.eps))
+
+
+class NormFormula(NamedTuple):
+    """An RMS norm that multiplies by `offset + weight`."""
+
+    eps: float
+    offset: float
 
 
 @torch.no_grad()
-def _as_rms_norm(module: nn.Module) -> "RmsNorm | None":
+def norm_formula(module: nn.Module) -> NormFormula | None:
     """Every architecture has its own class, and some another formula, so a stand-in has to give the same outputs."""
+    if isinstance(module, RmsNorm):
+        return NormFormula(module.eps, 0.0)
     eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     weights = dict(module.named_parameters())
     if not type(module).__name__.endswith("RMSNorm") or not eps or list(weights) != ["weight"]:
         return None
     if weights["weight"].dim() != 1 or len(signature(module.forward).parameters) != 1:
         return None
-    norm = RmsNorm(weights["weight"], eps)
+    generator, width = torch.Generator().manual_seed(0), len(weights["weight"])
+    weight = torch.rand(width, generator=generator) + 0.5
     # The small row shows where epsilon goes, and the large one any clamp.
     sizes = torch.tensor([eps**0.5, 1.0, 1e4])[:, None]
-    probe = (torch.randn(1, 3, len(norm.weight), generator=torch.Generator().manual_seed(0)) + 0.5) * sizes
+    probe = (torch.randn(1, 3, width, generator=generator) + 0.5) * sizes
     with suppress(RuntimeError, ValueError):
-        if torch.allclose(norm(probe), module(probe.clone()), rtol=1e-5, atol=0):
-            return norm
+        output = torch.func.functional_call(module, {"weight": weight}, probe.clone())
+        for offset in (0.0, 1.0):
+            if torch.allclose(normalised(probe, offset + weight, _inverse_rms(probe, eps)), output, rtol=1e-5, atol=0):
+                return NormFormula(eps, offset)
     return None
 
 

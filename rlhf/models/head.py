@@ -1,17 +1,26 @@
 """Log-probabilities from hidden states, in chunks, so that memory never holds tokens x vocabulary."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.products import add_product, product
+from rlhf.kernels.softmax import Softmax
+from rlhf.kernels.types import Scaling
+from rlhf.models.products import add_product, float_product
+from rlhf.models.proofs import attempt, kernel_disagreement
+
+logger = logging.getLogger(__name__)
 
 # Logits per chunk. Large enough for efficient products; on a CPU, small enough to matter little beside the weights.
 CPU_CHUNK_LOGITS = 2**24
-GPU_CHUNK_LOGITS = 2**27
+GPU_CHUNK_LOGITS = 2**28
+FP16_SLOPE = 1024.0
+"""A chunk's largest slope is brought to this in fp16, where most of the logits' gradient would round to zero."""
 
 
 @dataclass(frozen=True)
@@ -25,42 +34,28 @@ class Objective:
     """False if a token's loss depends on other tokens, which costs a second pass over the head."""
 
 
-def float_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` in float32. From bf16 inputs, a GPU can skip rounding the result to bf16."""
-    if left.dtype == torch.float32 or not left.is_cuda:
-        return (left @ right).float()
-    flat = torch.bmm(left.reshape(-1, *left.shape[-2:]), right.reshape(-1, *right.shape[-2:]), out_dtype=torch.float32)
-    return flat.view(*left.shape[:-1], -1)
-
-
-def token_statistics(distribution: Tensor, targets: Tensor, needs_entropy: bool) -> tuple[Tensor, Tensor | None]:
-    """Each target's log-probability, and the entropy, from log-probabilities over the vocabulary."""
-    entropy = -(distribution.exp() * distribution.clamp(min=-1e4)).sum(-1) if needs_entropy else None
-    return distribution.gather(1, targets[:, None]).squeeze(1), entropy
-
-
 class Head:
     """A model's output layer with its logit scale and soft cap, for one pass at the current weights."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, temperature: float) -> None:
+    def __init__(
+        self, model: Any, dtype: torch.dtype, temperature: float = 1.0, softmax: type[Softmax] = Softmax
+    ) -> None:
         config = model.config.get_text_config()
         self.linear: nn.Linear = model.get_output_embeddings()
         self.weight = self.linear.weight.detach().to(dtype)
-        self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
-        self.temperature = temperature
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self.scaling = Scaling(scale, getattr(config, "final_logit_softcapping", None))
+        self.temperature, self._softmax = temperature, softmax
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, vocabulary] in float32, divided by the temperature. No gradient flows through this."""
+    def products(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocabulary] in float32, before any scaling. No gradient flows through this."""
         if self.weight.dtype == self.linear.weight.dtype == torch.float32:
-            logits = self.linear(hidden)  # Through the module, whose weights the sampler may have packed.
-        else:
-            logits = float_product(hidden.to(self.weight.dtype), self.weight.T)
-            if self.linear.bias is not None:
-                logits += self.linear.bias
-        if self.softcap:
-            return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / self.temperature)
-        return logits if self.scale == self.temperature else logits.mul_(self.scale / self.temperature)
+            return self.linear(hidden)  # Through the module, whose weights the sampler may have packed.
+        products = float_product(hidden.to(self.weight.dtype), self.weight.T)
+        return products if self.linear.bias is None else products.add_(self.linear.bias)
+
+    def softmax(self, hidden: Tensor, targets: Tensor, needs_entropy: bool) -> Softmax:
+        return self._softmax(self.products(hidden), self.scaling, self.temperature, targets, needs_entropy)
 
     def chunks(self, tokens: int) -> list[slice]:
         most = max(1, (GPU_CHUNK_LOGITS if self.weight.is_cuda else CPU_CHUNK_LOGITS) // len(self.weight))
@@ -74,11 +69,13 @@ class Head:
 
     @torch.no_grad()
     def statistics(self, hidden: Tensor, targets: Tensor, needs_entropy: bool = False) -> tuple[Tensor, Tensor | None]:
-        parts: list[Any] = [
-            token_statistics(self.logits(hidden[span]).log_softmax(-1), targets[span], needs_entropy)
-            for span in self.chunks(len(hidden))
-        ]
-        logprobs, entropies = zip(*parts, strict=True)
+        logprobs: list[Tensor] = []
+        entropies: list[Any] = []
+        for span in self.chunks(len(hidden)):
+            softmax = self.softmax(hidden[span], targets[span], needs_entropy)
+            logprobs.append(softmax.logprobs)
+            entropies.append(softmax.entropy)
+            del softmax  # Or its logits would stand beside the next chunk's.
         return torch.cat(logprobs), torch.cat(entropies) if needs_entropy else None
 
     def loss(self, hidden: Tensor, targets: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
@@ -94,6 +91,10 @@ def _slopes(objective: Objective, logprobs: Tensor, entropy: Tensor | None, span
     return (loss.detach(), *torch.autograd.grad(loss, inputs))
 
 
+def _in_units(values: Tensor, unit: Tensor | None) -> Tensor:
+    return values if unit is None else values.mul_(unit)
+
+
 class _FusedLoss(torch.autograd.Function):
     """Takes each chunk's gradient while its logits are at hand, so they are neither kept nor computed again."""
 
@@ -101,7 +102,7 @@ class _FusedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, targets: Tensor, objective: Objective
     ) -> tuple[Tensor, Tensor]:
-        grad_hidden = torch.empty_like(hidden)
+        grad_hidden = torch.empty_like(hidden, dtype=torch.float32)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         grad_bias = weight.new_zeros(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
@@ -111,31 +112,28 @@ class _FusedLoss(torch.autograd.Function):
             total, *all_slopes = _slopes(objective, *first_pass, slice(None))
 
         for span in head.chunks(len(hidden)):
-            logits = head.logits(hidden[span])
-            cap_slope = 1 - (logits * (head.temperature / head.softcap)).square_() if head.softcap else None
-            distribution = torch.log_softmax(logits, -1, out=logits)
-            logprobs[span], entropy = token_statistics(distribution, targets[span], objective.needs_entropy)
+            softmax = head.softmax(hidden[span], targets[span], objective.needs_entropy)
+            logprobs[span] = softmax.logprobs
             if objective.per_token:
-                loss, *slopes = _slopes(objective, logprobs[span], entropy, span)
+                loss, *slopes = _slopes(objective, softmax.logprobs, softmax.entropy, span)
                 total += loss
             else:
                 slopes = [slope[span] for slope in all_slopes]
 
-            # d logprob / d logits = onehot - p, and d entropy / d logits = -p (log p + entropy).
-            slopes = [slope[:, None] * (head.scale / head.temperature) for slope in slopes]
-            factor = slopes[0] if entropy is None else (distribution + entropy[:, None]).mul_(slopes[1]).add_(slopes[0])
-            grad_logits = distribution.exp_().mul_(-factor).scatter_add_(1, targets[span, None], slopes[0])
-            if cap_slope is not None:
-                grad_logits *= cap_slope
+            unit = None
+            if head.weight.dtype == torch.float16:
+                unit = torch.stack(slopes).abs().max().clamp(min=1e-30) / FP16_SLOPE
+                slopes = [slope / unit for slope in slopes]
+            grad_products = softmax.gradient(slopes, head.weight.dtype)
+            del softmax
+            grad_hidden[span] = _in_units(float_product(grad_products, head.weight), unit)
             if grad_bias is not None:
-                grad_bias += grad_logits.sum(0)
-            grad_logits = grad_logits.to(head.weight.dtype)
-            grad_hidden[span] = product(grad_logits, head.weight)
-            if grad_weight is not None and grad_logits.dtype == torch.float32:
-                add_product(grad_weight, grad_logits.T, hidden[span])
+                grad_bias += _in_units(grad_products.sum(0, dtype=torch.float32), unit)
+            if grad_weight is not None and unit is None:
+                add_product(grad_weight, grad_products.T, hidden[span].to(grad_products.dtype))
             elif grad_weight is not None:
-                grad_weight += float_product(grad_logits.T, hidden[span].to(grad_logits.dtype))
-            del logits, distribution, grad_logits  # Or they would stand beside the next chunk's.
+                grad_weight += _in_units(float_product(grad_products.T, hidden[span].half()), unit)
+            del grad_products  # Or it would stand beside the next chunk's logits.
 
         ctx.grads = [grad_hidden, grad_weight, grad_bias]
         ctx.mark_non_differentiable(logprobs)
@@ -145,3 +143,31 @@ class _FusedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         return (*(None if grad is None else grad.mul_(grad_loss) for grad in grads), None, None, None)
+
+
+def choose_softmax(device: torch.device, dtype: torch.dtype) -> type[Softmax]:
+    """Triton's on a GPU, if it agrees with torch's."""
+    if device.type != "cuda":
+        return Softmax
+    if problem := attempt(partial(_softmax_problem, device, dtype)):
+        logger.warning("Using the slower, portable output layer instead of Triton's: %s.", problem)
+        return Softmax
+    return _triton_softmax()
+
+
+def _triton_softmax() -> type[Softmax]:
+    from rlhf.kernels.triton import softmax
+
+    return softmax.Softmax
+
+
+def _softmax_problem(device: torch.device, dtype: torch.dtype) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+    products = 3 * torch.randn(4, 5008, generator=generator).to(device)
+    slopes = list(torch.randn(2, 4, generator=generator).to(device))
+
+    def results(kind: type[Softmax]) -> list[Any]:
+        softmax = kind(products.clone(), Scaling(0.5, 4.0), 0.7, torch.arange(4, device=device), True)
+        return [softmax.logprobs, softmax.entropy, softmax.gradient(slopes, dtype)]
+
+    return kernel_disagreement(results(_triton_softmax()), results(Softmax), dtype)

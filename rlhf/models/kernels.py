@@ -2,18 +2,28 @@
 
 import logging
 from collections.abc import Iterator
+from functools import partial
 from inspect import signature
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import varlen
 
-from rlhf.models.attention import Call, Kernel, portable_attention
+from rlhf.kernels.types import Call
+from rlhf.models.attention import Kernel, portable_attention
 from rlhf.models.layout import Layout
+from rlhf.models.proofs import attempt, kernel_disagreement
 
 logger = logging.getLogger(__name__)
 
+FLASH_MAX_DIM = 256
+# Flash attention takes grouped heads as they are. Newer releases of torch want to be told.
+GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen.varlen_attn).parameters else {}
 
+
+@torch.compiler.disable
 def cpu_flash_attention(layout: Layout, call: Call) -> Tensor:
     if call.softcap is not None or (call.window or layout.longest) < layout.longest:
         return portable_attention(layout, call)
@@ -77,52 +87,46 @@ class _BlockAttention(torch.autograd.Function):
 
 def varlen_flash_attention(layout: Layout, call: Call) -> Tensor:
     """One call of torch's variable-length flash attention, whose causal mask aligns the last query and key."""
-    from torch.nn.attention import varlen
-
-    if call.softcap is not None:
+    key_dim, value_dim = call.key.shape[-1], call.value.shape[-1]
+    if call.softcap is not None or key_dim > FLASH_MAX_DIM or key_dim != value_dim:
         return portable_attention(layout, call)
-    seen, query_bounds, key_bounds = layout.unshared
-    key, value = (tensor.transpose(0, 1).index_select(0, seen) for tensor in (call.key, call.value))
-    # Flash attention takes grouped heads as they are. Newer releases of torch want to be told.
-    grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen.varlen_attn).parameters else {}
+    unshared = layout.unshared
+    key, value = (tensor.transpose(0, 1).index_select(0, unshared.keys) for tensor in (call.key, call.value))
     output: Any = varlen.varlen_attn(
         call.query.transpose(0, 1).contiguous(),
         key,
         value,
-        query_bounds,
-        key_bounds,
-        max(segment.end - segment.start for segment in layout.segments),
+        unshared.query_bounds,
+        unshared.key_bounds,
+        unshared.most_queries,
         layout.longest,
         scale=call.scale,
         window_size=(call.window - 1 if call.window else -1, 0),
-        **grouped,
+        **GROUPED_HEADS,
     )
     return output
 
 
-def choose_kernel(layout: Layout, like: Call, dtype: torch.dtype) -> Kernel:
-    """The device's fast kernel, if it agrees with the portable one on tensors shaped like the model's."""
+def choose_kernel(layout: Layout, like: list[Call], dtype: torch.dtype) -> Kernel:
+    """The device's fast kernel, if it agrees with the portable one on tensors shaped like each of these calls'."""
     kernel: Kernel
-    if layout.ids.device.type == "cpu":
+    device = layout.ids.device
+    if device.type == "cpu":
         kernel = cpu_flash_attention
-    elif layout.ids.is_cuda and dtype == torch.bfloat16:
+    elif device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0):
         kernel = varlen_flash_attention
     else:
         return portable_attention
-    try:
-        error = max(_kernel_error(kernel, layout, like._replace(window=window), dtype) for window in (None, 5))
-        if error < (1e-4 if dtype == torch.float32 else 3e-2):
-            return kernel
-        problem = f"it differs from the portable one by {error:.2g}"
-    except Exception as failure:  # A kernel can fail in any way on a torch or a device that we have not seen.
-        problem = f"{type(failure).__name__}: {failure}"
-    logger.warning("Using the slower, portable attention instead of %s: %s", kernel.__name__, problem)
-    return portable_attention
+    for call, window in product(like, (None, 5)):
+        if problem := attempt(partial(_kernel_problem, kernel, layout, call._replace(window=window), dtype)):
+            logger.warning("Using the slower, portable attention instead of %s: %s", kernel.__name__, problem)
+            return portable_attention
+    return kernel
 
 
 @torch.enable_grad()
-def _kernel_error(kernel: Kernel, layout: Layout, like: Call, dtype: torch.dtype) -> float:
-    """The largest relative error among the output and the three gradients."""
+def _kernel_problem(kernel: Kernel, layout: Layout, like: Call, dtype: torch.dtype) -> str | None:
+    """Compares the output and the three gradients."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -135,5 +139,4 @@ def _kernel_error(kernel: Kernel, layout: Layout, like: Call, dtype: torch.dtype
         [output, *torch.autograd.grad(output, inputs, upstream)]
         for output in (kernel(layout, call), portable_attention(layout, call))
     )
-    errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(found, expected, strict=True)]
-    return torch.stack(errors).nan_to_num(nan=torch.inf).max().item()
+    return kernel_disagreement(found, expected, dtype)

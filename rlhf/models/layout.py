@@ -3,12 +3,14 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.kernels.transfer import to_device
 from rlhf.models.packing import Example, shared_length
 
 
@@ -21,6 +23,16 @@ class Segment:
     parent: int | None
     subtree_end: int
     """Its descendants are exactly the tokens from `end` to here."""
+
+
+class Unshared(NamedTuple):
+    """A layout for kernels that know only separate sequences. Each segment is one."""
+
+    keys: Tensor
+    """The tokens that each segment sees, one segment after another."""
+    query_bounds: Tensor
+    key_bounds: Tensor
+    most_queries: int
 
 
 class Layout:
@@ -44,11 +56,12 @@ class Layout:
             reads[index] = [path[position] for position in example.read]
             previous = example.prompt
 
-        self.ids = torch.tensor(ids, dtype=torch.long, device=device)
-        self.positions = torch.tensor(positions, dtype=torch.long, device=device)
-        self.read = torch.tensor([at for read in reads for at in read], dtype=torch.long, device=device)
+        self.ids = to_device(ids, device, torch.long)
+        self.positions = to_device(positions, device, torch.long)
+        self.read = to_device([at for read in reads for at in read], device, torch.long)
         self.longest = max(len(example) for example in examples)
         self.segments = _segments(branches, len(ids))
+        self.unshared = self._unshared()
 
     def lineage(self, index: int) -> list[int]:
         """The segments that this one attends to, from the root down to itself."""
@@ -57,17 +70,12 @@ class Layout:
             chain.append(parent)
         return chain[::-1]
 
-    @cached_property
-    def unshared(self) -> tuple[Tensor, Tensor, Tensor]:
-        """For kernels that know only separate sequences: the keys that each segment sees, one segment after another,
-        and the cumulative counts of queries and of those keys."""
-        spans = [torch.arange(segment.start, segment.end) for segment in self.segments]
-        keys = [torch.cat([spans[seen] for seen in self.lineage(index)]) for index in range(len(spans))]
-
-        def bounds(parts: list[Tensor]) -> Tensor:
-            return torch.tensor([0, *map(len, parts)]).cumsum(0).to(self.ids.device, torch.int32)
-
-        return torch.cat(keys).to(self.ids.device), bounds(spans), bounds(keys)
+    def _unshared(self) -> Unshared:
+        spans = [np.arange(segment.start, segment.end) for segment in self.segments]
+        keys = [np.concatenate([spans[seen] for seen in self.lineage(index)]) for index in range(len(spans))]
+        device = self.ids.device
+        bounds = (to_device([0, *accumulate(map(len, parts))], device, torch.int32) for parts in (spans, keys))
+        return Unshared(to_device(np.concatenate(keys), device), next(bounds), next(bounds), max(map(len, spans)))
 
 
 def _segments(branches: dict[int, int | None], tokens: int) -> list[Segment]:

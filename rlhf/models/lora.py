@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import LoraConfig
@@ -54,11 +54,6 @@ def add_lora(model: Any, config: LoraConfig, seed: int, **peft_options: Any) -> 
     for head in heads:
         head.float().requires_grad_()
     return wrapper.eval()
-
-
-def lora_change(layer: Any) -> Tensor:
-    """What an adapted layer adds to its base layer's matrix, as [outputs, inputs]."""
-    return (layer.lora_B["default"].weight * layer.scaling["default"]) @ layer.lora_A["default"].weight
 
 
 @contextmanager

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from rlhf.models.backbone import Backbone
 from rlhf.models.fast_path import choose_path, in_float32, steady_length
 from rlhf.models.fusions import fuse_layers
+from rlhf.models.head import choose_softmax
 from rlhf.models.packing import Example, MicroBatch, plan_micro_batches
+from rlhf.models.policy import Policy
 from rlhf.models.products import use_faster_products
 from rlhf.models.scorer import Scorer
 from rlhf.runtime.engine import Runtime
 
-B = TypeVar("B", bound=Backbone)
+M = TypeVar("M", bound=nn.Module)
 
 
 def settle(backbone: Backbone, runtime: Runtime, max_length: int, *, fast_path: bool = True) -> None:
@@ -31,26 +33,20 @@ def settle(backbone: Backbone, runtime: Runtime, max_length: int, *, fast_path: 
             backbone.use_kernel(None)
         is_cpu_float32 = (runtime.device.type, runtime.dtype) == ("cpu", torch.float32)
         fuse_layers(backbone, norms=backbone.packed and is_cpu_float32)
+        if isinstance(backbone, Policy) and backbone.chunked_head:
+            backbone.softmax = choose_softmax(runtime.device, runtime.dtype)
         if is_cpu_float32:
             use_faster_products(backbone)
     backbone.device, backbone.compute_dtype = runtime.device, runtime.dtype
 
 
-def compile_layers(backbone: Backbone) -> None:
-    """Compiles each layer's norms and MLP. Attention stays outside, since its layout changes with every pass."""
-    for layer in backbone.layers():
-        for child in layer.children():
-            if not any(hasattr(module, "layer_idx") for module in child.modules()):
-                child.compile(dynamic=True)
-
-
-def frozen_copy(backbone: B, dtype: torch.dtype, device: torch.device | None = None) -> B:
+def frozen_copy(module: M, dtype: torch.dtype, device: torch.device | None = None) -> M:
     """Casts weights only: rotary frequencies and other buffers keep their precision."""
     weights = {
         id(weight): nn.Parameter(weight.detach().to(device or weight.device, dtype, copy=True), requires_grad=False)
-        for weight in backbone.parameters()
+        for weight in module.parameters()
     }
-    duplicate = copy.deepcopy(backbone, weights)
+    duplicate = copy.deepcopy(module, weights)
     return duplicate if device is None else duplicate.to(device)
 
 
@@ -83,12 +79,13 @@ def infer(backbone: Backbone, examples: Sequence[Example], runtime: Runtime) -> 
     """Each example's output, on the CPU. Every process calls this with the same examples and gets all results."""
     results: dict[int, Any] = {}
     with _on_device(backbone, runtime):
-        for batch in local_micro_batches(backbone, examples, runtime):
-            chosen = [examples[index] for index in batch.indices]
-            output = backbone(chosen).cpu()
-            if not batch.filler:
-                parts = output.split([len(example.read) for example in chosen])
-                results |= {index: part.numpy() for index, part in zip(batch.indices, parts, strict=True)}
+        batches = local_micro_batches(backbone, examples, runtime)
+        # All passes are queued before any result is fetched, so a GPU does not wait for the host between them.
+        outputs = [backbone([examples[index] for index in batch.indices]) for batch in batches]
+    for batch, output in zip(batches, outputs, strict=True):
+        if not batch.filler:
+            parts = output.cpu().split([len(examples[index].read) for index in batch.indices])
+            results |= {index: part.numpy() for index, part in zip(batch.indices, parts, strict=True)}
     for share in runtime.processes.gather(results):
         results |= share
     return [torch.from_numpy(results[index]) for index in range(len(examples))]

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from rlhf.kernels.softmax import Softmax, token_statistics
+from rlhf.kernels.transfer import to_device
 from rlhf.models.backbone import Backbone
-from rlhf.models.head import Head, Objective, token_statistics
+from rlhf.models.head import Head, Objective
 from rlhf.models.packing import Example
 
 
@@ -16,12 +17,13 @@ class Policy(Backbone):
         super().__init__(model)
         self.temperature = temperature
         self.chunked_head = False
+        self.softmax = Softmax
 
     def forward(self, examples: Sequence[Example], objective: Objective | None = None) -> Any:
         """The targets' log-probabilities, flat and without gradient. With an objective: (its loss, those)."""
-        targets = torch.tensor([token for example in examples for token in example.targets], device=self.device)
+        targets = to_device([token for example in examples for token in example.targets], self.device)
         if self.chunked_head:
-            head = Head(self.model, self.compute_dtype, self.temperature)
+            head = Head(self.model, self.compute_dtype, self.temperature, self.softmax)
             # Held while the body runs, whose activations would leave a CPU's heap without gaps that large.
             room = head.room_for_loss(len(targets)) if objective and targets.is_cpu else None
             hidden = self.hidden(examples)

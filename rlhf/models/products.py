@@ -1,4 +1,4 @@
-"""Float32 matrix products through oneDNN, on the processors where torch's usual library, MKL, is slower."""
+"""Matrix products with float32 results. They go through oneDNN where torch's usual library, MKL, is slower."""
 
 from contextlib import suppress
 from functools import cache
@@ -37,13 +37,26 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return _Affine.apply(left, right, None) if _suits_onednn(left, right) else left @ right
 
 
+def float_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` in float32. From 16-bit inputs, a GPU can skip rounding the result to 16 bits."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    if left.dtype == torch.float16:  # The result could overflow.
+        return left.float() @ right.float()
+    return product(left, right).float()
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, with no second tensor of that size and no gradient."""
     if _suits_onednn(left, right):
         for total_rows, left_rows in zip(total.split(SLAB_ROWS), left.split(SLAB_ROWS), strict=True):
             total_rows += _onednn(left_rows, right, None)
-    else:
+    elif left.dtype == total.dtype:
         total.addmm_(left, right)
+    elif left.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
 
 
 class OneDnnLinear(nn.Linear):

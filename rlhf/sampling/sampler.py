@@ -1,40 +1,64 @@
-"""The three calls that a sampler answers, and what it is asked."""
+"""The calls that a sampler answers, and what it is asked."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from rlhf.experience.rollouts import Completion
+from rlhf.kernels.types import Drawing
 from rlhf.sampling.stopping import StopRule
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    keys: list[int]
-    """One for each completion wanted. A token's random numbers depend on its key and its position alone."""
 
 
 @dataclass(frozen=True)
 class Sampling:
     stop: StopRule
-    temperature: float = 1.0
-    """0 is greedy, with log-probabilities taken at temperature 1."""
-    top_p: float = 1.0
-    top_k: int | None = None
+    drawing: Drawing = field(default_factory=Drawing)
 
 
-OnFinished = Callable[[int, list[Completion]], None]
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One completion. To continue an earlier one, start the prompt with its prompt and its tokens."""
+
+    prompt: list[int]
+    key: int
+    """A token's random numbers depend on this and on its position in the completion alone."""
+    sampling: Sampling
+
+
+Finished = list[tuple[Request, Completion]]
 
 
 class Sampler(Protocol):
     name: str
 
-    def refresh(self) -> None:
-        """Takes the trainer's current weights. Every process must call this together."""
+    def load_weights(self) -> None:
+        """Takes the trainer's current weights, while no request is open. Every process must call this together."""
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling, on_finished: OnFinished) -> None:
-        """Reports each request's index and completions as soon as they are all done. Runs no collective."""
+    def submit(self, request: Request) -> None:
+        """At any time between `load_weights` and `release`."""
+
+    def step(self) -> Finished:
+        """Advances the open requests, and returns those that ended. Runs no collective."""
 
     def release(self) -> None:
-        """Gives back the memory that generating took."""
+        """Gives back the memory that sampling took, and drops any open request."""
+
+
+def complete_groups(sampler: Sampler, groups: Sequence[Sequence[Request]]) -> Iterator[tuple[int, list[Completion]]]:
+    """A whole rollout. Yields each group's index and completions as soon as they are all done."""
+    group_of = {request: index for index, group in enumerate(groups) for request in group}
+    missing = [len(group) for group in groups]
+    completions: dict[Request, Completion] = {}
+    sampler.load_weights()
+    try:
+        for request in group_of:
+            sampler.submit(request)
+        while len(completions) < len(group_of):
+            for request, completion in sampler.step():
+                index = group_of[request]
+                completions[request] = completion
+                missing[index] -= 1
+                if not missing[index]:
+                    yield index, [completions[member] for member in groups[index]]
+    finally:
+        sampler.release()

@@ -1,97 +1,99 @@
-"""The host's side of fast sampling: finished rows leave the batch, and waiting ones take their place."""
+"""Decides which sequences run, and gives them pages. It touches no tensor."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import torch
+from rlhf.kernels.cache import PAGE, pages_for
+from rlhf.sampling.pages import PagePool
+from rlhf.sampling.sequence import Sequence
 
-from rlhf.sampling.decoder import Decoder
-from rlhf.sampling.sampler import OnFinished, Request
-from rlhf.sampling.stopping import Draft
 
-Replay = Callable[[tuple[int, ...], Callable[[], None]], None]
-"""Runs a step, given its shapes. It may repeat what it recorded for those shapes instead of calling it."""
+class Prefill(NamedTuple):
+    """Tokens whose keys and values are to be computed."""
 
-STATIC_STEPS_PER_LOOK = 16
-STATIC_WIDTH_STEP = 128
+    tokens: list[int]
+    start: int
+    pages: list[int]
 
 
 @dataclass
-class Row:
-    request: int
-    sample: int
-    draft: Draft
+class Admission:
+    """What the device must do before new sequences can decode: the prefills in order, and then the copies."""
+
+    prefills: list[Prefill] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    """From one page to another. Each sequence writes on in its own copy of a partly filled page."""
 
 
 class Scheduler:
-    def __init__(self, decoder: Decoder, requests: Sequence[Request], prefill_tokens: int, replay: Replay) -> None:
-        self.decoder, self.requests, self.prefill_tokens, self.replay = decoder, requests, prefill_tokens, replay
-        self.drafts = [[Draft(decoder.sampling.stop) for _ in request.keys] for request in requests]
-        self.waiting = deque(
-            Row(index, sample, draft) for index, group in enumerate(self.drafts) for sample, draft in enumerate(group)
-        )
-        self.live: list[Row] = []
-        self.slot_of: dict[int, int] = {}
+    def __init__(self, max_rows: int, burst: int) -> None:
+        """A burst is the steps that the device takes on one plan."""
+        self.max_rows, self.burst = max_rows, burst
+        self.pool = PagePool()
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, None] = {}  # The oldest first.
 
-    def run(self, on_finished: OnFinished) -> None:
-        while self.waiting or self.live:
-            self._admit()
-            self.decoder.set_rows([self._state(row) for row in self.live])
-            while not any(row.draft.completion for row in self.live):
-                self._advance()
-            self._retire(on_finished)
+    def pages_wanted(self) -> tuple[int, int]:
+        """The pool's size with which the longest open request can run alone, and that with which none is preempted."""
+        requests = [sequence.request for sequence in (*self.running, *self.waiting)]
+        lengths = [len(request.prompt) - 1 + request.sampling.stop.max_new_tokens for request in requests]
+        own = [pages_for(length) - (len(one.prompt) - 1) // PAGE for one, length in zip(requests, lengths, strict=True)]
+        prompts = sum((len(prompt) - 1) // PAGE for prompt in {tuple(request.prompt) for request in requests})
+        rows = min(len(requests), self.max_rows)
+        spare = 2  # The scratch page, and one to copy from.
+        return spare + pages_for(max(lengths)), spare + prompts + sum(sorted(own)[-rows:]) + rows
 
-    def _admit(self) -> None:
-        shape = self.decoder.shape
-        free_slots = sorted(set(range(shape.slots)) - set(self.slot_of.values()), reverse=True)
-        prompts = {}
-        while self.waiting and len(self.live) < shape.rows:
-            request = self.waiting[0].request
-            if request not in self.slot_of:
-                if not free_slots:
-                    break
-                self.slot_of[request] = free_slots.pop()
-                prompts[self.slot_of[request]] = self.requests[request].prompt
-            self.live.append(self.waiting.popleft())
-        self.decoder.prefill(prompts, self.prefill_tokens)
+    def extend(self) -> bool:
+        """Gives the running sequences pages for another burst. False if there are too few."""
+        for sequence in self.running:
+            missing = self._pages_needed(sequence) - len(sequence.pages)
+            if missing > self.pool.free:
+                return False
+            sequence.pages += [self.pool.take() for _ in range(missing)]
+        return True
 
-    def _state(self, row: Row) -> tuple[int, int, int, int, int]:
-        request, written = self.requests[row.request], row.draft.ids
-        cell = self.slot_of[row.request] * self.decoder.shape.group_size + row.sample
-        return (written or request.prompt)[-1], len(request.prompt) - 1, len(written), cell, request.keys[row.sample]
+    def preempt(self) -> None:
+        """The youngest sequence waits again. What is left of its pages by then need not be computed anew."""
+        youngest = next(reversed(self.running))
+        self.retire(youngest)
+        self.waiting.appendleft(youngest)
 
-    def _advance(self) -> None:
-        """Takes one step, or with static shapes several, and only then looks at what was drawn."""
-        shape, lengths = self.decoder.shape, [len(row.draft.ids) for row in self.live]
-        steps, rows, slots, width = 1, len(self.live), max(self.slot_of.values()) + 1, max(lengths) + 1
-        if self.decoder.static:  # Few distinct shapes, since each is recorded once.
-            steps = min(STATIC_STEPS_PER_LOOK, shape.row_width - min(lengths))
-            rows, slots = min(shape.rows, max(8, 1 << (rows - 1).bit_length())), shape.slots
-            width = min(shape.row_width, -(-(max(lengths) + steps) // STATIC_WIDTH_STEP) * STATIC_WIDTH_STEP)
-        drawn = []
-        for _ in range(steps):
-            self.replay((rows, slots, width), partial(self.decoder.step, rows, slots, width))
-            drawn.append(self.decoder.drawn[:, : len(self.live)].clone())
-        for row, draws in zip(self.live, torch.stack(drawn).permute(2, 0, 1).tolist(), strict=True):
-            for token, logprob, entropy in draws:
-                row.draft.add(int(token), logprob, entropy)
+    def retire(self, sequence: Sequence) -> None:
+        del self.running[sequence]
+        self.pool.remember(sequence.fed_tokens(), sequence.pages)
+        self.pool.give_back(sequence.pages)
+        sequence.pages = []
 
-    def _retire(self, on_finished: OnFinished) -> None:
-        """The last live rows fill the gaps, so that live rows are always the first ones."""
-        finished = {index: row for index, row in enumerate(self.live) if row.draft.completion}
-        remaining = len(self.live) - len(finished)
-        movers = [index for index in range(remaining, len(self.live)) if index not in finished]
-        moves = dict(zip(movers, finished, strict=False))
-        if moves:
-            self.decoder.move_rows(moves, max(len(self.live[source].draft.ids) for source in moves))
-        for source, target in moves.items():
-            self.live[target] = self.live[source]
-        del self.live[remaining:]
+    def admit(self) -> Admission:
+        admission = Admission()
+        while self.waiting and len(self.running) < self.max_rows and self._start(self.waiting[0], admission):
+            self.running[self.waiting.popleft()] = None
+        self.pool.give_back([source for source, _ in admission.copies])
+        return admission
 
-        for request in sorted({row.request for row in finished.values()}):
-            completions = [draft.completion for draft in self.drafts[request] if draft.completion]
-            if len(completions) == len(self.drafts[request]):
-                del self.slot_of[request]
-                on_finished(request, completions)
+    def next_burst(self) -> tuple[list[Sequence], int]:
+        """Its rows and its steps. The rows are in the order of their pages, so those that share some are neighbours."""
+        batch = sorted((sequence for sequence in self.running if sequence.remaining), key=lambda one: one.pages)
+        return batch, min([self.burst, *(sequence.remaining for sequence in batch)])
+
+    def _start(self, sequence: Sequence, admission: Admission) -> bool:
+        tokens = sequence.fed_tokens()
+        found = self.pool.find(tokens)
+        shared = found[: len(tokens) // PAGE]
+        missing = self._pages_needed(sequence) - len(shared)
+        revived = sum(not self.pool.references[page] for page in found)
+        # A page is left for each running sequence, or this one would soon be preempted.
+        if missing + revived + len(self.running) > self.pool.free:
+            return False
+        self.pool.share(found)
+        sequence.pages = shared + [self.pool.take() for _ in range(missing)]
+        if len(found) > len(shared):
+            admission.copies.append((found[-1], sequence.pages[len(shared)]))
+        elif (start := len(shared) * PAGE) < len(tokens):
+            admission.prefills.append(Prefill(tokens[start:], start, sequence.pages))
+            self.pool.remember(tokens, sequence.pages)
+        return True
+
+    def _pages_needed(self, sequence: Sequence) -> int:
+        return pages_for(sequence.position + min(self.burst, sequence.remaining))

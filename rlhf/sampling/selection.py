@@ -1,59 +1,114 @@
 """Picks the fastest sampler whose log-probabilities match the model's own forward pass."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from rlhf.config.schema import SamplingConfig
-from rlhf.experience.rollouts import Completion
-from rlhf.models.fast_path import attempt, disagreement, probe_prompts
+from rlhf.kernels.decoding import Kernels, torch_kernels, triton_kernels
+from rlhf.kernels.softmax import Softmax
+from rlhf.kernels.types import Drawing
+from rlhf.models.attention import portable_attention
+from rlhf.models.fast_path import probe_prompts
 from rlhf.models.packing import Example
-from rlhf.models.placement import compile_layers
 from rlhf.models.policy import Policy
+from rlhf.models.proofs import attempt, disagreement
+from rlhf.runtime.capacity import memory_capacity
 from rlhf.runtime.engine import Runtime
-from rlhf.sampling.fast import FastSampler
+from rlhf.sampling.engine import GPU_BURST, Engine
 from rlhf.sampling.graphs import CudaGraphs
+from rlhf.sampling.kernel_proof import kernel_problem
+from rlhf.sampling.mirror import mirror
 from rlhf.sampling.plain import PlainSampler
-from rlhf.sampling.sampler import Request, Sampler, Sampling
+from rlhf.sampling.sampler import Request, Sampler, Sampling, complete_groups
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
 
 logger = logging.getLogger(__name__)
 
+FUSED_COPY_SHARE = 0.25
+"""The most of the device's memory that a second copy of the weights may take."""
 
-def build_sampler(policy: Policy, runtime: Runtime, config: SamplingConfig, *, compiled: bool = False) -> Sampler:
-    """Call this before the policy is sharded."""
-    weights = SamplerWeights(policy, runtime)
-    if compiled and weights.policy is not policy:
-        compile_layers(weights.policy)
-    fast = partial(FastSampler, weights, runtime.micro_batch_tokens, config.cache_tokens)
-    candidates = {}
-    if runtime.device.type == "cuda" and config.cuda_graphs:
-        candidates["CUDA graphs"] = fast(recorder=CudaGraphs)
-    can_pack = runtime.device.type == "cpu" and runtime.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    if can_pack and not compiled:
-        candidates["packed weights"] = fast(pack_weights=True)
-    candidates["the shared cache"] = fast()
 
-    for name, sampler in candidates.items() if policy.packed else ():
-        problem = attempt(partial(_sampler_problem, sampler, weights.policy))
-        if problem is None:
-            return sampler
+def build_sampler(policy: Policy, runtime: Runtime, config: SamplingConfig) -> Sampler:
+    """Every process must call this together, before the policy is sharded or compiled."""
+    if policy.packed:
+        kernels = _choose_kernels(policy, runtime)
+        for is_fused in (True, False) if _has_room_to_fuse(policy, runtime) else (False,):
+            build = partial(_engine, policy, runtime, config, kernels, is_fused)
+            if engine := _proven(build, policy, runtime, "fused layers" if is_fused else "the engine"):
+                return engine
+    return PlainSampler(SamplerWeights(policy, runtime), config.cache_tokens)
+
+
+def _has_room_to_fuse(policy: Policy, runtime: Runtime) -> bool:
+    """Fused layers need their own weights. That costs memory only where the trainer's could have been shared."""
+    if runtime.sharded or (runtime.device.type, runtime.dtype) == ("cpu", torch.float32):
+        return True  # There the sampler has a copy in any case.
+    shareable = sum(weight.nbytes for weight in policy.parameters() if weight.dtype == runtime.dtype)
+    if shareable <= FUSED_COPY_SHARE * memory_capacity(runtime.device):
+        return True
+    logger.info("There is little room for a second copy of the weights, so the sampler's layers are not fused.")
+    return False
+
+
+def _choose_kernels(policy: Policy, runtime: Runtime) -> Kernels:
+    if runtime.device.type != "cuda":
+        return torch_kernels()
+    if problem := attempt(
+        lambda: kernel_problem(triton_kernels(), policy.kinds_of_call(), runtime.dtype, runtime.device)
+    ):
+        logger.warning("Sampling without Triton's kernels and CUDA graphs, which is far slower: %s.", problem)
+        return torch_kernels()
+    return triton_kernels()
+
+
+def _engine(policy: Policy, runtime: Runtime, config: SamplingConfig, kernels: Kernels, is_fused: bool) -> Engine:
+    never_waits = kernels != torch_kernels()
+    return Engine(
+        SamplerWeights(policy, runtime, kernels if is_fused else None),
+        kernels,
+        prefill_tokens=runtime.micro_batch_tokens,
+        cache_tokens=config.cache_tokens,
+        burst=GPU_BURST if never_waits else 1,
+        capture=CudaGraphs() if never_waits and config.cuda_graphs else None,
+    )
+
+
+def _proven(build: Callable[[], Engine], policy: Policy, runtime: Runtime, name: str) -> Engine | None:
+    engines = []
+
+    def check() -> str | None:
+        engines.append(build())
+        return _sampler_problem(engines[0], policy, runtime)
+
+    # The processes must agree, since they gather sharded weights in the order in which their sampler holds them.
+    if problem := next(filter(None, runtime.processes.gather(attempt(check))), None):
         logger.warning("Sampling without %s, which is slower: %s.", name, problem)
-    return PlainSampler(weights, config.cache_tokens)
+        return None
+    return engines[0]
 
 
 @torch.no_grad()
-def _sampler_problem(sampler: Sampler, policy: Policy) -> str | None:
-    requests = [
-        Request(prompt, [2 * index, 2 * index + 1]) for index, prompt in enumerate(probe_prompts(policy.model)[:2])
-    ]
-    groups: dict[int, list[Completion]] = {}
-    sampler.generate(requests, Sampling(StopRule(3), policy.temperature), groups.__setitem__)
-    written = [(requests[index].prompt, completion) for index, group in groups.items() for completion in group]
-    expected = policy([Example.predicting(prompt, completion.ids) for prompt, completion in written])
+def _sampler_problem(engine: Engine, policy: Policy, runtime: Runtime) -> str | None:
+    sampling = Sampling(StopRule(3), Drawing(policy.temperature))
+    prompts = probe_prompts(policy.model)[:2]
+    groups = [[Request(prompt, 2 * index + key, sampling) for key in (0, 1)] for index, prompt in enumerate(prompts)]
+    written = [(prompts[index], one) for index, group in complete_groups(engine, groups) for one in group]
+    expected = _where_it_stands(policy)([Example.predicting(prompt, one.ids) for prompt, one in written])
     found = torch.tensor([logprob for _, completion in written for logprob in completion.logprobs])
     # A low temperature magnifies rounding errors along with the logits.
     scale = min(policy.temperature, 1.0)
-    return disagreement(found * scale, expected.cpu() * scale, exact=policy.compute_dtype == torch.float32)
+    return disagreement(found * scale, expected.cpu() * scale, exact=runtime.dtype == torch.float32)
+
+
+def _where_it_stands(policy: Policy) -> Policy:
+    """A model that is going to be sharded is still on the CPU, and may not fit beside the sampler's copy."""
+    if not next(policy.parameters()).is_cpu or policy.device.type == "cpu":
+        return policy
+    on_host = mirror(policy, {})
+    on_host.device, on_host.softmax = torch.device("cpu"), Softmax
+    on_host.use_kernel(portable_attention)
+    return on_host

@@ -1,25 +1,68 @@
-"""The weights that a sampler reads: the trainer's own, or a copy that follows them."""
+"""The model that a sampler reads. It follows the trainer's weights, and shares those that are already as it wants."""
 
 import torch
+from torch import nn
 
-from rlhf.models.placement import frozen_copy
+from rlhf.kernels.decoding import Kernels
 from rlhf.models.policy import Policy
 from rlhf.runtime.engine import Runtime
 from rlhf.runtime.tensors import whole
+from rlhf.sampling.fused_layer import FusedLayer
+from rlhf.sampling.layer_forms import layer_forms
+from rlhf.sampling.mirror import load_stand_ins, mirror, stand_ins
+from rlhf.sampling.projection import Projection, is_linear
 
 
 class SamplerWeights:
-    """Made before the trainer's model is sharded. With a copy, decoding casts nothing and runs no collective."""
-
-    def __init__(self, trained: Policy, runtime: Runtime) -> None:
-        self._trained = trained
-        casts = trained.model.get_input_embeddings().weight.dtype != runtime.dtype
-        self.policy = frozen_copy(trained, runtime.dtype, runtime.device) if casts or runtime.sharded else trained
+    """Made before the trainer's model is sharded or compiled. Decoding then casts nothing and runs no collective."""
 
     @torch.no_grad()
-    def refresh(self) -> None:
-        if self.policy is not self._trained:
-            copies = dict(self.policy.named_parameters())
-            for name, weight in self._trained.named_parameters():
+    def __init__(self, trained: Policy, runtime: Runtime, fused_with: Kernels | None = None) -> None:
+        """With kernels, LoRA is merged, and the layers that can be are fused. Without, they stay the model's own."""
+        self._trained, self._runtime = trained, runtime
+        is_cpu_float32 = (runtime.device.type, runtime.dtype) == ("cpu", torch.float32)
+        self._packs = fused_with is not None and is_cpu_float32 and torch.backends.mkldnn.is_available()
+        replacements = stand_ins(trained.model.base_model, fused_with) if fused_with else {}
+        head = trained.model.get_output_embeddings()
+        if self._packs and is_linear(head):
+            replacements[head] = Projection([head])
+        self.policy = mirror(trained, replacements)
+        self._copies = self._copy_weights()
+        self.policy.to(runtime.device)  # The buffers.
+        if fused_with:
+            self._fuse_layers(fused_with)
+
+    @torch.no_grad()
+    def load(self) -> None:
+        """Every process must call this together."""
+        for name, copy in self._copies.items():
+            copy.copy_(whole(self._trained.get_parameter(name)))
+        runtime = self._runtime
+        load_stand_ins(self.policy, runtime.dtype, runtime.device, may_share=not runtime.sharded, packs=self._packs)
+
+    def release(self) -> None:
+        for module in self.policy.modules():
+            if isinstance(module, Projection):
+                module.release()
+
+    def _copy_weights(self) -> dict[str, nn.Parameter]:
+        """Of those that have no stand-in and cannot be shared. Returns the ones that change, by name."""
+        runtime = self._runtime
+        copies: dict[nn.Parameter, nn.Parameter] = {}
+        trained = {}
+        for name, weight in list(self.policy.named_parameters(remove_duplicate=False)):
+            if weight.dtype == runtime.dtype and not runtime.sharded:
+                continue
+            if weight not in copies:  # Tied weights stay tied.
+                copies[weight] = nn.Parameter(weight.to(runtime.device, runtime.dtype, copy=True), requires_grad=False)
                 if weight.requires_grad:
-                    copies[name].copy_(whole(weight))
+                    trained[name] = copies[weight]
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.policy.get_submodule(owner), attribute, copies[weight])
+        return trained
+
+    def _fuse_layers(self, kernels: Kernels) -> None:
+        names = {module: name for name, module in self._trained.named_modules()}
+        for layer, form in layer_forms(self._trained, self._runtime.device).items():
+            own = self.policy.get_submodule(names[layer])
+            self.policy.set_submodule(names[layer], FusedLayer(own, form, kernels))

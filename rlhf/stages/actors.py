@@ -8,6 +8,7 @@ from torch import Tensor
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import UserError
 from rlhf.experience.batch import Batch
+from rlhf.models.compiling import compile_layers
 from rlhf.models.loading import (
     Source,
     context_length,
@@ -18,7 +19,7 @@ from rlhf.models.loading import (
 )
 from rlhf.models.lora import without_lora
 from rlhf.models.packing import Example
-from rlhf.models.placement import compile_layers, freeze, frozen_copy, infer
+from rlhf.models.placement import freeze, frozen_copy, infer
 from rlhf.models.policy import Policy
 from rlhf.models.scorer import Scorer
 from rlhf.runtime.engine import Runtime
@@ -43,12 +44,12 @@ class Actors:
         self.policy = Policy(load_language_model(Source.of(config.model), dtype), config.rollout.temperature)
         self.fingerprints = {"model.name": weights_fingerprint(self.policy.model)}
         make_trainable(self.policy, config, runtime, prompts.max_length(self.policy.model.config))
-        self.sampler = build_sampler(self.policy, runtime, config.rollout, compiled=config.model.compile)
+        self.sampler = build_sampler(self.policy, runtime, config.rollout)
 
         self.reference: Policy | None = None
         if config.algo.kl.coef and not config.model.lora.rank:
             self.reference = frozen_copy(self.policy, runtime.dtype)
-            if config.model.compile:
+            if runtime.compiles(config.model.compile):
                 compile_layers(self.reference)
             freeze(self.reference, runtime)
 

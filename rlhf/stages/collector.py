@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf.config.schema import SamplingConfig
-from rlhf.experience.rollouts import Completion, Group, Prompt, ScoredGroups
+from rlhf.experience.rollouts import Group, Prompt, ScoredGroups
+from rlhf.kernels.types import Drawing
 from rlhf.rewards.combine import Rewards, Scoring
 from rlhf.runtime.processes import Processes
-from rlhf.sampling.sampler import Request, Sampler, Sampling
+from rlhf.sampling.sampler import Request, Sampler, Sampling, complete_groups
 from rlhf.sampling.stopping import StopRule, model_stop_ids
 from rlhf.seeds import derive_seed
 
@@ -17,7 +18,7 @@ def sampling_settings(config: SamplingConfig, temperature: float, model: Any, to
     stop = StopRule(
         config.max_new_tokens, model_stop_ids(model, tokenizer) | set(config.stop_ids), config.stop, tokenizer
     )
-    return Sampling(stop, temperature, config.top_p, config.top_k)
+    return Sampling(stop, Drawing(temperature, config.top_k or 0, config.top_p, config.min_p))
 
 
 @dataclass(frozen=True)
@@ -56,22 +57,13 @@ class Collector:
         """`stream` and `step` pick the random numbers. Nothing about the processes does."""
         by_draw = dict(enumerate(prompts, start=first_draw))
         own = list(by_draw)[self.processes.rank :: self.processes.count]
-        requests = [
-            Request(
-                by_draw[draw].ids, [derive_seed(self.seed, stream, step, draw, sample) for sample in range(samples)]
-            )
-            for draw in own
-        ]
+        keys = {draw: [derive_seed(self.seed, stream, step, draw, sample) for sample in range(samples)] for draw in own}
+        requests = [[Request(by_draw[draw].ids, key, sampling) for key in keys[draw]] for draw in own]
         scoring, written = self.rewards.begin(step), {}
-
-        def on_finished(index: int, completions: list[Completion]) -> None:
+        for index, completions in complete_groups(self.sampler, requests):
             draw, prompt = own[index], by_draw[own[index]]
             written[draw] = [replace(one, text=sampling.stop.text(prompt, one.ids)) for one in completions]
             scoring.add(Group(draw, prompt, written[draw]))
-
-        self.sampler.refresh()
-        self.sampler.generate(requests, sampling, on_finished)
-        self.sampler.release()
         scoring.close()
         for share in self.processes.gather(written):
             written |= share

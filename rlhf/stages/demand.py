@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from rlhf.kernels.cache import PAGE
 from rlhf.models.footprint import Footprint
 from rlhf.models.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
-from rlhf.sampling.fast import CPU_CACHE_BYTES, CPU_MAX_ROWS, GPU_MAX_ROWS
+from rlhf.sampling.engine import CPU_CACHE_BYTES, CPU_MAX_ROWS, GPU_CACHE_SHARE, GPU_MAX_ROWS
+from rlhf.sampling.selection import FUSED_COPY_SHARE
 
 Parts = dict[str, float]
 
@@ -76,14 +78,14 @@ class Job:
             "reward models": sum(self.reward_weights) * self._width,
         }
         is_offloaded = self.offload_frozen and self.is_gpu
-        has_copy = self.work.is_sampled and (self._shards > 1 or (self._width < FLOAT and not self.rank))
         learned = sum(map(self._learned, trained))
         always = {
             "weights": self._weights(self.model),
             "critic": self._weights(self.critic) if self.critic else 0,
-            "optimiser": learned * (2 if self.optimizer == "adamw_8bit" else 2 * FLOAT) / self._shards,
+            "optimiser": sum(map(self._optimiser, trained)) / self._shards,
             **{name: 0 if is_offloaded else size / self._shards for name, size in frozen.items()},
-            "sampler's copy": self.model.weights * self._width if has_copy else 0,
+            "sampler's copy": self._sampler_copy(),
+            "sampler's graphs": self._rows * self.model.vocabulary * FLOAT if self._has_graphs else 0,
             "DDP's buffers": learned * FLOAT if self._has_buckets else 0,
             "torch itself": GPU_OVERHEAD if self.is_gpu else CPU_OVERHEAD,
         }
@@ -114,6 +116,36 @@ class Job:
     def _has_buckets(self) -> bool:
         """DDP keeps the gradients in buffers of its own, for the whole run."""
         return self.processes > 1 and self._shards == 1
+
+    @property
+    def _has_graphs(self) -> bool:
+        """They keep the memory of a step's logits for the whole run."""
+        return self.is_gpu and self.fast_path and self.work.is_sampled
+
+    @property
+    def _rows(self) -> int:
+        completions = math.ceil(self.work.prompts / self.processes) * self.work.group_size
+        return min(completions, GPU_MAX_ROWS if self.is_gpu else CPU_MAX_ROWS)
+
+    @property
+    def _packs_weights(self) -> bool:
+        return self.fast_path and not self.is_gpu and self._width == FLOAT
+
+    def _sampler_copy(self) -> float:
+        whole = self.model.weights * self._width
+        if not self.work.is_sampled:
+            return 0
+        if self._shards > 1 or (self._width < FLOAT and not self.rank):
+            return whole
+        has_room = whole <= FUSED_COPY_SHARE * self.capacity
+        is_fused = self.fast_path and has_room and not self._packs_weights
+        return self.model.layers * self.model.layer_weights * self._width if is_fused else 0
+
+    def _optimiser(self, model: Footprint) -> float:
+        if self.optimizer != "adamw_8bit":
+            return self._learned(model) * 2 * FLOAT
+        embeddings = 0 if self.rank else self.model.vocabulary * model.hidden  # Their state stays in float32.
+        return (self._learned(model) - embeddings) * 2 + embeddings * 2 * FLOAT
 
     def _learned(self, model: Footprint) -> int:
         return model.adapter_weights(self.rank, self.targets) if self.rank else model.weights
@@ -155,7 +187,7 @@ class Job:
             "working weights": copies,
             "activations": activations,
             "allocator's holes": holes,
-            "logits": logits * FLOAT * (3 if self.fast_path else 4),
+            "logits": logits * FLOAT * (4 if not self.fast_path else 1.5 if self.is_gpu else 3),
         }
 
     def _layer_bytes(self, model: Footprint) -> float:
@@ -164,7 +196,9 @@ class Job:
         if self.is_gpu and self.fast_path:  # The kernel gets a prompt's keys once for every completion.
             key_value *= 1 + self._prompt_repeats()
         values = 2 * model.query + key_value + 2 * model.inner
-        if self._width < FLOAT:  # Each linear layer keeps its own cast of its input.
+        if self.compile and self.is_gpu and self.fast_path:  # It keeps every product's input, once.
+            values += 2 * model.hidden + model.inner
+        elif self._width < FLOAT:  # Each linear layer keeps its own cast of its input.
             values += 5 * model.hidden + (model.inner if self.rank else 0)
         elif self.rank or not model.is_gated:
             values += 2 * model.hidden
@@ -181,15 +215,13 @@ class Job:
     def _sampling(self, free: float) -> Parts:
         model, work = self.model, self.work
         per_token = model.layers * model.key_value * self._width
-        prompts = math.ceil(work.prompts / self.processes)
-        rows = min(prompts * work.group_size, GPU_MAX_ROWS if self.is_gpu else CPU_MAX_ROWS)
-        prompt_copies = min(prompts, 2 * math.ceil(rows / work.group_size) + 1) if self.fast_path else rows
-        wanted = prompt_copies * work.longest_prompt + rows * work.new_tokens
-        budget = self.cache_tokens or (free / 2 if self.is_gpu else CPU_CACHE_BYTES) / per_token
+        rows = self._rows
+        prompt_copies = math.ceil(work.prompts / self.processes) if self.fast_path else rows
+        wanted = prompt_copies * work.longest_prompt + rows * (work.new_tokens + 2 * PAGE)
+        budget = self.cache_tokens or (free * GPU_CACHE_SHARE if self.is_gpu else CPU_CACHE_BYTES) / per_token
         tokens = max(min(wanted, budget), work.longest_prompt + work.new_tokens)
-        is_packed = self.fast_path and not self.is_gpu and self._width == FLOAT
         return {
             "cache": tokens * per_token,
-            "packed weights": model.weights * FLOAT if is_packed else 0,
-            "logits": math.ceil(rows * tokens / wanted) * model.vocabulary * FLOAT * 4,
+            "packed weights": model.weights * FLOAT if self._packs_weights else 0,
+            "logits": 0 if self._has_graphs else rows * model.vocabulary * FLOAT * 3,
         }

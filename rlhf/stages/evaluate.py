@@ -12,9 +12,10 @@ from rlhf.config.schema import ModelConfig
 from rlhf.data.scoring_text import ScoringFormat
 from rlhf.errors import UserError
 from rlhf.experience.rollouts import Prompt, ScoredGroups
+from rlhf.models.compiling import compile_layers
 from rlhf.models.loading import Source, load_language_model, load_tokenizer
 from rlhf.models.packing import Example
-from rlhf.models.placement import compile_layers, freeze, frozen_copy, infer, settle
+from rlhf.models.placement import freeze, frozen_copy, infer, settle
 from rlhf.models.policy import Policy
 from rlhf.rewards.combine import Rewards
 from rlhf.runtime.engine import Runtime
@@ -48,7 +49,8 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
                 policy = model.load(runtime)
                 results.append(_sample(policy, model, own_prompts, rewards, runtime))
             if len(results) == 2 and model.tokenizer.get_vocab() == models[0].tokenizer.get_vocab():
-                kl = _kl_by_prompt(results[0], policy, own_prompts, runtime)
+                with runtime.tf32():
+                    kl = _kl_by_prompt(results[0], policy, own_prompts, runtime)
             del policy
             gc.collect()
     return on_main(lambda: scorecard.publish(config, results, kl))
@@ -99,8 +101,6 @@ class _Model:
         else:
             policy = Policy(load_language_model(self._source, runtime.dtype), temperature).requires_grad_(False)
         settle(policy, runtime, self.max_length(policy.model.config), fast_path=self.config.model.fast_path)
-        if self.config.model.compile:
-            compile_layers(policy)
         return policy
 
 
@@ -126,15 +126,19 @@ def _common_prompts(models: Sequence[_Model], most: int | None) -> list[list[Pro
 def _sample(policy: Policy, model: _Model, prompts: list[Prompt], rewards: Rewards, runtime: Runtime) -> ScoredGroups:
     """With the random numbers of `train`'s own evaluation, and the same ones for both models."""
     config = model.config
-    sampler = build_sampler(policy, runtime, config.rollout, compiled=config.model.compile)
+    sampler = build_sampler(policy, runtime, config.rollout)
+    runtime.announce(sampler.name)
+    if config.model.compile:  # Only if asked: it serves the one pass for the KL, which seldom repays compiling.
+        compile_layers(policy)
     if runtime.sharded:
         freeze(policy, runtime)
     collector = Collector(sampler, rewards, runtime.processes, config.seed)
     sampling = sampling_settings(config.rollout, config.eval.temperature or 0.0, policy.model, model.tokenizer)
     scored: ScoredGroups = []
     while chunk := prompts[len(scored) : len(scored) + PROMPTS_AT_ONCE * runtime.processes.count]:
-        rollout = collector.sample(chunk, config.eval.samples, sampling, stream="eval", step=0, first_draw=len(scored))
-        scored += rollout.scored()
+        with runtime.tf32():
+            samples, first = config.eval.samples, len(scored)
+            scored += collector.sample(chunk, samples, sampling, stream="eval", step=0, first_draw=first).scored()
         logger.info("%s: %d of %d prompts.", model.name, len(scored), len(prompts))
     return scored
 

@@ -2,16 +2,12 @@
 
 import logging
 import os
-import resource
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import psutil
 import torch
 
 from rlhf.config.rewards import ModelSource
@@ -21,6 +17,7 @@ from rlhf.errors import UserError
 from rlhf.models.footprint import Footprint
 from rlhf.models.loading import Source
 from rlhf.models.packing import shared_length
+from rlhf.runtime.capacity import memory_capacity
 from rlhf.runtime.engine import CPU_MICRO_BATCH_TOKENS, Runtime
 from rlhf.stages.demand import Job, Work
 from rlhf.stages.setup import Prompts
@@ -202,28 +199,3 @@ def overridden(job: Job, overrides: dict[str, Any]) -> Job:
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB"
-
-
-def memory_capacity(device: torch.device) -> float:
-    """Bytes that one process may use. It ignores what is free just now, so that a run's plan is always the same."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory()
-    machine = min([psutil.virtual_memory().total, *_cgroup_limits()])
-    share = machine / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    own = resource.getrlimit(resource.RLIMIT_DATA)[0]
-    return share if own == resource.RLIM_INFINITY else min(share, own)
-
-
-def _cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
-    """Of this process's group and of those above it, in either version of cgroups."""
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers in ("", "memory"):
-                own = Path(group.lstrip("/"))
-                for folder in (own, *own.parents):
-                    name = "memory.limit_in_bytes" if controllers else "memory.max"
-                    with suppress(OSError, ValueError):  # A group without a limit says "max".
-                        yield int((root / "sys/fs/cgroup" / controllers / folder / name).read_text())

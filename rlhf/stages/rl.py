@@ -136,9 +136,9 @@ class PolicyTraining:
         assert self.held_out is not None
         config = self.config.eval
         prompts = self.held_out.draw(0, min(len(self.held_out), config.max_prompts or len(self.held_out)))
-        sampling = (
-            self.sampling if config.temperature is None else replace(self.sampling, temperature=config.temperature)
-        )
+        sampling = self.sampling
+        if config.temperature is not None:
+            sampling = replace(sampling, drawing=sampling.drawing._replace(temperature=config.temperature))
         scored = self.collector.sample(prompts, config.samples, sampling, stream="eval", step=0).scored()
         kept = ("reward/", "completion/")
         return {

@@ -12,10 +12,11 @@ from rlhf.data.prompts import PromptData, load_prompts
 from rlhf.errors import UserError
 from rlhf.models.activations import checkpoint_layers
 from rlhf.models.backbone import Backbone
+from rlhf.models.compiling import compile_layers
 from rlhf.models.fast_path import steady_length
 from rlhf.models.loading import Source, context_length, load_tokenizer
 from rlhf.models.lora import add_lora
-from rlhf.models.placement import compile_layers, settle
+from rlhf.models.placement import settle
 from rlhf.runtime.engine import Runtime
 from rlhf.runtime.learner import Learner
 
@@ -73,7 +74,8 @@ def make_learner(
     backbone: Backbone, config: StageConfig, runtime: Runtime, *, lr: float, total_updates: int
 ) -> Learner:
     """Shards the model if asked, so any copy of it must be taken before."""
-    if config.model.compile:
+    # Compiled dropout draws other masks than the plain layer, so it could not be held to it.
+    if runtime.compiles(config.model.compile) and not config.model.lora.dropout:
         compile_layers(backbone)
     if config.train.activation_checkpointing:
         checkpoint_layers(backbone.layers())

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rlhf.algo.losses import aggregation_weights, clipped_policy_loss, kl_loss, sampler_weights, value_loss
 from rlhf.experience.batch import Experience
+from rlhf.kernels.transfer import to_device
 from rlhf.models.backbone import Backbone
 from rlhf.models.head import Objective
 from rlhf.models.packing import Example, MicroBatch
@@ -28,7 +29,7 @@ class Updates:
     def update_policy(self, rows: Tensor) -> None:
         weights, learner = self._weights(rows), self.actors.learners["model"]
         totals = torch.zeros(2, device=self.runtime.device)  # The loss, and the count of clipped tokens.
-        gaps = [0.0]
+        gap = torch.zeros((), device=self.runtime.device)
 
         def loss_of(module: nn.Module, part: MicroBatch) -> Tensor:
             tokens = _Tokens(self, part)
@@ -37,15 +38,15 @@ class Updates:
             if not part.filler:
                 totals.add_(torch.stack([loss.detach(), clipped.sum()]))
                 if self._gap is None:
-                    gaps.append((logprobs - tokens.of(self.batch.sampled)).abs().nan_to_num(torch.inf).max().item())
+                    gap.clamp_(min=(logprobs - tokens.of(self.batch.sampled)).abs().nan_to_num(torch.inf).max())
             return loss
 
         trained_rows = self._with_gradient(rows)
         self.trained_tokens += int(self.batch.mask[trained_rows].sum())
-        norm = learner.update(self._micro_batches(self.actors.policy, trained_rows), loss_of)
-        shares = self.runtime.processes.gather((*totals.tolist(), max(gaps)))
+        norm = learner.update(self._micro_batches(self.actors.policy, trained_rows), loss_of, totals.zero_)
+        shares = self.runtime.processes.gather((*totals.tolist(), gap.item()))
         if self._gap is None:
-            self._gap = max(gap for _, _, gap in shares)
+            self._gap = max(share[2] for share in shares)
         self._series["policy/clip_fraction"].append(
             sum(share[1] for share in shares) / int(self.batch.mask[rows].sum())
         )
@@ -65,7 +66,7 @@ class Updates:
                 total.add_(loss.detach())
             return loss
 
-        norm = self.actors.learners["critic"].update(self._micro_batches(critic, rows.tolist()), loss_of)
+        norm = self.actors.learners["critic"].update(self._micro_batches(critic, rows.tolist()), loss_of, total.zero_)
         self._record("critic", sum(self.runtime.processes.gather(total.item())), norm)
 
     def metrics(self) -> dict[str, float]:
@@ -129,7 +130,7 @@ class _Tokens:
     def __init__(self, updates: Updates, part: MicroBatch) -> None:
         self.examples: list[Example] = [updates.examples[row] for row in part.indices]
         self._rows, self._mask, self._device = part.indices, updates.batch.mask[part.indices], updates.runtime.device
-        self.owner = self._mask.nonzero()[:, 0].to(self._device)
+        self.owner = to_device(self._mask.nonzero()[:, 0], self._device)
 
     def of(self, per_token: Tensor) -> Tensor:
-        return per_token[self._rows][self._mask].to(self._device)
+        return to_device(per_token[self._rows][self._mask], self._device)

@@ -18,7 +18,9 @@ from .workloads import WORKLOADS, Workload
 Result = dict[str, Any]
 
 
-def default_steps(trainer: str, workload: Workload, variant: str) -> int:
+def default_steps(trainer: str, workload: Workload, variant: str, quick: bool) -> int:
+    if trainer == "trl" and quick:
+        return 2
     if trainer == "ppo" or variant == "x10":
         return 3
     return workload.peer_steps if trainer == "trl" and workload.peer_steps else workload.steps
@@ -30,11 +32,12 @@ def measure(args: argparse.Namespace, trainer: str, workload: str, variant: str 
     if not output.exists():
         print(f"Running {output.stem}", file=sys.stderr)
         command = [sys.executable, "-m", f"{__package__}.one", trainer, workload, str(output)]
-        command += ["--steps", str(args.steps or default_steps(trainer, WORKLOADS[workload], variant))]
+        command += ["--steps", str(args.steps or default_steps(trainer, WORKLOADS[workload], variant, args.quick))]
         command += ["--scale", "10" if variant == "x10" else "1", *(["--gsm8k", args.gsm8k] if args.gsm8k else [])]
         command += ["--mkl"] if variant == "mkl" else []
+        checkout = args.baseline if variant == "baseline" else None
         with output.with_suffix(".log").open("w") as log:
-            if subprocess.run(command, stdout=log, stderr=log).returncode:
+            if subprocess.run(command, stdout=log, stderr=log, cwd=checkout).returncode:
                 sys.exit(f"That failed; see {log.name}. Without access to the hub, pass --gsm8k train.jsonl.")
     result = json.loads(output.read_text())
     return {name: value[1:] if isinstance(value, list) else value for name, value in result.items()}
@@ -61,7 +64,12 @@ def side_by_side(args: argparse.Namespace, name: str) -> dict[str, Result]:
     Where our passes use another library than TRL's, one more run has them use the same. Its sampler stays as it is.
     """
     runs = {"mkl": pooled(measure(args, "grpo", name, "mkl"))} if prefers_onednn() else {}
-    before, peer, after = measure(args, "grpo", name), measure(args, "trl", name), measure(args, "grpo", name, "again")
+    if args.baseline:
+        runs["baseline"] = pooled(measure(args, "grpo", name, "baseline"))
+    before, peer = measure(args, "grpo", name), measure(args, "trl", name)
+    if args.quick:
+        return runs | {"trl": pooled(peer), "grpo": pooled(before)}
+    after = measure(args, "grpo", name, "again")
     return runs | {"trl": pooled(peer), "grpo": pooled(before, after), "ppo": pooled(measure(args, "ppo", name))}
 
 
@@ -69,7 +77,7 @@ def print_table(headers: list[str], rows: list[list[str]]) -> None:
     print("\n".join(f"| {' | '.join(row)} |" for row in [headers, ["---"] * len(headers), *rows]), end="\n\n")
 
 
-def comparison(name: str, peer: Result, ours: Result, ppo: Result) -> list[str]:
+def comparison(name: str, peer: Result, ours: Result) -> list[str]:
     limit = median(map(truediv, ours["flop"], ours["step_seconds"])) / (ours["gflops"] * 1e9)
     return [
         f"`{name}`",
@@ -80,7 +88,6 @@ def comparison(name: str, peer: Result, ours: Result, ppo: Result) -> list[str]:
         f"{peer['startup']:.0f} / {ours['startup']:.0f}",
         f"{peer['gflops']:.0f} / {ours['gflops']:.0f}",
         f"{limit:.0%}",
-        f"{ppo['step']:.1f}",
     ]
 
 
@@ -89,6 +96,8 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--gsm8k", help="GSM8K's train.jsonl, in place of the hub data set")
     parser.add_argument("--steps", type=int, help="for every run, in place of the 2 to 4 that keep a sitting short")
+    parser.add_argument("--quick", action="store_true", help="one run each, and no PPO or larger batch")
+    parser.add_argument("--baseline", type=Path, help="another checkout of this project, to time in the same sitting")
     parser.add_argument(
         "--results",
         type=Path,
@@ -98,13 +107,23 @@ def main() -> None:
     args = parser.parse_args()
     if (args.steps is not None and args.steps < 2) or set(args.workloads) - set(WORKLOADS):
         parser.error(f"give at least 2 steps, and workloads among {', '.join(WORKLOADS)}")
+    args.results, args.gsm8k = args.results.resolve(), args.gsm8k and str(Path(args.gsm8k).resolve())
     args.results.mkdir(parents=True, exist_ok=True)
 
     results = {name: side_by_side(args, name) for name in args.workloads}
-    rows = [comparison(name, runs["trl"], runs["grpo"], runs["ppo"]) for name, runs in results.items()]
+    rows = [comparison(name, runs["trl"], runs["grpo"]) for name, runs in results.items()]
     headers = ["step, s", "speed-up", "tokens written", "peak GB", "to first step, s", "machine's GFLOP/s"]
     print("Pairs are TRL / rlhf.\n")
-    print_table(["workload", *headers, "share of the limit", "PPO step, s"], rows)
+    print_table(["workload", *headers, "share of the limit"], rows)
+
+    for other, title in (("baseline", "the other checkout"), ("ppo", "PPO")):
+        rows = [
+            [f"`{name}`", f"{runs[other]['step']:.1f}", f"{runs[other]['peak_gb']:.1f}"]
+            for name, runs in results.items()
+            if other in runs
+        ]
+        if rows:
+            print_table([f"workload, with {title}", "step, s", "peak GB"], rows)
 
     phases = ("rollout", "forward", "update")
     rows = []
@@ -120,7 +139,7 @@ def main() -> None:
         rows = [[f"`{name}`", f"{ours:.1f}", f"{peer / ours:.2f}x"] for name, (peer, ours) in steps.items()]
         print_table(["workload, trained with MKL", "step, s", "speed-up"], rows)
 
-    if "short" in results:
+    if "short" in results and not args.quick:
         scaled = [pooled(measure(args, "grpo", "short", scale)) for scale in ("x1", "x10")]
         rows = [[str(len(run["lengths"][0])), f"{run['step']:.1f}", f"{run['peak_gb']:.2f}"] for run in scaled]
         print_table(["completions per step of `short`", "step, s", "peak GB"], rows)

@@ -1,4 +1,4 @@
-"""Runs the checks, one line each, and goes on past a failure."""
+"""Runs the checks, one row of a table each, and goes on past a failure."""
 
 import argparse
 import gc
@@ -19,19 +19,25 @@ from accelerate.utils import patch_environment
 
 from rlhf.tracking.console import stderr_console
 from scripts.gpu_check.agreement import agreement
-from scripts.gpu_check.speed import lora_speed, speed
+from scripts.gpu_check.peer import trl_default, trl_tuned
+from scripts.gpu_check.speed import WORKLOADS, limits, speed
 from scripts.gpu_check.training import learning, offloading, resuming
 from scripts.gpu_check.workshop import Failure, Workshop, require
 
+COMPILED = {"model.compile": True}
 CHECKS: dict[str, Callable[[Workshop], str]] = {
-    **{shape: partial(agreement, shape=shape) for shape in ("qwen", "gemma", "gpt2")},
+    "qwen": partial(agreement, shape="0.5B", compiles=True),
+    **{shape: partial(agreement, shape=shape) for shape in ("gemma3", "gemma4", "gpt2", "moe")},
     **{algo: partial(learning, algo=algo) for algo in ("grpo", "rloo", "ppo", "reinforce_pp")},
     "lora": partial(learning, settings={"model.lora.rank": 16}),
+    **{name: partial(learning, settings={"train.precision": name}) for name in ("fp16", "fp32")},
+    "compile": partial(learning, algo="ppo", settings=COMPILED | {"train.activation_checkpointing": True}),
     "offload": offloading,
     "resume": resuming,
-    "speed": speed,
-    "lora_speed": lora_speed,
-    "compile": partial(learning, settings={"model.compile": True}),
+    "limits": limits,
+    **{name: partial(speed, name=name) for name in WORKLOADS},
+    "trl": trl_default,
+    "trl-tuned": trl_tuned,
 }
 
 
@@ -47,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     device = "the CPU with tiny shapes, which says nothing about a GPU" if args.tiny else torch.cuda.get_device_name()
     print(f"torch {torch.__version__} and transformers {transformers.__version__}, on {device}", flush=True)
+    print("\n| check | verdict | s | figures |\n|---|---|---|---|")
     with TemporaryDirectory() as folder, patch_environment(accelerate_use_cpu=str(args.tiny)):
         return _run_all(args.names or list(CHECKS), Workshop(Path(folder), args.tiny))
 
@@ -84,10 +91,10 @@ def _passes(name: str, shop: Workshop) -> bool:
     finally:
         for logger in loggers:
             logger.removeHandler(fallbacks)
-    lines = [report, *(f"       {record.getMessage()}" for record in fallbacks.buffer)]
-    print(
-        f"{'ok  ' if passed else 'FAIL'} {name:12} {time.perf_counter() - start:4.0f} s ", "\n".join(lines), flush=True
-    )
+    first, *details = [*report.splitlines(), *(record.getMessage() for record in fallbacks.buffer)]
+    print(f"| {name} | {'ok' if passed else 'FAIL'} | {time.perf_counter() - start:.0f} | {first} |", flush=True)
+    if details:
+        print("\n".join(f"    {line}" for line in details), flush=True)
     return passed
 
 

@@ -2,12 +2,15 @@
 
 import random
 from collections.abc import Sequence
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from rlhf.config.schema import ComputeConfig, SamplingConfig
 from rlhf.experience.rollouts import Completion
+from rlhf.models.compiling import compile_layers
 from rlhf.models.head import Objective
 from rlhf.models.kernels import cpu_flash_attention, varlen_flash_attention
 from rlhf.models.loading import Source, load_language_model
@@ -15,8 +18,9 @@ from rlhf.models.packing import Example
 from rlhf.models.placement import settle
 from rlhf.models.policy import Policy
 from rlhf.runtime.engine import Runtime
-from rlhf.sampling.graphs import CudaGraphs
-from rlhf.sampling.sampler import Request, Sampler, Sampling
+from rlhf.sampling.engine import Engine
+from rlhf.sampling.graphs import waiting_is_an_error
+from rlhf.sampling.sampler import Request, Sampler, Sampling, complete_groups
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
 from scripts.gpu_check.workshop import Workshop, require
@@ -25,28 +29,35 @@ SLACK = 3
 """How many times the plain path's rounding error the fast path may have."""
 
 
-def agreement(shop: Workshop, shape: str) -> str:
-    # The prompts are longer than a sliding window, and the completions outgrow the first CUDA graph's width.
+@patch("rlhf.models.head.GPU_CHUNK_LOGITS", 2**25)  # So that the head has several chunks to add up.
+def agreement(shop: Workshop, shape: str, compiles: bool = False) -> str:
+    # The prompts are longer than a sliding window.
     shared, own, new_tokens = (20, 12, 20) if shop.tiny else (480, 120, 160)
     runtime, longest = Runtime(ComputeConfig(precision="bf16")), shared + own + new_tokens
     fast, plain = (_policy(shop.model(shape), runtime, longest, fast_path) for fast_path in (True, False))
-    # This cache holds only some of the rows at once, so finished ones are replaced.
-    sampler = build_sampler(fast, runtime, SamplingConfig(cache_tokens=shared + 4 * own + 10 * new_tokens))
+    # This cache holds only some of the rows at once, so some wait and some are preempted.
+    sampler = build_sampler(fast, runtime, SamplingConfig(cache_tokens=shared + 4 * own + 5 * new_tokens))
     written = _sample(sampler, fast, shared, own, new_tokens)
     examples = [Example.predicting(prompt, completion.ids) for prompt, completion in written]
     sampled = torch.tensor([logprob for _, completion in written for logprob in completion.logprobs])
 
-    fast_logprobs, fast_gradient = _backward(fast, examples, rows=len(examples))
+    if compiles:
+        compile_layers(fast)
+        _backward(fast, examples, rows=len(examples))
+    # Other lengths must need no new code, and no pass may wait for the device.
+    with torch.compiler.set_stance("fail_on_recompile") if compiles and not shop.tiny else nullcontext():
+        fast_logprobs, fast_gradient = _backward(fast, examples, rows=6, may_wait=shop.tiny or shape == "moe")
     plain_logprobs, plain_gradient = _backward(plain, examples, rows=2)
     plain.compute_dtype = torch.float32
     logprobs, gradient = _backward(plain, examples, rows=2)
     by_sampler, by_fast, by_plain = ((one - logprobs).abs().mean() for one in (sampled, fast_logprobs, plain_logprobs))
     fast_error, plain_error = ((one - gradient).norm() / gradient.norm() for one in (fast_gradient, plain_gradient))
 
-    kernel, recorder = (cpu_flash_attention, None) if shop.tiny else (varlen_flash_attention, CudaGraphs)
+    kernel = cpu_flash_attention if shop.tiny else varlen_flash_attention
+    engine = sampler if isinstance(sampler, Engine) else None
     conditions = {
         f"the kernel {kernel.__name__}": fast.kernel is kernel,
-        "the fast sampler, with CUDA graphs on a GPU": getattr(sampler, "recorder", "plain") is recorder,
+        "the engine, with CUDA graphs on a GPU": engine is not None and (shop.tiny or bool(engine.runner.graphs)),
         "log-probabilities as exact as the plain path's": bool(by_fast <= SLACK * by_plain),
         "a sampler as exact as the plain path": bool(by_sampler <= SLACK * by_plain),
         "a gradient as exact as the plain path's": bool(fast_error <= SLACK * plain_error),
@@ -54,8 +65,22 @@ def agreement(shop: Workshop, shape: str) -> str:
     return require(
         conditions,
         f"from float32, log-probabilities are off by {by_fast:.1e} (sampler {by_sampler:.1e}, plain {by_plain:.1e}) "
-        f"and the gradient by {fast_error:.1e} (plain {plain_error:.1e})",
+        f"and the gradient by {fast_error:.1e} (plain {plain_error:.1e})"
+        + (f"; {_launches(engine) / len(fast.calls):.1f} launches a layer" if engine and not shop.tiny else ""),
     )
+
+
+@torch.inference_mode()
+def _launches(engine: Engine) -> int:
+    """The kernels and copies that the GPU runs in one decoding step."""
+    engine.load_weights()
+    engine.submit(Request([1, 2], 0, Sampling(StopRule(1))))
+    engine.step()
+    engine.step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        engine.runner.graphs[8]()
+        torch.cuda.synchronize()
+    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events() or ())
 
 
 def _policy(folder: str, runtime: Runtime, longest: int, fast_path: bool) -> Policy:
@@ -71,20 +96,20 @@ def _sample(
     rng, vocabulary = random.Random(0), range(policy.model.config.vocab_size)
     start = rng.choices(vocabulary, k=shared)
     prompts = [start + rng.choices(vocabulary, k=own * share // 4) for share in (1, 4, 2, 3)]
-    requests = [Request(prompt, [rng.getrandbits(62) for _ in range(4)]) for prompt in prompts]
-    groups: dict[int, list[Completion]] = {}
-    sampler.refresh()
-    sampler.generate(requests, Sampling(StopRule(new_tokens, vocabulary[::new_tokens])), groups.__setitem__)
+    sampling = Sampling(StopRule(new_tokens, vocabulary[::new_tokens]))
+    requests = [[Request(prompt, rng.getrandbits(62), sampling) for _ in range(4)] for prompt in prompts]
+    groups = dict(complete_groups(sampler, requests))
     return [(prompt, completion) for index, prompt in enumerate(prompts) for completion in groups[index]]
 
 
-def _backward(policy: Policy, examples: Sequence[Example], rows: int) -> tuple[Tensor, Tensor]:
+def _backward(policy: Policy, examples: Sequence[Example], rows: int, may_wait: bool = True) -> tuple[Tensor, Tensor]:
     """The log-probabilities, and the gradient of their sum."""
     objective, parts = Objective(lambda logprobs, _entropy, _span: logprobs.sum()), []
-    for start in range(0, len(examples), rows):
-        loss, logprobs = policy(examples[start : start + rows], objective)
-        loss.backward()
-        parts.append(logprobs.cpu())
+    with nullcontext() if may_wait else waiting_is_an_error():
+        for start in range(0, len(examples), rows):
+            loss, logprobs = policy(examples[start : start + rows], objective)
+            loss.backward()
+            parts.append(logprobs)
     gradient = torch.cat([weight.grad.flatten() for weight in policy.parameters() if weight.grad is not None])
     policy.zero_grad()
-    return torch.cat(parts), gradient
+    return torch.cat(parts).cpu(), gradient

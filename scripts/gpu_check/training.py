@@ -21,6 +21,7 @@ def _settings(shop: Workshop) -> dict[str, Any]:
         "train.lr": lr,
         "critic.lr": lr / 10,
         "algo.kl.coef": 0.001,
+        "model.compile": False,
     }
 
 

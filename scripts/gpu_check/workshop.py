@@ -4,7 +4,7 @@ import json
 import random
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -22,30 +22,31 @@ from rlhf.models.loading import quiet_transformers
 from rlhf.stages import rl
 from rlhf.stages.driver import Callback
 from rlhf.stages.result import Run
+from scripts.shapes import QWEN, shape
 
 RECIPES = Path(__file__).parents[2] / "configs" / "algo"
 LETTERS = 32  # A vocabulary that holds the prompts, and little else.
-WIDTHS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
-
-def _shape(model_type: str, *widths: int, **settings: Any) -> dict[str, Any]:
-    return {"model_type": model_type, **dict(zip(WIDTHS, widths, strict=False)), **settings}
-
-
-# Qwen2.5-0.5B, Gemma 3 270M (sliding windows, wide heads) and GPT-2. A random model cannot find a reward among 150,000
-# tokens in a few steps, so the one that has to learn is four of Qwen's layers over a few letters.
+# Gemma 3 270M has sliding windows and wide heads. A random model cannot find a reward among 150,000 tokens in a few
+# steps, so the one that has to learn is four of Qwen's layers over a few letters.
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2}
+_WIDE_HEADS = {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0}
 REAL_SHAPES = {
-    "qwen": _shape("qwen2", 896, 4864, 24, 14, 2, vocab_size=151936, tie_word_embeddings=True),
-    "gemma": _shape("gemma3_text", 640, 2048, 18, 4, 1, vocab_size=262144, head_dim=256, sliding_window=512),
-    "gpt2": _shape("gpt2"),
-    "learner": _shape("qwen2", 896, 4864, 4, 14, 2, vocab_size=LETTERS),
+    **QWEN,
+    "gemma3": shape("gemma3_text", 640, 2048, 18, 4, 1, vocab_size=262144, head_dim=256, sliding_window=512),
+    "gemma4": shape("gemma4_text", 640, 2048, 2, 8, 1, vocab_size=4096, **_WIDE_HEADS),
+    "gpt2": shape("gpt2"),
+    "moe": shape("qwen3_moe", 512, 1024, 2, 8, 2, vocab_size=4096, moe_intermediate_size=256, **_EXPERTS),
+    "learner": shape("qwen2", 896, 4864, 4, 14, 2, vocab_size=LETTERS),
 }
 _SMALL = {"vocab_size": LETTERS, "initializer_range": 0.15}
 TINY_SHAPES = {
-    "qwen": _shape("qwen2", 32, 48, 2, 4, 2, tie_word_embeddings=True, **_SMALL),
-    "gemma": _shape("gemma3_text", 32, 48, 2, 4, 1, head_dim=16, sliding_window=24, **_SMALL),
-    "gpt2": _shape("gpt2", n_embd=32, n_layer=2, n_head=4, **_SMALL),
-    "learner": _shape("qwen2", 32, 48, 1, 4, 2, **_SMALL),
+    **dict.fromkeys(QWEN, shape("qwen2", 32, 48, 2, 4, 2, tie_word_embeddings=True, **_SMALL)),
+    "gemma3": shape("gemma3_text", 32, 48, 2, 4, 1, head_dim=16, sliding_window=24, **_SMALL),
+    "gemma4": shape("gemma4_text", 32, 48, 2, 4, 1, head_dim=16, global_head_dim=32, **_WIDE_HEADS, **_SMALL),
+    "gpt2": shape("gpt2", n_embd=32, n_layer=2, n_head=4, **_SMALL),
+    "moe": shape("qwen3_moe", 32, 48, 2, 4, 2, moe_intermediate_size=16, **_EXPERTS, **_SMALL),
+    "learner": shape("qwen2", 32, 48, 1, 4, 2, **_SMALL),
 }
 
 
@@ -69,23 +70,28 @@ def wanted_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:
 class Workshop:
     folder: Path
     tiny: bool
+    step_seconds: dict[str, float] = field(default_factory=dict)
+    """By workload, for the comparison with TRL."""
 
     @property
     def device(self) -> torch.device:
         return torch.device("cpu" if self.tiny else "cuda")
 
+    def settings(self, shape: str) -> dict[str, Any]:
+        return (TINY_SHAPES if self.tiny else REAL_SHAPES)[shape]
+
     def model(self, shape: str, *, scorer: bool = False) -> str:
         """The folder of a model of this shape, written when it is first asked for."""
         folder = self.folder / (f"{shape}-scorer" if scorer else shape)
         if not (folder / "tokenizer_config.json").exists():
-            settings = (TINY_SHAPES if self.tiny else REAL_SHAPES)[shape] | ({"num_labels": 1} if scorer else {})
+            settings = self.settings(shape) | ({"num_labels": 1} if scorer else {})
             config = transformers.AutoConfig.for_model(**settings, bos_token_id=0, eos_token_id=0, pad_token_id=None)
             auto = transformers.AutoModelForSequenceClassification if scorer else transformers.AutoModelForCausalLM
             torch.manual_seed(0)
             with quiet_transformers():
                 with self.device:
-                    model = auto.from_config(config)
-                model.bfloat16().save_pretrained(folder)
+                    model = auto.from_config(config, dtype=torch.bfloat16)
+                model.save_pretrained(folder)
             _byte_tokenizer().save_pretrained(folder)
         return str(folder)
 

@@ -5,13 +5,15 @@ import pytest
 import torch
 import transformers
 
+from rlhf.kernels.types import Call
 from rlhf.models import head, kernels
 from rlhf.models.activations import checkpoint_layers
-from rlhf.models.attention import Call, causal_attention, portable_attention
+from rlhf.models.attention import causal_attention, portable_attention
+from rlhf.models.compiling import compile_layers
 from rlhf.models.head import Objective
 from rlhf.models.layout import Layout
 from rlhf.models.packing import Example
-from rlhf.models.placement import compile_layers, settle
+from rlhf.models.placement import settle
 from rlhf.models.scorer import Scorer
 from tests import oracle
 from tests.tiny import tiny_model
@@ -33,6 +35,7 @@ FAST = {
     "gpt2": {"resid_pdrop": 0.5, "attn_pdrop": 0.5},
     "cohere": {"logit_scale": 0.25},
     "phi": {},  # Its head has a bias.
+    "gemma4_text": {"global_head_dim": 16, "hidden_size_per_layer_input": 0, **MIXED_LAYERS},  # Two widths of head.
 }
 PLAIN = {"lfm2": {"layer_types": ["conv", "full_attention"]}, "bloom": {}}
 
@@ -49,7 +52,10 @@ def sequences():
 
 
 def build(model_type, **settings):
-    model = tiny_model(model_type, **((FAST | PLAIN)[model_type] | settings))
+    return perturbed(tiny_model(model_type, **((FAST | PLAIN)[model_type] | settings)))
+
+
+def perturbed(model):
     for name, weight in model.named_parameters():  # As they start, zeros and ones would hide a fault.
         if name.endswith("bias") or "norm" in name:
             weight.data += 0.2 * torch.randn_like(weight)
@@ -159,6 +165,28 @@ def test_a_kernel_that_disagrees_is_not_used(monkeypatch, caplog):
     monkeypatch.setattr(kernels, "cpu_flash_attention", lambda layout, call: causal_attention(call))
     policy, _ = oracle.settled_policy(build("llama"))
     assert policy.kernel is portable_attention and "differs from the portable one" in caplog.text
+
+
+def test_a_kernel_must_prove_itself_on_every_shape_of_layer(monkeypatch):
+    flash = kernels.cpu_flash_attention
+
+    def narrow_heads_only(layout, call):
+        assert call.key.shape[-1] <= 8
+        return flash(layout, call)
+
+    monkeypatch.setattr(kernels, "cpu_flash_attention", narrow_heads_only)
+    assert oracle.settled_policy(build("llama"))[0].kernel is narrow_heads_only
+    assert oracle.settled_policy(build("gemma4_text"))[0].kernel is portable_attention
+
+
+def test_the_head_s_small_gradients_survive_fp16():
+    gradients = []
+    for precision in ("fp16", "fp32"):
+        policy, _ = oracle.settled_policy(build("phi"), precision=precision)
+        objective = Objective(lambda logprobs, *_: 1e-8 * logprobs.sum())
+        (policy([Example.predicting(*pair) for pair in sequences()], objective)[0] * 1e8).backward()
+        gradients.append([weight.grad for weight in policy.parameters()])
+    assert oracle.relative_error(*gradients) < 1e-2
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])

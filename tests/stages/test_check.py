@@ -7,8 +7,8 @@ from rlhf.config.checks import resolve
 from rlhf.config.layers import merge, to_layer
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import UserError
+from rlhf.kernels import drawing
 from rlhf.runtime.learner import Learner
-from rlhf.sampling import decoder
 from rlhf.stages import memory
 from rlhf.stages.check import check
 from tests.tiny import save_tiny
@@ -79,12 +79,12 @@ def test_a_batch_with_no_score_at_all_is_explained(config_for):
 
 
 def test_it_sees_a_sampler_that_disagrees_with_the_trainer(config_for, monkeypatch):
-    draw = decoder.draw
+    draw = drawing.draw
 
     def drifting(logits, keys, positions, *rest):  # Late enough to pass the sampler's own check at the start.
         return draw(logits * (1 + (positions[:, None] > 3)), keys, positions, *rest)
 
-    monkeypatch.setattr(decoder, "draw", drifting)
+    monkeypatch.setattr(drawing, "draw", drifting)
     assert check(config_for("varied")).keys() == {"sampler_gap"}
 
 

@@ -14,6 +14,7 @@ from rlhf.errors import UserError
 from rlhf.models.footprint import Footprint
 from rlhf.models.loading import Source
 from rlhf.models.lora import add_lora
+from rlhf.runtime.capacity import _cgroup_limits
 from rlhf.runtime.engine import Runtime
 from rlhf.stages import memory
 from rlhf.stages.setup import read_prompts
@@ -78,10 +79,10 @@ def test_bytes_for_each_weight(setting, large):
     whole = {"weights": 4, "critic": 3.7, "optimiser": 15.5, "reference": 2, "reward models": 1.9, "sampler's copy": 2}
     assert (job.work.prompt_tokens, job.work.longest_prompt) == (100, 150)
     assert per_weight() == whole
-    assert per_weight(optimizer="adamw_8bit") == whole | {"optimiser": 3.9}
+    assert per_weight(optimizer="adamw_8bit") == whole | {"optimiser": 4.7}  # Embeddings keep 8 bytes.
     assert per_weight(processes=2) == whole | {"DDP's buffers": 7.7}
     assert per_weight(offload_frozen=True).keys() == whole.keys() - {"reference", "reward models"}
-    assert per_weight(rank=16) == {"weights": 2, "critic": 1.9, "reward models": 1.9}
+    assert per_weight(rank=16) == {"weights": 2, "critic": 1.9, "reward models": 1.9, "sampler's copy": 1.7}
     sharded = per_weight(processes=4, sharding="fsdp2")
     assert (sharded["weights"], sharded["optimiser"], sharded["sampler's copy"]) == (1, 3.9, 2)
 
@@ -187,7 +188,7 @@ def test_a_model_that_cannot_be_sized_is_left_to_the_loader(tmp_path):
 
 
 def test_a_cpus_capacity_is_the_tightest_limit(monkeypatch):
-    monkeypatch.setattr(memory, "_cgroup_limits", lambda: [1000])
+    monkeypatch.setattr("rlhf.runtime.capacity._cgroup_limits", lambda: [1000])
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert memory.memory_capacity(torch.device("cpu")) == 250
     monkeypatch.setattr(resource, "getrlimit", lambda _: (100, resource.RLIM_INFINITY))
@@ -204,7 +205,7 @@ def test_limits_of_both_cgroup_versions_and_of_parents_are_read(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(memory._cgroup_limits(tmp_path)) == [7, 9]
+    assert list(_cgroup_limits(tmp_path)) == [7, 9]
 
 
 @pytest.mark.skipif(not hasattr(transformers, "Gemma4TextConfig"), reason="this transformers has no Gemma 4")

@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from rlhf.sampling.drawing import draw, gumbel_noise
-from rlhf.sampling.sampler import Sampling
-from rlhf.sampling.stopping import StopRule
+from rlhf.kernels.drawing import _truncated, draw, gumbel_noise
+from rlhf.kernels.types import Drawing
 from rlhf.seeds import derive_seed
 
 DRAWS = 20_000
@@ -11,9 +10,9 @@ KEYS = torch.tensor([derive_seed(0, "train", 1, draw, 0) for draw in range(DRAWS
 LOGITS = torch.randn(700, generator=torch.Generator().manual_seed(0)) * 2
 
 
-def sample(logits, keys=KEYS, positions=None, static=False, **settings):
+def sample(logits, keys=KEYS, positions=None, **settings):
     positions = torch.zeros_like(keys) if positions is None else positions
-    return draw(logits.expand(len(keys), -1).clone(), keys, positions, Sampling(StopRule(1), **settings), static)
+    return draw(logits.expand(len(keys), -1).clone(), keys, positions, Drawing(**settings))
 
 
 def assert_follows(tokens, probabilities):
@@ -36,13 +35,17 @@ def test_that_check_sees_a_slightly_wrong_temperature():
         assert_follows(sample(LOGITS / 1.1)[0], LOGITS.softmax(0))
 
 
-@pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize(("top_k", "top_p"), [(20, 1.0), (None, 0.3), (None, 0.97), (50, 0.8)])
-def test_truncation_keeps_the_right_tokens_and_reports_the_whole_vocabulary_s_logprob(top_k, top_p, static):
-    order = LOGITS.argsort(descending=True)[:top_k]
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"),
+    [(20, 1.0, 0), (0, 0.3, 0), (0, 0.97, 0), (0, 0.99, 0), (50, 0.8, 0), (0, 1.0, 0.05), (50, 0.8, 0.2)],
+)
+def test_truncation_keeps_the_right_tokens_and_reports_the_whole_vocabulary_s_logprob(top_k, top_p, min_p):
+    order = LOGITS.argsort(descending=True)[: top_k or None]
     mass = LOGITS[order].softmax(0)
-    kept = order[mass.cumsum(0) - mass < top_p]
-    tokens, logprobs, _ = sample(LOGITS, KEYS[:4000], static=static, top_k=top_k, top_p=top_p)
+    kept = order[(mass.cumsum(0) - mass < top_p) & (mass >= min_p * mass[0])]
+    drawing = Drawing(1.0, top_k, top_p, min_p)
+    assert _truncated(LOGITS.softmax(0)[None], drawing)[0].nonzero().flatten().tolist() == sorted(kept.tolist())
+    tokens, logprobs, _ = sample(LOGITS, KEYS[:4000], **drawing._asdict())
     assert_follows(tokens, torch.zeros_like(LOGITS).index_put((kept,), LOGITS[kept].softmax(0)))
     torch.testing.assert_close(logprobs, LOGITS.log_softmax(0)[tokens.long()])
 

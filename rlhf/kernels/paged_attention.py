@@ -1,0 +1,119 @@
+"""Attention over a cache's pages in plain torch, on any device."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.kernels.cache import PAGE, Cache, Plan, Span, pages_for
+from rlhf.kernels.layers import rotated
+from rlhf.kernels.types import Call, Rotary
+
+HIDDEN = -1e30  # Finite, so that a span which lies wholly outside a window yields no NaN.
+MOST_BATCHED_ROWS = 32
+MOST_PADDING_PAGES = 16
+
+
+class PagedAttention:
+    span_rows = 256
+    """The most rows in a span. It bounds a prefill's scores, and lets it skip most of what is hidden."""
+    parallel_spans = 0
+    """How many spans it takes to keep the device busy. Here cutting them gains nothing."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+
+    def load(self, plan: Plan) -> None:
+        self._table = torch.from_numpy(plan.table).to(self.cache.device, torch.long)
+        self._owners = torch.from_numpy(plan.owners).to(self.cache.device, torch.long)
+        self._parts = 1 + max(span.part for span in plan.last)
+        alike: dict[object, list[Span]] = defaultdict(list)
+        for span in (*plan.early, *plan.last):
+            size = (span.rows.bit_length(), pages_for(span.end - span.start) // MOST_PADDING_PAGES)
+            alike[span if span.rows > MOST_BATCHED_ROWS else (span.part, size)].append(span)
+        self._batches = [_SpanBatch(spans, plan, self.cache.device) for spans in alike.values()]
+
+    def at(self, positions: Tensor) -> Callable[..., Tensor]:
+        """The attention function of one pass, whose rows stand at these positions."""
+        slots = self._table[self._owners, positions // PAGE] * PAGE + positions % PAGE
+        for batch in self._batches:
+            batch.move_to(positions)
+        return partial(self._attend, slots)
+
+    def _attend(self, slots: Tensor, call: Call, rotary: Rotary | None = None) -> Tensor:
+        call = rotated(call, rotary) if rotary else call
+        keys, values = self.cache.keys[call.layer], self.cache.values[call.layer]
+        keys.index_copy_(1, slots, call.key.to(keys.dtype))
+        values.index_copy_(1, slots, call.value.to(values.dtype))
+
+        query = call.query.to(keys.dtype).unflatten(0, (len(keys), -1)).transpose(1, 2)  # [kv_heads, rows, group, dim]
+        outputs = values.new_zeros(self._parts, *query.shape[:-1], values.shape[-1])
+        totals = torch.full(outputs.shape[:-1], -torch.inf, device=keys.device)
+        for batch in self._batches:
+            output, total = batch.attend(query, keys, values, call)
+            outputs[batch.part].index_copy_(1, batch.rows, output)
+            totals[batch.part].index_copy_(1, batch.rows, total)
+        merged = outputs[0] if self._parts == 1 else (outputs * totals.softmax(0)[..., None]).sum(0)
+        return merged.transpose(0, 1).flatten(1, 2).to(values.dtype)
+
+
+class _SpanBatch:
+    """Spans of about one size, padded so that they go through one product. A padding row repeats its span's last."""
+
+    def __init__(self, spans: list[Span], plan: Plan, device: torch.device) -> None:
+        first_row, rows, start, end, _ = np.array(spans).T[:, :, None]
+        offsets = np.arange(pages_for((end - start).max()) * PAGE)
+        columns = np.minimum(start + offsets[::PAGE], end - 1) // PAGE
+        pages = plan.table[plan.owners[first_row], columns].flatten().astype(np.int64)
+        key_positions = np.where(start + offsets < end, start + offsets, np.iinfo(np.int32).max)
+
+        self.part, self.spans = spans[0].part, len(spans)
+        self.rows = torch.from_numpy(first_row + np.minimum(np.arange(rows.max()), rows - 1)).flatten().to(device)
+        self._pages = torch.from_numpy(pages).to(device)
+        self._key_positions = torch.from_numpy(key_positions).to(device)
+        # Pages that lie in a row, as a long prompt's do, are read where they are.
+        self._slots = slice(pages[0] * PAGE, (pages[-1] + 1) * PAGE) if (np.diff(pages) == 1).all() else None
+        self._pages_by_head: dict[int, Tensor] = {}
+
+    def move_to(self, positions: Tensor) -> None:
+        self._positions = positions[self.rows].view(self.spans, -1)
+        self._biases: dict[tuple[int | None, int], Tensor] = {}
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        """The outputs, as [kv_heads, rows, group, dim], and the log of each softmax's total."""
+        heads, _, group, dim = query.shape
+        query = query.index_select(1, self.rows).view(heads, self.spans, -1, dim)
+        bias = self._bias(call.window, group)
+        output, total = _attention(query, self._gather(keys), self._gather(values), bias, call)
+        return output.reshape(heads, len(self.rows), group, -1), total.reshape(heads, len(self.rows), group)
+
+    def _gather(self, cached: Tensor) -> Tensor:
+        heads, slots, dim = cached.shape
+        if self._slots:
+            return cached[:, self._slots].unflatten(1, (self.spans, -1))
+        if heads not in self._pages_by_head:  # Selecting whole rows of a matrix is the fastest way to gather.
+            firsts = torch.arange(heads, device=cached.device) * (slots // PAGE)
+            self._pages_by_head[heads] = (firsts[:, None] + self._pages).flatten()
+        return cached.view(-1, PAGE * dim).index_select(0, self._pages_by_head[heads]).view(heads, self.spans, -1, dim)
+
+    def _bias(self, window: int | None, group: int) -> Tensor:
+        if (window, group) not in self._biases:
+            distance = self._positions.repeat_interleave(group, dim=1)[:, :, None] - self._key_positions[:, None]
+            hidden = (distance < 0) | (distance >= window) if window else distance < 0
+            self._biases[window, group] = (hidden * HIDDEN)[None]
+        return self._biases[window, group]
+
+
+def _attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+    if query.is_cpu and not call.softcap and keys.shape == values.shape:
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return flash(query, keys, values, attn_mask=bias, scale=call.scale)
+    with torch.autocast(query.device.type, enabled=False):
+        scores = (query.float() @ keys.float().mT).mul_(call.scale)
+        if call.softcap:
+            scores = scores.div_(call.softcap).tanh_().mul_(call.softcap)
+        scores += bias
+        return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)

@@ -1,0 +1,130 @@
+"""Draws every row's token in one launch, which reads the logits once unless the distribution is cut."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rlhf.kernels import drawing
+from rlhf.kernels.triton.softmax import NOTHING, load_logits
+from rlhf.kernels.types import Scaling
+
+BLOCK = tl.constexpr(drawing.BLOCK)
+LANES = tl.constexpr(16)  # Blocks that are read at once.
+UNDERFLOW = tl.constexpr(104.0)  # This far below the highest logit, a probability is 0 in float32.
+
+
+def draw_rows(products: Tensor, scaling: Scaling, keys: Tensor, positions: Tensor, settings: Tensor) -> Tensor:
+    rows, vocabulary = products.shape
+    drawn = products.new_empty(rows, 3)
+    scale, softcap = float(scaling.scale), scaling.softcap or 0.0
+    _draw[(rows,)](products, keys, positions, settings, drawn, scale, softcap, vocabulary, num_warps=8)
+    return drawn.T
+
+
+@triton.jit
+def _draw(products, keys, positions, settings, drawn, scale, SOFTCAP: tl.constexpr, VOCABULARY: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    temperature, top_k = tl.load(settings + 4 * row), tl.load(settings + 4 * row + 1)
+    top_p, min_p = tl.load(settings + 4 * row + 2), tl.load(settings + 4 * row + 3)
+    is_random = temperature > 0
+    source = (products + row * VOCABULARY, scale, 1 / tl.where(is_random, temperature, 1.0))
+    counter = tl.load(positions + row) * (BLOCK + (VOCABULARY + BLOCK - 1) // BLOCK)
+    randomness = (tl.load(keys + row), counter, is_random)
+
+    floor = tl.full([], NOTHING, tl.float32)
+    block, peak, log_total, entropy = _choose_block(source, randomness, floor, SOFTCAP, VOCABULARY)
+    if is_random & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
+        floor = peak - UNDERFLOW
+        if top_k > 0:
+            floor = _bisect(source, floor, peak, top_k, False, SOFTCAP, VOCABULARY)
+        if top_p < 1:
+            kept, _, _ = _weigh(source, floor, peak, True, SOFTCAP, VOCABULARY)
+            floor = _bisect(source, floor, peak, kept * top_p, True, SOFTCAP, VOCABULARY)
+        if min_p > 0:
+            floor = tl.maximum(floor, peak + tl.log(min_p))
+        block, _, _, _ = _choose_block(source, randomness, floor, SOFTCAP, VOCABULARY)
+
+    inside = tl.arange(0, BLOCK)
+    logits = _logits(source, block * BLOCK + inside, SOFTCAP, VOCABULARY)
+    scores = tl.where(logits >= floor, logits - peak + _gumbel(randomness, inside), NOTHING)
+    choice = tl.argmax(scores, 0)
+    tl.store(drawn + 3 * row, tl.minimum(block * BLOCK + choice, VOCABULARY - 1).to(tl.float32))
+    tl.store(drawn + 3 * row + 1, tl.sum(tl.where(inside == choice, logits, 0.0)) - log_total)
+    tl.store(drawn + 3 * row + 2, entropy)
+
+
+@triton.jit
+def _logits(source, tokens, SOFTCAP: tl.constexpr, VOCABULARY: tl.constexpr):
+    products, scale, coldness = source
+    return load_logits(products, tokens, scale, coldness, SOFTCAP, VOCABULARY)
+
+
+@triton.jit
+def _choose_block(source, randomness, floor, SOFTCAP: tl.constexpr, VOCABULARY: tl.constexpr):
+    """Among the logits from `floor` up: the drawn block, the highest logit, their log-sum-exp and the entropy."""
+    lanes = tl.arange(0, LANES)
+    best_score, best_block = tl.full([LANES], NOTHING, tl.float32), tl.zeros([LANES], tl.int32)
+    peak = tl.full([LANES], NOTHING, tl.float32)
+    total, weighted = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
+    for first in range(0, (VOCABULARY + BLOCK - 1) // BLOCK, LANES):
+        blocks = first + lanes
+        logits = _logits(source, blocks[:, None] * BLOCK + tl.arange(0, BLOCK), SOFTCAP, VOCABULARY)
+        logits = tl.where(logits < floor, NOTHING, logits)
+        block_peak = tl.max(logits, 1)
+        mass = tl.exp(logits - block_peak[:, None])
+        block_total = tl.sum(mass, 1)
+
+        score = block_peak + tl.where(randomness[2], tl.log(block_total), 0.0) + _gumbel(randomness, BLOCK + blocks)
+        best_block = tl.where(score > best_score, blocks, best_block)
+        best_score = tl.maximum(score, best_score)
+
+        new_peak = tl.maximum(peak, block_peak)
+        decay, share = tl.exp(peak - new_peak), tl.exp(block_peak - new_peak)
+        total = total * decay + block_total * share
+        weighted = weighted * decay + tl.sum(mass * logits, 1) * share
+        peak = new_peak
+
+    highest = tl.max(peak)
+    shares = tl.exp(peak - highest)
+    whole = tl.sum(total * shares)
+    log_total = highest + tl.log(whole)
+    block = tl.min(tl.where(best_score == tl.max(best_score), best_block, VOCABULARY // BLOCK))
+    return block, highest, log_total, log_total - tl.sum(weighted * shares) / whole
+
+
+@triton.jit
+def _bisect(source, low, peak, wanted, BY_MASS: tl.constexpr, SOFTCAP: tl.constexpr, VOCABULARY: tl.constexpr):
+    """The highest floor that keeps the wanted count or mass. Its bounds move to real logits, so it ends soon."""
+    high = peak
+    while low < high:
+        middle = (low + high) / 2
+        middle = tl.where(middle > low, middle, high)
+        kept, least_kept, highest_cut = _weigh(source, middle, peak, BY_MASS, SOFTCAP, VOCABULARY)
+        low = tl.where(kept >= wanted, tl.maximum(least_kept, middle), low)
+        high = tl.where(kept >= wanted, high, highest_cut)
+    return low
+
+
+@triton.jit
+def _weigh(source, floor, peak, BY_MASS: tl.constexpr, SOFTCAP: tl.constexpr, VOCABULARY: tl.constexpr):
+    """The count or mass of the logits from `floor` up, and the nearest logit on either side of it."""
+    WIDTH: tl.constexpr = LANES * BLOCK // 2
+    kept = tl.zeros([WIDTH], tl.float32)
+    least_kept, highest_cut = kept + peak, kept + NOTHING
+    for start in range(0, VOCABULARY, WIDTH):
+        logits = _logits(source, start + tl.arange(0, WIDTH), SOFTCAP, VOCABULARY)
+        kept += tl.where(logits >= floor, tl.exp(logits - peak) if BY_MASS else 1.0, 0.0)
+        least_kept = tl.where(logits >= floor, tl.minimum(least_kept, logits), least_kept)
+        highest_cut = tl.where(logits < floor, tl.maximum(highest_cut, logits), highest_cut)
+    return tl.sum(kept), tl.min(least_kept), tl.max(highest_cut)
+
+
+@triton.jit
+def _gumbel(randomness, indices):
+    """These entries of `gumbel_noise`, or zeros for a greedy row."""
+    key, counter, is_random = randomness
+    bits = key.to(tl.uint64) + (counter + indices + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    uniform = ((bits >> 41).to(tl.int32).to(tl.float32) + 0.5) / 8388608
+    return tl.where(is_random, -tl.log(-tl.log(uniform)), 0.0)

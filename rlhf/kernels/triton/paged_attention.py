@@ -1,0 +1,176 @@
+"""Flash attention over a cache's pages: one launch for the early spans, and one for the last ones."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rlhf.kernels.cache import MAX_PARTS, Cache, Plan
+from rlhf.kernels.triton.addresses import (
+    EARLY_SPANS,
+    KEYS,
+    LAST_SPANS,
+    PAGE_TOKENS,
+    SPAN_FIELDS,
+    VALUES,
+    Addresses,
+    cached_head,
+    integers_at,
+    pages_of,
+)
+from rlhf.kernels.triton.layers import soft_capped
+from rlhf.kernels.triton.rotary import rotate_and_store
+from rlhf.kernels.triton.softmax import NOTHING
+from rlhf.kernels.triton.tiles import Card, block_of, tile_for
+from rlhf.kernels.types import AttentionShape, Call, Rotary
+
+
+class PagedAttention:
+    def __init__(self, cache: Cache) -> None:
+        self.cache, self._addresses, self._card = cache, Addresses(cache), Card.of(cache.device)
+        shapes = cache.shapes.values()
+        self.span_rows = min(
+            tile_for(shape, cache.dtype, self._card, one_row=False).queries // shape.queries_per_key for shape in shapes
+        )
+        self.parallel_spans = triton.cdiv(4 * self._card.processors, min(shape.kv_heads for shape in shapes))
+
+    def load(self, plan: Plan) -> None:
+        self._addresses.load(plan)
+        self._last_spans = len(plan.last)
+
+    def at(self, positions: Tensor) -> Callable[..., Tensor]:
+        return partial(self._attend, positions)
+
+    def _attend(self, positions: Tensor, call: Call, rotary: Rotary | None = None) -> Tensor:
+        shape, rows, addresses = AttentionShape.of(call), len(positions), self._addresses.by_layer[call.layer]
+        query = rotate_and_store(call, rotary or Rotary(), positions, addresses, self.cache.dtype)
+        output = query.new_empty(rows, shape.heads, shape.value_dim)
+        # Only then can there be early spans. What is launched must not depend on more, since a graph repeats it.
+        is_decoding = self._last_spans == rows
+        parts = totals = None
+        if is_decoding:
+            parts = query.new_empty(MAX_PARTS, *output.shape, dtype=torch.float32)
+            totals = query.new_empty(parts.shape[:-1], dtype=torch.float32)
+
+        def launch(programs: int, is_last: bool) -> None:
+            tile = tile_for(shape, query.dtype, self._card, one_row=is_last and is_decoding)
+            _attend_spans[(programs * shape.kv_heads,)](
+                query,
+                positions,
+                addresses,
+                parts,
+                totals,
+                output,
+                rows,
+                float(call.scale),
+                KV_HEADS=shape.kv_heads,
+                GROUP=shape.queries_per_key,
+                KEY_DIM=shape.key_dim,
+                VALUE_DIM=shape.value_dim,
+                WINDOW=call.window or 0,
+                SOFTCAP=call.softcap or 0.0,
+                IS_LAST=is_last,
+                QUERIES=tile.queries,
+                TOKENS=tile.tokens,
+                KEY_BLOCK=block_of(shape.key_dim),
+                VALUE_BLOCK=block_of(shape.value_dim),
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+                maxnreg=255 if tile.warps > 4 else None,  # Left to itself, the assembler spills to stay at 128.
+            )
+
+        if is_decoding:
+            launch(min(self.parallel_spans, rows * MAX_PARTS), is_last=False)
+        launch(self._last_spans, is_last=True)
+        return output
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _attend_spans(
+    query,
+    positions,
+    addresses,
+    parts,
+    totals,
+    output,
+    row_count,
+    scale,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    IS_LAST: tl.constexpr,
+    QUERIES: tl.constexpr,
+    TOKENS: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+):
+    """A program takes one key head of a span at a time. Its queries are that head's, for all of the span's rows."""
+    SPANS: tl.constexpr = LAST_SPANS if IS_LAST else EARLY_SPANS
+    DTYPE: tl.constexpr = query.dtype.element_ty
+    kv_head = tl.program_id(0) % KV_HEADS
+    keys = cached_head(addresses, KEYS, kv_head, KEY_DIM, DTYPE)
+    values = cached_head(addresses, VALUES, kv_head, VALUE_DIM, DTYPE)
+    key_dims, value_dims = tl.arange(0, KEY_BLOCK)[None, :], tl.arange(0, VALUE_BLOCK)[None, :]
+    members = tl.arange(0, QUERIES)
+    part_size = row_count * KV_HEADS * GROUP
+
+    span_count = tl.load(addresses + SPANS + 1).to(tl.int32)
+    for index in range(tl.program_id(0) // KV_HEADS, span_count, tl.num_programs(0) // KV_HEADS):
+        span = integers_at(addresses, SPANS) + index * SPAN_FIELDS
+        first_row, rows, part = tl.load(span), tl.load(span + 1), tl.load(span + 4)
+        real = members < rows * GROUP
+        row = first_row + tl.minimum(members // GROUP, rows - 1)
+        cell = (row * KV_HEADS + kv_head) * GROUP + members % GROUP
+        queries = tl.load(query + cell[:, None] * KEY_DIM + key_dims, key_dims < KEY_DIM, other=0)
+        position = tl.load(positions + row).to(tl.int32)
+        pages = pages_of(addresses, first_row)
+        start, end = tl.load(span + 2), tl.minimum(tl.load(span + 3), tl.max(position) + 1)
+        if WINDOW:
+            start = tl.maximum(start, tl.min(position) - WINDOW + 1)
+
+        peak = tl.full([QUERIES], NOTHING, tl.float32)
+        total = tl.zeros([QUERIES], tl.float32)
+        result = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
+        for first in range(start, end, TOKENS):
+            tokens = first + tl.arange(0, TOKENS)
+            page = tl.load(pages + tokens // PAGE_TOKENS, tokens < end, other=0)
+            slots, inside = (page * PAGE_TOKENS + tokens % PAGE_TOKENS).to(tl.int64)[:, None], (tokens < end)[:, None]
+            key = tl.load(keys + slots * KEY_DIM + key_dims, inside & (key_dims < KEY_DIM), other=0)
+            value = tl.load(values + slots * VALUE_DIM + value_dims, inside & (value_dims < VALUE_DIM), other=0)
+
+            scores = soft_capped(tl.dot(queries, tl.trans(key), input_precision="ieee") * scale, SOFTCAP)
+            visible = tokens[None, :] <= tl.minimum(position, end - 1)[:, None]
+            if WINDOW:
+                visible &= tokens[None, :] > position[:, None] - WINDOW
+            # If a row sees nothing here, its peak stays at NOTHING, and whatever it gathers later gets no weight.
+            scores = tl.where(visible, scores, NOTHING)
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            decay, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
+            total = total * decay + tl.sum(weights, 1)
+            result = tl.dot(weights.to(DTYPE), value, result * decay[:, None], input_precision="ieee")
+            peak = new_peak
+
+        wanted = real[:, None] & (value_dims < VALUE_DIM)
+        if not IS_LAST:
+            cell += part * part_size
+            total = tl.maximum(total, 1.0)  # It is less only if the span lies outside the window.
+            tl.store(parts + cell[:, None] * VALUE_DIM + value_dims, result / total[:, None], wanted)
+            tl.store(totals + cell, peak + tl.log(total), real)
+        else:
+            if parts is not None:
+                for earlier in tl.range(0, part, num_stages=1):
+                    at = earlier * part_size + cell
+                    log_total = tl.load(totals + at)
+                    early = tl.load(parts + at[:, None] * VALUE_DIM + value_dims, wanted, other=0)
+                    new_peak = tl.maximum(peak, log_total)
+                    decay, share = tl.exp(peak - new_peak), tl.exp(log_total - new_peak)
+                    total = total * decay + share
+                    result = result * decay[:, None] + early * share[:, None]
+                    peak = new_peak
+            tl.store(output + cell[:, None] * VALUE_DIM + value_dims, result / total[:, None], wanted)

@@ -1,0 +1,63 @@
+"""What the kernels are given."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Call(NamedTuple):
+    """What one attention layer asks for, on a flat row of T tokens."""
+
+    layer: int
+    query: Tensor  # [heads, T, head_dim]
+    key: Tensor  # [kv_heads, T, head_dim]
+    value: Tensor  # [kv_heads, T, value_dim]
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+
+    @classmethod
+    def of(cls, call: Call) -> "AttentionShape":
+        return cls(len(call.query), len(call.key), call.key.shape[-1], call.value.shape[-1])
+
+    @property
+    def queries_per_key(self) -> int:
+        return self.heads // self.kv_heads
+
+
+class Norm(NamedTuple):
+    """An RMS norm over the last dimension."""
+
+    weight: Tensor
+    eps: float
+
+
+class Rotary(NamedTuple):
+    """What is still to be done to a call's queries and keys: a norm of each head, and then the rotation."""
+
+    angles: tuple[Tensor, Tensor] | None = None
+    """Cosines and sines, [T, rotated values]. A head's further values stay as they are."""
+    norms: tuple[Norm, Norm] | None = None
+    """The queries' and the keys'."""
+
+
+class Scaling(NamedTuple):
+    """How a model turns its output layer's products into logits."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+
+class Drawing(NamedTuple):
+    temperature: float = 1.0
+    """0 is greedy, with log-probabilities taken at temperature 1."""
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0

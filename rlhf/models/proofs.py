@@ -1,0 +1,38 @@
+"""What the checks at the start share. A fast part fails silently, so it is compared with a plain one first."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def attempt(check: Callable[[], str | None]) -> str | None:
+    """The check's complaint, or the error that it ran into."""
+    try:
+        return check()
+    except torch.OutOfMemoryError:
+        raise
+    except NotImplementedError as refusal:
+        return str(refusal)
+    except Exception as error:  # An architecture, a torch or a device that we have not seen can fail in any way.
+        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def disagreement(found: Tensor, expected: Tensor, exact: bool) -> str | None:
+    """In float32 every token must match. In bf16 rounding moves single tokens far, so only the mean can be judged."""
+    gaps = (found.float() - expected.float()).abs()
+    gap, limit = (gaps.max().item(), 1e-3) if exact else (gaps.mean().item(), 0.25)
+    return None if gap <= limit else f"it differs from a plain forward pass by {gap:.2g}"
+
+
+def relative_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest among the pairs. A NaN counts as infinite."""
+    pairs = zip(found, expected, strict=True)
+    errors = [(a.float() - b.float()).norm() / b.float().norm().clamp(min=1e-30) for a, b in pairs]
+    return torch.stack(errors).nan_to_num(nan=torch.inf).max().item()
+
+
+def kernel_disagreement(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> str | None:
+    error = relative_error(found, expected)
+    limit = 1e-4 if dtype == torch.float32 else 3e-2
+    return None if error < limit else f"it differs from the portable one by {error:.2g}"

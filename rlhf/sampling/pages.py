@@ -1,0 +1,88 @@
+"""Which pages of the cache are in use, and which tokens each one holds."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+from rlhf.kernels.cache import PAGE
+
+SCRATCH_PAGE = 0
+"""Never handed out. The rows that only fill up a batch write here."""
+START = 0
+
+Content = tuple[int, tuple[int, ...]]
+"""The serial number of everything before a page, and the page's own tokens."""
+
+
+class Entry(NamedTuple):
+    page: int
+    serial: int
+    """Never used twice, unlike a page's number, so nothing can follow on from a page that was overwritten."""
+
+
+class PagePool:
+    """A page that nobody refers to is free, but can be found by its tokens until it is taken for others."""
+
+    def __init__(self) -> None:
+        self.references = [1]
+        self._free: OrderedDict[int, None] = OrderedDict()
+        self._entries: dict[Content, Entry] = {}
+        self._contents: dict[int, list[Content]] = defaultdict(list)
+        self._serials = count(START + 1)
+
+    @property
+    def size(self) -> int:
+        return len(self.references)
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def grow(self, size: int) -> None:
+        self._free = OrderedDict.fromkeys([*range(self.size, size), *self._free])
+        self.references += [0] * (size - self.size)
+
+    def take(self) -> int:
+        page, _ = self._free.popitem(last=False)
+        for content in self._contents.pop(page, ()):
+            del self._entries[content]
+        self.references[page] = 1
+        return page
+
+    def share(self, pages: list[int]) -> None:
+        for page in pages:
+            self._free.pop(page, None)
+            self.references[page] += 1
+
+    def give_back(self, pages: list[int]) -> None:
+        """Pages that cannot be found are taken again first, and a sequence's end before its start."""
+        for page in reversed(pages):
+            self.references[page] -= 1
+            if not self.references[page]:
+                self._free[page] = None
+                self._free.move_to_end(page, last=page in self._contents)
+
+    def find(self, tokens: list[int]) -> list[int]:
+        """The pages that hold a start of these tokens. The last is partly filled only if that completes them."""
+        pages, serial = [], START
+        for chunk in _chunks(tokens):
+            if (entry := self._entries.get((serial, chunk))) is None:
+                break
+            pages.append(entry.page)
+            serial = entry.serial
+        return pages
+
+    def remember(self, tokens: list[int], pages: list[int]) -> None:
+        """A page is only ever appended to, so what it holds now stays true until it is taken."""
+        serial = START
+        for chunk, page in zip(_chunks(tokens), pages, strict=False):
+            content = (serial, chunk)
+            if content not in self._entries:
+                self._entries[content] = Entry(page, next(self._serials))
+                self._contents[page].append(content)
+            serial = self._entries[content].serial
+
+
+def _chunks(tokens: list[int]) -> Iterator[tuple[int, ...]]:
+    return (tuple(tokens[start : start + PAGE]) for start in range(0, len(tokens), PAGE))

@@ -1,0 +1,192 @@
+"""Counts what the engine asks of a GPU, without one: it runs on meta tensors, and its launches are only noted."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import KernelInterface
+
+from rlhf.config.schema import ComputeConfig, LoraConfig
+from rlhf.kernels.cache import Plan
+from rlhf.kernels.decoding import triton_kernels
+from rlhf.kernels.transfer import Download
+from rlhf.kernels.triton.addresses import Addresses
+from rlhf.kernels.triton.tiles import Card
+from rlhf.models.lora import add_lora
+from rlhf.models.placement import settle
+from rlhf.models.policy import Policy
+from rlhf.runtime.engine import Runtime
+from rlhf.sampling.engine import GPU_BURST, Engine
+from rlhf.sampling.layer_forms import layer_forms
+from rlhf.sampling.sampler import Request, Sampling, complete_groups
+from rlhf.sampling.stopping import StopRule
+from rlhf.sampling.weights import SamplerWeights
+from scripts.shapes import QWEN, Floor
+
+META = torch.device("meta")
+H100 = Card(90, 132)
+GROUP_SIZE = 8
+ROLLOUTS = 3
+LAUNCH_NOTHING = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view"}
+
+
+@dataclass(frozen=True)
+class Counts:
+    launches_per_layer: float
+    """All of a step's launches, those outside the layers too."""
+    captures: list[int]
+    """In each rollout."""
+    waits_per_step: float
+    gigabytes_per_step: float
+    bytes_over_floor: float
+
+
+class Tally(TorchDispatchMode):
+    """A launch is taken to read or write each of its tensors once. Reading a meta tensor's value would raise."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches = self.bytes = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = operator(*args, **(kwargs or {})), operator.overloadpacket.__name__
+        inputs, outputs = tree_leaves((args, kwargs)), tree_leaves(result)
+        is_view = operator.is_view and all(one.untyped_storage() is inputs[0].untyped_storage() for one in outputs)
+        if not is_view and name not in LAUNCH_NOTHING:
+            self.add([result if name == "embedding" else inputs, result])  # A lookup reads only what it returns.
+        return result
+
+    def add(self, arguments: Any) -> None:
+        self.launches += 1
+        self.bytes += sum(leaf.nbytes for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
+
+
+class Device:
+    """Stands in for the GPU. A graph is the tally of its step, and attention's bytes come from each burst's plan."""
+
+    def __init__(self) -> None:
+        self.tally, self.waits, self.captures = Tally(), 0, 0
+        self.steps: list[tuple[int, float]] = []  # Launches and bytes.
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        replacements: list[tuple[Any, str, Any]] = [
+            (KernelInterface, "__getitem__", lambda kernel, _: lambda *args, **__: self._launch(kernel, args)),
+            (Addresses, "load", lambda addresses, plan: self._load(addresses, plan)),
+            (Download, "__init__", lambda download, tensor: setattr(download, "shape", tensor.shape)),
+            (Download, "wait", lambda download: self._wait(download)),
+            (Card, "of", lambda _: H100),
+            (Policy, "autocast", lambda _: nullcontext()),  # The sampler's weights are bf16 already.
+            # So that products take the branch that they take on a GPU.
+            ("rlhf.models.head", "float_product", lambda left, right: torch.mm(left, right, out_dtype=torch.float32)),
+        ]
+        with ExitStack() as stack:
+            for owner, name, new in replacements:
+                stack.enter_context(
+                    patch(f"{owner}.{name}", new) if isinstance(owner, str) else patch.object(owner, name, new)
+                )
+            yield
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        self.captures += 1
+        with Tally() as self.tally:
+            step()
+        launches, size = self.tally.launches, self.tally.bytes
+        return lambda: self.steps.append((launches, size + self.attention_bytes))
+
+    def _launch(self, kernel: Any, args: tuple[Any, ...]) -> None:
+        # Of its buffers for early results, attention touches only what the plan names.
+        self.tally.add([args[0], args[5]] if kernel.fn.__name__ == "_attend_spans" else args)
+
+    def _load(self, addresses: Addresses, plan: Plan) -> None:
+        cache = addresses._cache
+        tokens = sum(span.end - span.start for span in (*plan.early, *plan.last))
+        result_bytes = sum(4 * shape.heads * (shape.value_dim + 1) for shape in cache.shapes.values())
+        self.attention_bytes = tokens * cache.token_bytes + 2 * result_bytes * sum(span.rows for span in plan.early)
+
+    def _wait(self, download: Any) -> Tensor:
+        self.waits += 1
+        return torch.ones(download.shape)
+
+
+def count(settings: dict[str, Any], lora_rank: int, prompts: int, prompt_tokens: int, new_tokens: int) -> Counts:
+    device, sampling, captures = Device(), Sampling(StopRule(new_tokens)), []
+    weights = _weights(settings, lora_rank)
+    with device.installed():
+        engine = Engine(
+            weights,
+            triton_kernels(),
+            prefill_tokens=2**14,
+            cache_tokens=2**30,
+            burst=GPU_BURST,
+            capture=device.capture,
+        )
+        engine.weights.load()
+        for rollout in range(ROLLOUTS):  # The later ones are smaller and shorter, as an evaluation may be.
+            own = Sampling(StopRule(GPU_BURST)) if rollout else sampling
+            groups = [
+                [Request([prompt] * prompt_tokens, key, own) for key in range(GROUP_SIZE)]
+                for prompt in range(max(prompts >> rollout, 1))
+            ]
+            before = device.captures
+            with patch.object(engine.weights, "load"):
+                list(complete_groups(engine, groups))
+            captures.append(device.captures - before)
+
+    launches, moved = (fmean(column) for column in zip(*device.steps[:new_tokens], strict=True))
+    rows = prompts * GROUP_SIZE
+    floor = Floor.of(settings).decode_bytes(rows, prompts * prompt_tokens + rows * new_tokens / 2)
+    waits = device.waits / len(device.steps)
+    return Counts(launches / settings["num_hidden_layers"], captures, waits, moved / 1e9, moved / floor)
+
+
+def _weights(settings: dict[str, Any], lora_rank: int) -> SamplerWeights:
+    """Meta tensors can prove nothing, so a narrow model of the same family and depth takes the proofs."""
+    narrow = settings | {"hidden_size": 2 * settings["num_attention_heads"], "intermediate_size": 8, "vocab_size": 64}
+    narrow["head_dim"] = settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"]
+    runtime = Runtime(ComputeConfig(precision="bf16", device="cpu"))
+    small = _policy(narrow, lora_rank, runtime.device)
+    settle(small, runtime, max_length=1024)
+    forms = layer_forms(small, runtime.device)
+
+    policy = _policy(settings, lora_rank, META)
+    policy.device = runtime.device = META
+    policy.calls, policy.compute_dtype = small.calls, runtime.dtype
+    policy.use_kernel(small.kernel)
+    proven = {layer: forms[twin] for layer, twin in zip(policy.layers(), small.layers(), strict=True) if twin in forms}
+    with patch("rlhf.sampling.weights.layer_forms", lambda *_: proven):
+        weights = SamplerWeights(policy, runtime, triton_kernels())
+    weights.policy.compute_dtype = runtime.dtype
+    return weights
+
+
+def _policy(settings: dict[str, Any], lora_rank: int, device: torch.device) -> Policy:
+    config = transformers.AutoConfig.for_model(**settings, bos_token_id=0, eos_token_id=0)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        if lora_rank:
+            add_lora(model, LoraConfig(rank=lora_rank), seed=0)
+    return Policy(model)
+
+
+def main() -> None:
+    print("| shape | launches a layer | captures in three rollouts | waits a step | GB a step | over the floor |")
+    print("|---|---|---|---|---|---|")
+    for name, settings in QWEN.items():
+        found = count(settings, lora_rank=16, prompts=64, prompt_tokens=128, new_tokens=1024)
+        print(
+            f"| {name} | {found.launches_per_layer:.1f} | {', '.join(map(str, found.captures))} "
+            f"| {found.waits_per_step:.3f} | {found.gigabytes_per_step:.1f} | {found.bytes_over_floor:.2f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

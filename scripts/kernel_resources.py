@@ -1,0 +1,105 @@
+"""Compiles every Triton kernel for several GPUs, with no device, and prints the registers and memory that it takes."""
+
+import argparse
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from rlhf.kernels.decoding import triton_kernels
+from rlhf.kernels.triton.softmax import Softmax
+from rlhf.kernels.triton.tiles import Card
+from rlhf.kernels.types import Call, Norm, Scaling
+from rlhf.sampling.kernel_proof import attention_results
+
+META = torch.device("meta")
+SHARED_MEMORY_KB = {75: 64, 80: 163, 89: 99, 90: 227}
+# Heads, key heads, a head's width, window and soft cap.
+ATTENTIONS = {
+    "qwen2": (14, 2, 64, None, None),
+    "qwen3": (32, 8, 128, None, None),
+    "phi3": (32, 32, 96, 2047, None),
+    "gemma2": (8, 4, 256, 4096, 50.0),
+    "gemma4": (8, 1, 512, None, None),
+}
+
+
+def launch_everything(attentions: list[str], dtype: torch.dtype) -> None:
+    kernels, hidden = triton_kernels(), torch.empty(8, 4096, dtype=dtype, device=META)
+    floats, integers = torch.empty(8, device=META), torch.empty(8, dtype=torch.long, device=META)
+    for residual, activation in ((None, "silu"), (hidden, "gelu_tanh")):
+        kernels.rms_norm(hidden, Norm(torch.empty(4096, device=META), 1e-6), residual)
+        kernels.gated(hidden, activation)
+    for vocabulary, scaling in ((151936, Scaling()), (50257, Scaling(softcap=30.0))):
+        products = torch.empty(8, vocabulary, device=META)
+        kernels.draw_rows(products, scaling, integers, integers, torch.empty(8, 4, device=META))
+        Softmax(products, scaling, 1.0, integers, bool(scaling.softcap)).gradient([floats, floats], dtype)
+    for name in attentions:
+        heads, kv_heads, dim, window, softcap = ATTENTIONS[name]
+        query, key = (torch.empty(count, 1, dim, device=META) for count in (heads, kv_heads))
+        attention_results(kernels, Call(0, query, key, key, 1.0, window, softcap), dtype, META)
+
+
+@contextmanager
+def compiling_for(capability: int) -> Iterator[dict[str, Any]]:
+    """A launch only compiles. Yields the compiled kernels, by their hash."""
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(function: Any, *args: Any, warmup: bool, **kwargs: Any) -> None:
+        kernel = run(function, *args, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    with (
+        patch.object(triton.JITFunction, "run", compile_only),
+        patch.object(Card, "of", lambda _: Card(capability, 64)),
+    ):
+        yield compiled
+
+
+def resources(kernel: Any) -> tuple[int, int, float]:
+    """Registers, bytes of stack, which is where registers spill to, and KB of shared memory."""
+    with TemporaryDirectory() as folder:
+        (file := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file], text=True)
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", report)[0]
+    return int(registers), int(stack), kernel.metadata.shared / 1024
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m scripts.kernel_resources", description=__doc__)
+    parser.add_argument("attentions", nargs="*", default=list(ATTENTIONS), help=", ".join(ATTENTIONS))
+    parser.add_argument("--sm", type=int, nargs="+", choices=SHARED_MEMORY_KB, default=list(SHARED_MEMORY_KB))
+    parser.add_argument("--fp32", action="store_true", help="in place of bf16, or of fp16 on sm75")
+    args = parser.parse_args()
+    faults = 0
+    print("| GPU | kernel | registers | spilled bytes | shared KB |\n|---|---|---|---|---|")
+    for capability in args.sm:
+        narrow = torch.float16 if capability < 80 else torch.bfloat16
+        with compiling_for(capability) as compiled:
+            launch_everything(args.attentions, torch.float32 if args.fp32 else narrow)
+        for kernel in compiled.values():
+            registers, spilled, shared = resources(kernel)
+            faults += spilled > 0 or shared > SHARED_MEMORY_KB[capability]
+            print(f"| sm{capability} | `{kernel.name}` | {registers} | {spilled} | {shared:.0f} |", flush=True)
+    print(f"{faults} kernels spill or do not fit.")
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

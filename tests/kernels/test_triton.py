@@ -1,0 +1,133 @@
+"""Every Triton kernel against plain torch, in the interpreter. That is wrong in bf16, so fp16 stands for 16 bits."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from rlhf.kernels import drawing, layers, softmax
+from rlhf.kernels.cache import PAGE, Cache
+from rlhf.kernels.decoding import triton_kernels
+from rlhf.kernels.types import AttentionShape, Call, Drawing, Norm, Rotary, Scaling
+from rlhf.models.attention import causal_attention
+from rlhf.sampling.kernel_proof import kernel_problem
+from rlhf.sampling.plans import decode_plan, prefill_plan
+from rlhf.sampling.scheduler import Prefill
+from tests import oracle
+
+pytest.importorskip("triton")
+from rlhf.kernels.paged_attention import PagedAttention
+from rlhf.kernels.triton import softmax as triton_softmax
+
+CPU = torch.device("cpu")
+LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("dtype", LIMITS)
+def test_norms_and_activations(dtype):
+    kernels, norm = triton_kernels(), Norm(torch.randn(2200), 0.1)
+    hidden, residual = torch.randn(2, 2200, 3).to(dtype).mT
+    pairs = [
+        (kernels.rms_norm(hidden, norm), torch.rms_norm(hidden.float(), [2200], *norm)),
+        (kernels.rms_norm(hidden, norm, residual), layers.rms_norm(hidden, norm, residual)),
+        *((kernels.gated(hidden, kind), layers.gated(hidden, kind)) for kind in ("silu", "gelu_tanh")),
+    ]
+    assert all(
+        found.dtype == dtype and oracle.relative_error([found], [plain]) < LIMITS[dtype] for found, plain in pairs
+    )
+
+
+@pytest.mark.parametrize("dtype", LIMITS)
+@pytest.mark.parametrize(("scaling", "needs_entropy"), [(Scaling(), False), (Scaling(0.5, 3.0), True)])
+@pytest.mark.parametrize("kind", [softmax.Softmax, triton_softmax.Softmax])
+def test_the_softmax_has_autograd_s_gradient(kind, scaling, needs_entropy, dtype):
+    products, targets = (3 * torch.randn(3, 5003)).requires_grad_(), torch.tensor([0, 4500, 5002])
+    logits = products * scaling.scale
+    distribution = ((torch.tanh(logits / 3) * 3 if scaling.softcap else logits) / 0.7).log_softmax(-1)
+    expected = [distribution[range(3), targets], -(distribution.exp() * distribution).sum(-1)][: 1 + needs_entropy]
+    slopes = list(100 * torch.randn(len(expected), 3))
+    found = kind(products.detach().clone(), scaling, 0.7, targets, needs_entropy)
+    torch.testing.assert_close([found.logprobs, found.entropy][: len(expected)], expected, atol=1e-5, rtol=1e-5)
+    gradient = found.gradient(slopes, dtype)
+    assert oracle.relative_error([gradient], torch.autograd.grad(expected, products, slopes)) < LIMITS[dtype]
+
+
+@pytest.mark.parametrize(("vocabulary", "scaling"), [(261, Scaling(2.0, 5.0)), (4500, Scaling())])
+def test_drawing_takes_the_same_tokens(vocabulary, scaling):
+    kinds = [Drawing(), Drawing(0.0), Drawing(0.7, top_k=1), Drawing(top_k=7), Drawing(top_k=9000), Drawing(top_p=0.3)]
+    kinds += [Drawing(2.0, top_p=0.9), Drawing(min_p=0.2), Drawing(1.3, 40, 0.8, 0.05), Drawing(0.01, top_k=3)]
+    settings = torch.tensor(kinds * 3)
+    products = (2 * torch.randn(len(settings), vocabulary)).round(decimals=1)  # With many ties.
+    products[:, 5], products[:10, -1] = -torch.inf, 8.0
+    keys, positions = torch.randint(2**62, (len(settings),)) * 2, torch.randint(10**5, (len(settings),))
+    found = triton_kernels().draw_rows(products, scaling, keys, positions, settings)
+    expected = drawing.draw_rows(products.clone(), scaling, keys, positions, settings)
+    assert found[0].tolist() == expected[0].tolist()
+    torch.testing.assert_close(found[1:], expected[1:], atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "softcap", "rotated", "dtype"),
+    [
+        (AttentionShape(6, 2, 16, 16), None, None, 16, torch.float16),
+        (AttentionShape(3, 1, 24, 8), 40, 2.0, 12, torch.float32),
+        (AttentionShape(1, 1, 8, 8), 150, None, 0, torch.float16),
+    ],
+)
+@pytest.mark.parametrize("kind", [PagedAttention, triton_kernels().attention])
+def test_paged_attention_is_causal_attention_over_each_whole_sequence(kind, shape, window, softcap, rotated, dtype):
+    """Three sequences share a long start, and two of them some more. Long spans are cut into pieces."""
+    start, more = list(range(30, 20, -1)), [3, 5]
+    pages = [[*start, *more, 7], [*start, *more, 8, 9], [*start, *range(10, 20)]]
+    lengths, shared = [12 * PAGE + 1, 13 * PAGE + 4, 20 * PAGE], [0, 12 * PAGE, 10 * PAGE]
+    sizes = [(shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)]
+    by_slot = [torch.randn(heads, 31 * PAGE, dim).to(dtype) for heads, dim in sizes]
+    angles = torch.randn(20 * PAGE, rotated)
+    norms = tuple(Norm(1 + 0.3 * torch.randn(shape.key_dim), 0.1) for _ in range(2)) if rotated == 16 else None
+
+    def inputs(rows):
+        slots = [pages[owner][position // PAGE] * PAGE + position % PAGE for owner, position in rows]
+        positions = torch.tensor([position for _, position in rows])
+        turns = (angles[positions].cos().to(dtype), angles[positions].sin().to(dtype)) if rotated else None
+        return positions, Call(0, *(one[:, slots] for one in by_slot), 0.3, window, softcap), Rotary(turns, norms)
+
+    def plain(owner):
+        call = layers.rotated(*inputs([(owner, position) for position in range(lengths[owner])])[1:])
+        return causal_attention(call._replace(query=call.query.float(), key=call.key.float(), value=call.value.float()))
+
+    cache = Cache({0: shape}, dtype, CPU)
+    cache.resize(31)
+    attention, expected = kind(cache), [plain(owner) for owner in range(3)]
+    prefills = [Prefill([0] * (lengths[owner] - 1 - shared[owner]), shared[owner], pages[owner]) for owner in range(3)]
+    fed = [(owner, position) for owner in range(3) for position in range(shared[owner], lengths[owner] - 1)]
+    newest = [(owner, length - 1) for owner, length in enumerate(lengths)]
+    step = decode_plan(pages, [position for _, position in newest], 3, attention.span_rows, parallel_spans=100)
+    assert max(span.part for span in step.last) == 3
+    for plan, rows in ((prefill_plan(prefills, attention.span_rows), fed), (step, newest)):
+        positions, call, rotary = inputs(rows)
+        attention.load(plan)
+        found = attention.at(positions)(call, rotary)
+        assert oracle.relative_error(found, [expected[owner][position] for owner, position in rows]) < LIMITS[dtype]
+
+
+def test_the_proof_at_the_start_passes_these_kernels_and_finds_a_wrong_one():
+    like, kernels = [Call(0, *torch.empty(3, 1, 1, 8), 1.0, None, None)], triton_kernels()
+    assert kernel_problem(kernels, like, torch.float32, CPU) is None
+    wrong = kernels._replace(gated=lambda values, _: layers.gated(values, "gelu_tanh"))
+    assert "differs" in kernel_problem(wrong, like, torch.float32, CPU)
+
+
+def test_every_kernel_compiles_for_four_generations_of_gpu_without_spills():
+    compiling = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "scripts.kernel_resources", "qwen3"]
+    result = subprocess.run(command, env=compiling, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    names = ("_rms_norm", "_gated", "_draw", "_statistics", "_gradient", "_rotate_and_store", "_attend_spans")
+    assert all(f"sm{capability} | `{name}`" in result.stdout for capability in (75, 80, 89, 90) for name in names)

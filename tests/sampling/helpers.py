@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from rlhf.config.schema import SamplingConfig
+from rlhf.kernels.decoding import torch_kernels
+from rlhf.kernels.drawing import draw
+from rlhf.kernels.types import Drawing
+from rlhf.sampling.engine import Engine
+from rlhf.sampling.sampler import Request, Sampling, complete_groups
+from rlhf.sampling.selection import build_sampler
+from rlhf.sampling.stopping import StopRule
+from rlhf.sampling.weights import SamplerWeights
+from rlhf.seeds import derive_seed
+from tests import oracle
+
+START = list(range(30, 66))
+UNRELATED = [[7], [*START, 1, 2, 3], [5, 6, 7, 8], [*START, 9]]
+RELATED = [[*START, 1, 2, 3], START, [*START, 9], [*START, 4, 5, 6, 7, 8], [*START, 9]]
+SAMPLING = Sampling(StopRule(12, range(0, 261, 8)), Drawing(temperature=0.5))
+
+
+def generate(sampler, prompts, sampling=SAMPLING, samples=3):
+    groups = [
+        [Request(prompt, derive_seed(index, sample), sampling) for sample in range(samples)]
+        for index, prompt in enumerate(prompts)
+    ]
+    done = dict(complete_groups(sampler, groups))
+    return [pair for index, group in enumerate(groups) for pair in zip(group, done[index], strict=True)]
+
+
+@torch.no_grad()
+def assert_as_if_alone(results, model):
+    """Every token is what one unpadded pass and that token's own random numbers give."""
+    assert results
+    for request, one in results:
+        stop, drawing = request.sampling.stop, request.sampling.drawing
+        distribution = oracle.distributions(model, request.prompt, one.ids, drawing.temperature or 1.0)
+        positions = torch.arange(len(one.ids))
+        tokens, logprobs, entropy = draw(distribution, torch.full_like(positions, request.key), positions, drawing)
+        assert one.ids == tokens.tolist()
+        assert one.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
+        assert one.entropy == pytest.approx(entropy.sum().item(), abs=1e-3)
+        assert not stop.ids & set(one.ids[:-1])
+        assert one.finish_reason == ("stop" if one.ids[-1] in stop.ids else "length")
+        assert one.finish_reason == "stop" or len(one.ids) == stop.max_new_tokens
+
+
+def sampler_for(model, temperature=SAMPLING.drawing.temperature, **settings):
+    return build_sampler(*oracle.settled_policy(model, temperature), SamplingConfig(**settings))
+
+
+def engine_for(model, kernels=None, fused=True, prefill_tokens=64, **settings):
+    """One that has not had to prove itself, so a fault is a failure and not a fallback."""
+    kernels = kernels or torch_kernels()
+    weights = SamplerWeights(*oracle.settled_policy(model), kernels if fused else None)
+    return Engine(weights, kernels, prefill_tokens=prefill_tokens, **settings)

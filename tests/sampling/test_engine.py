@@ -1,0 +1,153 @@
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from rlhf.kernels.cache import MAX_PARTS, PAGE
+from rlhf.kernels.types import Drawing
+from rlhf.sampling import engine as engine_module
+from rlhf.sampling.plans import decode_plan
+from rlhf.sampling.sampler import Request, Sampling
+from rlhf.sampling.stopping import StopRule
+from tests.models.test_fast_path import build
+from tests.sampling.helpers import RELATED, SAMPLING, START, UNRELATED, assert_as_if_alone, engine_for, generate
+
+DRAWINGS = [Drawing(), Drawing(0.5), Drawing(0.0), Drawing(0.75, top_k=20, top_p=0.875), Drawing(min_p=0.125)]
+
+
+def assert_no_page_leaks(scheduler):
+    held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+    assert scheduler.pool.references == [1, *(held[page] for page in range(1, scheduler.pool.size))]
+    assert scheduler.pool.free == scheduler.pool.size - 1 - len(held)
+
+
+def count_fed_tokens(engine):
+    fed = []
+    engine.weights.policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, __: fed.append(inputs[0].numel())
+    )
+    return fed
+
+
+def random_request(rng, earlier):
+    """A new prompt, another's again, a part of one, or the next turn of a finished request."""
+    prompt = rng.choices(range(261), k=rng.choice([1, 2, PAGE, PAGE + 1, 40]))
+    if earlier and rng.random() < 0.75:
+        old = rng.choice(earlier)[:120]
+        prompt = rng.choice([old, old, old[: rng.randint(1, len(old))], old + prompt])
+    stop = StopRule(rng.choice([1, 7, 45]), range(0, 261, 40))
+    return Request(prompt, rng.getrandbits(62), Sampling(stop, rng.choice(DRAWINGS)))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_requests_at_random_times_with_few_pages_get_what_they_get_alone(seed, monkeypatch):
+    rng, model_type = random.Random(seed), ("llama", "gemma2", "gpt2", "qwen2")[seed % 4]
+    monkeypatch.setattr(engine_module, "CPU_MAX_ROWS", rng.choice([6, 16]))
+    engine = engine_for(
+        build(model_type), cache_tokens=14 * PAGE, burst=(1, 5)[seed // 4], prefill_tokens=rng.choice([7, 200])
+    )
+    engine.runner.attention.span_rows = rng.choice([3, 256])
+    engine.load_weights()
+    preempted, preempt = [], engine.scheduler.preempt
+    engine.scheduler.preempt = lambda: preempted.append(preempt())
+    # These four start together and cannot end together.
+    submitted, earlier, results = [Request([1, 2], key, Sampling(StopRule(4 * PAGE))) for key in range(4)], [], []
+    for request in submitted:
+        engine.submit(request)
+    while len(results) < 40:
+        while len(submitted) < 40 and rng.random() < 0.2:
+            submitted.append(random_request(rng, earlier))
+            earlier.append(submitted[-1].prompt)
+            engine.submit(submitted[-1])
+        for request, completion in engine.step():
+            results.append((request, completion))
+            earlier.append(request.prompt + completion.ids)
+        assert_no_page_leaks(engine.scheduler)
+    assert preempted and not engine.scheduler.running
+    assert Counter(request for request, _ in results) == Counter(submitted)
+    assert_as_if_alone(results, build(model_type))
+
+
+@pytest.mark.parametrize("prompts", [UNRELATED, RELATED, [[3]], [START], [START[: PAGE + 1]]])
+@pytest.mark.parametrize("cache_tokens", [1, 100, 170])
+def test_a_small_cache_is_refilled_and_changes_nothing(prompts, cache_tokens):
+    engine = engine_for(build("qwen2"), cache_tokens=cache_tokens, prefill_tokens=2)
+    assert_as_if_alone(generate(engine, prompts), build("qwen2"))
+
+
+def test_finished_rows_leave_and_waiting_ones_take_their_place(monkeypatch):
+    monkeypatch.setattr(engine_module, "CPU_MAX_ROWS", 4)
+    engine, fed = engine_for(build("llama")), []
+    engine.weights.policy.model.lm_head.register_forward_hook(lambda _, inputs, __: fed.append(len(inputs[0])))
+    lengths = [len(one.ids) for _, one in generate(engine, RELATED)]
+    assert len(set(lengths)) > 3 and sum(fed) == sum(lengths)
+    assert fed[0] == 4 and fed == sorted(fed, reverse=True)
+
+
+def test_a_group_s_prompt_and_a_shared_start_are_computed_once():
+    engine = engine_for(build("llama"))
+    fed, system = count_fed_tokens(engine), START[: 2 * PAGE]
+    results = generate(engine, [[*system, 1, 2, 3], [*system, 4, 5]], samples=4)
+    assert sum(fed) == len(system) + 2 + 1 + sum(len(one.ids) for _, one in results)
+
+
+def test_the_next_turn_goes_on_from_the_pages_of_the_last():
+    engine, sampling = engine_for(build("llama")), Sampling(StopRule(40))
+    engine.load_weights()
+
+    def complete(prompt):
+        engine.submit(Request(prompt, 0, sampling))
+        while not (finished := engine.step()):
+            pass
+        return finished
+
+    history = START + complete(START)[0][1].ids
+    fed = count_fed_tokens(engine)
+    assert_as_if_alone(complete([*history, 1, 2, 3]), build("llama"))
+    assert fed[0] == len(history) % PAGE + 2
+
+
+def test_new_weights_find_no_pages_of_the_old_ones_and_cannot_come_midway():
+    model, other = build("llama"), build("llama", seed=1)
+    engine = engine_for(model)
+    engine.load_weights()
+    engine.submit(Request(START, 0, SAMPLING))
+    with pytest.raises(RuntimeError, match="while requests are open"):
+        engine.load_weights()
+    while not engine.step():
+        pass
+    model.load_state_dict(other.state_dict())
+    assert_as_if_alone(generate(engine, [START]), other)
+    assert engine.runner.cache.pages == 0
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_plan_shows_every_row_each_of_its_tokens_once(seed):
+    rng, fresh = random.Random(seed), iter(range(1, 10**6))
+    pages = [[]]
+    for _ in range(rng.randint(1, 7)):  # A tree that may have more levels than a row has parts.
+        stems = [stem + [next(fresh) for _ in range(rng.choice([0, 1, 2, 30]))] for stem in pages]
+        pages = [stem for stem in stems for _ in range(rng.randint(1, 2))]
+    pages = sorted(stem + [next(fresh) for _ in range(rng.choice([1, 3, 90]))] for stem in pages)
+    positions = [len(own) * PAGE - rng.randint(1, PAGE) for own in pages]
+    plan = decode_plan(pages, positions, len(pages) + 2, span_rows=3, parallel_spans=rng.choice([0, 4, 1000]))
+    assert [(span.first_row, span.rows) for span in plan.last] == [(row, 1) for row in range(len(pages) + 2)]
+    for row, own in enumerate(pages):
+        early = [span for span in plan.early if span.first_row <= row < span.first_row + span.rows]
+        spans = [*early, plan.last[row]]
+        assert [span.part for span in spans] == list(range(len(spans))) and len(early) <= MAX_PARTS
+        assert all(span.rows <= 3 and span.start % PAGE == 0 and span.end <= positions[row] for span in early)
+        assert [page for span in spans for page in pages[span.first_row][span.start // PAGE : span.end // PAGE]] == own
+
+
+def test_shared_pages_are_read_once_for_all_their_rows():
+    pages = [[1, 2, 3, 4, 10], [1, 2, 3, 4, 11], [1, 2, 5, 6, 12], [1, 2, 5, 6, 13]]
+    plan = decode_plan(pages, [4 * PAGE] * 4, 4, span_rows=8, parallel_spans=0)
+    assert sum(span.end - span.start for span in plan.early + plan.last) == 10 * PAGE
+
+
+def test_garbage_in_a_reused_page_is_never_seen():
+    engine = engine_for(build("llama"))
+    engine.runner.cache._blank = lambda *shape: torch.full(shape, 1e4)
+    assert_as_if_alone(generate(engine, RELATED), build("llama"))
