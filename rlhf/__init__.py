@@ -8,7 +8,7 @@ from rlhf.errors import Interrupted, TrainingError, UserError
 if TYPE_CHECKING:
     from rlhf.algo.types import Estimate, EstimatorInput
     from rlhf.api import train
-    from rlhf.stages.result import Run
+    from rlhf.runs.result import Run
 
 __version__ = "0.1.0"
 __all__ = ["Estimate", "EstimatorInput", "Interrupted", "Run", "TrainingError", "UserError", "train"]
@@ -16,7 +16,7 @@ __all__ = ["Estimate", "EstimatorInput", "Interrupted", "Run", "TrainingError", 
 # Imported on first use, so that `rlhf --help` and a config error do not wait for torch.
 _HOMES = {
     "train": "rlhf.api",
-    "Run": "rlhf.stages.result",
+    "Run": "rlhf.runs.result",
     "Estimate": "rlhf.algo.types",
     "EstimatorInput": "rlhf.algo.types",
 }

@@ -16,7 +16,7 @@ from rlhf.runtime.environment import tune_environment
 from rlhf.tracking.console import show_notes
 
 if TYPE_CHECKING:
-    from rlhf.stages.result import Run
+    from rlhf.runs.result import Run
 
 Function = Callable[..., Any]
 Callback = Callable[[int, dict[str, Any]], bool | None]
@@ -55,7 +55,7 @@ def train(
     require_inputs(resolved, given=[".".join(key) for key in arguments])
     note_demo(request)
 
-    from rlhf.stages import rl
+    from rlhf.training import rl
 
     return rl.train(resolved, rows=rows, functions=functions or None, estimator=estimator, callbacks=listeners)
 

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from rlhf.config.rewards import MathSource, RewardSource, ScoreConfig
-from rlhf.experience.rollouts import Completion, Group, Prompt
 from rlhf.rewards.combine import Rewards
+from rlhf.types import Completion, Group, Prompt
 
 
 def with_final_number_changed(solution: str) -> str:

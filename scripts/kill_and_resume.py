@@ -16,10 +16,10 @@ from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true"}  # A fork is only safe before threads start.
 
-import rlhf.stages.rl  # noqa: F401 (Imported once, so that each attempt starts at once.)
+import rlhf.training.rl  # noqa: F401 (Imported once, so that each attempt starts at once.)
 from rlhf.cli.main import main as rlhf_main
+from tests.small_runs import untimed
 from tests.tiny import save_tiny
-from tests.training import untimed
 
 
 def launch(arguments: list[str], log: Path) -> BaseProcess:
@@ -87,7 +87,7 @@ def main() -> None:
                 "data.train=builtin:sentiment",
                 "data.holdout=4",
                 "reward=function",
-                "reward.function.path=tests.training:checksum",
+                "reward.function.path=tests.small_runs:checksum",
             ),
             *(
                 "reward.function.in_process=true",

@@ -5,7 +5,7 @@ import torch
 from rlhf.config.schema import ComputeConfig
 from rlhf.models.placement import settle
 from rlhf.models.policy import Policy
-from rlhf.runtime.engine import Runtime
+from rlhf.runtime.runtime import Runtime
 
 
 def distributions(model, prompt, completion, temperature=1.0):

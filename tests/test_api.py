@@ -18,7 +18,7 @@ def brevity(prompts, completions, **columns):
 @pytest.fixture
 def train(monkeypatch):
     """`rlhf.train`, returning what it hands to the stage."""
-    monkeypatch.setattr("rlhf.stages.rl.train", lambda config, **given: SimpleNamespace(config=config, **given))
+    monkeypatch.setattr("rlhf.training.rl.train", lambda config, **given: SimpleNamespace(config=config, **given))
     return rlhf.train
 
 

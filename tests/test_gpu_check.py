@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlhf.models import fast_path, kernels
-from rlhf.runtime import checkpoint
+from rlhf.runs import checkpoint
 from scripts.gpu_check import __main__ as gpu_check
 
 

@@ -135,7 +135,7 @@ def _sweep(command: Command, args: Namespace) -> None:
         print(yaml.safe_dump_all(to_dict(list(configs.values())), sort_keys=False, allow_unicode=True), end="")
         return
 
-    from rlhf.stages.series import sweep
+    from rlhf.training.sweep import sweep
 
     sweep(command.stage, configs)
 
@@ -169,14 +169,14 @@ COMMANDS = {
         run_stage,
         CONFIG_ARGUMENTS | MULTIRUN,
         CONFIG_CLASSES["train"],
-        "rlhf.stages.rl:train",
+        "rlhf.training.rl:train",
     ),
     "check": Command(
         "try train's arguments without training",
         run_stage,
         CONFIG_ARGUMENTS,
         CONFIG_CLASSES["train"],
-        "rlhf.stages.check:check",
+        "rlhf.commands.check:check",
     ),
     "resume": Command("continue a run or a study", resume, {"run": {"type": user_path, "metavar": "RUN"}} | OVERRIDES),
     "sft": Command(
@@ -184,21 +184,21 @@ COMMANDS = {
         run_stage,
         CONFIG_ARGUMENTS | MULTIRUN,
         CONFIG_CLASSES["sft"],
-        "rlhf.stages.sft:train",
+        "rlhf.training.sft:train",
     ),
     "rm": Command(
         "train a reward model on preference pairs",
         run_stage,
         CONFIG_ARGUMENTS | MULTIRUN,
         CONFIG_CLASSES["rm"],
-        "rlhf.stages.reward_model:train",
+        "rlhf.training.reward_model:train",
     ),
     "eval": Command(
         "score a run or a model: rlhf eval RUN_OR_MODEL [key=value ...]",
         evaluate,
         CONFIG_ARGUMENTS,
         "rlhf.config.evaluation:EvalConfig",
-        "rlhf.stages.evaluate:evaluate",
+        "rlhf.commands.eval:evaluate",
     ),
     "export": Command(
         "write a run's model as a plain transformers folder",
@@ -209,14 +209,14 @@ COMMANDS = {
             "--dtype": {"choices": ["float32", "bfloat16", "float16"], "help": "the type of the written weights"},
             "--adapter": {"action": "store_true", "help": "write the LoRA adapter instead of merging it"},
         },
-        stage_name="rlhf.stages.export:export",
+        stage_name="rlhf.runs.export:export",
     ),
     "compare": Command(
         "train estimators or settings against each other over seeds",
         compare,
         CONFIG_ARGUMENTS,
         "rlhf.config.study:CompareConfig",
-        "rlhf.stages.compare:compare",
+        "rlhf.commands.compare:compare",
     ),
     "report": Command(
         "write one HTML page about runs",

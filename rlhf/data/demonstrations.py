@@ -17,7 +17,7 @@ from rlhf.data.table import Row, Table
 from rlhf.data.template import placeholder_names
 from rlhf.data.turns import Turn, TurnEncoder, follows
 from rlhf.errors import UserError
-from rlhf.experience.rollouts import Messages
+from rlhf.types import Messages
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from rlhf.data.columns import cell, is_blank, match_column, plain_name
 from rlhf.data.messages import as_messages, with_system_prompt
 from rlhf.data.table import Row, Table
 from rlhf.data.template import PromptTemplate
-from rlhf.experience.rollouts import Messages
+from rlhf.types import Messages
 
 logger = logging.getLogger(__name__)
 

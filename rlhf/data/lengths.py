@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable
 
 from rlhf.data.rendering import Renderer
-from rlhf.experience.rollouts import Messages
+from rlhf.types import Messages
 
 _MARGIN = 8  # Tokens for each text: a tokenizer may add a space, and merge otherwise where the text meets the template.
 _BATCH_CHARS = 500_000

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlhf.errors import UserError
-from rlhf.experience.rollouts import Messages
+from rlhf.types import Messages
 
 _SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant")
 

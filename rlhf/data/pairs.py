@@ -20,7 +20,7 @@ from rlhf.data.table import Table
 from rlhf.data.template import placeholder_names
 from rlhf.data.turns import follows
 from rlhf.errors import UserError
-from rlhf.experience.rollouts import Messages
+from rlhf.types import Messages
 
 logger = logging.getLogger(__name__)
 

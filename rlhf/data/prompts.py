@@ -19,7 +19,7 @@ from rlhf.data.splits import Found, RowFormat, load_splits, report_dropped
 from rlhf.data.table import Row, Table
 from rlhf.data.template import placeholder_names
 from rlhf.errors import UserError
-from rlhf.experience.rollouts import Messages, Prompt
+from rlhf.types import Messages, Prompt
 
 logger = logging.getLogger(__name__)
 

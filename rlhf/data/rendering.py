@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from rlhf.errors import UserError
-from rlhf.experience.rollouts import Messages
+from rlhf.types import Messages
 
 _NO_TEMPLATE = "the tokenizer has no chat template. Give one with model.chat_template, or use a chat model."
 _OPEN_REASONING = re.compile(r"(<(\w+:)?(think|thinking|thought|reasoning)>|\[THINK\])\s*\Z")

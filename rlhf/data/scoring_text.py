@@ -6,7 +6,7 @@ from typing import Any
 from rlhf.data.framing import Framing, as_reply, table_template
 from rlhf.data.rendering import Renderer
 from rlhf.data.table import Table
-from rlhf.experience.rollouts import Messages
+from rlhf.types import Messages
 
 RECORD = "rlhf_scoring_format"
 """A key of tokenizer_config.json, which an adapter's folder has too."""

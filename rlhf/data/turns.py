@@ -11,7 +11,7 @@ from rlhf.data.columns import is_blank
 from rlhf.data.framing import as_reply
 from rlhf.data.rendering import Renderer, opening
 from rlhf.errors import UserError
-from rlhf.experience.rollouts import Messages
+from rlhf.types import Messages
 
 _PROBE = "A probe's answer"
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlhf.kernels.products import add_product, float_product
 from rlhf.kernels.softmax import Softmax
 from rlhf.kernels.types import Scaling
-from rlhf.models.products import add_product, float_product
 from rlhf.models.proofs import attempt, kernel_disagreement
 
 logger = logging.getLogger(__name__)

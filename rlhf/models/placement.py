@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from rlhf.kernels.products import use_faster_products
 from rlhf.models.backbone import Backbone
 from rlhf.models.fast_path import choose_path, in_float32, steady_length
 from rlhf.models.fusions import fuse_layers
 from rlhf.models.head import choose_softmax
 from rlhf.models.packing import Example, MicroBatch, plan_micro_batches
 from rlhf.models.policy import Policy
-from rlhf.models.products import use_faster_products
 from rlhf.models.scorer import Scorer
-from rlhf.runtime.engine import Runtime
+from rlhf.runtime.runtime import Runtime
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from rlhf.config.rewards import ModelSource, RewardSource, ScoreConfig
 from rlhf.errors import UserError
-from rlhf.experience.rollouts import Completion, Group, Score
 from rlhf.rewards.scorer import Failure, Outcome, Pending, Row, Scorer, printable
 from rlhf.rewards.sources import RunFacts, build_scorer
+from rlhf.types import Completion, Group, Score
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from rlhf.data.framing import Framing, split_started_reply
 from rlhf.data.scoring_text import ScoringFormat, ScoringText
 from rlhf.data.table import Table
 from rlhf.errors import UserError
-from rlhf.experience.rollouts import Group, Messages, Prompt
 from rlhf.models.loading import Source, context_length, load_classifier, load_tokenizer, weights_fingerprint
 from rlhf.models.packing import Example, shared_length
 from rlhf.models.placement import freeze, infer, settle
 from rlhf.models.scorer import Scorer
-from rlhf.runtime.engine import Runtime
+from rlhf.runtime.runtime import Runtime
+from rlhf.types import Group, Messages, Prompt
 
 
 class RewardModel:

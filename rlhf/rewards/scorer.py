@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from rlhf.experience.rollouts import Completion, Messages, Prompt
+from rlhf.types import Completion, Messages, Prompt
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Any
 
 from rlhf.config import rewards as kinds
 from rlhf.errors import UserError
-from rlhf.experience.rollouts import Group
 from rlhf.rewards import rules
 from rlhf.rewards.function import FunctionScorer
 from rlhf.rewards.maths import MathScorer
 from rlhf.rewards.returns import read_one
 from rlhf.rewards.scorer import Outcome, Pending, Row, Scorer
+from rlhf.types import Group
 
 
 @dataclass(frozen=True)

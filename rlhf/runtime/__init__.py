@@ -1,1 +1,1 @@
-"""Processes, the optimiser step and checkpoints."""
+"""The device, the processes, the optimiser step and signals."""

@@ -13,9 +13,9 @@ from transformers import get_scheduler
 
 from rlhf.config.schema import OptimizationConfig
 from rlhf.errors import TrainingError
-from rlhf.runtime.engine import Runtime
 from rlhf.runtime.loss_scale import LossScale
 from rlhf.runtime.optimizer import make_optimizer
+from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.tensors import whole
 
 logger = logging.getLogger(__name__)

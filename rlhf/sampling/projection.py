@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rlhf.models.products import ONEDNN_LAYERS
+from rlhf.kernels.products import ONEDNN_LAYERS
 from rlhf.runtime.tensors import whole
 
 LINEAR_TYPES = {*ONEDNN_LAYERS, *ONEDNN_LAYERS.values()}  # Not subclasses, whose forward pass may do more.

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rlhf.experience.rollouts import Completion
 from rlhf.kernels.types import Drawing
 from rlhf.sampling.stopping import StopRule
+from rlhf.types import Completion
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from rlhf.models.packing import Example
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import attempt, disagreement
 from rlhf.runtime.capacity import memory_capacity
-from rlhf.runtime.engine import Runtime
+from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.engine import GPU_BURST, Engine
 from rlhf.sampling.graphs import CudaGraphs
 from rlhf.sampling.kernel_proof import kernel_problem

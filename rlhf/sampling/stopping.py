@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rlhf.experience.rollouts import Completion, Prompt
+from rlhf.types import Completion, Prompt
 
 
 def model_stop_ids(model: Any, tokenizer: Any) -> set[int]:

@@ -5,7 +5,7 @@ from torch import nn
 
 from rlhf.kernels.decoding import Kernels
 from rlhf.models.policy import Policy
-from rlhf.runtime.engine import Runtime
+from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.tensors import whole
 from rlhf.sampling.fused_layer import FusedLayer
 from rlhf.sampling.layer_forms import layer_forms

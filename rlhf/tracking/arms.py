@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.tracking.history import RunHistory
+from rlhf.runs.history import RunHistory
 
 # Keys, and groups of keys, that change where a run is kept, what it records or how fast it goes, not what it learns.
 HOUSEKEEPING = (

@@ -12,10 +12,10 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from rlhf.runs.history import RunHistory
+from rlhf.runs.logs import EVALS, ROLLOUTS, Row, dumps_by_step, read_rows
 from rlhf.tracking.console import print_table, say, stderr_console
-from rlhf.tracking.files import EVALS, ROLLOUTS, Row, dumps_by_step, read_rows
-from rlhf.tracking.history import RunHistory
-from rlhf.tracking.wording import HEADLINES, HELD_OUT_HEADLINES, duration, metric_name, number, prompt_text, shorten
+from rlhf.tracking.formatting import HEADLINES, HELD_OUT_HEADLINES, duration, metric_name, number, prompt_text, shorten
 
 LINES_IN_A_TERMINAL = 20
 EXAMPLES = 3

@@ -16,9 +16,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from rlhf.runs.history import RunHistory
 from rlhf.tracking.arms import Arm
 from rlhf.tracking.console import plain
-from rlhf.tracking.history import RunHistory
 
 COLOURS = ("#2f6fde", "#e8762c", "#1fa187", "#c2418f", "#8a63d2", "#b8960c", "#3aa7d9", "#d43d3d", "#6b9e2f", "#7b8494")
 X_LABELS = {"step": "step", "time": "minutes of training", "kl/mean": "KL to the reference (nats per completion)"}

@@ -11,12 +11,12 @@ from statistics import fmean
 from typing import Any
 
 from rlhf.errors import UserError
+from rlhf.runs.history import RunHistory, find_runs, read_run
+from rlhf.runs.logs import EVALS, ROLLOUTS, Row, to_json, write_whole
 from rlhf.tracking.arms import UNSET, Arm, group_into_arms, settings
 from rlhf.tracking.console import plain
-from rlhf.tracking.files import EVALS, ROLLOUTS, Row, to_json, write_whole
-from rlhf.tracking.history import RunHistory, find_runs, read_run
+from rlhf.tracking.formatting import HEADLINES, HELD_OUT_HEADLINES, duration, metric_name, number
 from rlhf.tracking.samples import choose_samples
-from rlhf.tracking.wording import HEADLINES, HELD_OUT_HEADLINES, duration, metric_name, number
 
 __all__ = ["PLOT_SUFFIXES", "find_runs", "save_reward_plot", "write_report"]
 

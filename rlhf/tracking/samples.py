@@ -6,9 +6,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import TypeVar
 
+from rlhf.runs.logs import Row, dumps_by_step, read_rows, to_json
 from rlhf.tracking.console import plain
-from rlhf.tracking.files import Row, dumps_by_step, read_rows, to_json
-from rlhf.tracking.wording import prompt_text, shorten
+from rlhf.tracking.formatting import prompt_text, shorten
 
 T = TypeVar("T")
 

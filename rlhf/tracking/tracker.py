@@ -7,10 +7,10 @@ from typing import Any, Literal, Self
 
 from rlhf.config.schema import WandbConfig
 from rlhf.errors import Interrupted
+from rlhf.runs.history import read_run
+from rlhf.runs.logs import REPORT, Row, RunFiles
 from rlhf.tracking.console import say
 from rlhf.tracking.display import Display, show_summary
-from rlhf.tracking.files import REPORT, Row, RunFiles
-from rlhf.tracking.history import read_run
 from rlhf.tracking.report import write_report
 from rlhf.tracking.wandb_log import WandbLog
 

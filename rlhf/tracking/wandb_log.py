@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.schema import WandbConfig
+from rlhf.runs.logs import Row
 from rlhf.tracking.console import plain
-from rlhf.tracking.files import Row
-from rlhf.tracking.wording import prompt_text
+from rlhf.tracking.formatting import prompt_text
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from rlhf.models.products import prefers_onednn
+from rlhf.kernels.products import prefers_onednn
 
 from . import estimators
 from .workloads import WORKLOADS, Workload

@@ -23,7 +23,7 @@ from rlhf.kernels.triton.tiles import Card
 from rlhf.models.lora import add_lora
 from rlhf.models.placement import settle
 from rlhf.models.policy import Policy
-from rlhf.runtime.engine import Runtime
+from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.engine import GPU_BURST, Engine
 from rlhf.sampling.layer_forms import layer_forms
 from rlhf.sampling.sampler import Request, Sampling, complete_groups

@@ -21,7 +21,7 @@ def peak_memory_gb() -> float:
 
 def matmul_gflops(size: int = 2048) -> float:
     """The best rate of one large float32 product in the faster library: the machine's limit, and a check on drift."""
-    from rlhf.models.products import product  # Late, so that it is no part of the time to start.
+    from rlhf.kernels.products import product  # Late, so that it is no part of the time to start.
 
     left, right, out = torch.randn(size, size), torch.randn(size, size), torch.empty(size, size)
     libraries: list[Callable[..., object]] = [partial(torch.mm, out=out), product]

@@ -29,7 +29,7 @@ def main() -> None:
     if args.trainer == "trl":
         result = importlib.import_module(".peer", __package__).run(workload, rows, args.steps)
     else:
-        with patch("rlhf.models.products.prefers_onednn", lambda: False) if args.mkl else nullcontext():
+        with patch("rlhf.kernels.products.prefers_onednn", lambda: False) if args.mkl else nullcontext():
             result = importlib.import_module(".ours", __package__).run(workload, rows, args.steps, args.trainer)
     result |= {"peak_gb": peak_memory_gb(), "gflops": matmul_gflops()}
     args.output.write_text(json.dumps(result))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from rlhf.config.schema import ComputeConfig, SamplingConfig
-from rlhf.experience.rollouts import Completion
 from rlhf.models.compiling import compile_layers
 from rlhf.models.head import Objective
 from rlhf.models.kernels import cpu_flash_attention, varlen_flash_attention
@@ -17,12 +16,13 @@ from rlhf.models.loading import Source, load_language_model
 from rlhf.models.packing import Example
 from rlhf.models.placement import settle
 from rlhf.models.policy import Policy
-from rlhf.runtime.engine import Runtime
+from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.engine import Engine
 from rlhf.sampling.graphs import waiting_is_an_error
 from rlhf.sampling.sampler import Request, Sampler, Sampling, complete_groups
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
+from rlhf.types import Completion
 from scripts.gpu_check.workshop import Workshop, require
 
 SLACK = 3

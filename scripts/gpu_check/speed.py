@@ -9,9 +9,9 @@ import torch
 from torch.utils.benchmark import Timer
 
 from rlhf.config.schema import TrainConfig
-from rlhf.runtime.engine import Runtime
-from rlhf.stages.memory import size_up
-from rlhf.stages.setup import read_prompts
+from rlhf.memory.plan import size_up
+from rlhf.runtime.runtime import Runtime
+from rlhf.training.setup import read_prompts
 from scripts.gpu_check.workshop import Workshop, peak_gb, random_prompts, require, train
 from scripts.shapes import Floor
 

@@ -19,9 +19,9 @@ from rlhf.config.files import read_file
 from rlhf.config.layers import merge, to_layer
 from rlhf.config.schema import TrainConfig
 from rlhf.models.loading import quiet_transformers
-from rlhf.stages import rl
-from rlhf.stages.driver import Callback
-from rlhf.stages.result import Run
+from rlhf.runs.result import Run
+from rlhf.training import rl
+from rlhf.training.driver import Callback
 from scripts.shapes import QWEN, shape
 
 RECIPES = Path(__file__).parents[2] / "configs" / "algo"

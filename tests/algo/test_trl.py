@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
+from tests.small_runs import checksum, dump, optimizer_steps, train
 from tests.tiny import tiny_tokenizer
-from tests.training import checksum, dump, optimizer_steps, train
 
 trl = pytest.importorskip("trl")
 

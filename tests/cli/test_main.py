@@ -111,8 +111,8 @@ def test_exit_codes(error, code, monkeypatch, capsys):
 def test_the_demo_says_so(calls, capsys):
     assert main(["train"]) == main(["check", *OWN]) == 0
     assert [(name, config.task) for name, config in calls] == [
-        ("rlhf.stages.rl:train", "sentiment"),
-        ("rlhf.stages.check:check", None),
+        ("rlhf.training.rl:train", "sentiment"),
+        ("rlhf.commands.check:check", None),
     ]
     assert capsys.readouterr().err.count("task=sentiment") == 1
 
@@ -142,7 +142,7 @@ def test_resume_takes_the_stored_config_wherever_the_run_has_moved(calls):
     save_run(Path("lr=1 é"), config)
     assert main(["resume", "lr=1 é", "train.steps=99"]) == 0
     config.run.dir, config.train.steps = "lr=1 é", 99
-    assert calls == [("rlhf.stages.rl:train", config)]
+    assert calls == [("rlhf.training.rl:train", config)]
 
 
 @pytest.mark.parametrize(
@@ -164,11 +164,11 @@ def test_resume_explains_what_it_cannot_continue(damage, message, calls, capsys)
 
 def test_export_passes_its_options_on(calls):
     assert main(["export", ".", "out", "--dtype", "bfloat16"]) == 0
-    assert calls == [("rlhf.stages.export:export", Path(), Path("out"), ("dtype", "bfloat16"), ("adapter", False))]
+    assert calls == [("rlhf.runs.export:export", Path(), Path("out"), ("dtype", "bfloat16"), ("adapter", False))]
 
 
 @pytest.mark.parametrize(
-    ("kind", "stage"), [("sft", "rlhf.stages.sft:train"), ("rm", "rlhf.stages.reward_model:train")]
+    ("kind", "stage"), [("sft", "rlhf.training.sft:train"), ("rm", "rlhf.training.reward_model:train")]
 )
 def test_supervised_runs_start_and_resume(kind, stage, calls):
     assert main([kind, "model.name=m", "data.train=d.csv", "train.batch_size=4", "run.dir=run"]) == 0

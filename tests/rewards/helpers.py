@@ -1,6 +1,6 @@
 from rlhf.config.rewards import FunctionSource, ScoreConfig
-from rlhf.experience.rollouts import Completion, Group, Prompt
 from rlhf.rewards.combine import Rewards
+from rlhf.types import Completion, Group, Prompt
 
 STOP = 0
 

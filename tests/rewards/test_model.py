@@ -7,9 +7,9 @@ from rlhf.config.rewards import ModelSource
 from rlhf.config.schema import ComputeConfig
 from rlhf.data.prompts import load_prompts
 from rlhf.errors import UserError
-from rlhf.experience.rollouts import Group
 from rlhf.rewards.model import RewardModel
-from rlhf.runtime.engine import Runtime
+from rlhf.runtime.runtime import Runtime
+from rlhf.types import Group
 from tests.rewards.helpers import completion
 from tests.supervised import PAIRS, held_out_scores, run
 from tests.tiny import CHAT_TEMPLATE, END, save_tiny, tiny_tokenizer

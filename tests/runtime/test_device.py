@@ -8,8 +8,8 @@ import torch
 from rlhf.config.schema import ComputeConfig
 from rlhf.errors import UserError
 from rlhf.runtime.device import choose_device
-from rlhf.runtime.engine import Runtime
 from rlhf.runtime.precision import DTYPES, choose_dtype
+from rlhf.runtime.runtime import Runtime
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from rlhf.config.schema import OptimizationConfig
-from rlhf.runtime import checkpoint, loss_scale
-from rlhf.runtime.engine import Runtime
+from rlhf.runs import checkpoint
+from rlhf.runtime import loss_scale
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.loss_scale import LossScale
+from rlhf.runtime.runtime import Runtime
 from tests.tiny import tiny_model
 
 PASSES = [SimpleNamespace(filler=False)] * 2

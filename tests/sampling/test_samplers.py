@@ -3,7 +3,6 @@ import copy
 import pytest
 import torch
 
-from rlhf.experience.rollouts import Prompt
 from rlhf.kernels.types import Drawing
 from rlhf.sampling.engine import Engine
 from rlhf.sampling.plain import PlainSampler
@@ -11,6 +10,7 @@ from rlhf.sampling.projection import Projection
 from rlhf.sampling.sampler import Sampling
 from rlhf.sampling.stopping import Draft, StopRule, model_stop_ids
 from rlhf.sampling.weights import SamplerWeights
+from rlhf.types import Prompt
 from tests import oracle
 from tests.kernels.test_drawing import assert_follows
 from tests.models.test_fast_path import FAST, PLAIN, build

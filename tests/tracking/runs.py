@@ -5,7 +5,7 @@ import json
 import yaml
 
 from rlhf.config.schema import WandbConfig
-from rlhf.tracking.files import RunFiles
+from rlhf.runs.logs import RunFiles
 from rlhf.tracking.tracker import Tracker
 
 AWKWARD_TEXTS = [

@@ -2,8 +2,8 @@ from dataclasses import asdict
 
 from rlhf.config.build import to_dict
 from rlhf.config.schema import TrainConfig
+from rlhf.runs.history import read_run
 from rlhf.tracking.arms import HOUSEKEEPING, group_into_arms
-from rlhf.tracking.history import read_run
 from tests.tracking.runs import make_run
 
 

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from rlhf.tracking.history import RunHistory
+from rlhf.runs.history import RunHistory
 from rlhf.tracking.plots import curve
 
 

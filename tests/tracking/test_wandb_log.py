@@ -8,8 +8,8 @@ import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
+from rlhf.runs.history import read_run
 from rlhf.tracking import tracker as tracker_module
-from rlhf.tracking.history import read_run
 from rlhf.tracking.wandb_log import choose_mode
 from tests.tracking.runs import AWKWARD_TEXTS, make_tracker, record, step_metrics
 

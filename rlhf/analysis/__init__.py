@@ -1,0 +1,1 @@
+"""Scorecards, intervals, studies and warnings: numbers in, numbers out."""

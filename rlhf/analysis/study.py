@@ -1,0 +1,127 @@
+"""A study's results: each arm's figures over its seeds, and the verdict."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+from rlhf.analysis.intervals import CONFIDENCE, Difference, interval, paired_differences, winner
+from rlhf.config.experiment import FORMAT
+from rlhf.runs.history import RunHistory
+from rlhf.tracking.formatting import duration, number
+
+LAST_STEPS = 5
+
+
+class Standings:
+    """`runs` holds each arm's finished runs, in the order of their seeds."""
+
+    def __init__(self, runs: Mapping[str, Sequence[RunHistory]], seeds: int) -> None:
+        self.seeds = seeds
+        every = [run for arm in runs.values() for run in arm]
+        self.held_out = all(run.series("eval/reward/mean") for run in every)
+        # A penalty that only some arms pay, such as DAPO's for length, would decide the ranking by itself.
+        self.by_sources = any(run.config["score"] != every[0].config["score"] for run in every)
+        self.refilled = [arm for arm in runs if any(run.config["rollout"]["max_refills"] for run in runs[arm])]
+        self._prefix, self._steps = ("eval/reward/", 1) if self.held_out else ("reward/", LAST_STEPS)
+        self.arms = {arm: self._figures(arm_runs) for arm, arm_runs in runs.items()}
+        # An arm that lost a seed is not ranked: the runs that survive are likely its better ones.
+        rewards = {arm: list(figures["rewards"].values()) for arm, figures in self.arms.items()}
+        self.ranked = {arm: values for arm, values in rewards.items() if len(values) == seeds}
+        self.differences = paired_differences(self.ranked)
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "metric": self._prefix + ("<source>" if self.by_sources else "mean"),
+            "confidence": CONFIDENCE,
+            "winner": winner(self.differences),
+            "verdict": self.verdict(),
+            "arms": self.arms,
+            "differences": [asdict(difference) for difference in self.differences],
+        }
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        reward = "held-out reward" if self.held_out else "final training reward"
+        headers = ["arm", "seeds", reward, f"{CONFIDENCE:.0%} interval", "KL", "time", "peak memory"]
+        rows = [
+            [
+                arm,
+                f"{len(figures['rewards'])} of {self.seeds}" if arm not in self.ranked else str(self.seeds),
+                number(figures["reward"]),
+                _span(figures["interval"]),
+                number(figures["kl"]),
+                "-" if figures["seconds"] is None else duration(figures["seconds"]),
+                "-" if figures["peak_memory_gb"] is None else f"{figures['peak_memory_gb']:.1f} GB",
+            ]
+            for arm, figures in self.arms.items()
+        ]
+        return headers, rows
+
+    def verdict(self) -> str:
+        sentences = [self._finding()]
+        if unranked := [arm for arm in self.arms if arm not in self.ranked]:
+            sentences.append(f"Not ranked, for lack of a result on every seed: {', '.join(unranked)}.")
+        if self.by_sources:
+            sentences.append("The arms differ in `score`, so the reward is the sources' weighted sum before it.")
+        if not self.held_out:
+            sentences.append(
+                f"Without evaluation data, the reward is the training reward of the last {LAST_STEPS} steps."
+            )
+            if self.refilled:
+                sentences.append(
+                    f"For {', '.join(self.refilled)} that leaves out groups of equal rewards, so it is not like for "
+                    "like. Set data.holdout."
+                )
+        return " ".join(sentences)
+
+    def _finding(self) -> str:
+        if not self.differences:
+            return "No winner: that takes two arms with results."
+        if self.seeds == 1:
+            return "No winner: one seed cannot tell the arms apart. Raise compare.seeds."
+        runner_up = self.differences[0]
+        best = runner_up.higher
+        if winner(self.differences):
+            return f"{best} wins: over {self.seeds} paired seeds it is above every other arm ({_gap(runner_up)})."
+        close = [pair for pair in self.differences if pair.higher == best and not pair.is_clear]
+        rivals = " or ".join(pair.lower for pair in close)
+        finding = f"No winner: {self.seeds} seeds cannot tell {best} apart from {rivals} ({_gap(close[0])})."
+        clear = [f"{pair.higher} is above {pair.lower}" for pair in self.differences if pair.is_clear]
+        return finding + (f" They do show that {', '.join(clear)}." if clear else "")
+
+    def _reward(self, run: RunHistory) -> float | None:
+        sources = run.config["reward"] if self.by_sources else {"mean": {"weight": 1}}
+        means = {name: _final(run, self._prefix + name, self._steps) for name in sources}
+        parts = [sources[name]["weight"] * mean for name, mean in means.items() if mean is not None]
+        return sum(parts) if parts else None
+
+    def _figures(self, runs: Sequence[RunHistory]) -> dict[str, Any]:
+        by_seed = {run.config["seed"]: self._reward(run) for run in runs}
+        rewards = {seed: reward for seed, reward in by_seed.items() if reward is not None}
+        return {
+            "reward": _mean(rewards.values()),
+            "interval": interval(list(rewards.values())),
+            "rewards": rewards,
+            "kl": _mean(_final(run, "kl/mean") for run in runs),
+            "seconds": _mean(run.summary.get("seconds") for run in runs),
+            "peak_memory_gb": _mean(run.summary.get("peak_memory_gb") for run in runs),
+        }
+
+
+def _final(run: RunHistory, key: str, steps: int = LAST_STEPS) -> float | None:
+    return _mean(list(run.series(key).values())[-steps:])
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _span(bounds: tuple[float, float] | None) -> str:
+    return "-" if bounds is None else f"{number(bounds[0])} to {number(bounds[1])}"
+
+
+def _gap(pair: Difference) -> str:
+    bounds = "" if pair.interval is None else f", interval {_span(pair.interval)}"
+    return f"it leads {pair.lower} by {number(pair.mean)}{bounds}"

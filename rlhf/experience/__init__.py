@@ -1,1 +1,0 @@
-"""What a step collects, and the replay buffer that deals it out."""

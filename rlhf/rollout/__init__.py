@@ -1,0 +1,1 @@
+"""Collects scored groups of completions for a list of prompts."""

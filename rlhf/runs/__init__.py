@@ -1,0 +1,1 @@
+"""What a run stores: its folder, logs, checkpoints and exported model."""

@@ -1,1 +1,0 @@
-"""One short loop for each command."""

@@ -1,0 +1,105 @@
+"""The models of a reinforcement-learning run: policy, sampler, reference and critic."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from rlhf.config.schema import TrainConfig
+from rlhf.errors import UserError
+from rlhf.models.compiling import compile_layers
+from rlhf.models.loading import (
+    Source,
+    context_length,
+    load_language_model,
+    load_tokenizer,
+    load_value_model,
+    weights_fingerprint,
+)
+from rlhf.models.lora import without_lora
+from rlhf.models.packing import Example
+from rlhf.models.placement import freeze, frozen_copy, infer
+from rlhf.models.policy import Policy
+from rlhf.models.scorer import Scorer
+from rlhf.runtime.runtime import Runtime
+from rlhf.sampling.selection import build_sampler
+from rlhf.training.batch import Batch
+from rlhf.training.setup import Prompts, make_learner, make_trainable, weight_dtype
+
+
+def examples_of(batch: Batch) -> list[Example]:
+    masks = batch.mask.tolist()
+    return [
+        Example.predicting(group.prompt.ids, one.ids, mask)
+        for (group, one), mask in zip(batch.rows, masks, strict=True)
+    ]
+
+
+class Actors:
+    def __init__(self, config: TrainConfig, runtime: Runtime, prompts: Prompts, total_steps: int) -> None:
+        self.config, self.runtime = config, runtime
+        dtype = weight_dtype(config.model, runtime)
+        critic_source = _critic_source(config, prompts) if config.algo.estimator.needs_critic else None
+
+        self.policy = Policy(load_language_model(Source.of(config.model), dtype), config.rollout.temperature)
+        self.fingerprints = {"model.name": weights_fingerprint(self.policy.model)}
+        make_trainable(self.policy, config, runtime, prompts.max_length(self.policy.model.config))
+        self.sampler = build_sampler(self.policy, runtime, config.rollout)
+
+        self.reference: Policy | None = None
+        if config.algo.kl.coef and not config.model.lora.rank:
+            self.reference = frozen_copy(self.policy, runtime.dtype)
+            if runtime.compiles(config.model.compile):
+                compile_layers(self.reference)
+            freeze(self.reference, runtime)
+
+        per_step = config.train.epochs * config.train.minibatches
+        policy_steps = max(total_steps - (config.critic.warmup_steps if critic_source else 0), 1)
+        lr = config.train.lr or 0.0
+        self.learners = {
+            "model": make_learner(self.policy, config, runtime, lr=lr, total_updates=policy_steps * per_step)
+        }
+
+        self.critic: Scorer | None = None
+        if critic_source:
+            self.critic = Scorer(load_value_model(critic_source, dtype))
+            if config.model.lora.rank:  # Otherwise a checkpoint holds all of it.
+                self.fingerprints["critic.name"] = weights_fingerprint(self.critic.model)
+            make_trainable(self.critic, config, runtime, prompts.max_length(self.critic.model.config))
+            self.learners["critic"] = make_learner(
+                self.critic, config, runtime, lr=config.critic.lr, total_updates=total_steps * per_step
+            )
+
+    def annotate(self, batch: Batch) -> Batch:
+        """Adds what the reference and the critic say of each token, and the trainer's own figure if asked."""
+        examples = examples_of(batch)
+        if self.config.algo.recompute_logprobs:
+            batch = replace(batch, old=batch.spread(infer(self.policy, examples, self.runtime)))
+        if self.config.algo.kl.coef:
+            batch = replace(batch, ref=batch.spread(self._reference_logprobs(examples)))
+        if self.critic:
+            batch = replace(batch, values=batch.spread(infer(self.critic, examples, self.runtime)))
+        return batch
+
+    def _reference_logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
+        if self.reference:
+            return infer(self.reference, examples, self.runtime)
+        with without_lora(self.policy):
+            return infer(self.policy, examples, self.runtime)
+
+
+def _critic_source(config: TrainConfig, prompts: Prompts) -> Source:
+    if not config.critic.name:
+        return Source.of(config.model)
+    source = Source("critic.name", config.critic.name, trust_remote_code=config.model.trust_remote_code)
+    if load_tokenizer(source).get_vocab() != prompts.tokenizer.get_vocab():
+        raise UserError(
+            "critic.name: its tokenizer is not the policy's, and a critic reads the policy's tokens. "
+            "Give one that shares it, or leave the key out."
+        )
+    if (context := context_length(source.config())) and context < prompts.max_length(source.config()):
+        raise UserError(
+            f"critic.name: its context is {context} tokens. "
+            "Lower data.max_prompt_tokens so that a prompt and its completion fit."
+        )
+    return source

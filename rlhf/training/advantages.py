@@ -1,0 +1,60 @@
+"""From scores to advantages: KL shaping, then whichever estimator the run has."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from rlhf.algo import kl
+from rlhf.algo.estimation import Estimator, run_estimator
+from rlhf.algo.groups import usable
+from rlhf.algo.types import EstimatorInput
+from rlhf.config.schema import AlgoConfig, EstimatorConfig
+from rlhf.errors import UserError
+from rlhf.plugins import load_object
+from rlhf.training.batch import Batch, Experience
+from rlhf.types import Score
+
+
+def load_estimator(config: EstimatorConfig) -> Estimator:
+    if config.path:
+        return load_object(config.path, "algo.estimator.path")
+    return load_object(f"rlhf.algo.estimators.{config.name}:estimate", "algo.estimator.name")
+
+
+def shape_rewards(batch: Batch, scores: Sequence[Score], algo: AlgoConfig, kl_coef: float) -> EstimatorInput:
+    scored = usable(
+        torch.tensor([score.total is not None for score in scores]), batch.groups, algo.estimator.needs_groups
+    )
+    totals = torch.tensor([score.total or 0.0 for score in scores])
+    shaped, costs = kl.shape(totals, batch.old, batch.ref, batch.mask, kl_coef, algo.kl.placement)
+    lengths = batch.mask.sum(1).tolist()
+    per_token = [torch.tensor(score.per_token or [0.0] * length) for score, length in zip(scores, lengths, strict=True)]
+    return EstimatorInput(
+        scores=shaped.where(scored, 0),
+        scored=scored,
+        groups=batch.groups,
+        mask=batch.mask,
+        token_rewards=batch.spread(per_token) - costs,
+        values=batch.values,
+        logprobs=batch.old,
+        ref_logprobs=batch.ref,
+        rewards={
+            name: torch.tensor([math.nan if (value := score.by_source[name]) is None else value for score in scores])
+            for name in scores[0].by_source
+        },
+        columns={
+            name: [group.prompt.columns[name] for group, _ in batch.rows] for name in batch.rows[0][0].prompt.columns
+        },
+    )
+
+
+def estimate(
+    estimator: Estimator, batch: Batch, shaped: EstimatorInput, config: EstimatorConfig
+) -> tuple[Experience, Mapping[str, float]]:
+    try:
+        result = run_estimator(estimator, shaped, config)
+    except ValueError as error:
+        raise UserError(f"algo.estimator ({config.path or config.name}): {error}.") from error
+    metrics = {name if "/" in name else f"estimator/{name}": value for name, value in result.metrics.items()}
+    return Experience(batch, shaped.scored, result.advantages, result.returns), metrics

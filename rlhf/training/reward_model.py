@@ -1,0 +1,105 @@
+"""`rlhf rm`: a Bradley-Terry reward model, whose loss on a pair is -log sigmoid(chosen score - rejected score)."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rlhf.analysis.held_out import preference_metrics, wins
+from rlhf.config.supervised import RmConfig
+from rlhf.data.pairs import Pair, Pairs, common_length
+from rlhf.memory.plan import plan_supervised_memory
+from rlhf.models.loading import Source, load_classifier, load_tokenizer, weights_fingerprint
+from rlhf.models.packing import Example
+from rlhf.models.placement import infer, settle
+from rlhf.models.reward_head import PairScorer, add_scorer_lora, centring_shift, choose_pad_id, shifted_parameter
+from rlhf.runs.result import Run
+from rlhf.runtime.phases import Phases
+from rlhf.runtime.runtime import Runtime
+from rlhf.training.driver import Metrics, Records, run_stage
+from rlhf.training.setup import weight_dtype
+from rlhf.training.supervised import SupervisedTraining, token_limit
+
+logger = logging.getLogger(__name__)
+
+# Centring reads as many pairs as have been trained on, within these bounds, so that it stays a small part of a run.
+FEWEST_CENTRING_PAIRS, MOST_CENTRING_PAIRS = 256, 1024
+
+
+def train(config: RmConfig) -> Run:
+    return run_stage(config, "rm", "rm", lambda runtime, _: PreferenceTraining(config, runtime))
+
+
+class PreferenceTraining(SupervisedTraining[Pair]):
+    model: PairScorer
+
+    def __init__(self, config: RmConfig, runtime: Runtime) -> None:
+        source = Source.of(config.model)
+        tokenizer = load_tokenizer(source, config.model.chat_template)
+        data = Pairs(
+            config.data,
+            tokenizer,
+            max_tokens=token_limit(config, tokenizer.model_max_length),
+            seed=config.seed,
+            template_kwargs=config.model.chat_template_kwargs,
+        )
+        plan_supervised_memory(config, runtime, data.longest, scorer=True)
+        model = load_classifier(source, weight_dtype(config.model, runtime), new_head_seed=config.seed)
+        pad_id = model.config.get_text_config().pad_token_id = choose_pad_id(model, tokenizer, data.train[0].ids[0][-1])
+        scorer, fingerprint = PairScorer(model), weights_fingerprint(model)
+        self.can_centre = shifted_parameter(model) is not None
+        if not self.can_centre:
+            logger.warning("%s has a head that cannot be shifted, so its scores are not centred.", type(model).__name__)
+        if config.model.lora.rank:
+            add_scorer_lora(model, config.model.lora, config.seed)
+        settle(scorer, runtime, data.longest, fast_path=config.model.fast_path)
+        super().__init__(config, runtime, scorer, fingerprint, data.train, data.eval)
+        # Export applies these. The shift never enters the trained weights, so saving changes nothing about a run.
+        self.state |= {"format": asdict(data.text.format), "pad_id": pad_id, "shift": None, "centred_at": 0}
+
+    def step(self, step: int, phases: Phases) -> tuple[Metrics, Records]:
+        pairs = self.next_batch()
+
+        def figures_of(module: nn.Module, part: list[Example]) -> dict[str, Tensor]:
+            scores = module(part).view(-1, 2)
+            margins = scores[:, 0] - scores[:, 1]
+            sums = {"train/loss": -F.logsigmoid(margins).sum(), "train/accuracy": wins(margins).sum()}
+            return {name: value / len(pairs) for name, value in sums.items()}
+
+        with phases("update"):
+            metrics = self.update(self._examples(pairs), figures_of, together=2)
+        tokens = sum(len(ids) for pair in pairs for ids in pair.ids)
+        return metrics | {"speed/trained_tokens_per_second": tokens / phases.seconds["time/update"]}, []
+
+    def evaluate(self) -> tuple[Metrics, Records]:
+        """Of the model as it would be saved now."""
+        self.prepare_to_save()
+        scores, features = self._scores(self.held_out)
+        if self.state["shift"]:
+            scores = scores + features @ torch.tensor(self.state["shift"])
+        scores = scores.view(-1, 2)
+        records = [
+            {"group": group, "prompt": pair.prompt, "completion": answer, "score": score, "chosen": is_chosen}
+            for group, (pair, both) in enumerate(zip(self.held_out, scores.tolist(), strict=True))
+            for answer, score, is_chosen in zip(pair.answers, both, (True, False), strict=True)
+        ]
+        return preference_metrics(self.held_out, scores[:, 0] - scores[:, 1]), records
+
+    def prepare_to_save(self) -> None:
+        """Finds the shift that centres the current weights' scores on training pairs, spread evenly over the data."""
+        trained, available = self.state["cursor"], len(self.rows)
+        if self.can_centre and self.state["centred_at"] != trained:
+            count = min(max(trained, FEWEST_CENTRING_PAIRS), MOST_CENTRING_PAIRS, available)
+            sample = [self.rows[index * available // count] for index in range(count)]
+            self.state |= {"shift": centring_shift(*self._scores(sample)).tolist(), "centred_at": trained}
+
+    def _scores(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
+        output = torch.cat(infer(self.model, self._examples(pairs), self.runtime))
+        return output[:, 0], output[:, 1:]
+
+    def _examples(self, pairs: Sequence[Pair]) -> list[Example]:
+        """A decoder computes what a pair has in common once."""
+        return [self.model.whole_text(ids, common_length(*pair.ids)) for pair in pairs for ids in pair.ids]

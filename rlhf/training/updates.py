@@ -1,0 +1,136 @@
+"""The optimiser steps on one step's experience: PPO-clip for the policy, and a clipped regression for the critic."""
+
+from collections import defaultdict
+from statistics import fmean
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.algo.losses import aggregation_weights, clipped_policy_loss, kl_loss, sampler_weights, value_loss
+from rlhf.kernels.transfer import to_device
+from rlhf.models.backbone import Backbone
+from rlhf.models.head import Objective
+from rlhf.models.packing import Example, MicroBatch
+from rlhf.models.placement import local_micro_batches
+from rlhf.training.actors import Actors, examples_of
+from rlhf.training.batch import Experience
+
+
+class Updates:
+    def __init__(self, actors: Actors, experience: Experience, kl_coef: float) -> None:
+        self.actors, self.experience, self.batch = actors, experience, experience.batch
+        self.runtime, self.algo = actors.runtime, actors.config.algo
+        self.kl_coef = kl_coef if self.algo.kl.placement == "loss" else 0.0
+        self.examples = examples_of(self.batch)
+        self._series: dict[str, list[float]] = defaultdict(list)
+        self._gap: float | None = None
+        self.trained_tokens = 0
+
+    def update_policy(self, rows: Tensor) -> None:
+        weights, learner = self._weights(rows), self.actors.learners["model"]
+        totals = torch.zeros(2, device=self.runtime.device)  # The loss, and the count of clipped tokens.
+        gap = torch.zeros((), device=self.runtime.device)
+
+        def loss_of(module: nn.Module, part: MicroBatch) -> Tensor:
+            tokens = _Tokens(self, part)
+            clipped = torch.zeros_like(tokens.owner, dtype=torch.bool)
+            loss, logprobs = module(tokens.examples, self._objective(tokens, tokens.of(weights), clipped))
+            if not part.filler:
+                totals.add_(torch.stack([loss.detach(), clipped.sum()]))
+                if self._gap is None:
+                    gap.clamp_(min=(logprobs - tokens.of(self.batch.sampled)).abs().nan_to_num(torch.inf).max())
+            return loss
+
+        trained_rows = self._with_gradient(rows)
+        self.trained_tokens += int(self.batch.mask[trained_rows].sum())
+        norm = learner.update(self._micro_batches(self.actors.policy, trained_rows), loss_of, totals.zero_)
+        shares = self.runtime.processes.gather((*totals.tolist(), gap.item()))
+        if self._gap is None:
+            self._gap = max(share[2] for share in shares)
+        self._series["policy/clip_fraction"].append(
+            sum(share[1] for share in shares) / int(self.batch.mask[rows].sum())
+        )
+        self._record("policy", sum(share[0] for share in shares), norm)
+
+    def update_critic(self, rows: Tensor) -> None:
+        critic, old_values, returns = self.actors.critic, self.batch.values, self.experience.returns
+        assert critic and old_values is not None and returns is not None
+        weights, total = self._weights(rows), torch.zeros((), device=self.runtime.device)
+
+        def loss_of(module: nn.Module, part: MicroBatch) -> Tensor:
+            tokens = _Tokens(self, part)
+            values = module(tokens.examples).squeeze(1)
+            errors = value_loss(values, tokens.of(old_values), tokens.of(returns), self.algo.loss.value_clip)
+            loss = (errors * tokens.of(weights)).sum()
+            if not part.filler:
+                total.add_(loss.detach())
+            return loss
+
+        norm = self.actors.learners["critic"].update(self._micro_batches(critic, rows.tolist()), loss_of, total.zero_)
+        self._record("critic", sum(self.runtime.processes.gather(total.item())), norm)
+
+    def metrics(self) -> dict[str, float]:
+        """Means over the minibatches."""
+        metrics = {name: fmean(values) for name, values in self._series.items()}
+        for role, learner in self.actors.learners.items():
+            prefix = "policy" if role == "model" else role
+            metrics[f"{prefix}/skipped_updates"] = learner.counts["skipped"]
+            if f"{prefix}/grad_norm" in metrics:
+                metrics[f"{prefix}/lr"] = learner.lr
+        return metrics if self._gap is None else metrics | {"policy/logprob_gap": self._gap}
+
+    def _objective(self, tokens: "_Tokens", weights: Tensor, clipped: Tensor) -> Objective:
+        settings, batch = self.algo.loss, self.batch
+        old, advantages = tokens.of(batch.old), tokens.of(self.experience.advantages)
+        correction = sampler_weights(old, tokens.of(batch.sampled))  # Exactly 1 unless `old` was recomputed.
+        ref = tokens.of(batch.ref) if self.kl_coef and batch.ref is not None else None
+
+        def loss(logprobs: Tensor, entropy: Tensor | None, span: slice) -> Tensor:
+            terms, clipped[span] = clipped_policy_loss(
+                logprobs, old[span], advantages[span], settings, tokens.owner[span]
+            )
+            terms = terms * correction[span]
+            if ref is not None:
+                terms = terms + self.kl_coef * kl_loss(logprobs, ref[span], old[span], self.algo.kl.estimator)
+            if entropy is not None:
+                terms = terms - settings.entropy_coef * entropy
+            return (terms * weights[span]).sum()
+
+        return Objective(loss, needs_entropy=settings.entropy_coef > 0, per_token=settings.ratio == "token")
+
+    def _with_gradient(self, rows: Tensor) -> list[int]:
+        """Without a KL or entropy term, a completion whose advantages are all zero needs no pass."""
+        if self.kl_coef or self.algo.loss.entropy_coef:
+            return rows.tolist()
+        useful = rows[self.experience.advantages[rows].any(1)].tolist()
+        # One pass is kept, so that the processes stay in step and the sampler is still checked against the trainer.
+        return useful or [min(rows.tolist(), key=lambda row: len(self.examples[row]))]
+
+    def _weights(self, rows: Tensor) -> Tensor:
+        """[N, T], with the whole minibatch's denominator: skipped completions and other processes' count too."""
+        weights = torch.zeros_like(self.batch.old)
+        limit = self.actors.config.rollout.max_new_tokens
+        weights[rows] = aggregation_weights(self.batch.mask[rows], self.algo.loss.aggregation, limit)
+        return weights
+
+    def _micro_batches(self, model: Backbone, rows: list[int]) -> list[MicroBatch]:
+        """This process's, with indices into the batch."""
+        plan = local_micro_batches(model, [self.examples[row] for row in rows], self.runtime)
+        return [MicroBatch([rows[index] for index in part.indices], part.filler) for part in plan]
+
+    def _record(self, prefix: str, loss: float, norm: float | None) -> None:
+        if norm is not None:
+            self._series[f"{prefix}/loss"].append(loss)
+            self._series[f"{prefix}/grad_norm"].append(norm)
+
+
+class _Tokens:
+    """A micro-batch's completion tokens, flat, in the order in which a model returns them."""
+
+    def __init__(self, updates: Updates, part: MicroBatch) -> None:
+        self.examples: list[Example] = [updates.examples[row] for row in part.indices]
+        self._rows, self._mask, self._device = part.indices, updates.batch.mask[part.indices], updates.runtime.device
+        self.owner = to_device(self._mask.nonzero()[:, 0], self._device)
+
+    def of(self, per_token: Tensor) -> Tensor:
+        return to_device(per_token[self._rows][self._mask], self._device)

@@ -1,0 +1,108 @@
+import re
+
+import pytest
+
+from rlhf.commands.check import check
+from rlhf.config.build import build
+from rlhf.config.checks import resolve
+from rlhf.config.layers import merge, to_layer
+from rlhf.config.schema import TrainConfig
+from rlhf.errors import UserError
+from rlhf.kernels import drawing
+from rlhf.memory import plan as memory
+from rlhf.runtime.learner import Learner
+from tests.tiny import save_tiny
+
+REWARDS = """
+def varied(completion_ids, **_):
+    return [ids[0] / 1000 for ids in completion_ids]
+
+def constant(completions, **_):
+    return [0.625] * len(completions)
+
+def absent(completions, **_):
+    return [None] * len(completions)
+"""
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("chat"), chat=True)
+
+
+@pytest.fixture
+def config_for(chat_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Learner, "update", lambda *_: pytest.fail("check made an update"))
+    (tmp_path / "rows.csv").write_text(f"question,answer\n[red]one\x1b[2J,007\ntwo,2\n{'long ' * 20},3\n")
+    (tmp_path / "rewards.py").write_text(REWARDS)
+
+    def make(*functions, **settings):
+        values = {
+            "model.name": chat_model,
+            "data": {"train": "rows.csv", "shuffle": False, "max_prompt_tokens": 40},
+            "rollout": {"group_size": 4, "max_new_tokens": 5},
+            **{f"reward.{name}": {"path": f"rewards.py:{name}", "in_process": True} for name in functions},
+        }
+        return resolve(build(TrainConfig, merge(to_layer(TrainConfig, values), to_layer(TrainConfig, settings))))
+
+    return make
+
+
+def figure(output, label):
+    return re.search(rf"{label} +(\S+)", output)[1]
+
+
+def test_it_shows_the_run_without_starting_it(config_for, capsys, tmp_path):
+    assert check(config_for("varied", "constant")) == {}
+    output = capsys.readouterr().out
+    assert r"<|bos|><|user|>[red]one\x1b[2J<|end|><|assistant|>" in output and "\x1b" not in output
+    assert re.search(r"training +2 +1 +2 +7 +12 +16", output)
+    assert re.search(r"score +varied +constant", output) and "Answer: '007'" in output
+    rows = re.findall(r"(?:cut|ended) +(0\.\d+) +(0\.\d+) +0\.625", output)
+    assert len(rows) == 12 and all(float(score) == pytest.approx(float(own) + 0.625) for score, own in rows)
+    assert figure(output, "groups whose rewards are all equal") == "0%"
+    assert int(figure(output, "completions cut at the limit")[:-1]) > 80
+    assert float(figure(output, "gap in a log-probability")) < 1e-4
+    assert "Estimated memory" in output
+    assert {path.name for path in tmp_path.iterdir()} <= {"rows.csv", "rewards.py", "__pycache__"}
+
+
+def test_it_says_what_will_stop_learning(config_for, caplog):
+    troubles = check(config_for("constant"))
+    assert troubles.keys() == {"equal_rewards", "cut"}
+    assert "same reward, 0.625" in caplog.text and "rollout.max_new_tokens=5" in caplog.text
+
+
+def test_a_batch_with_no_score_at_all_is_explained(config_for):
+    assert check(config_for("absent")).keys() == {"unscored"}
+
+
+def test_it_sees_a_sampler_that_disagrees_with_the_trainer(config_for, monkeypatch):
+    draw = drawing.draw
+
+    def drifting(logits, keys, positions, *rest):  # Late enough to pass the sampler's own check at the start.
+        return draw(logits * (1 + (positions[:, None] > 3)), keys, positions, *rest)
+
+    monkeypatch.setattr(drawing, "draw", drifting)
+    assert check(config_for("varied")).keys() == {"sampler_gap"}
+
+
+def test_it_says_what_runs(config_for, caplog):
+    caplog.set_level("INFO", "rlhf")
+    check(config_for("varied", train={"device": "cpu"}))
+    assert "Device: cpu, precision: fp32, sampler: engine." in caplog.messages
+
+
+def test_off_the_cpu_the_estimate_does_not_stop_it(config_for, monkeypatch):
+    monkeypatch.setattr(memory, "memory_capacity", lambda _: 1e8)
+    monkeypatch.setattr("rlhf.commands.check.may_refuse", lambda _: False)
+    assert check(config_for("varied")).keys() == {"memory"}
+
+
+def test_the_estimate_is_shown_when_nothing_can_be_loaded(config_for, capsys, monkeypatch):
+    monkeypatch.setattr(memory, "memory_capacity", lambda _: 1e8)
+    with pytest.raises(UserError, match=r"(?s)will not fit.*Nothing was sampled"):
+        check(config_for("varied"))
+    assert re.search(r"Estimated memory: .* of 0\.1 GB", capsys.readouterr().out)
+    assert check(config_for("varied", train={"check_memory": False})).keys() == {"memory"}

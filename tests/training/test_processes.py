@@ -1,0 +1,206 @@
+"""Several real processes over gloo run the same experiment as one."""
+
+import json
+import os
+import shutil
+import signal
+import time
+
+import psutil
+import pytest
+import transformers
+
+from rlhf.cli.main import main
+from rlhf.runs.checkpoint import read_tensors
+from rlhf.runtime.processes import Processes
+from tests import oracle
+from tests.launch import ROOT, finish, free_port, overrides, run_commands, start, torchrun
+from tests.small_runs import PROMPTS, checksum, dump, settings, untimed
+from tests.tiny import save_tiny
+
+HERE = "tests.training.test_processes"
+EXPERIMENTS = {
+    "ppo": {"algo": "ppo", "train__minibatches": 2, "train__schedule": "linear", "algo__kl__target": 1.0},
+    "grpo": {"algo": "grpo", "reward__judge__type": "model", "train__activation_checkpointing": True},
+    # Fewer prompts than processes, and at most one group scored, so that some processes have no work of their own.
+    "idle": {
+        "algo": "rloo",
+        "rollout__prompts_per_step": 2,
+        "reward__mine__path": f"{HERE}:only_first",
+        "data__shuffle": False,
+    },
+    "lora": {"algo": "ppo", "model__lora__rank": 2},
+}
+CASES = [(name, sharding) for name in EXPERIMENTS for sharding in ("ddp", "fsdp2")]
+
+
+def only_first(prompts, completion_ids, **_):
+    return [score if prompt == "a" else None for prompt, score in zip(prompts, checksum(completion_ids), strict=True)]
+
+
+class Lab:
+    def __init__(self, root):
+        self.root, self.model = root, save_tiny(root / "model", tie_word_embeddings=True)
+        self.scorer = save_tiny(
+            root / "scorer", seed=1, auto_class=transformers.AutoModelForSequenceClassification, num_labels=1
+        )
+        (root / "prompts.txt").write_text("\n".join(PROMPTS))
+
+    def command(self, name, folder, **changes):
+        common = {
+            "data__train": str(self.root / "prompts.txt"),
+            "reward__mine__path": "tests.small_runs:checksum",
+            "rollout__prompts_per_step": 5,
+            "critic__name": self.scorer,
+            "train__lr": 1e-4,
+            "train__micro_batch_tokens": 45,
+            "checkpoint__every": 1,
+        } | ({"reward__judge__name": self.scorer} if name == "grpo" else {})
+        return ["train", *overrides(settings(self.model, self.root / folder, **common | EXPERIMENTS[name] | changes))]
+
+    def first_step_of(self, source, target):
+        """A copy of a run as it was after its first step."""
+        copy = shutil.copytree(self.root / source, self.root / target)
+        shutil.rmtree(copy / "checkpoints/step-000002")
+        (copy / "summary.json").unlink()
+        return str(copy)
+
+    def assert_same(self, folder, name):
+        found, expected = self.root / folder, self.root / name
+        for step in (1, 2):
+            samples = [[row["completion_ids"] for row in dump(run, step)] for run in (found, expected)]
+            assert samples[0] == samples[1] and len({tuple(ids) for ids in samples[0]}) > len(samples[0]) / 2
+            # Adam's first moment is a fixed multiple of the gradient, summed over the steps so far.
+            for role in ("model", "critic") if name in ("ppo", "lora") else ("model",):
+                states = [
+                    read_tensors(run / f"checkpoints/step-{step:06}", f"{role}-optimizer") for run in (found, expected)
+                ]
+                moments = [
+                    [tensor for key, tensor in sorted(dict(state).items()) if key.endswith(":exp_avg")]
+                    for state in states
+                ]
+                assert oracle.relative_error(*moments) < 1e-5
+        for row, expected_row in zip(untimed(found), untimed(expected), strict=True):
+            assert row == pytest.approx(expected_row, abs=1e-4, rel=1e-4)
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("processes"))
+    for name in EXPERIMENTS:
+        assert main(lab.command(name, name)) == 0
+    return lab
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def processes(request, lab):
+    count = request.param
+    commands = [lab.command(name, f"{name}-{sharding}-{count}", train__sharding=sharding) for name, sharding in CASES]
+    commands += [
+        ["resume", lab.first_step_of("ppo", f"resumed-{kind}-{count}"), f"train.sharding={kind}"]
+        for kind in ("ddp", "fsdp2")
+    ]
+    commands.append(lab.command("lora", f"bf16-{count}", train__sharding="fsdp2", train__precision="bf16"))
+    output = run_commands(count, commands)
+    assert output.count("Model: ") == len(commands), "only one process reports"
+    return count
+
+
+@pytest.mark.parametrize(("name", "sharding"), CASES)
+def test_the_samples_and_the_gradient_are_those_of_one_process(lab, processes, name, sharding):
+    lab.assert_same(f"{name}-{sharding}-{processes}", name)
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp2"])
+def test_a_checkpoint_resumes_on_another_number_of_processes(lab, processes, sharding, no_report):
+    lab.assert_same(f"resumed-{sharding}-{processes}", "ppo")
+    assert main(["resume", lab.first_step_of(f"ppo-{sharding}-{processes}", f"back-{sharding}-{processes}")]) == 0
+    lab.assert_same(f"back-{sharding}-{processes}", "ppo")
+
+
+def test_bf16_and_lora_run_sharded(lab, processes):
+    assert all(
+        row["policy/grad_norm"] > 0 and row["policy/logprob_gap"] < 0.3
+        for row in untimed(lab.root / f"bf16-{processes}")
+    )
+
+
+def count_shards(completion_ids, **_):
+    """A reward that also reports how much of the weights this process holds."""
+    import gc
+
+    from torch.distributed.tensor import DTensor
+
+    sharded = [thing for thing in gc.get_objects() if type(thing) is DTensor]
+    share = sum(weight.to_local().numel() for weight in sharded) / max(sum(weight.numel() for weight in sharded), 1)
+    return [{"score": score, "share": share} for score in checksum(completion_ids)]
+
+
+def test_accelerate_launch_shards_as_its_config_says(lab):
+    command = lab.command("ppo", "accelerate", reward__mine__path=f"{HERE}:count_shards")
+    options = ["--num_processes", 2, "--mixed_precision", "no", "--main_process_port", free_port()]
+    finish(
+        start(
+            "accelerate.commands.launch",
+            "--config_file",
+            ROOT / "configs/accelerate/fsdp2.yaml",
+            *options,
+            "-m",
+            "rlhf",
+            *command,
+        )
+    )
+    for found, expected in zip(untimed(lab.root / "accelerate"), untimed(lab.root / "ppo"), strict=True):
+        assert found.pop("reward/mine/share") == pytest.approx(0.5, abs=0.01)
+        assert found == pytest.approx(expected, abs=1e-4, rel=1e-4)
+
+
+def test_processes_that_read_different_content_are_refused(lab, monkeypatch, caplog):
+    def with_another(self, own):
+        return [own, own | {"model.name": "other"}] if isinstance(own, dict) and "model.name" in own else [own]
+
+    monkeypatch.setattr(Processes, "gather", with_another)
+    assert main(lab.command("ppo", "unequal")) == 2
+    assert "model.name: the processes did not all read the same content" in caplog.text
+
+
+def test_two_nodes_run_the_same_experiment(lab):
+    commands = [
+        lab.command(name, f"nodes-{name}", train__sharding=kind) for name, kind in (("ppo", "fsdp2"), ("grpo", "ddp"))
+    ]
+    port = free_port()
+    nodes = [
+        torchrun("--nnodes", 2, "--node-rank", node, "-m", "tests.launch", json.dumps(commands), processes=1, port=port)
+        for node in (0, 1)
+    ]
+    for node in nodes:
+        finish(node)
+    lab.assert_same("nodes-ppo", "ppo")
+    lab.assert_same("nodes-grpo", "grpo")
+
+
+def wait_for_a_step(folder, launcher):
+    while not (folder / "rollouts/step-000001.jsonl").exists() and launcher.poll() is None:
+        time.sleep(0.1)
+
+
+def test_when_one_process_dies_the_other_node_exits(lab):
+    command, port = lab.command("ppo", "dies", train__steps=100_000, checkpoint__every=0), free_port()
+    nodes = [
+        torchrun("--nnodes", 2, "--node-rank", node, "-m", "rlhf", *command, processes=1, port=port) for node in (0, 1)
+    ]
+    wait_for_a_step(lab.root / "dies", nodes[0])
+    (worker,) = psutil.Process(nodes[1].pid).children()
+    os.kill(worker.pid, signal.SIGKILL)
+    for node in nodes:
+        finish(node, code=1)
+
+
+def test_processes_whose_launcher_is_killed_save_and_exit(lab):
+    command = lab.command("ppo", "orphans", train__steps=100_000, checkpoint__every=0)
+    options = ["--config_file", ROOT / "configs/accelerate/one_machine.yaml", "--main_process_port", free_port()]
+    launcher = start("accelerate.commands.launch", *options, "--num_processes", 2, "-m", "rlhf", *command)
+    wait_for_a_step(lab.root / "orphans", launcher)
+    launcher.kill()
+    assert "Stopped by the launcher's exit" in finish(launcher, code=-signal.SIGKILL)  # Their pipe closes as they exit.
+    assert len(list((lab.root / "orphans/checkpoints").iterdir())) == 1

@@ -1,0 +1,37 @@
+import torch
+
+from rlhf.config.schema import AlgoConfig
+from rlhf.training.batch import Batch, Experience
+from rlhf.training.replay_buffer import ReplayBuffer
+
+
+def buffer_of(groups, scored, whiten=False):
+    scored, values = torch.tensor(scored, dtype=torch.bool), torch.arange(2.0 * len(groups)).view(-1, 2)
+    batch = Batch([], torch.tensor(groups), torch.ones_like(values, dtype=torch.bool), values, values)
+    return ReplayBuffer(Experience(batch, scored, values * scored[:, None], values), AlgoConfig(whiten=whiten))
+
+
+def dealt(groups, scored, step=1):
+    minibatches = buffer_of(groups, scored).minibatches(epochs=2, count=3, seed=0, step=step)
+    return [sorted(groups[row] for row in rows) for rows in minibatches]
+
+
+def test_each_pass_deals_whole_groups_in_near_equal_minibatches_wherever_their_rows_stand():
+    minibatches = dealt(list(range(7)) * 2, [1] * 14)
+    assert [len(minibatch) for minibatch in minibatches] == [6, 4, 4] * 2
+    assert all(minibatch[::2] == minibatch[1::2] for minibatch in minibatches)
+    for one_pass in (minibatches[:3], minibatches[3:]):
+        assert sorted(group for minibatch in one_pass for group in minibatch) == sorted(list(range(7)) * 2)
+    assert minibatches[:3] != minibatches[3:]
+    assert minibatches == dealt(sorted(list(range(7)) * 2), [1] * 14) != dealt(list(range(7)) * 2, [1] * 14, step=2)
+
+
+def test_a_minibatch_with_nothing_scored_is_not_dealt():
+    assert dealt([0, 0, 1, 2], [1, 0, 0, 0]) == [[0], [0]]
+
+
+def test_whitening_leaves_returns_and_unscored_completions_alone():
+    experience = buffer_of([0, 1, 2], [1, 0, 1], whiten=True).experience
+    counted = torch.tensor([[0.0, 1], [4, 5]])
+    torch.testing.assert_close(experience.advantages[[0, 2]], (counted - counted.mean()) / counted.std())
+    assert not experience.advantages[1].any() and experience.returns.flatten().tolist() == [0, 1, 2, 3, 4, 5]
