@@ -1,9 +1,10 @@
 """An end-to-end RLHF trainer. The public names are listed in docs/python.md."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rlhf.errors import Interrupted, TrainingError, UserError
+from rlhf.runtime.environment import tune_process
 
 if TYPE_CHECKING:
     from rlhf.algo.types import Estimate, EstimatorInput
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from rlhf.runs.result import Run
 
 __version__ = "0.1.0"
-__all__ = ["Estimate", "EstimatorInput", "Interrupted", "Run", "TrainingError", "UserError", "train"]
+__all__ = ["Estimate", "EstimatorInput", "Interrupted", "Run", "TrainingError", "UserError", "train", "tune_process"]
 
 # Imported on first use, so that `rlhf --help` and a config error do not wait for torch.
 _HOMES = {
@@ -22,7 +23,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'rlhf' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,9 +1,9 @@
 """`rlhf.train`: the `train` command for a script or a notebook."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rlhf.config.checks import FROM_PYTHON, NAME, require_inputs, resolve
 from rlhf.config.compose import Request, compose, note_demo
@@ -12,22 +12,20 @@ from rlhf.config.layers import Layer, Selection
 from rlhf.config.overrides import parse_overrides
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import UserError
-from rlhf.runtime.environment import tune_environment
-from rlhf.tracking.console import show_notes
+from rlhf.tracking.console import notes_for_a_caller
+from rlhf.types import Callback, RewardFunction
 
 if TYPE_CHECKING:
+    from rlhf.algo.estimation import Estimator
     from rlhf.runs.result import Run
-
-Function = Callable[..., Any]
-Callback = Callable[[int, dict[str, Any]], bool | None]
 
 
 def train(
-    config: Mapping[str, Any] | Sequence[str] | str | os.PathLike[str] | None = None,
+    config: Mapping[str, object] | Sequence[str] | str | os.PathLike[str] | None = None,
     *,
-    data: Any = None,
-    rewards: Function | Sequence[Function] | Mapping[str, Function] | None = None,
-    estimator: Function | None = None,
+    data: object = None,
+    rewards: RewardFunction | Sequence[RewardFunction] | Mapping[str, RewardFunction] | None = None,
+    estimator: "Estimator | None" = None,
     callbacks: Callback | Iterable[Callback] = (),
 ) -> "Run":
     """Trains a model as `rlhf train` does, and returns the run.
@@ -42,8 +40,6 @@ def train(
     Raises:
         UserError, TrainingError or Interrupted, where the command would exit with 2, 1 or 75.
     """
-    show_notes()
-    tune_environment()
     functions = _by_name(rewards)
     listeners = [callbacks] if callable(callbacks) else list(callbacks)
     _require_callable({"estimator": estimator} if estimator is not None else {})
@@ -51,16 +47,17 @@ def train(
     rows = None if isinstance(data, str | os.PathLike) else data
     arguments = _arguments_layer(data, rows, functions, estimator)
     request = _request(config, functions).then(arguments)
-    resolved = resolve(compose(TrainConfig, request))
-    require_inputs(resolved, given=[".".join(key) for key in arguments])
-    note_demo(request)
+    with notes_for_a_caller():
+        resolved = resolve(compose(TrainConfig, request))
+        require_inputs(resolved, given=[".".join(key) for key in arguments])
+        note_demo(request)
 
-    from rlhf.training import rl
+        from rlhf.commands.train import train as run  # It loads torch.
 
-    return rl.train(resolved, rows=rows, functions=functions or None, estimator=estimator, callbacks=listeners)
+        return run(resolved, rows=rows, functions=functions or None, estimator=estimator, callbacks=listeners)
 
 
-def _request(config: Any, functions: Mapping[str, Function]) -> Request:
+def _request(config: object, functions: Mapping[str, RewardFunction]) -> Request:
     if isinstance(config, str | os.PathLike):
         layer = read_file(TrainConfig, Path(os.path.expanduser(config)))
     elif isinstance(config, Mapping):
@@ -74,7 +71,9 @@ def _request(config: Any, functions: Mapping[str, Function]) -> Request:
     return Request(overrides=(layer,))
 
 
-def _arguments_layer(data: Any, rows: Any, functions: Mapping[str, Function], estimator: Function | None) -> Layer:
+def _arguments_layer(
+    data: object, rows: object, functions: Mapping[str, RewardFunction], estimator: "Estimator | None"
+) -> Layer:
     """What config.yaml records of the arguments. A key that names no file marks the run as started from Python."""
     layer: Layer = {}
     if data is not None:
@@ -86,18 +85,20 @@ def _arguments_layer(data: Any, rows: Any, functions: Mapping[str, Function], es
     return layer
 
 
-def _by_name(rewards: Any) -> dict[str, Function]:
+def _by_name(rewards: object) -> dict[str, RewardFunction]:
+    if rewards is None:
+        return {}
     if isinstance(rewards, Mapping):
         functions = dict(rewards)
     else:
         functions = {}
-        for function in rewards if isinstance(rewards, list | tuple) else [] if rewards is None else [rewards]:
+        for function in rewards if isinstance(rewards, list | tuple) else [rewards]:
             functions[_free_name(function, functions)] = function
     _require_callable({f"rewards: {name}": function for name, function in functions.items()})
     return functions
 
 
-def _free_name(function: Any, taken: Mapping[str, Any]) -> str:
+def _free_name(function: object, taken: Mapping[str, object]) -> str:
     function = getattr(function, "func", function)  # A functools.partial has no name of its own.
     name = getattr(function, "__name__", type(function).__name__)
     name = name if NAME.fullmatch(name) else "function"
@@ -105,7 +106,7 @@ def _free_name(function: Any, taken: Mapping[str, Any]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def _require_callable(given: Mapping[str, Any]) -> None:
+def _require_callable(given: Mapping[str, object]) -> None:
     for what, value in given.items():
         if not callable(value):
             raise UserError(f"{what} must be a function, not {value!r}. Names and paths go in the config.")

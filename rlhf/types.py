@@ -1,9 +1,38 @@
-"""Prompts, what the policy wrote for them, and how that was scored. Plain Python values: these cross processes."""
+"""The types that every package shares. A prompt is answered by a group of completions, and each gets a score.
 
+They are plain Python values, because they cross processes.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
-Messages = list[dict[str, Any]]
+Kind = Literal["train", "sft", "rm"]
+"""The command that made a run."""
+
+Row = dict[str, Any]
+"""One row of the user's data, by column. Its values are whatever the file holds."""
+
+Record = dict[str, Any]
+"""A JSON object, as a run's files hold them."""
+
+Metrics = dict[str, float]
+
+Callback = Callable[[int, Metrics], bool | None]
+"""Called with a step's number and metrics. True ends the run."""
+
+RewardFunction = Callable[..., object]
+
+
+class Message(TypedDict):
+    """One message of a conversation, as chat templates read it. Further fields pass through to the template."""
+
+    role: str
+    content: str
+    tool_calls: NotRequired[list[Record]]
+
+
+Messages = list[Message]
 
 
 @dataclass(frozen=True)
@@ -15,7 +44,7 @@ class Prompt:
     text: str
     """Exactly what the model sees."""
     ids: list[int]
-    columns: dict[str, Any] = field(default_factory=dict)
+    columns: Row = field(default_factory=dict)
     """The row's other columns, with the answer column also as `answer`."""
     opening: str = ""
     """What the template wrote on the model's behalf, such as `<think>`. Rewards see it as the completion's start."""

@@ -16,7 +16,7 @@ from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true"}  # A fork is only safe before threads start.
 
-import rlhf.training.rl  # noqa: F401 (Imported once, so that each attempt starts at once.)
+import rlhf.commands.train  # noqa: F401 (Imported once, so that each attempt starts at once.)
 from rlhf.cli.main import main as rlhf_main
 from tests.small_runs import untimed
 from tests.tiny import save_tiny

@@ -17,8 +17,8 @@ def brevity(prompts, completions, **columns):
 
 @pytest.fixture
 def train(monkeypatch):
-    """`rlhf.train`, returning what it hands to the stage."""
-    monkeypatch.setattr("rlhf.training.rl.train", lambda config, **given: SimpleNamespace(config=config, **given))
+    """`rlhf.train`, returning what it hands to the command."""
+    monkeypatch.setattr("rlhf.commands.train.train", lambda config, **given: SimpleNamespace(config=config, **given))
     return rlhf.train
 
 
@@ -41,7 +41,7 @@ def test_every_form_of_config_means_the_same(train, tmp_path):
     assert others == [first] * 4
 
 
-def test_objects_reach_the_stage_and_mark_the_config(train):
+def test_objects_reach_the_command_and_mark_the_config(train):
     rows, estimator, callback = [{"prompt": "a"}], lambda batch, settings: batch.scores, lambda step, metrics: None
     call = train(
         MODEL | {"reward.brevity.weight": 0.5}, data=rows, rewards=brevity, estimator=estimator, callbacks=callback

@@ -1,18 +1,10 @@
 """Statistics of held-out results. Answers to one prompt are not independent, so intervals count prompts."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, pvariance
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from rlhf.analysis.intervals import CONFIDENCE, interval, t_bound
-from rlhf.data.pairs import Pair
-
-CONFIDENCE_BINS = 5
 
 
 def share_interval(by_prompt: Sequence[Sequence[float]]) -> tuple[float, float] | None:
@@ -58,42 +50,3 @@ def _wilson(share: float, size: float, prompts: int) -> tuple[float, float]:
 def pass_at(k: int, samples: int, passed: int) -> float:
     """The chance that k of the samples, drawn without replacement, hold one that passed (Chen et al. 2021)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
-
-
-def wins(margins: Tensor) -> Tensor:
-    """A tie counts half."""
-    return (margins.sign() + 1) / 2
-
-
-def preference_metrics(pairs: Sequence[Pair], margins: Tensor) -> dict[str, float | None]:
-    """`margins` is each chosen answer's score minus the rejected one's."""
-    margins = margins.double()
-    longer_by = margins.new_tensor([len(pair.answers[0]) - len(pair.answers[1]) for pair in pairs])
-    by_prompt = defaultdict(list)
-    for pair, won in zip(pairs, wins(margins).tolist(), strict=True):
-        by_prompt[pair.key].append(won)
-    low, high = share_interval(list(by_prompt.values())) or (None, None)
-    return {
-        "eval/loss": -F.logsigmoid(margins).mean().item(),
-        "eval/accuracy": wins(margins).mean().item(),
-        "eval/accuracy_low": low,
-        "eval/accuracy_high": high,
-        "eval/longer_accuracy": wins(longer_by).mean().item(),
-        "eval/confidence": margins.abs().sigmoid().mean().item(),
-        "eval/calibration_error": _calibration_error(margins),
-        # Which answer comes first is arbitrary, so both differences have mean zero and a cosine is their correlation.
-        "eval/length_correlation": torch.cosine_similarity(margins, longer_by, dim=0).item(),
-    }
-
-
-def _calibration_error(margins: Tensor) -> float:
-    """How far the model's confidence in its own pick is from how often the pick is right, over bins of confidence."""
-    confidence = margins.abs().sigmoid()
-    bins = ((confidence - 0.5) * 2 * CONFIDENCE_BINS).long().clamp(0, CONFIDENCE_BINS - 1)
-    gaps = margins.new_zeros(CONFIDENCE_BINS).index_add_(0, bins, confidence - wins(margins))
-    return gaps.abs().sum().item() / len(margins)
-
-
-def mean_or_none(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None

@@ -3,8 +3,10 @@
 import itertools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+
+from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
 
@@ -53,19 +55,9 @@ def winner(differences: Sequence[Difference]) -> str | None:
 
 def t_bound(confidence: float, freedom: int) -> float:
     """The t for which Student's distribution has `confidence` of its mass between -t and t."""
-    low, high = 0.0, math.pi / 2
-    for _ in range(60):
-        angle = (low + high) / 2
-        low, high = (angle, high) if _central_mass(angle, freedom) < confidence else (low, angle)
-    return math.sqrt(freedom) * math.tan(low)
+    return float(stdtrit(freedom, (1 + confidence) / 2))
 
 
-def _central_mass(angle: float, freedom: int) -> float:
-    # With t = sqrt(freedom) tan(angle), the density is proportional to cos(angle) ** (freedom - 1).
-    # Integrating by parts takes the power down two at a time.
-    start = (freedom - 1) % 2
-    part, whole = (math.sin(angle), 1.0) if start else (angle, math.pi / 2)
-    for power in range(start + 2, freedom, 2):
-        part = (math.cos(angle) ** (power - 1) * math.sin(angle) + (power - 1) * part) / power
-        whole *= (power - 1) / power
-    return part / whole
+def mean_or_none(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None

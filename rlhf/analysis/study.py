@@ -1,19 +1,17 @@
 """A study's results: each arm's figures over its seeds, and the verdict."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from statistics import fmean
-from typing import Any
 
-from rlhf.analysis.intervals import CONFIDENCE, Difference, interval, paired_differences, winner
-from rlhf.config.experiment import FORMAT
+from rlhf.analysis.intervals import CONFIDENCE, Difference, interval, mean_or_none, paired_differences, winner
 from rlhf.runs.history import RunHistory
 from rlhf.tracking.formatting import duration, number
+from rlhf.types import Record
 
 LAST_STEPS = 5
 
 
-class Standings:
+class StudyResults:
     """`runs` holds each arm's finished runs, in the order of their seeds."""
 
     def __init__(self, runs: Mapping[str, Sequence[RunHistory]], seeds: int) -> None:
@@ -24,15 +22,14 @@ class Standings:
         self.by_sources = any(run.config["score"] != every[0].config["score"] for run in every)
         self.refilled = [arm for arm in runs if any(run.config["rollout"]["max_refills"] for run in runs[arm])]
         self._prefix, self._steps = ("eval/reward/", 1) if self.held_out else ("reward/", LAST_STEPS)
-        self.arms = {arm: self._figures(arm_runs) for arm, arm_runs in runs.items()}
+        self.arms = {arm: self._arm_results(arm_runs) for arm, arm_runs in runs.items()}
         # An arm that lost a seed is not ranked: the runs that survive are likely its better ones.
-        rewards = {arm: list(figures["rewards"].values()) for arm, figures in self.arms.items()}
+        rewards = {arm: list(results["rewards"].values()) for arm, results in self.arms.items()}
         self.ranked = {arm: values for arm, values in rewards.items() if len(values) == seeds}
         self.differences = paired_differences(self.ranked)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         return {
-            "format": FORMAT,
             "metric": self._prefix + ("<source>" if self.by_sources else "mean"),
             "confidence": CONFIDENCE,
             "winner": winner(self.differences),
@@ -47,14 +44,14 @@ class Standings:
         rows = [
             [
                 arm,
-                f"{len(figures['rewards'])} of {self.seeds}" if arm not in self.ranked else str(self.seeds),
-                number(figures["reward"]),
-                _span(figures["interval"]),
-                number(figures["kl"]),
-                "-" if figures["seconds"] is None else duration(figures["seconds"]),
-                "-" if figures["peak_memory_gb"] is None else f"{figures['peak_memory_gb']:.1f} GB",
+                f"{len(results['rewards'])} of {self.seeds}" if arm not in self.ranked else str(self.seeds),
+                number(results["reward"]),
+                _span(results["interval"]),
+                number(results["kl"]),
+                "-" if results["seconds"] is None else duration(results["seconds"]),
+                "-" if results["peak_memory_gb"] is None else f"{results['peak_memory_gb']:.1f} GB",
             ]
-            for arm, figures in self.arms.items()
+            for arm, results in self.arms.items()
         ]
         return headers, rows
 
@@ -96,26 +93,21 @@ class Standings:
         parts = [sources[name]["weight"] * mean for name, mean in means.items() if mean is not None]
         return sum(parts) if parts else None
 
-    def _figures(self, runs: Sequence[RunHistory]) -> dict[str, Any]:
+    def _arm_results(self, runs: Sequence[RunHistory]) -> Record:
         by_seed = {run.config["seed"]: self._reward(run) for run in runs}
         rewards = {seed: reward for seed, reward in by_seed.items() if reward is not None}
         return {
-            "reward": _mean(rewards.values()),
+            "reward": mean_or_none(rewards.values()),
             "interval": interval(list(rewards.values())),
             "rewards": rewards,
-            "kl": _mean(_final(run, "kl/mean") for run in runs),
-            "seconds": _mean(run.summary.get("seconds") for run in runs),
-            "peak_memory_gb": _mean(run.summary.get("peak_memory_gb") for run in runs),
+            "kl": mean_or_none(_final(run, "kl/mean") for run in runs),
+            "seconds": mean_or_none(run.summary.get("seconds") for run in runs),
+            "peak_memory_gb": mean_or_none(run.summary.get("peak_memory_gb") for run in runs),
         }
 
 
 def _final(run: RunHistory, key: str, steps: int = LAST_STEPS) -> float | None:
-    return _mean(list(run.series(key).values())[-steps:])
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
+    return mean_or_none(list(run.series(key).values())[-steps:])
 
 
 def _span(bounds: tuple[float, float] | None) -> str:

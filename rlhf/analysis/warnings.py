@@ -4,15 +4,14 @@ import logging
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
+from rlhf.config.rewards import RewardSource, ScoreConfig
 from rlhf.config.schema import TrainConfig
+from rlhf.types import Metrics
 
 logger = logging.getLogger(__name__)
-
-Figures = Mapping[str, float]
 
 FEWEST_STEPS = 3
 """One step of a few prompts can look bad by chance."""
@@ -20,80 +19,103 @@ WINDOW_STEPS = 10
 NEEDS_AN_ENDING = ("math", "exact", "format")
 
 
-class Health:
+@dataclass(frozen=True)
+class RunFacts:
+    """What decides whether a metric means trouble."""
+
+    sources: Mapping[str, RewardSource]
+    score: ScoreConfig
+    completions_per_step: int
+    max_new_tokens: int
+    needs_groups: bool
+    kl_target: float | None
+    corrects_gap: bool
+    is_exact: bool
+
+    @classmethod
+    def of(cls, config: TrainConfig, device: str, precision: str) -> "RunFacts":
+        return cls(
+            sources=config.reward,
+            score=config.score,
+            completions_per_step=config.rollout.prompts_per_step * config.rollout.group_size,
+            max_new_tokens=config.rollout.max_new_tokens,
+            needs_groups=config.algo.estimator.needs_groups,
+            kl_target=config.algo.kl.target,
+            corrects_gap=config.algo.recompute_logprobs,
+            is_exact=precision == "fp32" and device != "cuda",  # There, products are TF32.
+        )
+
+
+class Watchdog:
     """Warns about each kind of trouble once."""
 
-    def __init__(self, config: TrainConfig) -> None:
-        self._config = config
-        self._recent: deque[Figures] = deque(maxlen=WINDOW_STEPS)
-        self._first: Figures = {}
+    def __init__(self, config: TrainConfig, device: str) -> None:
+        self._facts = RunFacts.of(config, device, config.train.precision)
+        self._last_step = config.train.steps
+        self._recent: deque[Metrics] = deque(maxlen=WINDOW_STEPS)
+        self._first: Metrics = {}
         self._said: set[str] = set()
 
-    def observe(self, step: int, metrics: Figures) -> None:
+    def observe(self, step: int, metrics: Metrics) -> None:
         self._recent.append(metrics)
         if not self._first:
             # A resumed run may have solved its task already, so its rise in reward is counted from zero.
             self._first = {**metrics} if step == 1 else {**metrics, "reward/mean": 0.0}
-        if len(self._recent) < FEWEST_STEPS and step != self._config.train.steps:
+        if len(self._recent) < FEWEST_STEPS and step != self._last_step:
             return
         window, latest = _means(self._recent), _means(list(self._recent)[-FEWEST_STEPS:])
         quick = {name: latest[name] for name in ("kl/mean", "policy/entropy") if name in latest}
-        for kind, message in diagnose(self._config, window | quick, self._first).items():
+        for kind, message in diagnose(self._facts, window | quick, self._first).items():
             if kind not in self._said:
                 self._said.add(kind)
                 logger.warning("At step %d: %s", step, message)
 
 
-def on_device(config: TrainConfig, device: Any) -> TrainConfig:
-    """With the device that `train.device` came to, which decides how much rounding is normal."""
-    return replace(config, train=replace(config.train, device=device))
-
-
-def diagnose(config: TrainConfig, now: Figures, first: Figures) -> dict[str, str]:
+def diagnose(run: RunFacts, now: Metrics, first: Metrics) -> dict[str, str]:
     """A message for each kind of trouble in `now`. `first` is how the run began."""
     rules = (_unscored, _equal_rewards, _cut, _runaway_kl, _collapsed_entropy, _sampler_gap)
-    return {rule.__name__.strip("_"): message for rule in rules if (message := rule(config, now, first))}
+    return {rule.__name__.strip("_"): message for rule in rules if (message := rule(run, now, first))}
 
 
-def _means(steps: Sequence[Figures]) -> dict[str, float]:
+def _means(steps: Sequence[Metrics]) -> dict[str, float]:
     names = {name for step in steps for name, value in step.items() if isinstance(value, int | float)}
     return {name: fmean(step[name] for step in steps if name in step) for name in names}
 
 
-def _is_solved(now: Figures, first: Figures) -> bool:
+def _is_solved(now: Metrics, first: Metrics) -> bool:
     """The reward has risen by more than the spread that is left. Equal rewards and little entropy are then success."""
     rise = now.get("reward/mean", -math.inf) - first.get("reward/mean", 0.0)
     return rise > now.get("reward/std", 0.0) + 1e-9
 
 
-def _is_paid_by_token(config: TrainConfig, now: Figures) -> bool:
+def _is_paid_by_token(run: RunFacts, now: Metrics) -> bool:
     """Per-token rewards show in their source's figure and not in the score."""
-    weighted = sum(source.weight * now.get(f"reward/{name}", 0) for name, source in config.reward.items())
-    return now.get("reward/mean") == now.get("reward/std") == 0 and weighted != 0 and not config.score.clip
+    weighted = sum(source.weight * now.get(f"reward/{name}", 0) for name, source in run.sources.items())
+    return now.get("reward/mean") == now.get("reward/std") == 0 and weighted != 0 and not run.score.clip
 
 
-def _unscored(config: TrainConfig, now: Figures, _: Figures) -> str | None:
+def _unscored(run: RunFacts, now: Metrics, _: Metrics) -> str | None:
     share = now.get("batch/unscored", 0)
     if share < 0.25:
         return None
-    if config.score.truncated == "unscored" and now["completion/truncated"] >= share / 2:
+    if run.score.truncated == "unscored" and now["completion/truncated"] >= share / 2:
         remedy = "Most were cut at the limit. Raise rollout.max_new_tokens, or set score.truncated=score."
     else:
         remedy = "A reward failed or returned None for them. Mend it, or raise reward.<name>.timeout if it is slow."
     return f"{share:.0%} of completions have no score, so they teach nothing. {remedy}"
 
 
-def _equal_rewards(config: TrainConfig, now: Figures, first: Figures) -> str | None:
-    if "reward/mean" not in now or _is_solved(now, first) or _is_paid_by_token(config, now):
+def _equal_rewards(run: RunFacts, now: Metrics, first: Metrics) -> str | None:
+    if "reward/mean" not in now or _is_solved(now, first) or _is_paid_by_token(run, now):
         return None
-    if now["reward/std"] == 0 and config.rollout.prompts_per_step * config.rollout.group_size > 1:
+    if now["reward/std"] == 0 and run.completions_per_step > 1:
         return (
             f"Every completion has the same reward, {now['reward/mean']:.4g}, so there is nothing to learn from. "
             "Check that the reward accepts a good completion and refuses a bad one. If it does, the task is too hard "
             "or too easy: change data.train or model.name, or add a source under `reward` that gives partial credit."
         )
     # An estimator with one baseline for the whole batch still learns from differences between prompts.
-    if config.algo.estimator.needs_groups and now.get("batch/equal_groups", 0) >= 0.95:
+    if run.needs_groups and now.get("batch/equal_groups", 0) >= 0.95:
         return (
             f"In {now['batch/equal_groups']:.0%} of groups all completions have the same reward, and such a group "
             "teaches nothing. Check that the reward depends on the completion. If it does, raise rollout.group_size "
@@ -102,24 +124,24 @@ def _equal_rewards(config: TrainConfig, now: Figures, first: Figures) -> str | N
     return None
 
 
-def _cut(config: TrainConfig, now: Figures, first: Figures) -> str | None:
+def _cut(run: RunFacts, now: Metrics, first: Metrics) -> str | None:
     """Cutting every completion is a fair way to train on openings, so it is trouble only beside another sign."""
-    share, score = now.get("completion/truncated", 0), config.score
-    needs_an_ending = any(source.type in NEEDS_AN_ENDING for source in config.reward.values())
+    share, score = now.get("completion/truncated", 0), run.score
+    needs_an_ending = any(source.type in NEEDS_AN_ENDING for source in run.sources.values())
     is_punished = score.truncated == "unscored" or score.truncation_penalty or score.overlong_fraction
     has_grown = first.get("completion/truncated", 1) < 0.5
-    is_stuck = _equal_rewards(config, now, first) is not None
+    is_stuck = _equal_rewards(run, now, first) is not None
     if share < 0.9 or not (needs_an_ending or is_punished or has_grown or is_stuck):
         return None
     remedy = "Set score.truncation_penalty to make ending pay" if has_grown else "End them with rollout.stop"
     return (
-        f"{share:.0%} of completions are cut at rollout.max_new_tokens={config.rollout.max_new_tokens}, so the reward "
+        f"{share:.0%} of completions are cut at rollout.max_new_tokens={run.max_new_tokens}, so the reward "
         f"seldom sees a finished one. {remedy}, or raise the limit."
     )
 
 
-def _runaway_kl(config: TrainConfig, now: Figures, _: Figures) -> str | None:
-    kl, target = now.get("kl/mean", 0), config.algo.kl.target or 0
+def _runaway_kl(run: RunFacts, now: Metrics, _: Metrics) -> str | None:
+    kl, target = now.get("kl/mean", 0), run.kl_target or 0
     # A short completion can change wholly on a healthy run. A long one keeps most of its tokens.
     if kl < max(20 + now.get("completion/length", 0) / 2, 2 * target):
         return None
@@ -129,7 +151,7 @@ def _runaway_kl(config: TrainConfig, now: Figures, _: Figures) -> str | None:
     )
 
 
-def _collapsed_entropy(_: TrainConfig, now: Figures, first: Figures) -> str | None:
+def _collapsed_entropy(_: RunFacts, now: Metrics, first: Metrics) -> str | None:
     entropy, start = now.get("policy/entropy", math.inf), first.get("policy/entropy", 0)
     if entropy >= min(start / 10, 0.1) or _is_solved(now, first):
         return None
@@ -139,11 +161,10 @@ def _collapsed_entropy(_: TrainConfig, now: Figures, first: Figures) -> str | No
     )
 
 
-def _sampler_gap(config: TrainConfig, now: Figures, _: Figures) -> str | None:
+def _sampler_gap(run: RunFacts, now: Metrics, _: Metrics) -> str | None:
     gap = now.get("policy/logprob_gap", 0)
     # It is the largest gap of any token, and in bf16 rounding alone moves a rare token far.
-    is_exact = config.train.precision == "fp32" and config.train.device != "cuda"  # There, products are TF32.
-    if config.algo.recompute_logprobs or gap < (0.01 if is_exact else 2.0):
+    if run.corrects_gap or gap < (0.01 if run.is_exact else 2.0):
         return None
     return (
         f"The sampler's and the trainer's log-probabilities differ by up to {gap:.2g}, which biases the update. "

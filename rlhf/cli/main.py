@@ -9,7 +9,7 @@ from rlhf.cli.commands import COMMANDS
 from rlhf.cli.parsing import command_parser
 from rlhf.config.build import suggest
 from rlhf.errors import Interrupted, TrainingError, UserError
-from rlhf.runtime.environment import tune_environment
+from rlhf.runtime.environment import tune_process
 from rlhf.tracking.console import say, show_notes
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ TRY_AGAIN = 75  # EX_TEMPFAIL, which a scheduler can take as "queue me again".
 
 def main(argv: Sequence[str] | None = None) -> int:
     show_notes()
-    tune_environment()
+    tune_process()
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:
@@ -41,7 +41,7 @@ def _dispatch(argv: list[str]) -> None:
     name = argv[0] if argv else "--help"
     if name in COMMANDS:
         command = COMMANDS[name]
-        command.run(command, command_parser(name, command).parse_intermixed_args(argv[1:]))
+        command.handler(command, command_parser(command).parse_intermixed_args(argv[1:]))
     elif name in ("-h", "--help", "help"):
         print(_overview())
     elif name == "--version":

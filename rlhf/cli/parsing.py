@@ -1,19 +1,14 @@
 """What a command is, and its arguments and help."""
 
 import argparse
-import json
 import os
 import pkgutil
-import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rlhf.config.build import field_types, to_dict
-from rlhf.config.keys import dotted
-from rlhf.config.presets import options
-from rlhf.config.rewards import SOURCE_TYPES
+from rlhf.config.help import keys_help
 from rlhf.errors import UserError
 
 
@@ -45,21 +40,16 @@ MULTIRUN: Arguments = {"-m --multirun": {"action": "store_true", "help": "one ru
 
 @dataclass(frozen=True)
 class Command:
-    """Its stage and config class are given by name, because nothing may load torch before the config is valid."""
-
+    name: str
     summary: str
-    run: Callable[["Command", argparse.Namespace], None]
-    arguments: Arguments = field(default_factory=dict)
-    config_name: str = ""
-    stage_name: str = ""
+    handler: Callable[["Command", argparse.Namespace], None]
+    arguments: Arguments
+    config_class: type | None = None
 
     @property
-    def config_class(self) -> Any:
-        return pkgutil.resolve_name(self.config_name)
-
-    @property
-    def stage(self) -> Callable[..., object]:
-        return pkgutil.resolve_name(self.stage_name)
+    def function(self) -> Callable[..., object]:
+        """It is imported only now, because nothing may load torch before the config is valid."""
+        return pkgutil.resolve_name(f"rlhf.commands.{self.name}:{self.name}")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -67,27 +57,14 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. Keys are set as key=value, with no dashes; see `{self.prog} --help`.")
 
 
-def command_parser(name: str, command: Command) -> argparse.ArgumentParser:
+def command_parser(command: Command) -> argparse.ArgumentParser:
     parser = _Parser(
-        prog=f"rlhf {name}",
+        prog=f"rlhf {command.name}",
         description=command.summary,
-        epilog=_keys_help(command.config_class) if command.config_name else None,
+        epilog=keys_help(command.config_class) if command.config_class else None,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     for names, keywords in command.arguments.items():
         parser.add_argument(*names.split(), **keywords)
     return parser
-
-
-def _keys_help(cls: Any) -> str:
-    choices = {"algo": options("algo"), "task": options("task"), "reward": list(SOURCE_TYPES)}
-    lines = [f"{group}={' | '.join(names)}" for group, names in choices.items() if group in field_types(cls)]
-    groups: dict[str, list[str]] = {}
-    for key, value in dotted(to_dict(cls())).items():
-        if key not in choices:
-            text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-            groups.setdefault(key.partition(".")[0], []).append(f"{key}={text}")
-    lines += ["  ".join(keys) for keys in groups.values()]
-    wrapped = (textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="    ") for line in lines)
-    return "keys, with their defaults without a task (docs/configuration.md explains them):\n" + "\n".join(wrapped)

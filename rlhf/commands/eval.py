@@ -2,157 +2,61 @@
 
 import gc
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from rlhf.analysis import scorecard
+from rlhf.analysis.intervals import CONFIDENCE
+from rlhf.analysis.scorecard import scorecard
+from rlhf.config.build import to_dict
 from rlhf.config.evaluation import EvalConfig
-from rlhf.config.schema import ModelConfig
-from rlhf.data.scoring_text import ScoringFormat
-from rlhf.errors import UserError
-from rlhf.models.compiling import compile_layers
-from rlhf.models.loading import Source, load_language_model, load_tokenizer
-from rlhf.models.packing import Example
-from rlhf.models.placement import freeze, frozen_copy, infer, settle
-from rlhf.models.policy import Policy
-from rlhf.rewards.combine import Rewards
-from rlhf.rollout.collector import Collector, sampling_settings
-from rlhf.runs.export import model_config, read_checkpoint, rebuild_model
+from rlhf.rollout.evaluation import EvaluatedModel, common_prompts, kl_by_prompt, sample_and_score
+from rlhf.rollout.metrics import completion_records
+from rlhf.runs.evaluation import EvaluationFolder, require_unused
+from rlhf.runs.folder import new_folder
+from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
-from rlhf.runtime.usage import reused_memory
-from rlhf.sampling.selection import build_sampler
-from rlhf.training.setup import read_prompts
-from rlhf.types import Prompt, ScoredGroups
+from rlhf.tracking.scorecard import show_examples, show_scorecard
+from rlhf.types import ScoredGroups
 
 logger = logging.getLogger(__name__)
 
-PROMPTS_AT_ONCE = 256  # Per process, between two notes of progress.
 
-
-def evaluate(config: EvalConfig) -> dict[str, Any]:
-    """Returns what eval.json holds. Every process calls this."""
+def eval(config: EvalConfig) -> None:
+    """Every process calls this."""
     runtime = Runtime(config.train)
-    on_main = runtime.processes.on_main
-    on_main(lambda: scorecard.check_folder(config.run.dir))
-    models = [_Model("model.name", config.model, config)]
+    runtime.processes.on_main(lambda: require_unused(config.run.dir))
+    models = [EvaluatedModel("model.name", config.model, config)]
     if config.against:
-        models.append(_Model("against", replace(config.model, name=config.against, revision=None), config))
-    prompts = _common_prompts(models, config.eval.max_prompts)
+        models.append(EvaluatedModel("against", replace(config.model, name=config.against, revision=None), config))
+
     results: list[ScoredGroups] = []
     kl = None
     with reused_memory(), Phases()("eval"):
-        for model, own_prompts in zip(models, prompts, strict=True):  # One at a time, so that only one need fit.
+        # One model at a time, so that only one need fit.
+        for model, prompts in zip(models, common_prompts(models, config.eval.max_prompts), strict=True):
             with model.rewards(runtime) as rewards:
                 policy = model.load(runtime)
-                results.append(_sample(policy, model, own_prompts, rewards, runtime))
+                results.append(sample_and_score(policy, model, prompts, rewards, runtime))
             if len(results) == 2 and model.tokenizer.get_vocab() == models[0].tokenizer.get_vocab():
                 with runtime.tf32():
-                    kl = _kl_by_prompt(results[0], policy, own_prompts, runtime)
+                    kl = kl_by_prompt(results[0], policy, prompts, runtime)
             del policy
             gc.collect()
-    return on_main(lambda: scorecard.publish(config, results, kl))
+    runtime.processes.on_main(lambda: _publish(config, results, kl))
 
 
-class _Model:
-    """A model, an adapter, a run or a checkpoint, with the prompts as it sees them."""
-
-    def __init__(self, key: str, named: ModelConfig, config: EvalConfig) -> None:
-        self.name, self.config, self._checkpoint = named.name, config, None
-        folder = Path(named.name).expanduser()
-        if (folder / "summary.json").is_file() and (folder / "model").is_dir():
-            named = replace(named, name=str(folder / "model"))
-        elif (folder / "run.json").is_file() or (folder / "manifest.json").is_file():
-            self._checkpoint = read_checkpoint(folder)
-            logger.info("%s: taking the checkpoint of step %d.", folder, self._checkpoint[1]["step"])
-            start = model_config(self._checkpoint[1])
-            template = named.chat_template or start.chat_template
-            named = replace(named, name=start.name, revision=start.revision, chat_template=template)
-        self._source = replace(Source.of(named), key=key)
-        is_scorer = any("SequenceClassification" in name for name in self._source.config().architectures or ())
-        if self._source.base() is not self._source:  # An adapter's config is its base model's.
-            is_scorer = is_scorer or ScoringFormat.recorded_in(load_tokenizer(self._source)) is not None
-        if is_scorer or (self._checkpoint and self._checkpoint[1]["kind"] == "rm"):
-            raise UserError(f"{key}: {self.name!r} scores text and cannot write any. Use it as reward.model.name.")
-        prompts = read_prompts(named, config.data, config.rollout.max_new_tokens, config.seed)
-        held_out = prompts.data.eval or prompts.data.train
-        assert held_out is not None
-        self.tokenizer, self.max_length, self.held_out = prompts.tokenizer, prompts.max_length, held_out
-
-    def rewards(self, runtime: Runtime) -> Rewards:
-        """Each model has its own, since a reward function may decode `completion_ids`."""
-        return Rewards(
-            self.config.reward,
-            self.config.score,
-            max_new_tokens=self.config.rollout.max_new_tokens,
-            total_steps=1,
-            columns=self.held_out.columns,
-            tokenizer=self.tokenizer,
-            runtime=runtime,
-        )
-
-    def load(self, runtime: Runtime) -> Policy:
-        temperature = self.config.eval.temperature or 1.0
-        if self._checkpoint:
-            policy = frozen_copy(Policy(rebuild_model(*self._checkpoint), temperature), runtime.dtype)
-            self._checkpoint = None
-        else:
-            policy = Policy(load_language_model(self._source, runtime.dtype), temperature).requires_grad_(False)
-        settle(policy, runtime, self.max_length(policy.model.config), fast_path=self.config.model.fast_path)
-        return policy
-
-
-def _common_prompts(models: Sequence[_Model], most: int | None) -> list[list[Prompt]]:
-    """The same rows for each model, although one's context or tokenizer may have dropped some."""
-    first = models[0].held_out
-    drawn = first.draw(0, min(len(first), most or len(first)))
-    if len(models) == 1:
-        return [drawn]
-
-    def identity(prompt: Prompt) -> str:
-        return repr((prompt.raw, prompt.columns))
-
-    others = {identity(prompt): prompt for prompt in models[1].held_out}
-    common = [prompt for prompt in drawn if identity(prompt) in others]
-    if not common:
-        raise UserError(f"against: none of the prompts fits {models[1].name!r}. Lower rollout.max_new_tokens.")
-    if len(common) < len(drawn):
-        logger.warning("%d prompts do not fit %s, and are left out for both.", len(drawn) - len(common), models[1].name)
-    return [common, [others[identity(prompt)] for prompt in common]]
-
-
-def _sample(policy: Policy, model: _Model, prompts: list[Prompt], rewards: Rewards, runtime: Runtime) -> ScoredGroups:
-    """With the random numbers of `train`'s own evaluation, and the same ones for both models."""
-    config = model.config
-    sampler = build_sampler(policy, runtime, config.rollout)
-    runtime.announce(sampler.name)
-    if config.model.compile:  # Only if asked: it serves the one pass for the KL, which seldom repays compiling.
-        compile_layers(policy)
-    if runtime.sharded:
-        freeze(policy, runtime)
-    collector = Collector(sampler, rewards, runtime.processes, config.seed)
-    sampling = sampling_settings(config.rollout, config.eval.temperature or 0.0, policy.model, model.tokenizer)
-    scored: ScoredGroups = []
-    while chunk := prompts[len(scored) : len(scored) + PROMPTS_AT_ONCE * runtime.processes.count]:
-        with runtime.tf32():
-            samples, first = config.eval.samples, len(scored)
-            scored += collector.sample(chunk, samples, sampling, stream="eval", step=0, first_draw=first).scored()
-        logger.info("%s: %d of %d prompts.", model.name, len(scored), len(prompts))
-    return scored
-
-
-def _kl_by_prompt(scored: ScoredGroups, other: Policy, prompts: list[Prompt], runtime: Runtime) -> list[float]:
-    """For each prompt, the mean over the first model's completions of log p(completion) - log p_other(completion)."""
-    examples = [
-        Example.predicting(prompt.ids, one.ids)
-        for (group, _), prompt in zip(scored, prompts, strict=True)
-        for one in group.completions
-    ]
-    others = iter(infer(other, examples, runtime))
-    return [
-        sum(sum(one.logprobs) - next(others).double().sum().item() for one in group.completions)
-        / len(group.completions)
-        for group, _ in scored
-    ]
+def _publish(config: EvalConfig, results: list[ScoredGroups], kl: list[float] | None) -> None:
+    summary = {
+        "names": {"model": config.model.name, "against": config.against},
+        "prompts": len(results[0]),
+        "samples": config.eval.samples,
+        "temperature": config.eval.temperature,
+        "pass_score": config.eval.pass_score,
+        **scorecard(results, kl, config.eval.pass_score),
+    }
+    show_examples(results)
+    show_scorecard(summary, CONFIDENCE)
+    folder = EvaluationFolder(Path(config.run.dir).expanduser() if config.run.dir else new_folder("eval"))
+    folder.write(to_dict(config), summary, [completion_records(scored) for scored in results])
+    logger.info("Figures: %s\nAnswers: %s", folder.scorecard_file, folder.completion_files[0])

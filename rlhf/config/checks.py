@@ -117,3 +117,15 @@ def _check_rewards(config: Any) -> None:
         if isinstance(source, ModelSource) and not source.name:
             raise UserError(f"reward.{name}.name is required: the reward model's hub id or folder.")
         source.check(f"reward.{name}")
+
+
+def code_files(config: StageConfig) -> dict[str, Path]:
+    """The user's own Python files that the config names, by key."""
+    if not isinstance(config, TrainConfig):
+        return {}
+    paths = {
+        f"reward.{name}": source.path for name, source in config.reward.items() if isinstance(source, FunctionSource)
+    }
+    paths["algo.estimator"] = config.algo.estimator.path
+    files = {key: Path(path.rpartition(":")[0]).expanduser() for key, path in paths.items() if path}
+    return {key: file for key, file in files.items() if file.suffix == ".py"}

@@ -1,19 +1,14 @@
-"""What a run's folder says about its experiment, and which changes would make it another one."""
+"""Which changes to a config would make its run another experiment."""
 
 import json
 import pkgutil
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
-
-import yaml
 
 from rlhf.config.build import build, to_dict
 from rlhf.config.keys import dotted
 from rlhf.errors import UserError
 
-FORMAT = 1
 CONFIG_CLASSES = {
     "train": "rlhf.config.schema:TrainConfig",
     "sft": "rlhf.config.supervised:SftConfig",
@@ -47,39 +42,6 @@ def changed_keys(first: dict[str, Any], second: dict[str, Any]) -> dict[str, tup
         if (old.get(key, {}) != new.get(key, {})) and not key.startswith(unshared) and not _is_free(key)
     }
     return changes | ({"reward": (sources[0], sources[1])} if unshared else {})
-
-
-def read_stored(folder: Path) -> tuple[str, dict[str, Any]]:
-    """A run's kind and its config's values."""
-    if not (folder / "run.json").is_file():
-        sweep = " Name one of the runs in it, or repeat a sweep's command." if any(folder.glob("*/run.json")) else ""
-        raise UserError(f"{folder} is not a run's folder: it has no run.json.{sweep}")
-    kind = read_record(folder / "run.json", ["kind"])["kind"]
-    if kind not in CONFIG_CLASSES:
-        raise UserError(f"{folder / 'run.json'} has the kind {kind!r}, which this release does not know.")
-    return kind, _read_map(folder / "config.yaml")
-
-
-def read_record(path: Path, required: Iterable[str]) -> dict[str, Any]:
-    """A JSON file that carries the version of its folder's format."""
-    record = _read_map(path)
-    if missing := [name for name in ("format", *required) if name not in record]:
-        raise UserError(f"{path} is damaged: it has no {missing[0]!r}.")
-    if record["format"] != FORMAT:
-        raise UserError(f"{path} has format {record['format']}, and this release reads format {FORMAT}. Upgrade it.")
-    return record
-
-
-def _read_map(path: Path) -> dict[str, Any]:
-    try:
-        values = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, yaml.YAMLError) as error:
-        raise UserError(f"{path} is damaged: {' '.join(str(error).split())}") from None
-    if not isinstance(values, dict):
-        raise UserError(f"{path} is damaged: it holds no keys.")
-    return values
 
 
 def _class_of(values: dict[str, Any]) -> type:

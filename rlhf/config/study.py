@@ -8,13 +8,12 @@ from typing import Any
 from rlhf.config.build import build, to_dict
 from rlhf.config.checks import NAME, require_inputs, resolve
 from rlhf.config.compose import ALGO, Request, compose
-from rlhf.config.experiment import FORMAT, read_record
 from rlhf.config.fields import PositiveCount
 from rlhf.config.layers import REMOVE, Layer, merge, to_layer
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import UserError
+from rlhf.types import Record
 
-STUDY_FILE = "study.json"
 # A task may tune these for one algo. In a study they decide the prompts and draws, so every arm gets the same.
 SHARED_KEYS = (("rollout", "prompts_per_step"), ("rollout", "group_size"), ("train", "steps"))
 
@@ -55,9 +54,6 @@ class Study:
                 runs.append((arm, config))
         return runs
 
-    def record(self) -> dict[str, Any]:
-        return {"format": FORMAT} | to_dict(self)
-
 
 def name_in_wandb(config: Any, folder: Path) -> None:
     """Puts one of the runs under `folder` in their common group, under a name of its own."""
@@ -83,10 +79,9 @@ def plan_study(request: Request) -> Study:
     return Study({name: _arm(name, common.then(shared, layer)) for name, layer in arms.items()}, settings.seeds)
 
 
-def read_study(folder: Path, overrides: Layer | None = None) -> Study:
-    """The study in a folder. `overrides` apply to every arm, and may set `compare.seeds`."""
-    record = read_record(folder / STUDY_FILE, ["arms", "seeds"])
-    settings, common = _split(overrides or {})
+def stored_study(record: Record, folder: Path, overrides: Layer) -> Study:
+    """The study that a folder's plan describes. `overrides` apply to every arm, and may set `compare.seeds`."""
+    settings, common = _split(overrides)
     if set(settings) - {("compare", "seeds")}:
         raise UserError(f"To change a study's arms, run rlhf compare again with run.dir={folder}.")
     arms = {

@@ -32,7 +32,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Work:
+class StepShape:
     """One step's sequences, with every completion at its full length."""
 
     prompts: int
@@ -48,11 +48,11 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Job:
+class RunShape:
     """Everything that moves a run's memory. A setting has the name of its config key's last part."""
 
     model: Footprint
-    work: Work
+    step: StepShape
     is_gpu: bool
     capacity: float
     processes: int
@@ -90,7 +90,7 @@ class Job:
             "torch itself": GPU_OVERHEAD if self.is_gpu else CPU_OVERHEAD,
         }
         phases = {"update": max(map(self._update, trained), key=lambda parts: sum(parts.values()))}
-        if self.work.is_sampled:
+        if self.step.is_sampled:
             phases["sampling"] = self._sampling(free=self.capacity - sum(always.values()))
         if is_offloaded and self._shards == 1:
             largest = max([frozen["reference"], *(weights * self._width for weights in self.reward_weights)])
@@ -120,11 +120,11 @@ class Job:
     @property
     def _has_graphs(self) -> bool:
         """They keep the memory of a step's logits for the whole run."""
-        return self.is_gpu and self.fast_path and self.work.is_sampled
+        return self.is_gpu and self.fast_path and self.step.is_sampled
 
     @property
     def _rows(self) -> int:
-        completions = math.ceil(self.work.prompts / self.processes) * self.work.group_size
+        completions = math.ceil(self.step.prompts / self.processes) * self.step.group_size
         return min(completions, GPU_MAX_ROWS if self.is_gpu else CPU_MAX_ROWS)
 
     @property
@@ -133,7 +133,7 @@ class Job:
 
     def _sampler_copy(self) -> float:
         whole = self.model.weights * self._width
-        if not self.work.is_sampled:
+        if not self.step.is_sampled:
             return 0
         if self._shards > 1 or (self._width < FLOAT and not self.rank):
             return whole
@@ -155,11 +155,11 @@ class Job:
 
     def _pass_tokens(self) -> int:
         """A micro-batch holds one sequence even if that is over the budget."""
-        work = self.work
-        prompt_copies = 1 if self.fast_path else work.group_size
-        group = prompt_copies * work.prompt_tokens + work.group_size * work.new_tokens
-        share = math.ceil(group * math.ceil(work.prompts / work.minibatches) / self.processes)
-        return max(min(self.micro_batch_tokens, share), work.longest_prompt + work.new_tokens)
+        step = self.step
+        prompt_copies = 1 if self.fast_path else step.group_size
+        group = prompt_copies * step.prompt_tokens + step.group_size * step.new_tokens
+        share = math.ceil(group * math.ceil(step.prompts / step.minibatches) / self.processes)
+        return max(min(self.micro_batch_tokens, share), step.longest_prompt + step.new_tokens)
 
     def _activations(self, model: Footprint) -> float:
         layer = self._layer_bytes(model)
@@ -208,18 +208,18 @@ class Job:
 
     def _prompt_repeats(self) -> float:
         """Further copies of prompt tokens, for each token of a micro-batch."""
-        work = self.work
-        packed = work.prompt_tokens - work.shared_tokens + work.group_size * work.new_tokens
-        return (work.group_size * work.prompt_tokens + work.shared_tokens) / packed
+        step = self.step
+        packed = step.prompt_tokens - step.shared_tokens + step.group_size * step.new_tokens
+        return (step.group_size * step.prompt_tokens + step.shared_tokens) / packed
 
     def _sampling(self, free: float) -> Parts:
-        model, work = self.model, self.work
+        model, step = self.model, self.step
         per_token = model.layers * model.key_value * self._width
         rows = self._rows
-        prompt_copies = math.ceil(work.prompts / self.processes) if self.fast_path else rows
-        wanted = prompt_copies * work.longest_prompt + rows * (work.new_tokens + 2 * PAGE)
+        prompt_copies = math.ceil(step.prompts / self.processes) if self.fast_path else rows
+        wanted = prompt_copies * step.longest_prompt + rows * (step.new_tokens + 2 * PAGE)
         budget = self.cache_tokens or (free * GPU_CACHE_SHARE if self.is_gpu else CPU_CACHE_BYTES) / per_token
-        tokens = max(min(wanted, budget), work.longest_prompt + work.new_tokens)
+        tokens = max(min(wanted, budget), step.longest_prompt + step.new_tokens)
         return {
             "cache": tokens * per_token,
             "packed weights": model.weights * FLOAT if self._packs_weights else 0,

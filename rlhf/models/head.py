@@ -24,7 +24,7 @@ FP16_SLOPE = 1024.0
 
 
 @dataclass(frozen=True)
-class Objective:
+class TokenLoss:
     """A loss on a micro-batch's target tokens."""
 
     loss: Callable[[Tensor, Tensor | None, slice], Tensor]
@@ -78,13 +78,13 @@ class Head:
             del softmax  # Or its logits would stand beside the next chunk's.
         return torch.cat(logprobs), torch.cat(entropies) if needs_entropy else None
 
-    def loss(self, hidden: Tensor, targets: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    def loss(self, hidden: Tensor, targets: Tensor, objective: TokenLoss) -> tuple[Tensor, Tensor]:
         """The objective's value, ready for `backward`, and the targets' log-probabilities."""
         return _FusedLoss.apply(hidden, self.linear.weight, self.linear.bias, self, targets, objective)
 
 
 @torch.enable_grad()
-def _slopes(objective: Objective, logprobs: Tensor, entropy: Tensor | None, span: slice) -> tuple[Tensor, ...]:
+def _slopes(objective: TokenLoss, logprobs: Tensor, entropy: Tensor | None, span: slice) -> tuple[Tensor, ...]:
     """The loss, then its derivative by each log-probability and, if it uses them, by each entropy."""
     inputs = [tensor.detach().requires_grad_() for tensor in (logprobs, entropy) if tensor is not None]
     loss = objective.loss(inputs[0], None if entropy is None else inputs[1], span)
@@ -100,7 +100,7 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, targets: Tensor, objective: Objective
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, targets: Tensor, objective: TokenLoss
     ) -> tuple[Tensor, Tensor]:
         grad_hidden = torch.empty_like(hidden, dtype=torch.float32)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None

@@ -8,7 +8,7 @@ from torch import Tensor
 from rlhf.kernels.softmax import Softmax, token_statistics
 from rlhf.kernels.transfer import to_device
 from rlhf.models.backbone import Backbone
-from rlhf.models.head import Head, Objective
+from rlhf.models.head import Head, TokenLoss
 from rlhf.models.packing import Example
 
 
@@ -19,7 +19,7 @@ class Policy(Backbone):
         self.chunked_head = False
         self.softmax = Softmax
 
-    def forward(self, examples: Sequence[Example], objective: Objective | None = None) -> Any:
+    def forward(self, examples: Sequence[Example], objective: TokenLoss | None = None) -> Any:
         """The targets' log-probabilities, flat and without gradient. With an objective: (its loss, those)."""
         targets = to_device([token for example in examples for token in example.targets], self.device)
         if self.chunked_head:

@@ -1,8 +1,10 @@
 """Samples and scores groups, spread over the processes. Every process ends up with all of them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.config.schema import SamplingConfig
 from rlhf.kernels.types import Drawing
@@ -11,13 +13,14 @@ from rlhf.runtime.processes import Processes
 from rlhf.sampling.sampler import Request, Sampler, Sampling, complete_groups
 from rlhf.sampling.stopping import StopRule, model_stop_ids
 from rlhf.seeds import derive_seed
-from rlhf.types import Group, Prompt, ScoredGroups
+from rlhf.types import Group, Metrics, Prompt, ScoredGroups
 
 
-def sampling_settings(config: SamplingConfig, temperature: float, model: Any, tokenizer: Any) -> Sampling:
-    stop = StopRule(
-        config.max_new_tokens, model_stop_ids(model, tokenizer) | set(config.stop_ids), config.stop, tokenizer
-    )
+def sampling_settings(
+    config: SamplingConfig, temperature: float, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+) -> Sampling:
+    stop_ids = model_stop_ids(model, tokenizer) | set(config.stop_ids)
+    stop = StopRule(config.max_new_tokens, stop_ids, config.stop, tokenizer)
     return Sampling(stop, Drawing(temperature, config.top_k or 0, config.top_p, config.min_p))
 
 
@@ -26,15 +29,9 @@ class Rollout:
     """Sampled groups whose scoring is under way."""
 
     groups: list[Group]
-    _scoring: Scoring
-    _collector: "Collector"
-
-    def scored(self) -> ScoredGroups:
-        """Waits for the scores. Every process must call this together, once."""
-        shares = self._collector.processes.gather(self._scoring.result())
-        by_draw = {draw: scores for share in shares for draw, scores in share.items()}
-        self._collector.rewards.check_batch([score for scores in by_draw.values() for score in scores])
-        return [(group, by_draw[group.draw]) for group in self.groups]
+    await_scores: Callable[[], ScoredGroups]
+    """Every process must call this together, once."""
+    metrics: Metrics = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -56,15 +53,29 @@ class Collector:
     ) -> Rollout:
         """`stream` and `step` pick the random numbers. Nothing about the processes does."""
         by_draw = dict(enumerate(prompts, start=first_draw))
-        own = list(by_draw)[self.processes.rank :: self.processes.count]
-        keys = {draw: [derive_seed(self.seed, stream, step, draw, sample) for sample in range(samples)] for draw in own}
-        requests = [[Request(by_draw[draw].ids, key, sampling) for key in keys[draw]] for draw in own]
+        own_draws = list(by_draw)[self.processes.rank :: self.processes.count]
+        requests = []
+        for draw in own_draws:
+            keys = [derive_seed(self.seed, stream, step, draw, sample) for sample in range(samples)]
+            requests.append([Request(by_draw[draw].ids, key, sampling) for key in keys])
+
         scoring, written = self.rewards.begin(step), {}
         for index, completions in complete_groups(self.sampler, requests):
-            draw, prompt = own[index], by_draw[own[index]]
+            draw = own_draws[index]
+            prompt = by_draw[draw]
             written[draw] = [replace(one, text=sampling.stop.text(prompt, one.ids)) for one in completions]
             scoring.add(Group(draw, prompt, written[draw]))
         scoring.close()
+
         for share in self.processes.gather(written):
             written |= share
-        return Rollout([Group(draw, prompt, written[draw]) for draw, prompt in by_draw.items()], scoring, self)
+        groups = [Group(draw, prompt, written[draw]) for draw, prompt in by_draw.items()]
+        return Rollout(groups, partial(self._await_scores, groups, scoring))
+
+    def _await_scores(self, groups: list[Group], scoring: Scoring) -> ScoredGroups:
+        by_draw = {}
+        for share in self.processes.on_each(scoring.result):
+            by_draw |= share
+        every_score = [score for scores in by_draw.values() for score in scores]
+        self.processes.on_each(lambda: self.rewards.check_batch(every_score))
+        return [(group, by_draw[group.draw]) for group in groups]

@@ -1,21 +1,17 @@
-"""What is logged about a batch: its metrics, and a record of each completion."""
+"""What is logged about a rollout: its metrics, and a record of each completion."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
 from statistics import fmean, pstdev
-from typing import Any
 
-from rlhf.algo.estimation import explained_variance
-from rlhf.training.batch import Experience
-from rlhf.types import Group, Score, ScoredGroups
+from rlhf.types import Group, Metrics, Record, Score, ScoredGroups
 
 
 def scores_differ(scores: Sequence[Score]) -> bool:
     return len({(score.total, *(score.per_token or ())) for score in scores if score.total is not None}) > 1
 
 
-def rollout_metrics(scored: ScoredGroups) -> dict[str, float]:
+def rollout_metrics(scored: ScoredGroups) -> Metrics:
     """Means over the completions that have a value. A figure that none has is left out."""
     completions = [completion for group, _ in scored for completion in group.completions]
     series: dict[str, list[float]] = defaultdict(list)
@@ -38,20 +34,11 @@ def rollout_metrics(scored: ScoredGroups) -> dict[str, float]:
     return metrics
 
 
-def experience_metrics(experience: Experience) -> dict[str, float]:
-    batch, trained, metrics = experience.batch, experience.trained, {}
-    if batch.ref is not None and trained.any():
-        metrics["kl/mean"] = float((batch.old - batch.ref)[trained].double().sum() / experience.scored.sum())
-    if batch.values is not None and experience.returns is not None:
-        metrics["critic/explained_variance"] = explained_variance(batch.values, experience.returns, trained)
-    return metrics
-
-
-def records(scored: ScoredGroups) -> list[dict[str, Any]]:
+def completion_records(scored: ScoredGroups) -> list[Record]:
     return [_record(group, index, score) for group, scores in scored for index, score in enumerate(scores)]
 
 
-def _record(group: Group, index: int, score: Score) -> dict[str, Any]:
+def _record(group: Group, index: int, score: Score) -> Record:
     completion = group.completions[index]
     return {
         "group": group.draw,
@@ -61,34 +48,3 @@ def _record(group: Group, index: int, score: Score) -> dict[str, Any]:
         "score": score.total,
         "rewards": score.by_source,
     } | ({"token_rewards": score.per_token} if score.per_token else {})
-
-
-def token_details(experience: Experience, tokenizer: Any) -> list[dict[str, Any]]:
-    """For `log.tokens`: all that it takes to recompute the step."""
-    batch, anchor = experience.batch, tokenizer.encode("a", add_special_tokens=False)
-
-    @cache
-    def piece(token: int) -> str:  # Decoded alone, a token may lose its leading space.
-        return tokenizer.decode([*anchor, token]).removeprefix(tokenizer.decode(anchor))
-
-    tensors = {
-        "logprobs": batch.old,
-        "ref_logprobs": batch.ref,
-        "values": batch.values,
-        "advantages": experience.advantages,
-    }
-    if batch.old is not batch.sampled:
-        tensors["sampler_logprobs"] = batch.sampled
-    return [
-        {
-            "prompt_ids": group.prompt.ids,
-            "completion_ids": completion.ids,
-            "tokens": [piece(token) for token in completion.ids],
-            **{
-                name: values[row, : len(completion.ids)].tolist()
-                for name, values in tensors.items()
-                if values is not None
-            },
-        }
-        for row, (group, completion) in enumerate(batch.rows)
-    ]

@@ -7,36 +7,37 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def partial_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
-
-
-def write_text(path: Path, text: str) -> None:
-    partial_path(path).write_text(text, encoding="utf-8")
-    publish(path)
+def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+    """A file that is not `durable` survives a kill, but not a power failure until it is flushed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", newline="\n")
+        if durable:
+            flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if durable:
+        flush(path.parent)
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields a folder to fill, which takes the place of `path` if the block succeeds."""
-    partial = partial_path(path)
+    partial = path.with_name(f".{path.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
-        publish(path)
+        for written in (*partial.rglob("*"), partial):
+            flush(written)
+        if path.is_dir():
+            remove_folder(path)
+        partial.replace(path)
+        flush(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def publish(path: Path) -> None:
-    partial = partial_path(path)
-    for written in (*partial.rglob("*"), partial):
-        _flush(written)
-    if path.is_dir():
-        remove_folder(path)
-    partial.replace(path)
-    _flush(path.parent)
 
 
 def remove_folder(path: Path) -> None:
@@ -46,7 +47,8 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(path.rename(doomed))
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Waits until a file or a folder is on the disk itself."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

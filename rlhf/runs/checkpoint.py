@@ -3,11 +3,8 @@
 Tensors are stored unsharded, so any number of processes can go on from it. Nothing in it is pickled.
 """
 
-import json
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,15 +13,16 @@ from torch import Tensor
 
 from rlhf.errors import TrainingError, UserError
 from rlhf.runs import atomic
+from rlhf.runs.folder import RunFolder, by_step
+from rlhf.runs.manifest import CheckpointState, damage, is_checkpoint, read_state, write_state
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.processes import Processes
 from rlhf.runtime.tensors import placed_like, whole
 
-FORMAT = 1
 FILE_BYTES = 2**31  # The most that the writing process holds at once.
 
 
-def save(folder: Path, learners: Mapping[str, Learner], state: dict[str, Any], processes: Processes) -> None:
+def save(folder: Path, learners: Mapping[str, Learner], state: CheckpointState, processes: Processes) -> None:
     """Every process must call this. The main one writes."""
     files = _files(learners)
 
@@ -33,10 +31,8 @@ def save(folder: Path, learners: Mapping[str, Learner], state: dict[str, Any], p
             with atomic.new_folder(folder) as partial:
                 for name, tensors in files:
                     save_file(tensors, partial / name)
-                states = {name: learner.state() for name, learner in learners.items()}
-                (partial / "state.json").write_text(json.dumps(state | {"learners": states}, indent=1))
-                checksums = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
-                (partial / "manifest.json").write_text(json.dumps({"format": FORMAT, "crc32": checksums}, indent=1))
+                states = {role: learner.state() for role, learner in learners.items()}
+                write_state(partial, {**state, "learners": states})
         except (OSError, SafetensorError) as error:
             for _ in files:  # The other processes are still gathering shards with this one.
                 pass
@@ -50,6 +46,31 @@ def save(folder: Path, learners: Mapping[str, Learner], state: dict[str, Any], p
             for _, tensor in (*learner.parameters.items(), *_optimizer_state(learner)):
                 whole(tensor)
     processes.on_main(write)
+
+
+def save_weights(folder: Path, weights: Mapping[str, Tensor], state: CheckpointState) -> None:
+    """A checkpoint that `rlhf export` and `rlhf eval` can read, but that no run can go on from."""
+    with atomic.new_folder(folder) as partial:
+        save_file(
+            {name: weight.contiguous() for name, weight in weights.items()}, partial / "model-weights-000.safetensors"
+        )
+        write_state(partial, state)
+
+
+def read_checkpoint(source: Path) -> tuple[dict[str, Tensor], CheckpointState]:
+    """The trained model's weights and the state, of a checkpoint or of a run's newest one."""
+    run = RunFolder(source)
+    if run.is_run:
+        found = by_step(run.checkpoints)
+        if not found:
+            final = f" Its final model is {run.model}." if run.model.exists() else ""
+            raise UserError(f"{source} has no checkpoint.{final}")
+        source = found[max(found)]
+    elif not is_checkpoint(source):
+        raise UserError(f"{source} is neither a run's folder nor a checkpoint such as RUN/checkpoints/step-000010.")
+    if problem := damage(source):
+        raise UserError(f"{source} is damaged: {problem}. Name an earlier checkpoint.")
+    return dict(read_tensors(source, "model-weights")), read_state(source)
 
 
 def restore(folder: Path, learners: Mapping[str, Learner]) -> None:
@@ -79,32 +100,11 @@ def restore(folder: Path, learners: Mapping[str, Learner]) -> None:
             learner.optimizer.state[weight][part] = value
 
 
-def read_state(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "state.json").read_text(encoding="utf-8"))
-
-
 def read_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:
     for path in sorted(folder.glob(f"{stem}-*.safetensors")):
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 yield name, file.get_tensor(name)
-
-
-def damage(folder: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything."""
-    name = "manifest.json"
-    try:
-        manifest = json.loads((folder / name).read_text(encoding="utf-8"))
-        if manifest["format"] > FORMAT:
-            raise UserError(f"{folder} has format {manifest['format']}; this release reads up to {FORMAT}. Upgrade it.")
-        for name, checksum in manifest["crc32"].items():
-            if _checksum(folder / name) != checksum:
-                return f"{name} does not match its checksum"
-    except FileNotFoundError:
-        return f"{name} is missing"
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return f"{name} cannot be read"
-    return None
 
 
 def _files(learners: Mapping[str, Learner]) -> Iterator[tuple[str, dict[str, Tensor]]]:
@@ -126,11 +126,3 @@ def _optimizer_state(learner: Learner) -> Iterator[tuple[str, Tensor]]:
         for part, value in sorted(learner.optimizer.state.get(weight, {}).items()):
             # The 8-bit optimiser shares its quantisation table between weights, and safetensors refuses shared memory.
             yield f"{name}:{part}", value.clone() if part.startswith("qmap") else torch.as_tensor(value)
-
-
-def _checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            value = zlib.crc32(block, value)
-    return value

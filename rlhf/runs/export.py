@@ -1,14 +1,14 @@
-"""`rlhf export`, and a run's final model: trained weights as a plain transformers folder."""
+"""Trained weights as a plain transformers folder: a run's final model, and what `rlhf export` writes."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.config.build import build
 from rlhf.config.schema import ModelConfig
@@ -24,44 +24,20 @@ from rlhf.models.loading import (
 )
 from rlhf.models.lora import add_lora
 from rlhf.models.reward_head import add_scorer_lora, shifted_parameter
-from rlhf.runs import atomic, checkpoint
-from rlhf.runs.folder import checkpoints
+from rlhf.runs import atomic
+from rlhf.runs.manifest import CheckpointState
 from rlhf.runs.model_card import model_card
-
-logger = logging.getLogger(__name__)
+from rlhf.types import Record
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
 
-def export(source: Path, output: Path, *, dtype: Dtype | None, adapter: bool) -> None:
-    """`source` is a checkpoint, or a run, whose newest checkpoint is taken."""
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"{output} already exists and is not empty. Choose another folder.")
-    weights, state = read_checkpoint(source)
-    write_model(output.resolve(), weights, state, dtype=dtype or "float32", adapter=adapter)
-    logger.info("Wrote step %d to %s.", state["step"], output)
-
-
-def read_checkpoint(source: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The trained model's weights and the checkpoint's state."""
-    if (source / "run.json").exists():
-        if not (found := checkpoints(source)):
-            final = f" Its final model is {source / 'model'}." if (source / "model").exists() else ""
-            raise UserError(f"{source} has no checkpoint.{final}")
-        source = found[max(found)]
-    elif not any((source / name).exists() for name in ("manifest.json", "state.json")):
-        raise UserError(f"{source} is neither a run's folder nor a checkpoint such as RUN/checkpoints/step-000010.")
-    if problem := checkpoint.damage(source):
-        raise UserError(f"{source} is damaged: {problem}. Name an earlier checkpoint.")
-    return dict(checkpoint.read_tensors(source, "model-weights")), checkpoint.read_state(source)
-
-
-def model_config(state: dict[str, Any]) -> ModelConfig:
+def model_config(state: CheckpointState) -> ModelConfig:
     """Of the model that a checkpoint's run started from."""
     return build(ModelConfig, state["config"]["model"])
 
 
-def rebuild_model(weights: Mapping[str, Tensor], state: dict[str, Any], *, adapter: bool = False) -> Any:
+def rebuild_model(weights: Mapping[str, Tensor], state: CheckpointState, *, adapter: bool = False) -> PreTrainedModel:
     """The starting model with the trained weights, in float32. LoRA is merged unless `adapter`."""
     config, seed, is_scorer = model_config(state), state["config"]["seed"], state["kind"] == "rm"
     source = Source.of(config)
@@ -97,13 +73,13 @@ def rebuild_model(weights: Mapping[str, Tensor], state: dict[str, Any], *, adapt
     return model
 
 
-def _finish_scorer(model: Any, stage: dict[str, Any]) -> None:
+def _finish_scorer(model: PreTrainedModel, stage: Record) -> None:
     model.config.get_text_config().pad_token_id = stage["pad_id"]
     if stage["shift"] and (parameter := shifted_parameter(model)) is not None:
         parameter.data = parameter.data + torch.tensor(stage["shift"]).view_as(parameter)
 
 
-def _add_stop_ids(model: Any, stage: dict[str, Any]) -> None:
+def _add_stop_ids(model: PreTrainedModel, stage: Record) -> None:
     """A base model that was given a chat template has learned to end its turn with another token than its own."""
     own = model.generation_config.eos_token_id
     own = [] if own is None else [own] if isinstance(own, int) else list(own)
@@ -111,7 +87,7 @@ def _add_stop_ids(model: Any, stage: dict[str, Any]) -> None:
         model.generation_config.eos_token_id = own + new
 
 
-def _rebuild_tokenizer(state: dict[str, Any]) -> Any:
+def _rebuild_tokenizer(state: CheckpointState) -> PreTrainedTokenizerBase:
     config, stage = model_config(state), state["stage"]
     tokenizer = load_tokenizer(Source.of(config), config.chat_template)
     if state["kind"] == "rm":
@@ -123,7 +99,7 @@ def _rebuild_tokenizer(state: dict[str, Any]) -> Any:
 def write_model(
     folder: Path,
     weights: Mapping[str, Tensor],
-    state: dict[str, Any],
+    state: CheckpointState,
     *,
     dtype: Dtype = "float32",
     adapter: bool = False,
@@ -146,7 +122,7 @@ def write_model(
 
 
 @torch.no_grad()
-def _assign(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _assign(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns those that the model has no place for."""
     places = {name: weight for name, weight in model.named_parameters() if name in weights}
     matching = {name for name, weight in places.items() if weight.shape == weights[name].shape}

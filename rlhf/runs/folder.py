@@ -1,8 +1,5 @@
-"""A run's folder: who owns it, which experiment it holds, and which checkpoints. Only the main process uses this."""
+"""A run's folder: where each of its files is, which experiment it holds, and which checkpoints."""
 
-import errno
-import fcntl
-import json
 import logging
 import re
 import shutil
@@ -10,92 +7,135 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import metadata
 from itertools import count
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 import rlhf
-from rlhf.config.experiment import FORMAT, differences, read_record, read_stored
+from rlhf.config.experiment import CONFIG_CLASSES, differences
 from rlhf.errors import UserError
-from rlhf.runs import atomic, checkpoint
+from rlhf.runs import atomic
+from rlhf.runs.manifest import damage
+from rlhf.runs.records import read_mapping, read_record, to_yaml, write_record
+from rlhf.types import Kind, Record
 
 logger = logging.getLogger(__name__)
 
+RUNS = Path("runs")
 LIBRARIES = ("torch", "transformers", "accelerate", "peft", "datasets")
 
 
-def new_run_dir(label: str) -> Path:
-    stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{label}"
-    for path in (Path(stem if number == 1 else f"{stem}-{number}") for number in count(1)):
+def new_folder(label: str) -> Path:
+    """Makes a folder under runs/ that is named for the time and the label."""
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{label}"
+    for number in count(1):
+        path = RUNS / (stem if number == 1 else f"{stem}-{number}")
         try:
             path.mkdir(parents=True)
+            break
         except FileExistsError:
             continue
         except OSError as error:
             raise UserError(
                 f"Cannot make {path}: {error.strerror}. Set run.dir to a folder that you can write."
             ) from None
-        break
     return path
 
 
-def checkpoints(run: Path) -> dict[int, Path]:
-    """By step, oldest first."""
-    found = (re.fullmatch(r"step-(\d+)", path.name) for path in (run / "checkpoints").glob("step-*"))
-    return dict(sorted((int(match[1]), run / "checkpoints" / match[0]) for match in found if match))
+def step_name(step: int) -> str:
+    return f"step-{step:06}"
 
 
+def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
+    """A folder's checkpoints or files of completions, oldest first."""
+    found = {}
+    for path in folder.glob("step-*"):
+        if match := re.fullmatch(rf"step-(\d+){re.escape(suffix)}", path.name):
+            found[int(match[1])] = path
+    return dict(sorted(found.items()))
+
+
+@dataclass
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        """Takes the folder's lock. A POSIX record lock dies with its process, and no child inherits it."""
-        self.path = path
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            if not (path / "run.json").exists() and any(not entry.name.startswith(".") for entry in path.iterdir()):
-                raise UserError(f"run.dir: {path} is not empty and is not a run's folder. Choose a new or empty one.")
-            self._lock = (path / ".lock").open("a")
-        except OSError as error:
-            raise UserError(f"run.dir: cannot use {path}: {error.strerror}. Choose another folder.") from None
-        try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                self._lock.close()
-                raise UserError(f"run.dir: a live run is using {path}. Stop it, or choose another folder.") from None
-            logger.warning("%s cannot be locked (%s). Take care that no other run uses it.", path, error.strerror)
+    """Making one touches nothing on disk. Only the main process writes through it, and it holds the lock."""
 
-    def close(self) -> None:
-        """A run that failed before it began leaves nothing behind."""
-        if [entry.name for entry in self.path.iterdir()] == [".lock"]:
-            with suppress(OSError):
-                (self.path / ".lock").unlink()
-                if self.path.parent == Path("runs"):
-                    self.path.rmdir()
-        self._lock.close()
+    path: Path
 
-    def check_same_experiment(self, kind: str, config: dict[str, Any]) -> None:
-        metrics = self.path / "metrics.jsonl"
-        if not checkpoints(self.path) and not (metrics.exists() and metrics.stat().st_size):
+    def __post_init__(self) -> None:
+        self.record_file = self.path / "run.json"
+        self.config_file = self.path / "config.yaml"
+        self.summary_file = self.path / "summary.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.eval_metrics_file = self.path / "evals" / "metrics.jsonl"
+        self.report_file = self.path / "report.html"
+        self.lock_file = self.path / ".lock"
+        self.rollouts = self.path / "rollouts"
+        self.evals = self.path / "evals"
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+        self.code = self.path / "code"
+
+    @classmethod
+    def holding(cls, path: Path) -> "RunFolder | None":
+        """The run that `path` is, or whose model or checkpoint it is."""
+        path = path.resolve()
+        if cls(path).is_run:
+            return cls(path)
+        for run in map(cls, path.parents[:3]):
+            if run.is_run and (path.is_relative_to(run.model) or path.is_relative_to(run.checkpoints)):
+                return run
+        return None
+
+    @property
+    def is_run(self) -> bool:
+        with suppress(OSError):  # A hub id may be too long to be a path.
+            return self.record_file.is_file()
+        return False
+
+    @property
+    def has_final_model(self) -> bool:
+        return self.summary_file.is_file() and self.model.is_dir()
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / step_name(step)
+
+    def record(self) -> Record:
+        """The run's kind and id, where it was started, and what it last ran on."""
+        return read_record(self.record_file, ["kind"])
+
+    def summary(self) -> Record | None:
+        """Present once the run has finished and its model is written."""
+        if not self.summary_file.exists():
+            return None
+        return read_record(self.summary_file, ["steps", "planned_steps"])
+
+    def experiment(self) -> tuple[Kind, Record]:
+        """The run's kind and its config's values."""
+        if not self.is_run:
+            holds_runs = any(self.path.glob(f"*/{self.record_file.name}"))
+            advice = " Name one of the runs in it, or repeat a sweep's command." if holds_runs else ""
+            raise UserError(f"{self.path} is not a run's folder: it has no run.json.{advice}")
+        kind = self.record()["kind"]
+        if kind not in CONFIG_CLASSES:
+            raise UserError(f"{self.record_file} has the kind {kind!r}, which this release does not know.")
+        return kind, read_mapping(self.config_file)
+
+    def require_same_experiment(self, kind: Kind, config: Record) -> None:
+        has_metrics = self.metrics_file.exists() and self.metrics_file.stat().st_size > 0
+        if not has_metrics and not by_step(self.checkpoints):
             return  # No step was ever taken here, so there is nothing to lose.
-        stored_kind, stored = read_stored(self.path)
+        stored_kind, stored = self.experiment()
         changes = differences(stored, config) if stored_kind == kind else [f"it is a run of `rlhf {stored_kind}`"]
         if changes:
             listed = "\n  ".join(changes)
             raise UserError(f"{self.path} holds another experiment:\n  {listed}\nChoose another run.dir, or undo that.")
 
-    def summary(self) -> dict[str, Any] | None:
-        """Present once the run has finished and its model is written."""
-        path = self.path / "summary.json"
-        return read_record(path, ["steps", "planned_steps"]) if path.exists() else None
-
     def newest_whole_checkpoint(self) -> Path | None:
         """Newer, damaged ones are set aside and never deleted."""
         damaged = {}
-        for path in reversed(checkpoints(self.path).values()):
-            if problem := checkpoint.damage(path):
+        for path in reversed(by_step(self.checkpoints).values()):
+            if problem := damage(path):
                 damaged[path] = problem
                 continue
             for bad, problem in damaged.items():
@@ -109,34 +149,25 @@ class RunFolder:
             )
         return None
 
-    def precision(self) -> str | None:
-        """What the run last computed in. The first release did not record it."""
-        return read_record(self.path / "run.json", []).get("precision")
-
-    def begin(self, kind: str, config: dict[str, Any], what_runs: dict[str, str | None]) -> str:
+    def begin(self, kind: Kind, config: Record, what_runs: dict[str, str | None]) -> str:
         """Records the config in force and the device, precision and sampler. Returns the run's id."""
-        for leftover in (*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")):
-            shutil.rmtree(leftover, ignore_errors=True)
-        if not (self.path / "run.json").exists():
-            record = {
-                "format": FORMAT,
-                "kind": kind,
-                "id": uuid.uuid4().hex[:12],
-                "command": sys.argv,
-                "versions": _versions(),
-            }
-            atomic.write_text(self.path / "run.json", json.dumps(record, indent=1))
-        record = read_record(self.path / "run.json", ["id"])
-        atomic.write_text(self.path / "run.json", json.dumps(record | {"kind": kind} | what_runs, indent=1))
-        (self.path / "summary.json").unlink(missing_ok=True)
-        atomic.write_text(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        for folder in (self.path, self.checkpoints):
+            for leftover in folder.glob(".*.partial"):
+                shutil.rmtree(leftover, ignore_errors=True)
+        if self.is_run:
+            record = read_record(self.record_file, ["id"])
+        else:
+            record = {"kind": kind, "id": uuid.uuid4().hex[:12], "command": sys.argv, "versions": _versions()}
+        write_record(self.record_file, {**record, "kind": kind, "directory": str(Path.cwd()), **what_runs})
+        self.summary_file.unlink(missing_ok=True)
+        atomic.write_text(self.config_file, to_yaml(config))
         return str(record["id"])
 
-    def finish(self, summary: dict[str, Any]) -> None:
-        atomic.write_text(self.path / "summary.json", json.dumps({"format": FORMAT, **summary}, indent=1))
+    def finish(self, summary: Record) -> None:
+        write_record(self.summary_file, summary)
 
     def prune(self, keep: int, best_step: int | None) -> None:
-        for step, path in list(checkpoints(self.path).items())[:-keep]:
+        for step, path in list(by_step(self.checkpoints).items())[:-keep]:
             if step != best_step:
                 atomic.remove_folder(path)
 

@@ -3,25 +3,28 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import get_args
 
 import yaml
 
 from rlhf.errors import UserError
-from rlhf.runs.logs import EVAL_METRICS, METRICS, Row, read_object, read_rows
-from rlhf.tracking.formatting import HEADLINES
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.jsonl import read_object, read_records
+from rlhf.types import Kind, Record
+
+KINDS = get_args(Kind)
 
 
 @dataclass(frozen=True)
 class RunHistory:
     folder: Path
-    config: dict[str, Any]
-    kind: str
+    config: Record
+    kind: Kind
     command: str | list[str]
-    metrics: list[Row]
-    evals: list[Row]
+    metrics: list[Record]
+    evals: list[Record]
     """From step 0, which is before training."""
-    summary: Row
+    summary: Record
     """Empty until the run has ended."""
 
     def series(self, key: str) -> dict[int, float]:
@@ -31,10 +34,11 @@ class RunHistory:
 
 
 def _is_run(folder: Path) -> bool:
-    return (folder / METRICS).is_file() or read_object(folder / "run.json").get("kind") in HEADLINES
+    files = RunFolder(folder)
+    return files.metrics_file.is_file() or read_object(files.record_file).get("kind") in KINDS
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> Record:
     try:
         config = yaml.safe_load(path.read_bytes()) if path.is_file() else {}
     except yaml.YAMLError:
@@ -44,22 +48,23 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _read_steps(path: Path) -> list[Row]:
-    return [row for row in read_rows(path) if isinstance(row.get("step"), int)]
+def _read_steps(path: Path) -> list[Record]:
+    return [row for row in read_records(path) if isinstance(row.get("step"), int)]
 
 
 def read_run(folder: Path) -> RunHistory:
     if not _is_run(folder):
-        raise UserError(f"{folder} is not a run's folder: it has no {METRICS}. Give the `run.dir` of a run.")
-    about = read_object(folder / "run.json")
+        raise UserError(f"{folder} is not a run's folder: it has no metrics.jsonl. Give the `run.dir` of a run.")
+    files = RunFolder(folder)
+    about = read_object(files.record_file)
     return RunHistory(
         folder=folder,
-        config=_read_config(folder / "config.yaml"),
-        kind=about["kind"] if about.get("kind") in HEADLINES else "train",
+        config=_read_config(files.config_file),
+        kind=about["kind"] if about.get("kind") in KINDS else "train",
         command=about.get("command") or "",
-        metrics=_read_steps(folder / METRICS),
-        evals=_read_steps(folder / EVAL_METRICS),
-        summary=read_object(folder / "summary.json"),
+        metrics=_read_steps(files.metrics_file),
+        evals=_read_steps(files.eval_metrics_file),
+        summary=read_object(files.summary_file),
     )
 
 
@@ -83,7 +88,7 @@ def find_runs(paths: Sequence[Path | str]) -> list[Path]:
         found = list(_runs_under(path, depth=4))
         if not found:
             cause = "holds no run" if path.exists() else "does not exist"
-            raise UserError(f"{path} {cause}. Give a run's folder, which has a {METRICS}, or a folder of runs.")
+            raise UserError(f"{path} {cause}. Give a run's folder, which has a metrics.jsonl, or a folder of runs.")
         for run in found:
             runs.setdefault(run.resolve(), run)
     if not runs:

@@ -2,11 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 import rlhf
+from rlhf.runs.manifest import CheckpointState
+from rlhf.types import Record
 
 METHODS = {
     "train": "reinforcement learning",
@@ -15,8 +16,7 @@ METHODS = {
 }
 
 
-def model_card(state: dict[str, Any], adapter: bool) -> str:
-    """`state` is a checkpoint's: its kind, step and config."""
+def model_card(state: CheckpointState, adapter: bool) -> str:
     kind, config = state["kind"], _without_addresses(state["config"])
     algo, base = config.get("algo", {}).get("name"), config["model"]["name"]
     header = {
@@ -39,7 +39,7 @@ def model_card(state: dict[str, Any], adapter: bool) -> str:
     )
 
 
-def _without_addresses(config: dict[str, Any]) -> dict[str, Any]:
+def _without_addresses(config: Record) -> Record:
     """A card gets published, and a scorer's address or arguments may be private."""
     if "reward" not in config:
         return config

@@ -3,9 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.history import read_run
+from rlhf.types import Record
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
@@ -13,23 +18,23 @@ class Run:
     folder: Path
 
     @cached_property
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[Record]:
         """One dictionary for each step."""
         return read_run(self.folder).metrics
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> "PreTrainedModel":
         """The trained model, read from the folder when first asked for."""
         from transformers import AutoModelForCausalLM
 
-        return self._load(AutoModelForCausalLM)
+        return AutoModelForCausalLM.from_pretrained(RunFolder(self.folder).model, trust_remote_code=self._is_trusted)
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
         from transformers import AutoTokenizer
 
-        return self._load(AutoTokenizer)
+        return AutoTokenizer.from_pretrained(RunFolder(self.folder).model, trust_remote_code=self._is_trusted)
 
-    def _load(self, auto_class: Any) -> Any:
-        trusted = read_run(self.folder).config["model"]["trust_remote_code"]
-        return auto_class.from_pretrained(self.folder / "model", trust_remote_code=trusted)
+    @property
+    def _is_trusted(self) -> bool:
+        return read_run(self.folder).config["model"]["trust_remote_code"]

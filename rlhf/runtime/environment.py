@@ -1,4 +1,4 @@
-"""Settings that torch reads from the environment when it first needs them, so this does not import it."""
+"""Settings of the whole process. torch reads them when it first needs them, so this does not import it."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,8 @@ _KERNEL_SWITCH = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _SHAPE_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 _SHAPES_KEPT = 64  # One layer's backward pass, with LoRA and recomputation, has over 32.
 
+_is_tuned = False
+
 
 def system_has_huge_pages() -> bool:
     try:
@@ -17,8 +19,18 @@ def system_has_huge_pages() -> bool:
         return False
 
 
-def tune_environment() -> None:
-    """What the user has set stays."""
+def process_is_ours() -> bool:
+    """Whether runs may change process-wide settings. A program that only calls `rlhf.train` keeps its own."""
+    return _is_tuned
+
+
+def tune_process() -> None:
+    """Tunes this process for training on a CPU, as the `rlhf` command does. Call it before torch is first used.
+
+    It sets three environment variables, unless they are set, and lets runs keep the memory that they free.
+    """
+    global _is_tuned
+    _is_tuned = True
     for name in _SHAPE_CACHES:
         os.environ.setdefault(name, str(_SHAPES_KEPT))
     if system_has_huge_pages():

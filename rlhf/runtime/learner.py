@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,8 @@ from rlhf.errors import TrainingError
 from rlhf.runtime.loss_scale import LossScale
 from rlhf.runtime.optimizer import make_optimizer
 from rlhf.runtime.runtime import Runtime
-from rlhf.runtime.tensors import whole
+from rlhf.runtime.tensors import local, whole
+from rlhf.types import Record
 
 logger = logging.getLogger(__name__)
 
@@ -54,14 +55,20 @@ class Learner:
         self.counts = {"updates": 0, "skipped": 0, "skipped_in_a_row": 0}
         self.loss_scale = LossScale() if runtime.dtype == torch.float16 else None
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Record:
         """What a checkpoint holds beside the weights and the optimiser's tensors."""
         return {**self.counts, "loss_scale": asdict(self.loss_scale)} if self.loss_scale else {**self.counts}
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state(self, state: Record) -> None:
         self.counts = {name: state[name] for name in self.counts}
         if self.loss_scale and "loss_scale" in state:
             self.loss_scale = LossScale(**state["loss_scale"])
+
+    def has_finite_weights(self) -> bool:
+        """Every process must call this together."""
+        shards = [local(weight.detach()) for weight in self.parameters.values()]
+        extremes = [bound for shard in shards if shard.numel() for bound in shard.aminmax()]
+        return all(self.runtime.processes.gather(bool(torch.stack(extremes).isfinite().all())))
 
     @property
     def lr(self) -> float:
@@ -142,12 +149,11 @@ class Learner:
 
 
 def _local_gradients(weights: list[nn.Parameter]) -> list[Tensor]:
-    gradients: list[Any] = [weight.grad for weight in weights]
-    return [gradient.to_local() if hasattr(gradient, "to_local") else gradient for gradient in gradients]
+    return [local(weight.grad) for weight in weights if weight.grad is not None]
 
 
 def _gradient_norm(weights: list[nn.Parameter]) -> float:
-    gradients: list[Any] = [weight.grad for weight in weights]
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
     if gradients[0].device.type == "cpu":
         # One long float32 reduction on a CPU is off by up to a percent on an embedding table, so reduce rows first.
         gradients = [

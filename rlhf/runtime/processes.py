@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import NoReturn, TypeVar, cast
 
 import torch
 from accelerate import PartialState
@@ -34,6 +34,7 @@ class Processes:
         self.rank: int = self._state.process_index
         self.count: int = self._state.num_processes
         self.is_main = self.rank == 0
+        self._shared_error: int | None = None
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank."""
@@ -48,19 +49,40 @@ class Processes:
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Runs on the main process alone. All get its result, or raise its error, so none is left waiting."""
-        result: Any = None
-        failure: Exception | None = None
-        if self.is_main:
-            try:
-                result = action()
-            except (UserError, TrainingError) as error:
-                failure = error
-            except OSError as error:
-                failure = TrainingError(
-                    f"Could not write the run's files: {error}. Its checkpoints are intact. If the disk is full, "
-                    "make room and run `rlhf resume` on its folder."
-                )
-        result, failure = self.broadcast((result, failure))
+        result, failure = self.broadcast(_attempt(action) if self.is_main else (None, None))
         if failure:
-            raise failure
-        return result
+            self._raise_on_all(failure)
+        return cast(T, result)
+
+    def on_each(self, action: Callable[[], T]) -> list[T]:
+        """Runs on every process. All get every result by rank, or raise the first error."""
+        try:
+            own: T | UserError | TrainingError = action()
+        except (UserError, TrainingError) as error:
+            own = error
+        results = []
+        for outcome in self.gather(own):
+            if isinstance(outcome, UserError | TrainingError):
+                self._raise_on_all(outcome)
+            results.append(outcome)
+        return results
+
+    def all_raised(self, error: Exception) -> bool:
+        """Whether every process is handling this error, so that they can still work together."""
+        return self.count == 1 or id(error) == self._shared_error
+
+    def _raise_on_all(self, error: Exception) -> NoReturn:
+        self._shared_error = id(error)  # The error itself would keep the models of its traceback in memory.
+        raise error
+
+
+def _attempt(action: Callable[[], T]) -> tuple[T | None, Exception | None]:
+    try:
+        return action(), None
+    except (UserError, TrainingError) as error:
+        return None, error
+    except OSError as error:
+        return None, TrainingError(
+            f"Could not write the run's files: {error}. Its checkpoints are intact. If the disk is full, "
+            "make room and run `rlhf resume` on its folder."
+        )

@@ -1,19 +1,21 @@
 """Between a process's shard of a tensor and the whole of it."""
 
-from typing import Any
-
 from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 
-def whole(tensor: Any) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
     """A collective if the tensor is sharded: every process must ask for the same ones in the same order."""
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def placed_like(full: Tensor, model: Any) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
+    """This process's shard."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(full: Tensor, model: Tensor) -> Tensor:
     """`full` on the device of `model`, cut to this process's shard if that is sharded."""
-    if not hasattr(model, "device_mesh"):
-        return full.to(model.device, copy=True)
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(full.clone(), model.device_mesh, model.placements, src_data_rank=None)
+    if isinstance(model, DTensor):
+        return distribute_tensor(full.clone(), model.device_mesh, model.placements, src_data_rank=None)
+    return full.to(model.device, copy=True)

@@ -7,7 +7,7 @@ import torch
 from rlhf.kernels.cache import PAGE, pages_for
 from rlhf.kernels.decoding import Kernels
 from rlhf.kernels.transfer import Download
-from rlhf.runtime.usage import release_cached_memory
+from rlhf.runtime.allocator import release_cached_memory
 from rlhf.sampling.graphs import BATCH_SIZES, Capture
 from rlhf.sampling.runner import Runner
 from rlhf.sampling.sampler import Finished, Request

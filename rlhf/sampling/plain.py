@@ -6,7 +6,7 @@ from transformers import GenerationConfig
 
 from rlhf.kernels.drawing import draw
 from rlhf.models.loading import quiet_transformers
-from rlhf.runtime.usage import release_cached_memory
+from rlhf.runtime.allocator import release_cached_memory
 from rlhf.sampling.sampler import Finished, Request, Sampling
 from rlhf.sampling.stopping import Draft
 from rlhf.sampling.weights import SamplerWeights

@@ -5,7 +5,8 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -70,6 +71,21 @@ def show_notes() -> None:
         logger.addHandler(_Notes())
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def notes_for_a_caller() -> Iterator[None]:
+    """Shows notes for the length of a call: through the caller's own handlers if there are any, else through ours."""
+    logger = logging.getLogger("rlhf")
+    level, handler = logger.level, _Notes()
+    if not logger.hasHandlers():
+        logger.addHandler(handler)
+    logger.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def print_table(

@@ -12,10 +12,13 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.history import RunHistory
-from rlhf.runs.logs import EVALS, ROLLOUTS, Row, dumps_by_step, read_rows
+from rlhf.runs.jsonl import read_records
+from rlhf.runs.logs import dumps_by_step
 from rlhf.tracking.console import print_table, say, stderr_console
 from rlhf.tracking.formatting import HEADLINES, HELD_OUT_HEADLINES, duration, metric_name, number, prompt_text, shorten
+from rlhf.types import Record
 
 LINES_IN_A_TERMINAL = 20
 EXAMPLES = 3
@@ -102,8 +105,8 @@ def _moment(step: int, last_step: int) -> str:
 
 def _show_examples(folder: Path) -> None:
     """The first few prompts, so that nothing is picked for looking good."""
-    held_out = dumps_by_step(folder / EVALS)
-    dumps = held_out if len(held_out) > 1 else dumps_by_step(folder / ROLLOUTS)
+    held_out = dumps_by_step(RunFolder(folder).evals)
+    dumps = held_out if len(held_out) > 1 else dumps_by_step(RunFolder(folder).rollouts)
     if len(dumps) < 2:
         return
     first, last = min(dumps), max(dumps)
@@ -116,14 +119,14 @@ def _show_examples(folder: Path) -> None:
         say("")
 
 
-def _examples(dump: Path) -> list[Row]:
-    first_of_group: dict[int, Row] = {}
-    for record in read_rows(dump):
+def _examples(dump: Path) -> list[Record]:
+    first_of_group: dict[int, Record] = {}
+    for record in read_records(dump):
         first_of_group.setdefault(record["group"], record)
     return list(first_of_group.values())[:EXAMPLES]
 
 
-def _show_completion(moment: str, record: Row) -> None:
+def _show_completion(moment: str, record: Record) -> None:
     say(f"  {moment:<6} {number(record.get('score')):>6}  {_excerpt(record['completion'])}")
 
 

@@ -11,12 +11,15 @@ from statistics import fmean
 from typing import Any
 
 from rlhf.errors import UserError
+from rlhf.runs import atomic
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.history import RunHistory, find_runs, read_run
-from rlhf.runs.logs import EVALS, ROLLOUTS, Row, to_json, write_whole
+from rlhf.runs.jsonl import to_json
 from rlhf.tracking.arms import UNSET, Arm, group_into_arms, settings
 from rlhf.tracking.console import plain
 from rlhf.tracking.formatting import HEADLINES, HELD_OUT_HEADLINES, duration, metric_name, number
 from rlhf.tracking.samples import choose_samples
+from rlhf.types import Record
 
 __all__ = ["PLOT_SUFFIXES", "find_runs", "save_reward_plot", "write_report"]
 
@@ -79,7 +82,7 @@ def write_report(
         **_settings(arms),
     )
     try:
-        write_whole(output, page)
+        atomic.write_text(output, page)
     except OSError as error:
         raise UserError(f"Could not write {output}: {error.strerror}. Choose another file.") from error
     return output
@@ -102,7 +105,7 @@ def save_reward_plot(folders: Sequence[Path], output: Path, labels: Sequence[str
     return output
 
 
-def _render(samples: list[Row], **content: Any) -> str:
+def _render(samples: list[Record], **content: Any) -> str:
     import jinja2
     from markupsafe import Markup
 
@@ -217,14 +220,14 @@ def _settings(arms: Sequence[Arm]) -> dict[str, Table]:
     return {"differing": (["key", *(arm.label for arm in arms)], differing), "shared": (["key", "value"], shared)}
 
 
-def _samples(arms: Sequence[Arm], root: Path) -> list[Row]:
+def _samples(arms: Sequence[Arm], root: Path) -> list[Record]:
     budget = SAMPLE_CHARACTERS // sum(len(arm.runs) for arm in arms)
     chosen = []
     for arm in arms:
         for run in arm.runs:
             sets = {
-                "training": choose_samples(run.folder / ROLLOUTS, budget * 3 // 4),
-                "held-out": choose_samples(run.folder / EVALS, budget // 4),
+                "training": choose_samples(RunFolder(run.folder).rollouts, budget * 3 // 4),
+                "held-out": choose_samples(RunFolder(run.folder).evals, budget // 4),
             }
             name = f"{arm.label}, seed {run.config.get('seed', 0)} ({run.folder.resolve().relative_to(root)})"
             if any(sets.values()):

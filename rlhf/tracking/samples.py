@@ -6,9 +6,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import TypeVar
 
-from rlhf.runs.logs import Row, dumps_by_step, read_rows, to_json
+from rlhf.runs.jsonl import read_records, to_json
+from rlhf.runs.logs import dumps_by_step
 from rlhf.tracking.console import plain
 from rlhf.tracking.formatting import prompt_text, shorten
+from rlhf.types import Record
 
 T = TypeVar("T")
 
@@ -19,14 +21,14 @@ TEXT_CHARACTERS = 6000
 TOKENS = 1500
 
 
-def choose_samples(folder: Path, budget: int) -> list[Row]:
+def choose_samples(folder: Path, budget: int) -> list[Record]:
     """Evenly spread steps from a folder of dumps, in about `budget` characters; always the first and the last."""
-    chosen: list[Row] = []
+    chosen: list[Record] = []
     spent = 0
     for step, path in _coarse_to_fine(list(dumps_by_step(folder).items())):
         if len(chosen) >= MOST_STEPS or (len(chosen) >= 2 and spent >= budget):
             break
-        if records := [record for record in read_rows(path) if {"group", "prompt", "completion"} <= record.keys()]:
+        if records := [record for record in read_records(path) if {"group", "prompt", "completion"} <= record.keys()]:
             chosen.append({"step": step, **_choose_groups(records, budget // STEPS_PER_BUDGET)})
             spent += len(to_json(chosen[-1]))
     return sorted(chosen, key=lambda entry: entry["step"])
@@ -49,7 +51,7 @@ def _outside_in(count: int) -> list[int]:
     return [index // 2 if index % 2 == 0 else count - 1 - index // 2 for index in range(count)]
 
 
-def _mean_score(records: Sequence[Row]) -> float | None:
+def _mean_score(records: Sequence[Record]) -> float | None:
     scores = [record["score"] for record in records if record.get("score") is not None]
     return fmean(scores) if scores else None
 
@@ -58,13 +60,13 @@ def _best_first(score: float | None) -> tuple[bool, float]:
     return score is None, -(score or 0)
 
 
-def _choose_groups(records: Sequence[Row], budget: int) -> Row:
+def _choose_groups(records: Sequence[Record], budget: int) -> Record:
     """Groups by mean score. Those in the middle go first when not all fit."""
-    by_group: dict[int, list[Row]] = {}
+    by_group: dict[int, list[Record]] = {}
     for record in records:
         by_group.setdefault(record["group"], []).append(record)
     ranked = sorted(by_group.values(), key=lambda group: _best_first(_mean_score(group)))
-    kept: dict[int, Row] = {}
+    kept: dict[int, Record] = {}
     for rank in _outside_in(len(ranked)):
         if len(kept) >= 2 and budget <= 0:
             break
@@ -73,7 +75,7 @@ def _choose_groups(records: Sequence[Row], budget: int) -> Row:
     return {"mean": _mean_score(records), "count": len(ranked), "groups": [kept[rank] for rank in sorted(kept)]}
 
 
-def _group(records: list[Row]) -> Row:
+def _group(records: list[Record]) -> Record:
     ranked = sorted(records, key=lambda record: _best_first(record.get("score")))
     return {
         "prompt": plain(shorten(prompt_text(records[0]["prompt"]), TEXT_CHARACTERS)),
@@ -83,7 +85,7 @@ def _group(records: list[Row]) -> Row:
     }
 
 
-def _completion(record: Row) -> Row:
+def _completion(record: Record) -> Record:
     completion = {
         "text": plain(shorten(record["completion"], TEXT_CHARACTERS)),
         "score": record.get("score"),
@@ -99,7 +101,7 @@ def _completion(record: Row) -> Row:
     return completion
 
 
-def _log_ratios(record: Row) -> list[float | None]:
+def _log_ratios(record: Record) -> list[float | None]:
     pairs = zip(record.get("logprobs") or [], record.get("ref_logprobs") or [], strict=False)
     return [None if policy is None or reference is None else policy - reference for policy, reference in pairs]
 

@@ -7,12 +7,14 @@ from typing import Any, Literal, Self
 
 from rlhf.config.schema import WandbConfig
 from rlhf.errors import Interrupted
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.history import read_run
-from rlhf.runs.logs import REPORT, Row, RunFiles
+from rlhf.runs.logs import RunLogs
 from rlhf.tracking.console import say
 from rlhf.tracking.display import Display, show_summary
 from rlhf.tracking.report import write_report
 from rlhf.tracking.wandb_log import WandbLog
+from rlhf.types import Record
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class Tracker:
         run_id: str,
     ) -> None:
         self.folder, self.total_steps = folder, total_steps
-        self._files = RunFiles(folder, start_step)
+        self._files = RunLogs(folder, start_step)
         self._wandb = WandbLog(wandb, folder, config, kind, run_id)
         self._display = Display(kind, total_steps, start_step)
 
@@ -45,19 +47,19 @@ class Tracker:
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         self._display.stop()
         try:
-            write_report([self.folder], self.folder / REPORT)
+            write_report([self.folder], RunFolder(self.folder).report_file)
         except Exception as failure:
             logger.warning("Could not write the report (%s). `rlhf report %s` tries again.", failure, self.folder)
         self._wandb.close(failed=error is not None and not isinstance(error, Interrupted))
 
-    def evaluation(self, step: int, metrics: Mapping[str, Any], records: Sequence[Row]) -> None:
+    def evaluation(self, step: int, metrics: Mapping[str, Any], records: Sequence[Record]) -> None:
         """Step 0 is before training."""
         self._files.add_evaluation(step, metrics, records)
         # A later evaluation's figures reach wandb with their step's.
         self._wandb.log(step, metrics if step == 0 else {}, {"eval/completions": records})
         self._display.evaluation(step, metrics)
 
-    def step(self, step: int, metrics: Mapping[str, Any], records: Sequence[Row]) -> None:
+    def step(self, step: int, metrics: Mapping[str, Any], records: Sequence[Record]) -> None:
         """Comes after the step's evaluation, whose figures `metrics` includes."""
         self._files.add_step(step, metrics, records)
         table_due = step in (1, self.total_steps) or step % max(self.total_steps // WANDB_TABLES_PER_RUN, 1) == 0
@@ -73,4 +75,4 @@ class Tracker:
         show_summary(read_run(self.folder))
         if model_folder is not None:
             say(f"Model:  {model_folder}")
-        say(f"Report: {self.folder / REPORT}")
+        say(f"Report: {RunFolder(self.folder).report_file}")

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.schema import WandbConfig
-from rlhf.runs.logs import Row
 from rlhf.tracking.console import plain
 from rlhf.tracking.formatting import prompt_text
+from rlhf.types import Record
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class WandbLog:
         where = self._run.url if mode == "online" else f"offline; upload with `wandb sync {Path(self._run.dir).parent}`"
         logger.info("wandb: %s", where)
 
-    def log(self, step: int, metrics: Mapping[str, Any], completions: Mapping[str, Sequence[Row]]) -> None:
+    def log(self, step: int, metrics: Mapping[str, Any], completions: Mapping[str, Sequence[Record]]) -> None:
         """`completions` holds records by the name of their table."""
         if self._run is None or self._broken:
             return
@@ -96,7 +96,7 @@ class WandbLog:
             self._broken = True
 
 
-def _table(step: int, records: Sequence[Row]) -> Any:
+def _table(step: int, records: Sequence[Record]) -> Any:
     import wandb
 
     records = records[:TABLE_ROWS]

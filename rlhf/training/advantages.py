@@ -1,7 +1,7 @@
 """From scores to advantages: KL shaping, then whichever estimator the run has."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -13,7 +13,7 @@ from rlhf.config.schema import AlgoConfig, EstimatorConfig
 from rlhf.errors import UserError
 from rlhf.plugins import load_object
 from rlhf.training.batch import Batch, Experience
-from rlhf.types import Score
+from rlhf.types import Metrics, Score, ScoredGroups
 
 
 def load_estimator(config: EstimatorConfig) -> Estimator:
@@ -22,14 +22,15 @@ def load_estimator(config: EstimatorConfig) -> Estimator:
     return load_object(f"rlhf.algo.estimators.{config.name}:estimate", "algo.estimator.name")
 
 
-def shape_rewards(batch: Batch, scores: Sequence[Score], algo: AlgoConfig, kl_coef: float) -> EstimatorInput:
-    scored = usable(
-        torch.tensor([score.total is not None for score in scores]), batch.groups, algo.estimator.needs_groups
-    )
+def shape_rewards(batch: Batch, groups: ScoredGroups, algo: AlgoConfig, kl_coef: float) -> EstimatorInput:
+    scores = [score for _, group_scores in groups for score in group_scores]
+    has_score = torch.tensor([score.total is not None for score in scores])
+    scored = usable(has_score, batch.groups, algo.estimator.needs_groups)
     totals = torch.tensor([score.total or 0.0 for score in scores])
     shaped, costs = kl.shape(totals, batch.old, batch.ref, batch.mask, kl_coef, algo.kl.placement)
     lengths = batch.mask.sum(1).tolist()
     per_token = [torch.tensor(score.per_token or [0.0] * length) for score, length in zip(scores, lengths, strict=True)]
+    prompts = [group.prompt for group, _ in batch.rows]
     return EstimatorInput(
         scores=shaped.where(scored, 0),
         scored=scored,
@@ -39,19 +40,19 @@ def shape_rewards(batch: Batch, scores: Sequence[Score], algo: AlgoConfig, kl_co
         values=batch.values,
         logprobs=batch.old,
         ref_logprobs=batch.ref,
-        rewards={
-            name: torch.tensor([math.nan if (value := score.by_source[name]) is None else value for score in scores])
-            for name in scores[0].by_source
-        },
-        columns={
-            name: [group.prompt.columns[name] for group, _ in batch.rows] for name in batch.rows[0][0].prompt.columns
-        },
+        rewards={name: _rewards_of(name, scores) for name in scores[0].by_source},
+        columns={name: [prompt.columns[name] for prompt in prompts] for name in prompts[0].columns},
     )
+
+
+def _rewards_of(source: str, scores: Sequence[Score]) -> torch.Tensor:
+    values = [score.by_source[source] for score in scores]
+    return torch.tensor([math.nan if value is None else value for value in values])
 
 
 def estimate(
     estimator: Estimator, batch: Batch, shaped: EstimatorInput, config: EstimatorConfig
-) -> tuple[Experience, Mapping[str, float]]:
+) -> tuple[Experience, Metrics]:
     try:
         result = run_estimator(estimator, shaped, config)
     except ValueError as error:

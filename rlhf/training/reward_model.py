@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlhf.analysis.held_out import preference_metrics, wins
+from rlhf.analysis.preferences import preference_metrics, wins
 from rlhf.config.supervised import RmConfig
 from rlhf.data.pairs import Pair, Pairs, common_length
 from rlhf.memory.plan import plan_supervised_memory
@@ -16,21 +16,16 @@ from rlhf.models.loading import Source, load_classifier, load_tokenizer, weights
 from rlhf.models.packing import Example
 from rlhf.models.placement import infer, settle
 from rlhf.models.reward_head import PairScorer, add_scorer_lora, centring_shift, choose_pad_id, shifted_parameter
-from rlhf.runs.result import Run
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.driver import Metrics, Records, run_stage
 from rlhf.training.setup import weight_dtype
 from rlhf.training.supervised import SupervisedTraining, token_limit
+from rlhf.types import Metrics, Record
 
 logger = logging.getLogger(__name__)
 
 # Centring reads as many pairs as have been trained on, within these bounds, so that it stays a small part of a run.
 FEWEST_CENTRING_PAIRS, MOST_CENTRING_PAIRS = 256, 1024
-
-
-def train(config: RmConfig) -> Run:
-    return run_stage(config, "rm", "rm", lambda runtime, _: PreferenceTraining(config, runtime))
 
 
 class PreferenceTraining(SupervisedTraining[Pair]):
@@ -42,13 +37,15 @@ class PreferenceTraining(SupervisedTraining[Pair]):
         data = Pairs(
             config.data,
             tokenizer,
-            max_tokens=token_limit(config, tokenizer.model_max_length),
+            max_tokens=token_limit(config.model, config.data.max_tokens, tokenizer.model_max_length),
             seed=config.seed,
             template_kwargs=config.model.chat_template_kwargs,
         )
         plan_supervised_memory(config, runtime, data.longest, scorer=True)
         model = load_classifier(source, weight_dtype(config.model, runtime), new_head_seed=config.seed)
-        pad_id = model.config.get_text_config().pad_token_id = choose_pad_id(model, tokenizer, data.train[0].ids[0][-1])
+        last_token = data.train[0].ids[0][-1]
+        pad_id = choose_pad_id(model, tokenizer, last_token)
+        model.config.get_text_config().pad_token_id = pad_id
         scorer, fingerprint = PairScorer(model), weights_fingerprint(model)
         self.can_centre = shifted_parameter(model) is not None
         if not self.can_centre:
@@ -60,21 +57,21 @@ class PreferenceTraining(SupervisedTraining[Pair]):
         # Export applies these. The shift never enters the trained weights, so saving changes nothing about a run.
         self.state |= {"format": asdict(data.text.format), "pad_id": pad_id, "shift": None, "centred_at": 0}
 
-    def step(self, step: int, phases: Phases) -> tuple[Metrics, Records]:
+    def step(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
         pairs = self.next_batch()
 
-        def figures_of(module: nn.Module, part: list[Example]) -> dict[str, Tensor]:
+        def metrics_of(module: nn.Module, part: list[Example]) -> dict[str, Tensor]:
             scores = module(part).view(-1, 2)
             margins = scores[:, 0] - scores[:, 1]
             sums = {"train/loss": -F.logsigmoid(margins).sum(), "train/accuracy": wins(margins).sum()}
             return {name: value / len(pairs) for name, value in sums.items()}
 
         with phases("update"):
-            metrics = self.update(self._examples(pairs), figures_of, together=2)
+            metrics = self.update(self._examples(pairs), metrics_of, together=2)
         tokens = sum(len(ids) for pair in pairs for ids in pair.ids)
         return metrics | {"speed/trained_tokens_per_second": tokens / phases.seconds["time/update"]}, []
 
-    def evaluate(self) -> tuple[Metrics, Records]:
+    def evaluate(self) -> tuple[Metrics, list[Record]]:
         """Of the model as it would be saved now."""
         self.prepare_to_save()
         scores, features = self._scores(self.held_out)

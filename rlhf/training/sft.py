@@ -7,21 +7,16 @@ import torch
 from rlhf.config.supervised import SftConfig
 from rlhf.data.demonstrations import Demonstration, Demonstrations
 from rlhf.memory.plan import plan_supervised_memory
-from rlhf.models.head import Objective
+from rlhf.models.head import TokenLoss
 from rlhf.models.loading import Source, load_language_model, load_tokenizer, weights_fingerprint
 from rlhf.models.packing import Example
 from rlhf.models.placement import infer
 from rlhf.models.policy import Policy
-from rlhf.runs.result import Run
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.driver import Metrics, Records, run_stage
 from rlhf.training.setup import make_trainable, weight_dtype
 from rlhf.training.supervised import SupervisedTraining, token_limit
-
-
-def train(config: SftConfig) -> Run:
-    return run_stage(config, "sft", "sft", lambda runtime, _: FineTuning(config, runtime))
+from rlhf.types import Metrics, Record
 
 
 class FineTuning(SupervisedTraining[Demonstration]):
@@ -30,27 +25,27 @@ class FineTuning(SupervisedTraining[Demonstration]):
         data = Demonstrations(
             config.data,
             load_tokenizer(source, config.model.chat_template),
-            max_tokens=token_limit(config),
+            max_tokens=token_limit(config.model, config.data.max_tokens),
             seed=config.seed,
             template_kwargs=config.model.chat_template_kwargs,
         )
         plan_supervised_memory(config, runtime, data.longest, scorer=False)
         policy = Policy(load_language_model(source, weight_dtype(config.model, runtime)))
         fingerprint = weights_fingerprint(policy.model)
-        make_trainable(policy, config, runtime, data.longest)
+        make_trainable(policy, config.model, config.seed, runtime, data.longest)
         super().__init__(config, runtime, policy, fingerprint, data.train, data.eval)
         self.state["stop_ids"] = data.stop_ids  # The exported model must stop where it was taught to.
 
-    def step(self, step: int, phases: Phases) -> tuple[Metrics, Records]:
+    def step(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
         examples = examples_of(self.next_batch())
         tokens = sum(len(example.targets) for example in examples)
-        objective = Objective(lambda logprobs, _entropy, _span: -logprobs.sum() / tokens)
+        loss = TokenLoss(lambda logprobs, _entropy, _span: -logprobs.sum() / tokens)
         with phases("update"):
-            metrics = self.update(examples, lambda module, part: {"train/loss": module(part, objective)[0]})
+            metrics = self.update(examples, lambda module, part: {"train/loss": module(part, loss)[0]})
         speed = tokens / phases.seconds["time/update"]
         return metrics | {"train/tokens": tokens, "speed/trained_tokens_per_second": speed}, []
 
-    def evaluate(self) -> tuple[Metrics, Records]:
+    def evaluate(self) -> tuple[Metrics, list[Record]]:
         logprobs = torch.cat(infer(self.model, examples_of(self.held_out), self.runtime))
         return {"eval/loss": -logprobs.double().mean().item()}, []
 

@@ -4,11 +4,12 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, Generic
+from typing import Generic
 
 import torch
 from torch import Tensor, nn
 
+from rlhf.config.schema import ModelConfig
 from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.mixture import Mixture, T
 from rlhf.models.backbone import Backbone
@@ -16,17 +17,18 @@ from rlhf.models.loading import Source, context_length
 from rlhf.models.lora import lora_dropout, seed_dropout
 from rlhf.models.packing import Example, MicroBatch
 from rlhf.models.placement import local_micro_batches
+from rlhf.rollout.prompts import NO_LIMIT
 from rlhf.runtime.runtime import Runtime
 from rlhf.seeds import derive_seed
-from rlhf.training.driver import Metrics
-from rlhf.training.setup import NO_LIMIT, make_learner
+from rlhf.training.setup import make_learner
+from rlhf.types import Metrics, Record
 
 logger = logging.getLogger(__name__)
 
 
-def token_limit(config: SupervisedConfig, *other_limits: int) -> int:
-    context = context_length(Source.of(config.model).config())
-    return min(filter(None, (config.data.max_tokens, context, NO_LIMIT, *other_limits)))
+def token_limit(model: ModelConfig, *limits: int | None) -> int:
+    context = context_length(Source.of(model).config())
+    return min(filter(None, (context, NO_LIMIT, *limits)))
 
 
 class SupervisedTraining(Generic[T]):
@@ -44,9 +46,9 @@ class SupervisedTraining(Generic[T]):
         self.runtime, self.model, self.rows = runtime, model, rows
         self.seed, self.has_dropout = config.seed, config.model.lora.dropout > 0
         self.has_held_out = held_out is not None
-        self.held_out = (
-            held_out.draw(0, min(len(held_out), config.eval.max_prompts or len(held_out))) if held_out else []
-        )
+        self.held_out: list[T] = []
+        if held_out:
+            self.held_out = held_out.draw(0, min(len(held_out), config.eval.max_prompts or len(held_out)))
         if held_out and len(self.held_out) < len(held_out):
             logger.info(
                 "Evaluating on %d of %d rows. eval.max_prompts=null takes all.", len(self.held_out), len(held_out)
@@ -55,9 +57,10 @@ class SupervisedTraining(Generic[T]):
         if self.batch_size < config.train.batch_size:
             logger.info("The data has fewer rows than train.batch_size, so each step takes all %d.", len(rows))
         self.total_steps = config.train.steps or math.ceil(config.train.epochs * len(rows) / self.batch_size)
-        learner = make_learner(model, config, runtime, lr=config.train.lr or 0.0, total_updates=self.total_steps)
+        lr = config.train.lr or 0.0
+        learner = make_learner(model, config.model, config.train, runtime, lr=lr, total_updates=self.total_steps)
         self.learners = {"model": learner}
-        self.state: dict[str, Any] = {"cursor": 0}
+        self.state: Record = {"cursor": 0}
         self.fingerprints = {"data.train": rows.fingerprint, "model.name": fingerprint}
 
     def next_batch(self) -> list[T]:
@@ -68,20 +71,20 @@ class SupervisedTraining(Generic[T]):
     def update(
         self,
         examples: Sequence[Example],
-        figures_of: Callable[[nn.Module, list[Example]], dict[str, Tensor]],
+        metrics_of: Callable[[nn.Module, list[Example]], dict[str, Tensor]],
         together: int = 1,
     ) -> Metrics:
-        """One optimiser step. `figures_of` gives a micro-batch's share of `train/loss` and of any other metrics."""
+        """One optimiser step. `metrics_of` gives a micro-batch's share of `train/loss` and of any other metrics."""
         totals: dict[str, Tensor] = {}
         device = self.runtime.device
 
         def loss_of(module: nn.Module, part: MicroBatch) -> Tensor:
             if self.has_dropout:  # The cursor stands for the step, so a resumed run draws the same masks.
                 seed_dropout(derive_seed(self.seed, "dropout", self.state["cursor"], part.indices[0]), device)
-            figures = figures_of(module, [examples[index] for index in part.indices])
-            for name, value in figures.items():
+            metrics = metrics_of(module, [examples[index] for index in part.indices])
+            for name, value in metrics.items():
                 totals[name] = totals.get(name, 0) + (torch.zeros_like(value) if part.filler else value.detach())
-            return figures["train/loss"]
+            return metrics["train/loss"]
 
         learner = self.learners["model"]
         micro_batches = local_micro_batches(self.model, examples, self.runtime, together)

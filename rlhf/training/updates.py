@@ -7,19 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.algo.losses import aggregation_weights, clipped_policy_loss, kl_loss, sampler_weights, value_loss
+from rlhf.config.schema import AlgoConfig
 from rlhf.kernels.transfer import to_device
 from rlhf.models.backbone import Backbone
-from rlhf.models.head import Objective
+from rlhf.models.head import TokenLoss
 from rlhf.models.packing import Example, MicroBatch
 from rlhf.models.placement import local_micro_batches
-from rlhf.training.actors import Actors, examples_of
 from rlhf.training.batch import Experience
+from rlhf.training.models import Models, examples_of
+from rlhf.types import Metrics
 
 
 class Updates:
-    def __init__(self, actors: Actors, experience: Experience, kl_coef: float) -> None:
-        self.actors, self.experience, self.batch = actors, experience, experience.batch
-        self.runtime, self.algo = actors.runtime, actors.config.algo
+    def __init__(
+        self, models: Models, experience: Experience, algo: AlgoConfig, kl_coef: float, max_new_tokens: int
+    ) -> None:
+        self.models, self.experience, self.batch = models, experience, experience.batch
+        self.runtime, self.algo, self.max_new_tokens = models.runtime, algo, max_new_tokens
         self.kl_coef = kl_coef if self.algo.kl.placement == "loss" else 0.0
         self.examples = examples_of(self.batch)
         self._series: dict[str, list[float]] = defaultdict(list)
@@ -27,33 +31,33 @@ class Updates:
         self.trained_tokens = 0
 
     def update_policy(self, rows: Tensor) -> None:
-        weights, learner = self._weights(rows), self.actors.learners["model"]
+        weights, learner = self._weights(rows), self.models.learners["model"]
         totals = torch.zeros(2, device=self.runtime.device)  # The loss, and the count of clipped tokens.
         gap = torch.zeros((), device=self.runtime.device)
 
         def loss_of(module: nn.Module, part: MicroBatch) -> Tensor:
             tokens = _Tokens(self, part)
             clipped = torch.zeros_like(tokens.owner, dtype=torch.bool)
-            loss, logprobs = module(tokens.examples, self._objective(tokens, tokens.of(weights), clipped))
+            loss, logprobs = module(tokens.examples, self._token_loss(tokens, tokens.of(weights), clipped))
             if not part.filler:
                 totals.add_(torch.stack([loss.detach(), clipped.sum()]))
                 if self._gap is None:
-                    gap.clamp_(min=(logprobs - tokens.of(self.batch.sampled)).abs().nan_to_num(torch.inf).max())
+                    differences = (logprobs - tokens.of(self.batch.sampled)).abs()
+                    gap.clamp_(min=differences.nan_to_num(torch.inf).max())
             return loss
 
         trained_rows = self._with_gradient(rows)
         self.trained_tokens += int(self.batch.mask[trained_rows].sum())
-        norm = learner.update(self._micro_batches(self.actors.policy, trained_rows), loss_of, totals.zero_)
+        norm = learner.update(self._micro_batches(self.models.policy, trained_rows), loss_of, totals.zero_)
         shares = self.runtime.processes.gather((*totals.tolist(), gap.item()))
+        losses, clipped_counts, gaps = zip(*shares, strict=True)
         if self._gap is None:
-            self._gap = max(share[2] for share in shares)
-        self._series["policy/clip_fraction"].append(
-            sum(share[1] for share in shares) / int(self.batch.mask[rows].sum())
-        )
-        self._record("policy", sum(share[0] for share in shares), norm)
+            self._gap = max(gaps)
+        self._series["policy/clip_fraction"].append(sum(clipped_counts) / int(self.batch.mask[rows].sum()))
+        self._record("policy", sum(losses), norm)
 
     def update_critic(self, rows: Tensor) -> None:
-        critic, old_values, returns = self.actors.critic, self.batch.values, self.experience.returns
+        critic, old_values, returns = self.models.critic, self.batch.values, self.experience.returns
         assert critic and old_values is not None and returns is not None
         weights, total = self._weights(rows), torch.zeros((), device=self.runtime.device)
 
@@ -66,20 +70,21 @@ class Updates:
                 total.add_(loss.detach())
             return loss
 
-        norm = self.actors.learners["critic"].update(self._micro_batches(critic, rows.tolist()), loss_of, total.zero_)
+        learner = self.models.learners["critic"]
+        norm = learner.update(self._micro_batches(critic, rows.tolist()), loss_of, total.zero_)
         self._record("critic", sum(self.runtime.processes.gather(total.item())), norm)
 
-    def metrics(self) -> dict[str, float]:
+    def metrics(self) -> Metrics:
         """Means over the minibatches."""
         metrics = {name: fmean(values) for name, values in self._series.items()}
-        for role, learner in self.actors.learners.items():
+        for role, learner in self.models.learners.items():
             prefix = "policy" if role == "model" else role
             metrics[f"{prefix}/skipped_updates"] = learner.counts["skipped"]
             if f"{prefix}/grad_norm" in metrics:
                 metrics[f"{prefix}/lr"] = learner.lr
         return metrics if self._gap is None else metrics | {"policy/logprob_gap": self._gap}
 
-    def _objective(self, tokens: "_Tokens", weights: Tensor, clipped: Tensor) -> Objective:
+    def _token_loss(self, tokens: "_Tokens", weights: Tensor, clipped: Tensor) -> TokenLoss:
         settings, batch = self.algo.loss, self.batch
         old, advantages = tokens.of(batch.old), tokens.of(self.experience.advantages)
         correction = sampler_weights(old, tokens.of(batch.sampled))  # Exactly 1 unless `old` was recomputed.
@@ -96,7 +101,7 @@ class Updates:
                 terms = terms - settings.entropy_coef * entropy
             return (terms * weights[span]).sum()
 
-        return Objective(loss, needs_entropy=settings.entropy_coef > 0, per_token=settings.ratio == "token")
+        return TokenLoss(loss, needs_entropy=settings.entropy_coef > 0, per_token=settings.ratio == "token")
 
     def _with_gradient(self, rows: Tensor) -> list[int]:
         """Without a KL or entropy term, a completion whose advantages are all zero needs no pass."""
@@ -109,8 +114,7 @@ class Updates:
     def _weights(self, rows: Tensor) -> Tensor:
         """[N, T], with the whole minibatch's denominator: skipped completions and other processes' count too."""
         weights = torch.zeros_like(self.batch.old)
-        limit = self.actors.config.rollout.max_new_tokens
-        weights[rows] = aggregation_weights(self.batch.mask[rows], self.algo.loss.aggregation, limit)
+        weights[rows] = aggregation_weights(self.batch.mask[rows], self.algo.loss.aggregation, self.max_new_tokens)
         return weights
 
     def _micro_batches(self, model: Backbone, rows: list[int]) -> list[MicroBatch]:
@@ -129,7 +133,9 @@ class _Tokens:
 
     def __init__(self, updates: Updates, part: MicroBatch) -> None:
         self.examples: list[Example] = [updates.examples[row] for row in part.indices]
-        self._rows, self._mask, self._device = part.indices, updates.batch.mask[part.indices], updates.runtime.device
+        self._rows = part.indices
+        self._mask = updates.batch.mask[part.indices]
+        self._device = updates.runtime.device
         self.owner = to_device(self._mask.nonzero()[:, 0], self._device)
 
     def of(self, per_token: Tensor) -> Tensor:

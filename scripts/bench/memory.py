@@ -7,7 +7,7 @@ import argparse
 import tempfile
 
 import rlhf
-from rlhf.runtime.environment import tune_environment
+from rlhf.runtime.environment import tune_process
 from tests.tiny import save_tiny
 
 from .measure import peak_memory_gb
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--model", help="in place of a small random Llama, whose completions differ in length")
     parser.add_argument("--steps", type=int, default=200)
     args = parser.parse_args()
-    tune_environment()  # The model is made before the run, which would be too late.
+    tune_process()  # The model is made before the run, which would be too late.
     peaks: dict[int, float] = {}
     with tempfile.TemporaryDirectory() as folder:
         shape = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 64, "initializer_range": 0.02}

@@ -12,6 +12,7 @@ from .workloads import LEARNING_RATE, WEIGHTS, Workload, checksum
 
 
 def run(workload: Workload, rows: list[dict[str, Any]], steps: int, algo: str) -> dict[str, Any]:
+    rlhf.tune_process()
     step_ends: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         config = {

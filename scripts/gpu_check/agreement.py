@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlhf.config.schema import ComputeConfig, SamplingConfig
 from rlhf.models.compiling import compile_layers
-from rlhf.models.head import Objective
+from rlhf.models.head import TokenLoss
 from rlhf.models.kernels import cpu_flash_attention, varlen_flash_attention
 from rlhf.models.loading import Source, load_language_model
 from rlhf.models.packing import Example
@@ -104,7 +104,7 @@ def _sample(
 
 def _backward(policy: Policy, examples: Sequence[Example], rows: int, may_wait: bool = True) -> tuple[Tensor, Tensor]:
     """The log-probabilities, and the gradient of their sum."""
-    objective, parts = Objective(lambda logprobs, _entropy, _span: logprobs.sum()), []
+    objective, parts = TokenLoss(lambda logprobs, _entropy, _span: logprobs.sum()), []
     with nullcontext() if may_wait else waiting_is_an_error():
         for start in range(0, len(examples), rows):
             loss, logprobs = policy(examples[start : start + rows], objective)

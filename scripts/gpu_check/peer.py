@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from io import StringIO
 from typing import Any
 
-from rlhf.runtime.usage import peak_memory_gb, reset_peak_memory
+from rlhf.runtime.peak_memory import peak_memory_gb, reset_peak_memory
 from scripts.gpu_check.speed import GROUP_SIZE, WORKLOADS, speed
 from scripts.gpu_check.workshop import Workshop, require, wanted_tokens
 

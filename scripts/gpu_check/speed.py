@@ -9,9 +9,9 @@ import torch
 from torch.utils.benchmark import Timer
 
 from rlhf.config.schema import TrainConfig
-from rlhf.memory.plan import size_up
+from rlhf.memory.plan import describe_run
+from rlhf.rollout.prompts import read_prompts
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.setup import read_prompts
 from scripts.gpu_check.workshop import Workshop, peak_gb, random_prompts, require, train
 from scripts.shapes import Floor
 
@@ -48,7 +48,7 @@ def speed(shop: Workshop, name: str) -> str:
     workload = WORKLOADS[name]
     config, rows = workload.on(shop)
     prompts = read_prompts(config.model, config.data, config.rollout.max_new_tokens, config.seed, rows)
-    job = size_up(config, Runtime(config.train), prompts)
+    job = describe_run(config, Runtime(config.train), prompts.training)
     assert job is not None
     run = train(config, rows)
     step, peak, estimate = run.metrics[-1], peak_gb(run), job.estimate().peak / 1e9

@@ -13,6 +13,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from rlhf.commands import train as command
 from rlhf.config.build import build
 from rlhf.config.checks import resolve
 from rlhf.config.files import read_file
@@ -20,8 +21,7 @@ from rlhf.config.layers import merge, to_layer
 from rlhf.config.schema import TrainConfig
 from rlhf.models.loading import quiet_transformers
 from rlhf.runs.result import Run
-from rlhf.training import rl
-from rlhf.training.driver import Callback
+from rlhf.types import Callback
 from scripts.shapes import QWEN, shape
 
 RECIPES = Path(__file__).parents[2] / "configs" / "algo"
@@ -111,7 +111,7 @@ class Workshop:
 
 
 def train(config: TrainConfig, rows: list[str], callbacks: Sequence[Callback] = ()) -> Run:
-    return rl.train(config, rows=rows, functions={"wanted": wanted_tokens}, callbacks=callbacks)
+    return command.train(config, rows=rows, functions={"wanted": wanted_tokens}, callbacks=callbacks)
 
 
 def peak_gb(run: Run) -> float:

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rlhf.analysis.warnings import Health
+from rlhf.analysis.warnings import Watchdog
 from rlhf.config.build import build
 from rlhf.config.layers import merge, to_layer
 from rlhf.config.schema import TrainConfig
@@ -26,9 +26,10 @@ SOLVED = {"reward/mean": 1.0, "reward/std": 0.0, "batch/equal_groups": 1.0, "pol
 def warnings_of(caplog):
     def observe(steps, settings=None, first_step=1):
         values = merge(to_layer(TrainConfig, {"reward.mine.path": "r.py:f"} | (settings or {})))
-        health = Health(build(TrainConfig, values))
+        config = build(TrainConfig, values)
+        watchdog = Watchdog(config, config.train.device)
         for step, changes in enumerate(steps, start=first_step):
-            health.observe(step, HEALTHY | changes)
+            watchdog.observe(step, HEALTHY | changes)
         return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
 
     return observe
@@ -103,7 +104,7 @@ def test_chance_in_small_batches_raises_no_alarm(warnings_of):
 
 
 def test_missing_and_odd_metrics_are_tolerated(caplog):
-    health = Health(TrainConfig())
+    watchdog = Watchdog(TrainConfig(), "cpu")
     for step in range(1, 5):
-        health.observe(step, {"batch/unscored": 1.0, "completion/truncated": 0.0, "estimator/note": None})
+        watchdog.observe(step, {"batch/unscored": 1.0, "completion/truncated": 0.0, "estimator/note": None})
     assert ["100% of completions have no score" in message for message in caplog.messages] == [True]

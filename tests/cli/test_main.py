@@ -18,14 +18,16 @@ OWN = ["model.name=m", "data.train=d.csv", "reward=math"]
 
 @pytest.fixture
 def calls(monkeypatch, tmp_path):
-    """What each command hands to its stage."""
+    """What each command is called with."""
     monkeypatch.chdir(tmp_path)
     calls = []
 
-    def stage(command):
-        return lambda *arguments, **keywords: calls.append((command.stage_name, *arguments, *keywords.items()))
+    for name in ("train", "check", "sft", "rm", "eval", "export"):
 
-    monkeypatch.setattr(Command, "stage", property(stage))
+        def record(*arguments, name=name, **keywords):
+            calls.append((name, *arguments, *keywords.items()))
+
+        monkeypatch.setattr(f"rlhf.commands.{name}.{name}", record)
     return calls
 
 
@@ -100,10 +102,10 @@ def test_a_mistake_exits_with_2_before_any_stage(arguments, message, calls, caps
     [(rlhf.UserError, 2), (rlhf.TrainingError, 1), (rlhf.Interrupted, 75), (KeyboardInterrupt, 130)],
 )
 def test_exit_codes(error, code, monkeypatch, capsys):
-    def stage(config):
+    def fail(config):
         raise error("Interrupted, or worse")
 
-    monkeypatch.setattr(Command, "stage", staticmethod(stage))
+    monkeypatch.setattr(Command, "function", staticmethod(fail))
     assert main(["train", *OWN]) == code
     assert "Interrupted" in capsys.readouterr().err
 
@@ -111,8 +113,8 @@ def test_exit_codes(error, code, monkeypatch, capsys):
 def test_the_demo_says_so(calls, capsys):
     assert main(["train"]) == main(["check", *OWN]) == 0
     assert [(name, config.task) for name, config in calls] == [
-        ("rlhf.training.rl:train", "sentiment"),
-        ("rlhf.commands.check:check", None),
+        ("train", "sentiment"),
+        ("check", None),
     ]
     assert capsys.readouterr().err.count("task=sentiment") == 1
 
@@ -142,7 +144,7 @@ def test_resume_takes_the_stored_config_wherever_the_run_has_moved(calls):
     save_run(Path("lr=1 é"), config)
     assert main(["resume", "lr=1 é", "train.steps=99"]) == 0
     config.run.dir, config.train.steps = "lr=1 é", 99
-    assert calls == [("rlhf.training.rl:train", config)]
+    assert calls == [("train", config)]
 
 
 @pytest.mark.parametrize(
@@ -164,17 +166,15 @@ def test_resume_explains_what_it_cannot_continue(damage, message, calls, capsys)
 
 def test_export_passes_its_options_on(calls):
     assert main(["export", ".", "out", "--dtype", "bfloat16"]) == 0
-    assert calls == [("rlhf.runs.export:export", Path(), Path("out"), ("dtype", "bfloat16"), ("adapter", False))]
+    assert calls == [("export", Path(), Path("out"), ("dtype", "bfloat16"), ("adapter", False))]
 
 
-@pytest.mark.parametrize(
-    ("kind", "stage"), [("sft", "rlhf.training.sft:train"), ("rm", "rlhf.training.reward_model:train")]
-)
-def test_supervised_runs_start_and_resume(kind, stage, calls):
+@pytest.mark.parametrize("kind", ["sft", "rm"])
+def test_supervised_runs_start_and_resume(kind, calls):
     assert main([kind, "model.name=m", "data.train=d.csv", "train.batch_size=4", "run.dir=run"]) == 0
     save_run(Path("run"), calls[0][1], kind=kind)
     assert main(["resume", "run"]) == 0
-    assert calls[0] == calls[1] and calls[0][0] == stage
+    assert calls[0] == calls[1] and calls[0][0] == kind
 
 
 @pytest.mark.parametrize("model", ["a=1", "a=1/model", "a=1/checkpoints/step-000002"])

@@ -46,7 +46,7 @@ class ScriptedTrainer:
 def trainer(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     trainer = ScriptedTrainer()
-    monkeypatch.setattr("rlhf.training.rl.train", trainer)
+    monkeypatch.setattr("rlhf.commands.compare.train", trainer)
     monkeypatch.setattr("rlhf.commands.compare.write_report", lambda *_, **page: trainer.pages.append(page))
     return trainer
 
@@ -179,7 +179,7 @@ def test_an_interrupted_study_continues_and_can_gain_seeds(trainer, again):
 
 
 def test_the_time_limit_is_the_whole_studys(trainer, monkeypatch):
-    monkeypatch.setattr("rlhf.training.sweep.time.monotonic", lambda: 40.0 * len(trainer.trained))
+    monkeypatch.setattr("rlhf.commands.sweep.time.monotonic", lambda: 40.0 * len(trainer.trained))
     assert main([*TWO, "train.max_time=100s"]) == 75
     assert [config.train.max_time for config in trainer.trained] == [100, 60, 20]
 

@@ -5,7 +5,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.kernels import products
-from rlhf.models.head import Objective
+from rlhf.models.head import TokenLoss
 from rlhf.models.packing import Example
 from tests import oracle
 from tests.models.test_fast_path import build
@@ -67,7 +67,7 @@ def test_a_models_gradient_is_the_plain_paths(calls, model_type):
 
     def gradient(**settings):
         policy, _ = oracle.settled_policy(copy.deepcopy(model), **settings)
-        policy(examples, Objective(lambda logprobs, *_: logprobs.square().sum()))[0].backward()
+        policy(examples, TokenLoss(lambda logprobs, *_: logprobs.square().sum()))[0].backward()
         return [weight.grad for weight in policy.parameters()]
 
     expected = gradient(fast_path=False)

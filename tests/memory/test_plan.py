@@ -15,9 +15,9 @@ from rlhf.memory import plan as memory
 from rlhf.models.footprint import Footprint
 from rlhf.models.loading import Source
 from rlhf.models.lora import add_lora
+from rlhf.rollout.prompts import read_prompts
 from rlhf.runtime.capacity import _cgroup_limits
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.setup import read_prompts
 from tests.tiny import tiny_model, tiny_tokenizer
 
 GB = 1e9
@@ -47,7 +47,7 @@ def setting(large, monkeypatch):
             runtime.processes = SimpleNamespace(count=gpus, gather=lambda own: [own * 2] * (gpus - 1) + [own])
         monkeypatch.setattr(memory, "memory_capacity", lambda _: capacity)
         rows = ["a" * 50, "b" * 150]
-        return config, runtime, read_prompts(config.model, config.data, config.rollout.max_new_tokens, 0, rows)
+        return config, runtime, read_prompts(config.model, config.data, config.rollout.max_new_tokens, 0, rows).training
 
     return make
 
@@ -67,7 +67,7 @@ def test_a_footprint_counts_what_the_loaded_model_has(tmp_path, model_type):
 
 
 def test_bytes_for_each_weight(setting, large):
-    job = memory.size_up(
+    job = memory.describe_run(
         *setting("algo.estimator.needs_critic=true", f"reward.model.name={large}", capacity=80 * GB, gpus=1)
     )
 
@@ -77,7 +77,7 @@ def test_bytes_for_each_weight(setting, large):
 
     # A scorer has no language-model head, which is a fifteenth of this model.
     whole = {"weights": 4, "critic": 3.7, "optimiser": 15.5, "reference": 2, "reward models": 1.9, "sampler's copy": 2}
-    assert (job.work.prompt_tokens, job.work.longest_prompt) == (100, 150)
+    assert (job.step.prompt_tokens, job.step.longest_prompt) == (100, 150)
     assert per_weight() == whole
     assert per_weight(optimizer="adamw_8bit") == whole | {"optimiser": 4.7}  # Embeddings keep 8 bytes.
     assert per_weight(processes=2) == whole | {"DDP's buffers": 7.7}
@@ -131,7 +131,7 @@ def test_an_apple_gpu_is_warned_by_its_own_limit(setting, caplog, monkeypatch):
 
 def test_a_close_fit_only_warns_and_keeps_the_users_budget(setting, caplog):
     overrides = ("model.lora.rank=16", "train.micro_batch_tokens=8192")
-    peak = memory.size_up(*setting(*overrides, capacity=80 * GB, gpus=1)).estimate().peak
+    peak = memory.describe_run(*setting(*overrides, capacity=80 * GB, gpus=1)).estimate().peak
     config, runtime, prompts = setting(*overrides, capacity=peak * 1.05, gpus=1)
     memory.plan_memory(config, runtime, prompts)
     assert "may not fit" in caplog.text and caplog.text.rstrip().endswith("train.micro_batch_tokens=4096")
@@ -149,8 +149,8 @@ def test_a_gpus_micro_batch_grows_with_its_memory(setting):
 
 def test_a_gpu_pays_for_a_shared_start_in_every_completions_keys(setting):
     def activations(*overrides):
-        job = memory.size_up(*setting("train.micro_batch_tokens=4096", *overrides, capacity=80 * GB, gpus=1))
-        work = job.work
+        job = memory.describe_run(*setting("train.micro_batch_tokens=4096", *overrides, capacity=80 * GB, gpus=1))
+        work = job.step
         fed = work.prompt_tokens - work.shared_tokens + work.group_size * work.new_tokens
         copied = work.group_size * work.prompt_tokens + work.shared_tokens
         return work.shared_tokens, copied / fed, job.estimate().phases["update"]["activations"]
@@ -164,7 +164,7 @@ def test_a_gpu_pays_for_a_shared_start_in_every_completions_keys(setting):
 
 
 def test_a_cpus_micro_batch_shrinks_only_to_fit(setting):
-    budgets = [memory.size_up(*setting(capacity=size * GB)).micro_batch_tokens for size in (1000, 190)]
+    budgets = [memory.describe_run(*setting(capacity=size * GB)).micro_batch_tokens for size in (1000, 190)]
     assert budgets[0] == 1664 > budgets[1]
 
 
@@ -217,7 +217,7 @@ def test_a_model_whose_layers_differ_has_a_footprint(tmp_path):
 
 def test_a_cpus_micro_batch_has_room_for_the_shared_start_on_top(setting):
     def budget(*overrides):
-        return memory.size_up(*setting("data.system_prompt=" + "x" * 900, *overrides, capacity=1000 * GB))
+        return memory.describe_run(*setting("data.system_prompt=" + "x" * 900, *overrides, capacity=1000 * GB))
 
     assert budget().micro_batch_tokens == 1664 + 902 and budget("model.fast_path=false").micro_batch_tokens == 1664
 
@@ -239,7 +239,7 @@ def test_only_a_cpu_pass_with_large_activations_recomputes_its_mlps(setting, ove
 
 
 def test_a_cpus_estimate_counts_holes_and_leaves_out_recomputed_mlps(setting):
-    job = memory.size_up(*setting("train.micro_batch_tokens=1024", capacity=1000 * GB))
+    job = memory.describe_run(*setting("train.micro_batch_tokens=1024", capacity=1000 * GB))
     without = replace(job, model=replace(job.model, has_mlp_modules=False))
     recomputed, kept = (one.estimate().phases["update"] for one in (job, without))
     assert kept["activations"] - recomputed["activations"] == 1024 * 32 * 2 * 14336 * 4

@@ -10,7 +10,7 @@ from rlhf.models import head, kernels
 from rlhf.models.activations import checkpoint_layers
 from rlhf.models.attention import causal_attention, portable_attention
 from rlhf.models.compiling import compile_layers
-from rlhf.models.head import Objective
+from rlhf.models.head import TokenLoss
 from rlhf.models.layout import Layout
 from rlhf.models.packing import Example
 from rlhf.models.placement import settle
@@ -75,7 +75,7 @@ def assert_matches_plain_pass(policy, plain, temperature=1.0, per_token=True):
     expected_loss = loss(expected, -(distribution.exp() * distribution).sum(-1), slice(None))
     (2 * expected_loss).backward()
     examples = [Example.predicting(*pair) for pair in pairs]
-    found_loss, found = policy(examples, Objective(loss, needs_entropy=True, per_token=per_token))
+    found_loss, found = policy(examples, TokenLoss(loss, needs_entropy=True, per_token=per_token))
     (2 * found_loss).backward()
 
     torch.testing.assert_close(found, expected.detach(), atol=1e-4, rtol=0)
@@ -183,7 +183,7 @@ def test_the_head_s_small_gradients_survive_fp16():
     gradients = []
     for precision in ("fp16", "fp32"):
         policy, _ = oracle.settled_policy(build("phi"), precision=precision)
-        objective = Objective(lambda logprobs, *_: 1e-8 * logprobs.sum())
+        objective = TokenLoss(lambda logprobs, *_: 1e-8 * logprobs.sum())
         (policy([Example.predicting(*pair) for pair in sequences()], objective)[0] * 1e8).backward()
         gradients.append([weight.grad for weight in policy.parameters()])
     assert oracle.relative_error(*gradients) < 1e-2
@@ -221,7 +221,7 @@ def test_no_tensor_holds_tokens_times_vocabulary(monkeypatch):
             return result
 
     with Sizes():
-        objective = Objective(lambda logprobs, *_: logprobs.sum())
+        objective = TokenLoss(lambda logprobs, *_: logprobs.sum())
         policy([Example.predicting([1], [2] * tokens)], objective)[0].backward()
     assert max(sizes) == policy.model.lm_head.weight.numel() < vocabulary * tokens / 5
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from rlhf.errors import TrainingError
-from rlhf.runs.logs import RunFiles, dumps_by_step, read_rows, to_json
+from rlhf.runs.jsonl import read_records, to_json
+from rlhf.runs.logs import RunLogs, dumps_by_step
 from tests.tracking.runs import AWKWARD_TEXTS, record, step_metrics
 
 
@@ -24,7 +25,7 @@ def contents(folder):
 
 def test_any_text_comes_back_exactly_and_takes_one_line(tmp_path):
     records = [record(completion=text, prompt=[{"role": "user", "content": text}]) for text in AWKWARD_TEXTS]
-    RunFiles(tmp_path, 0).add_step(1, {}, records)
+    RunLogs(tmp_path, 0).add_step(1, {}, records)
     text = (tmp_path / "rollouts/step-000001.jsonl").read_text(encoding="utf-8")
     assert [json.loads(line) for line in text.splitlines()] == records
     assert "שלום" in text
@@ -36,21 +37,21 @@ def test_json_is_strict():
 
 
 def test_a_step_without_completions_has_no_dump(tmp_path):
-    RunFiles(tmp_path, 0).add_step(1, {"train/loss": 2.0}, [])
+    RunLogs(tmp_path, 0).add_step(1, {"train/loss": 2.0}, [])
     assert [path.name for path in tmp_path.iterdir()] == ["metrics.jsonl"]
 
 
 @pytest.mark.parametrize("checkpoint", [0, 1, 2, 5])
 def test_a_resumed_run_leaves_the_files_of_an_unbroken_one(tmp_path, checkpoint):
-    write_steps(RunFiles(tmp_path / "whole", 0), range(7))
+    write_steps(RunLogs(tmp_path / "whole", 0), range(7))
     broken = tmp_path / "broken"
-    write_steps(RunFiles(broken, 0), range(6))
+    write_steps(RunLogs(broken, 0), range(6))
     for name in ("metrics.jsonl", "evals/metrics.jsonl", "rollouts/.step-000006.jsonl.7.partial"):
         with (broken / name).open("ab") as file:
             file.write(b'{"step": 6, "text": "\xd7')
 
-    files = RunFiles(broken, checkpoint)
-    assert [row["step"] for row in read_rows(broken / "metrics.jsonl")] == list(range(1, checkpoint + 1))
+    files = RunLogs(broken, checkpoint)
+    assert [row["step"] for row in read_records(broken / "metrics.jsonl")] == list(range(1, checkpoint + 1))
     assert list(dumps_by_step(broken / "rollouts")) == list(range(1, checkpoint + 1))
     assert list(dumps_by_step(broken / "evals")) == (list(range(0, checkpoint + 1, 2)) if checkpoint else [])
     write_steps(files, range(checkpoint + 1 if checkpoint else 0, 7))
@@ -61,15 +62,15 @@ def test_resuming_keeps_the_steps_after_a_damaged_line_and_the_users_own_files(t
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n\0\0\0\n{"step": 3}\n{"step": 4}\n')
     (tmp_path / "rollouts").mkdir()
     (tmp_path / "rollouts/step-notes.jsonl").write_text("mine")
-    RunFiles(tmp_path, 3)
-    assert read_rows(tmp_path / "metrics.jsonl") == [{"step": 1}, {"step": 3}]
+    RunLogs(tmp_path, 3)
+    assert read_records(tmp_path / "metrics.jsonl") == [{"step": 1}, {"step": 3}]
     assert (tmp_path / "rollouts/step-notes.jsonl").exists()
 
 
 def test_sync_reaches_every_file_and_folder_once(tmp_path, monkeypatch):
     synced = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
-    files = RunFiles(tmp_path, 0)
+    files = RunLogs(tmp_path, 0)
     write_steps(files, range(3))
     (tmp_path / "rollouts/step-000001.jsonl").unlink()
     files.sync()
@@ -78,10 +79,10 @@ def test_sync_reaches_every_file_and_folder_once(tmp_path, monkeypatch):
 
 
 def test_a_failed_write_says_how_to_go_on(tmp_path):
-    files = RunFiles(tmp_path, 0)
+    files = RunLogs(tmp_path, 0)
     write_steps(files, [1])
     shutil.rmtree(tmp_path / "rollouts")
     (tmp_path / "rollouts").touch()
     with pytest.raises(TrainingError, match=r"Could not write to .*rollouts.*rlhf resume"):
         write_steps(files, [3])
-    assert len(read_rows(tmp_path / "metrics.jsonl")) == 1
+    assert len(read_records(tmp_path / "metrics.jsonl")) == 1

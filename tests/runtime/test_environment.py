@@ -13,11 +13,11 @@ def test_the_request_gives_way_to_the_kernel_and_to_the_user(tmp_path, monkeypat
     (tmp_path / "enabled").write_text(kernel)
     monkeypatch.setattr(environment, "_KERNEL_SWITCH", tmp_path / "enabled")
     monkeypatch.setattr(os, "environ", {"THP_MEM_ALLOC_ENABLE": own} if own else {})
-    environment.tune_environment()
+    environment.tune_process()
     assert os.environ.get("THP_MEM_ALLOC_ENABLE") == expected
 
 
 def test_the_caches_of_shapes_are_bounded_unless_the_user_chose(monkeypatch):
     monkeypatch.setattr(os, "environ", {"LRU_CACHE_CAPACITY": "500"})
-    environment.tune_environment()
+    environment.tune_process()
     assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("64", "500")

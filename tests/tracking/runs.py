@@ -5,7 +5,7 @@ import json
 import yaml
 
 from rlhf.config.schema import WandbConfig
-from rlhf.runs.logs import RunFiles
+from rlhf.runs.logs import RunLogs
 from rlhf.tracking.tracker import Tracker
 
 AWKWARD_TEXTS = [
@@ -44,7 +44,7 @@ def step_metrics(step, reward=None):
 
 def make_run(folder, config=None, metrics=(), records=None, evals=None, kind="train"):
     """`records` holds completions by step; `evals` holds metrics and completions by step."""
-    files = RunFiles(folder, start_step=0)
+    files = RunLogs(folder, start_step=0)
     (folder / "config.yaml").write_text(yaml.safe_dump(config or {}, sort_keys=False))
     (folder / "run.json").write_text(json.dumps({"kind": kind, "command": ["rlhf", kind]}))
     for row in metrics:

@@ -14,8 +14,9 @@ from transformers import AutoModelForSequenceClassification
 
 import rlhf
 from rlhf.cli.main import main
+from rlhf.commands.export import export
 from rlhf.runs import checkpoint
-from rlhf.runs.export import export
+from rlhf.runs.records import FORMAT
 from tests.launch import ROOT, finish, start
 from tests.small_runs import PROMPTS, train, untimed
 from tests.tiny import save_tiny
@@ -173,7 +174,7 @@ def test_a_run_stored_in_format_1_goes_on_as_it_did_then(tmp_path, monkeypatch):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tiny_llama, tmp_path):
     train(tiny_llama, tmp_path)
-    (tmp_path / "checkpoints/step-000002/manifest.json").write_text(json.dumps({"format": checkpoint.FORMAT + 1}))
+    (tmp_path / "checkpoints/step-000002/manifest.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(rlhf.UserError, match="Upgrade"):
         train(tiny_llama, tmp_path, train__steps=3)
 
@@ -199,8 +200,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_usable(tiny_llama, tmp_path, mon
 
 def test_two_live_runs_cannot_share_a_folder_and_the_lock_dies_with_its_process(tiny_llama, tmp_path):
     hold = (
-        "import os, sys, pathlib; from rlhf.runs.folder import RunFolder\n"
-        "folder = RunFolder(pathlib.Path(sys.argv[1]))\n"
+        "import os, sys, pathlib; from rlhf.runs.lock import RunFolder, locked\n"
+        "lock = locked(RunFolder(pathlib.Path(sys.argv[1]))); lock.__enter__()\n"
         "if os.fork(): print(flush=True)\n"
         "sys.stdin.read()"
     )

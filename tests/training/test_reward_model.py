@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from rlhf.analysis.held_out import preference_metrics, share_interval
+from rlhf.analysis.held_out import share_interval
+from rlhf.analysis.preferences import preference_metrics
 from rlhf.cli.main import main
 from rlhf.data.pairs import Pair
 from rlhf.errors import UserError

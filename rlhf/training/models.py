@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema import ModelConfig, TrainConfig
 from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers
 from rlhf.models.loading import (
@@ -21,10 +22,11 @@ from rlhf.models.packing import Example
 from rlhf.models.placement import freeze, frozen_copy, infer
 from rlhf.models.policy import Policy
 from rlhf.models.scorer import Scorer
+from rlhf.rollout.prompts import Prompts
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.selection import build_sampler
 from rlhf.training.batch import Batch
-from rlhf.training.setup import Prompts, make_learner, make_trainable, weight_dtype
+from rlhf.training.setup import make_learner, make_trainable, weight_dtype
 
 
 def examples_of(batch: Batch) -> list[Example]:
@@ -35,15 +37,17 @@ def examples_of(batch: Batch) -> list[Example]:
     ]
 
 
-class Actors:
+class Models:
     def __init__(self, config: TrainConfig, runtime: Runtime, prompts: Prompts, total_steps: int) -> None:
-        self.config, self.runtime = config, runtime
+        self.runtime, self.algo = runtime, config.algo
         dtype = weight_dtype(config.model, runtime)
-        critic_source = _critic_source(config, prompts) if config.algo.estimator.needs_critic else None
+        has_critic = config.algo.estimator.needs_critic
+        critic_source = _critic_source(config.critic.name, config.model, prompts) if has_critic else None
+        self.critic_warmup_steps = config.critic.warmup_steps if has_critic else 0
 
         self.policy = Policy(load_language_model(Source.of(config.model), dtype), config.rollout.temperature)
         self.fingerprints = {"model.name": weights_fingerprint(self.policy.model)}
-        make_trainable(self.policy, config, runtime, prompts.max_length(self.policy.model.config))
+        make_trainable(self.policy, config.model, config.seed, runtime, prompts.max_length(self.policy.model.config))
         self.sampler = build_sampler(self.policy, runtime, config.rollout)
 
         self.reference: Policy | None = None
@@ -54,28 +58,29 @@ class Actors:
             freeze(self.reference, runtime)
 
         per_step = config.train.epochs * config.train.minibatches
-        policy_steps = max(total_steps - (config.critic.warmup_steps if critic_source else 0), 1)
+        policy_steps = max(total_steps - self.critic_warmup_steps, 1)
+        learner_for = partial(make_learner, model=config.model, train=config.train, runtime=runtime)
         lr = config.train.lr or 0.0
-        self.learners = {
-            "model": make_learner(self.policy, config, runtime, lr=lr, total_updates=policy_steps * per_step)
-        }
+        self.learners = {"model": learner_for(self.policy, lr=lr, total_updates=policy_steps * per_step)}
 
         self.critic: Scorer | None = None
         if critic_source:
             self.critic = Scorer(load_value_model(critic_source, dtype))
             if config.model.lora.rank:  # Otherwise a checkpoint holds all of it.
                 self.fingerprints["critic.name"] = weights_fingerprint(self.critic.model)
-            make_trainable(self.critic, config, runtime, prompts.max_length(self.critic.model.config))
-            self.learners["critic"] = make_learner(
-                self.critic, config, runtime, lr=config.critic.lr, total_updates=total_steps * per_step
+            make_trainable(
+                self.critic, config.model, config.seed, runtime, prompts.max_length(self.critic.model.config)
+            )
+            self.learners["critic"] = learner_for(
+                self.critic, lr=config.critic.lr, total_updates=total_steps * per_step
             )
 
     def annotate(self, batch: Batch) -> Batch:
         """Adds what the reference and the critic say of each token, and the trainer's own figure if asked."""
         examples = examples_of(batch)
-        if self.config.algo.recompute_logprobs:
+        if self.algo.recompute_logprobs:
             batch = replace(batch, old=batch.spread(infer(self.policy, examples, self.runtime)))
-        if self.config.algo.kl.coef:
+        if self.algo.kl.coef:
             batch = replace(batch, ref=batch.spread(self._reference_logprobs(examples)))
         if self.critic:
             batch = replace(batch, values=batch.spread(infer(self.critic, examples, self.runtime)))
@@ -88,10 +93,10 @@ class Actors:
             return infer(self.policy, examples, self.runtime)
 
 
-def _critic_source(config: TrainConfig, prompts: Prompts) -> Source:
-    if not config.critic.name:
-        return Source.of(config.model)
-    source = Source("critic.name", config.critic.name, trust_remote_code=config.model.trust_remote_code)
+def _critic_source(name: str | None, policy: ModelConfig, prompts: Prompts) -> Source:
+    if not name:
+        return Source.of(policy)
+    source = Source("critic.name", name, trust_remote_code=policy.trust_remote_code)
     if load_tokenizer(source).get_vocab() != prompts.tokenizer.get_vocab():
         raise UserError(
             "critic.name: its tokenizer is not the policy's, and a critic reads the policy's tokens. "

@@ -2,14 +2,14 @@
 
 import gc
 import logging
-import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+from rlhf.config.schema import StageConfig
 from rlhf.config.study import name_in_wandb
 from rlhf.errors import Interrupted, TrainingError, UserError
+from rlhf.runs.folder import RunFolder, new_folder
 from rlhf.runtime.processes import Processes
 
 logger = logging.getLogger(__name__)
@@ -18,23 +18,23 @@ Failures = dict[str, Exception]
 """By the run's folder."""
 
 
-def sweep(stage: Callable[[Any], object], configs: dict[str, Any]) -> None:
+def sweep(command: Callable[..., object], configs: Mapping[str, StageConfig]) -> None:
     """Runs each config in the folder of its name, under their common `run.dir`."""
     first = next(iter(configs.values()))
-    folder = series_folder(first.run.dir, "sweep", first.train.device)
+    folder = common_folder(first.run.dir, "sweep", first.train.device)
     for name, config in configs.items():
         config.run.dir = str(folder / name)
         name_in_wandb(config, folder)
-    raise_failures(run_all(stage, list(configs.values())), len(configs))
+    raise_failures(run_all(command, list(configs.values())), len(configs))
     logger.info("The sweep is done. `rlhf report %s` shows its runs together.", folder)
 
 
-def series_folder(given: str | None, kind: str, device: str) -> Path:
+def common_folder(given: str | None, kind: str, device: str) -> Path:
     """The processes join here, so `device` is the first run's `train.device`."""
 
     def choose() -> Path:
-        folder = Path(os.path.expanduser(given or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{kind}"))
-        if (folder / "run.json").exists():
+        folder = Path(given).expanduser() if given else new_folder(kind)
+        if RunFolder(folder).is_run:
             raise UserError(f"run.dir={folder} holds a single run. Give the {kind} a folder of its own.")
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,7 @@ def series_folder(given: str | None, kind: str, device: str) -> Path:
     return Processes(device).on_main(choose)
 
 
-def run_all(stage: Callable[[Any], object], configs: Sequence[Any]) -> Failures:
+def run_all(command: Callable[..., object], configs: Sequence[StageConfig]) -> Failures:
     """A run that fails does not stop the rest. `train.max_time` counts for them all, as a job's time limit does."""
     # An unforeseen error may have struck one process alone, and then the others cannot be told.
     survivable = Exception if Processes().count == 1 else (UserError, TrainingError)
@@ -59,7 +59,7 @@ def run_all(stage: Callable[[Any], object], configs: Sequence[Any]) -> Failures:
                 raise Interrupted(f"train.max_time ran out before {place}. {_way_on(config)}")
         logger.info("%s: %s", place.capitalize(), config.run.dir)
         try:
-            stage(config)
+            command(config)
         except Interrupted as error:
             raise Interrupted(f"{error}\nThis was {place}. {_way_on(config)}") from None
         except survivable as error:
@@ -67,7 +67,7 @@ def run_all(stage: Callable[[Any], object], configs: Sequence[Any]) -> Failures:
             logger.warning("%s failed: %s", config.run.dir, error, exc_info=not foreseen)
             # A copy, because the error's traceback would keep the run's models in memory.
             kind = UserError if isinstance(error, UserError) else TrainingError
-            failures[config.run.dir] = kind(str(error) if foreseen else f"{type(error).__name__}: {error}")
+            failures[str(config.run.dir)] = kind(str(error) if foreseen else f"{type(error).__name__}: {error}")
         if config.run.dir in failures:
             gc.collect()
     return failures
@@ -80,5 +80,5 @@ def raise_failures(failures: Failures, total: int) -> None:
         raise kind(f"{len(failures)} of {total} runs failed. The first was {folder}: {first}")
 
 
-def _way_on(config: Any) -> str:
-    return f"The same command with run.dir={Path(config.run.dir).parent} continues them all."
+def _way_on(config: StageConfig) -> str:
+    return f"The same command with run.dir={Path(str(config.run.dir)).parent} continues them all."

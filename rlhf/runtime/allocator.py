@@ -1,15 +1,14 @@
-"""The process's memory: measuring its peak, keeping freed pages for reuse, and giving them back."""
+"""Keeps freed memory for reuse during a run, and gives it back afterwards."""
 
 import ctypes
 import gc
 import platform
-import resource
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import torch
+
+from rlhf.runtime.environment import process_is_ours
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _DEFAULT_MMAP_MAX = 65536
@@ -19,8 +18,10 @@ _SMALLEST_BLOCK = 32
 
 
 def _glibc() -> ctypes.CDLL | None:
-    """None once a GPU is in use too, where it would only hold on to the memory that the models were loaded through."""
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_initialized() else None
+    """None where the allocator is to be left alone. With a GPU, keeping memory gains nothing."""
+    if not process_is_ours() or platform.libc_ver()[0] != "glibc" or torch.cuda.is_initialized():
+        return None
+    return ctypes.CDLL(None)
 
 
 @contextmanager
@@ -72,22 +73,3 @@ def release_cached_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
     elif device.type == "mps":
         torch.mps.empty_cache()
-
-
-def reset_peak_memory(device: torch.device) -> None:
-    """So that each of several runs in one process reports its own peak, where the system allows it."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
-
-
-def peak_memory_gb(device: torch.device) -> float:
-    """Allocated memory on a GPU, resident memory elsewhere."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e9
-    if device.type == "mps":  # torch keeps no peak there. What the driver holds includes the allocator's cache.
-        return torch.mps.driver_allocated_memory() / 1e9
-    with suppress(OSError, IndexError):
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

@@ -1,0 +1,115 @@
+"""From a command's arguments to a checked config, and then to its function in `rlhf.commands`."""
+
+import os
+import re
+from argparse import Namespace
+from dataclasses import replace
+
+from rlhf.cli.eval_defaults import run_defaults
+from rlhf.cli.parsing import Command, user_path
+from rlhf.config.build import Config, to_dict
+from rlhf.config.checks import require_inputs, resolve
+from rlhf.config.compose import Request, compose, note_demo
+from rlhf.config.evaluation import EvalConfig
+from rlhf.config.files import read_file
+from rlhf.config.overrides import expand_sweeps, parse_overrides
+from rlhf.config.presets import options
+from rlhf.config.schema import StageConfig, TrainConfig
+from rlhf.config.study import CompareConfig, plan_study
+from rlhf.errors import UserError
+from rlhf.runs.records import to_yaml
+
+MOST_NAME_BYTES = 100
+
+
+def with_config(command: Command, args: Namespace) -> None:
+    """For `train`, `check`, `sft` and `rm`."""
+    assert command.config_class
+    if getattr(args, "multirun", False):
+        _sweep(command, command.config_class, args)
+        return
+    request = _request(command.config_class, args, args.overrides)
+    config: StageConfig = _checked(command.config_class, request)
+    if isinstance(config, TrainConfig):
+        note_demo(request)
+    _start(command, args, config)
+
+
+def compare(command: Command, args: Namespace) -> None:
+    request = _request(CompareConfig, args, args.overrides)
+    study = plan_study(request)
+    note_demo(request)
+    _start(command, args, study)
+
+
+def resume(command: Command, args: Namespace) -> None:
+    command.function(args.run, args.overrides)
+
+
+def evaluate(command: Command, args: Namespace) -> None:
+    overrides = list(args.overrides)
+    model = overrides.pop(0) if overrides and _names_a_model(overrides[0]) else None
+    request = _request(EvalConfig, args, overrides)
+    if model is not None:
+        defaults = run_defaults(user_path(model), request)
+        request = replace(request, files=(defaults, *request.files)).then({("model", "name"): model})
+    _start(command, args, _checked(EvalConfig, request))
+
+
+def export(command: Command, args: Namespace) -> None:
+    if not args.source.is_dir():
+        raise UserError(f"There is no folder {args.source}. Give a run's folder, or one of its checkpoints.")
+    command.function(args.source, args.output, dtype=args.dtype, adapter=args.adapter)
+
+
+def report(command: Command, args: Namespace) -> None:
+    command.function(args.runs, args.output)
+
+
+def _request(config_class: type, args: Namespace, overrides: list[str]) -> Request:
+    files = tuple(read_file(config_class, path) for path in args.config or ())
+    return Request(files, (parse_overrides(config_class, overrides),), args.config_dir)
+
+
+def _checked(config_class: type[Config], request: Request) -> Config:
+    config = resolve(compose(config_class, request))
+    require_inputs(config)
+    return config
+
+
+def _start(command: Command, args: Namespace, config: object) -> None:
+    if args.cfg:
+        print(to_yaml(to_dict(config)), end="")
+    else:
+        command.function(config)
+
+
+def _sweep(command: Command, config_class: type[StageConfig], args: Namespace) -> None:
+    presets = {group: options(group, args.config_dir) for group in ("algo", "task")}
+    points = expand_sweeps(args.overrides, presets)
+    requests = [_request(config_class, args, point) for point in points]
+    configs = [_checked(config_class, request) for request in requests]
+    if len({config.run.dir for config in configs}) > 1:
+        raise UserError("run.dir cannot be swept: it is the folder that holds all of a sweep's runs.")
+    if config_class is TrainConfig:
+        note_demo(requests[0])
+    if args.cfg:
+        print("---\n".join(to_yaml(to_dict(config)) for config in configs), end="")
+        return
+
+    from rlhf.commands.sweep import sweep  # It loads torch.
+
+    sweep(command.function, {_folder_name(index, points): config for index, config in enumerate(configs)})
+
+
+def _folder_name(index: int, points: list[list[str]]) -> str:
+    """A run's number and its swept values."""
+    digits = len(str(len(points) - 1))
+    swept = [argument for argument in points[index] if any(argument not in point for point in points)]
+    name = re.sub(r"[^\w.-]+", "-", "_".join([f"{index:0{digits}}", *swept]))
+    return name.encode()[:MOST_NAME_BYTES].decode(errors="ignore").rstrip(".-")
+
+
+def _names_a_model(argument: str) -> bool:
+    is_override = "=" in argument or argument.startswith("~")
+    return os.path.exists(user_path(argument)) or not is_override

@@ -1,0 +1,24 @@
+"""`rlhf export`: writes a checkpoint's model as a plain transformers folder."""
+
+import logging
+from contextlib import chdir
+from pathlib import Path
+
+from rlhf.errors import UserError
+from rlhf.runs.checkpoint import read_checkpoint
+from rlhf.runs.directory import directory_of
+from rlhf.runs.export import Dtype, write_model
+from rlhf.runs.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def export(source: Path, output: Path, *, dtype: Dtype | None, adapter: bool) -> None:
+    """`source` is a checkpoint, or a run, whose newest checkpoint is taken."""
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output} already exists and is not empty. Choose another folder.")
+    weights, state = read_checkpoint(source)
+    run, target = RunFolder.holding(source), output.resolve()
+    with chdir(directory_of(run) if run else Path.cwd()):  # The starting model may have a relative path.
+        write_model(target, weights, state, dtype=dtype or "float32", adapter=adapter)
+    logger.info("Wrote step %d to %s.", state["step"], output)

@@ -1,0 +1,29 @@
+"""`rlhf report`: one page, or one plot, about any number of runs."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlhf.errors import UserError
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.history import find_runs
+from rlhf.runs.study import StudyFolder
+from rlhf.tracking.report import PLOT_SUFFIXES, save_reward_plot, write_report
+
+logger = logging.getLogger(__name__)
+
+
+def report(paths: Sequence[Path], output: Path | None) -> None:
+    runs = find_runs(paths)
+    output = output or _default_output(paths)
+    if output.is_dir():
+        raise UserError(f"--output: {output} is a folder. Name a file, such as {output / 'page.html'}.")
+    write = save_reward_plot if output.suffix.lower() in PLOT_SUFFIXES else write_report
+    logger.info("Report: %s", write(runs, output))
+
+
+def _default_output(paths: Sequence[Path]) -> Path:
+    """A study's own page holds its verdict, so it is never overwritten."""
+    if len(paths) == 1 and not StudyFolder(paths[0]).is_study:
+        return RunFolder(paths[0]).report_file
+    return Path("runs.html" if StudyFolder(Path()).is_study else "report.html")

@@ -1,0 +1,65 @@
+"""`rlhf resume`: goes on with a run or a study. It reads the stored config before anything loads torch."""
+
+import logging
+import pkgutil
+from collections.abc import Iterator, Sequence
+from contextlib import chdir, contextmanager
+from pathlib import Path
+
+from rlhf.config.build import build
+from rlhf.config.checks import missing_inputs, resolve
+from rlhf.config.experiment import CONFIG_CLASSES
+from rlhf.config.layers import merge, to_layer
+from rlhf.config.overrides import parse_overrides
+from rlhf.config.study import CompareConfig, stored_study
+from rlhf.errors import UserError
+from rlhf.runs.directory import directory_of, starting_directory
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.study import StudyFolder
+
+logger = logging.getLogger(__name__)
+
+
+def resume(path: Path, overrides: Sequence[str]) -> None:
+    if StudyFolder(path).is_study:
+        _resume_study(StudyFolder(path), overrides)
+    else:
+        _resume_run(RunFolder(path), overrides)
+
+
+def _resume_run(run: RunFolder, overrides: Sequence[str]) -> None:
+    kind, stored = run.experiment()
+    config_class = pkgutil.resolve_name(CONFIG_CLASSES[kind])
+    changes = parse_overrides(config_class, overrides)
+    if ("run", "dir") in changes:
+        raise UserError(f"A run goes on in its own folder. To move it, move {run.path} and resume it there.")
+
+    with _working_in(directory_of(run), run.path) as path:
+        values = merge(to_layer(config_class, stored), changes, {("run", "dir"): str(path)})
+        config = resolve(build(config_class, values))
+        if missing_inputs(config):
+            raise UserError(
+                f"{path} got its data, rewards or estimator from Python. "
+                "To continue it, call rlhf.train again with the same arguments and this folder as run.dir."
+            )
+        pkgutil.resolve_name(f"rlhf.commands.{kind}:{kind}")(config)
+
+
+def _resume_study(folder: StudyFolder, overrides: Sequence[str]) -> None:
+    plan = folder.plan()
+    first_arm = next(iter(plan["arms"].values()))
+    with _working_in(starting_directory(first_arm, folder.path, plan.get("directory")), folder.path) as path:
+        study = stored_study(plan, path, parse_overrides(CompareConfig, overrides))
+        pkgutil.resolve_name("rlhf.commands.compare:compare")(study)
+
+
+@contextmanager
+def _working_in(directory: Path, folder: Path) -> Iterator[Path]:
+    """Yields the path that leads to `folder` from there."""
+    if directory == Path.cwd():
+        yield folder
+        return
+    logger.info("Relative paths start at %s, where this run was started.", directory)
+    absolute = folder.resolve()
+    with chdir(directory):
+        yield absolute

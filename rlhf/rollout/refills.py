@@ -1,0 +1,38 @@
+"""A group whose scores are all equal teaches nothing. With `rollout.max_refills`, new draws replace such groups."""
+
+from collections.abc import Callable
+
+from rlhf.rollout.collector import Rollout
+from rlhf.rollout.metrics import rollout_metrics, scores_differ
+from rlhf.runtime.phases import Phases
+from rlhf.types import Group, Metrics, ScoredGroups
+
+
+def sample_with_refills(sample: Callable[[int], Rollout], max_refills: int, phases: Phases) -> Rollout:
+    """`sample` takes the number of its first draw, and samples one step's worth of prompts."""
+    with phases("rollout"):
+        first = sample(0)
+    if not max_refills:
+        return Rollout(first.groups, first.await_scores, _speed(first.groups, phases))
+
+    wanted, refills = len(first.groups), 0
+    with phases("reward"):
+        drawn: ScoredGroups = first.await_scores()
+    while refills < max_refills and sum(scores_differ(scores) for _, scores in drawn) < wanted:
+        refills += 1
+        with phases("rollout"):
+            more = sample(refills * wanted)
+        with phases("reward"):
+            drawn += more.await_scores()
+
+    metrics = _speed([group for group, _ in drawn], phases) | {"batch/refills": refills}
+    drawn_reward = rollout_metrics(drawn).get("reward/mean")
+    if drawn_reward is not None:
+        metrics["batch/drawn_reward"] = drawn_reward
+    kept = sorted(drawn, key=lambda pair: not scores_differ(pair[1]))[:wanted]
+    return Rollout([group for group, _ in kept], lambda: kept, metrics)
+
+
+def _speed(groups: list[Group], phases: Phases) -> Metrics:
+    tokens = sum(len(completion.ids) for group in groups for completion in group.completions)
+    return {"speed/sampled_tokens_per_second": tokens / phases.seconds["time/rollout"]}

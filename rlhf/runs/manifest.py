@@ -1,0 +1,71 @@
+"""What a checkpoint holds beside its tensors: the state of the run, and a checksum of each file."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import NotRequired, TypedDict
+
+from rlhf.errors import UserError
+from rlhf.runs.records import FORMAT
+from rlhf.types import Kind, Record
+
+MANIFEST = "manifest.json"
+STATE = "state.json"
+BLOCK_BYTES = 2**22
+
+
+class Best(TypedDict):
+    step: int
+    merit: float | None
+
+
+class CheckpointState(TypedDict):
+    step: int
+    seconds: float
+    best: Best | None
+    kind: Kind
+    config: Record
+    stage: Record
+    """The objective's own state."""
+    fingerprints: dict[str, str]
+    learners: NotRequired[dict[str, Record]]
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() or (folder / STATE).is_file()
+
+
+def write_state(folder: Path, state: CheckpointState) -> None:
+    """Comes last, because the manifest lists every file that is in the folder by then."""
+    (folder / STATE).write_text(json.dumps(state, indent=1))
+    checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir())}
+    (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "crc32": checksums}, indent=1))
+
+
+def read_state(folder: Path) -> CheckpointState:
+    return json.loads((folder / STATE).read_bytes())
+
+
+def damage(folder: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything."""
+    name = MANIFEST
+    try:
+        manifest = json.loads((folder / name).read_bytes())
+        if manifest["format"] > FORMAT:
+            raise UserError(f"{folder} has format {manifest['format']}; this release reads up to {FORMAT}. Upgrade it.")
+        for name, checksum in manifest["crc32"].items():
+            if _checksum(folder / name) != checksum:
+                return f"{name} does not match its checksum"
+    except FileNotFoundError:
+        return f"{name} is missing"
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return f"{name} cannot be read"
+    return None
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(BLOCK_BYTES):
+            value = zlib.crc32(block, value)
+    return value

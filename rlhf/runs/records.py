@@ -1,0 +1,45 @@
+"""The small JSON and YAML files that describe a run, a study or an evaluation."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import yaml
+
+from rlhf.errors import UserError
+from rlhf.runs import atomic
+from rlhf.types import Record
+
+FORMAT = 1
+
+
+def write_record(path: Path, record: Record) -> None:
+    """A JSON file that carries the version of its folder's format."""
+    atomic.write_text(path, json.dumps({"format": FORMAT, **record}, indent=1) + "\n")
+
+
+def read_record(path: Path, required: Iterable[str] = ()) -> Record:
+    record = read_mapping(path)
+    for name in ("format", *required):
+        if name not in record:
+            raise UserError(f"{path} is damaged: it has no {name!r}.")
+    if record["format"] != FORMAT:
+        raise UserError(f"{path} has format {record['format']}, and this release reads format {FORMAT}. Upgrade it.")
+    return record
+
+
+def to_yaml(values: Record) -> str:
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def read_mapping(path: Path) -> Record:
+    parse = json.loads if path.suffix == ".json" else yaml.safe_load
+    try:
+        values = parse(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{path} is damaged: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} is damaged: it holds no keys.")
+    return values

@@ -1,0 +1,38 @@
+"""A study's folder: its plan, a run's folder for each arm and seed, and its results."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlhf.errors import UserError
+from rlhf.runs.records import read_record, write_record
+from rlhf.types import Record
+
+
+@dataclass
+class StudyFolder:
+    path: Path
+
+    def __post_init__(self) -> None:
+        self.plan_file = self.path / "study.json"
+        self.results_file = self.path / "results.json"
+        self.report_file = self.path / "report.html"
+
+    @property
+    def is_study(self) -> bool:
+        return self.plan_file.is_file()
+
+    def plan(self) -> Record:
+        return read_record(self.plan_file, ["arms", "seeds"])
+
+    def write_plan(self, plan: Record) -> None:
+        _write(self.plan_file, plan | {"directory": str(Path.cwd())})
+
+    def write_results(self, results: Record) -> None:
+        _write(self.results_file, results)
+
+
+def _write(path: Path, record: Record) -> None:
+    try:
+        write_record(path, record)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,45 @@
+"""What is logged about a step's experience."""
+
+from functools import cache
+
+from transformers import PreTrainedTokenizerBase
+
+from rlhf.algo.estimation import explained_variance
+from rlhf.training.batch import Experience
+from rlhf.types import Metrics, Record
+
+
+def experience_metrics(experience: Experience) -> Metrics:
+    batch, trained, metrics = experience.batch, experience.trained, {}
+    if batch.ref is not None and trained.any():
+        metrics["kl/mean"] = float((batch.old - batch.ref)[trained].double().sum() / experience.scored.sum())
+    if batch.values is not None and experience.returns is not None:
+        metrics["critic/explained_variance"] = explained_variance(batch.values, experience.returns, trained)
+    return metrics
+
+
+def token_details(experience: Experience, tokenizer: PreTrainedTokenizerBase) -> list[Record]:
+    """For `log.tokens`: all that it takes to recompute the step."""
+    batch, anchor = experience.batch, tokenizer.encode("a", add_special_tokens=False)
+
+    @cache
+    def piece(token: int) -> str:  # Decoded alone, a token may lose its leading space.
+        return tokenizer.decode([*anchor, token]).removeprefix(tokenizer.decode(anchor))
+
+    tensors = {
+        "logprobs": batch.old,
+        "ref_logprobs": batch.ref,
+        "values": batch.values,
+        "advantages": experience.advantages,
+    }
+    if batch.old is not batch.sampled:
+        tensors["sampler_logprobs"] = batch.sampled
+    records = []
+    for row, (group, completion) in enumerate(batch.rows):
+        pieces = [piece(token) for token in completion.ids]
+        record: Record = {"prompt_ids": group.prompt.ids, "completion_ids": completion.ids, "tokens": pieces}
+        for name, values in tensors.items():
+            if values is not None:
+                record[name] = values[row, : len(completion.ids)].tolist()
+        records.append(record)
+    return records

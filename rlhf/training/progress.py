@@ -1,0 +1,179 @@
+"""How far a run has come, and keeping that: restoring a checkpoint, saving one, and writing the final model."""
+
+import logging
+import time
+from pathlib import Path
+
+from torch import Tensor
+
+from rlhf.config.schema import CheckpointConfig
+from rlhf.errors import TrainingError, UserError
+from rlhf.runs import checkpoint
+from rlhf.runs.export import write_model
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.manifest import Best, CheckpointState, read_state
+from rlhf.runs.rescue import rescue
+from rlhf.runtime.allocator import return_kept_memory
+from rlhf.runtime.peak_memory import peak_memory_gb
+from rlhf.runtime.runtime import Runtime
+from rlhf.runtime.tensors import whole
+from rlhf.training.objective import Objective
+from rlhf.types import Kind, Record
+
+logger = logging.getLogger(__name__)
+
+
+def is_finished(folder: RunFolder, wanted_steps: int | None) -> bool:
+    summary = folder.summary()
+    if not summary or (wanted_steps or summary["planned_steps"]) > summary["steps"]:
+        return False
+    logger.info("%s has finished its %d steps. A higher train.steps continues it.", folder.path, summary["steps"])
+    return True
+
+
+def starting_checkpoint(folder: RunFolder) -> Path | None:
+    summary, newest = folder.summary(), folder.newest_whole_checkpoint()
+    if summary and (not newest or read_state(newest)["step"] < summary["steps"]):
+        raise UserError(
+            f"{folder.path} has finished, and has no whole checkpoint of its last step to go on from. "
+            f"Start a new run from model.name={folder.model}."
+        )
+    if summary:
+        logger.info("%s had finished. Its model/ will be replaced when the further steps are done.", folder.path)
+    elif not newest and folder.metrics_file.exists():
+        logger.info("%s stopped before its first checkpoint, so it starts again.", folder.path)
+    return newest
+
+
+class Progress:
+    """Every process calls its methods together, apart from `checkpoint_is_due`."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        folder: RunFolder,
+        kind: Kind,
+        config: Record,
+        schedule: CheckpointConfig,
+        runtime: Runtime,
+    ) -> None:
+        self.objective, self.folder, self.runtime = objective, folder, runtime
+        self.kind, self.config, self.schedule = kind, config, schedule
+        self.step = 0
+        self.seconds = 0.0
+        self.best: Best | None = None
+        self.saved_step = 0
+        self.saved_at = time.monotonic()
+
+    def note_merit(self, merit: float | None) -> None:
+        """Of the evaluation after the current step. The starting model is never the best checkpoint."""
+        best_so_far = self.best["merit"] if self.best else None
+        if self.step and merit is not None and (best_so_far is None or merit > best_so_far):
+            self.best = {"step": self.step, "merit": merit}
+
+    def checkpoint_is_due(self) -> bool:
+        every, minutes = self.schedule.every, self.schedule.minutes
+        if every and (self.step % every == 0 or self.step == self._best_step):
+            return True
+        return minutes > 0 and time.monotonic() - self.saved_at >= minutes * 60
+
+    def restore(self, source: Path) -> None:
+        objective, stored = self.objective, read_state(source)
+        for key, fingerprint in objective.fingerprints.items():
+            if stored["fingerprints"].get(key, fingerprint) != fingerprint:
+                raise UserError(
+                    f"{key}: its content has changed since {self.folder.path} began. Restore it, or start a new run. "
+                    "If a model is the same, go back to the transformers version in run.json."
+                )
+        if stored["step"] > objective.total_steps:
+            raise UserError(
+                f"train.steps is {objective.total_steps}, but {self.folder.path} is already at step {stored['step']}."
+            )
+        checkpoint.restore(source, objective.learners)
+        objective.state = stored["stage"]
+        self.step = self.saved_step = stored["step"]
+        self.seconds, self.best = stored["seconds"], stored["best"]
+
+        was, now = stored["config"]["eval"], self.config["eval"]
+        if self.best and any(was[key] != now[key] for key in was if key != "every"):
+            logger.info("The evaluation has changed, so the next one starts the search for the best checkpoint anew.")
+            self.best["merit"] = None
+        logger.info("Going on from %s.", source)
+
+    def save(self) -> None:
+        self._require_finite_weights()
+        self._write_checkpoint()
+
+    def finish(self) -> None:
+        """Writes the last checkpoint, the model and the summary. A run that has not trained a model fails here."""
+        learners, processes = self.objective.learners, self.runtime.processes
+        if not any(learner.counts["updates"] for learner in learners.values()):
+            raise TrainingError(
+                f"None of the {self.step} steps changed the model, so none was written: no completion had a score, or "
+                "no gradient was finite. The warnings above give the cause, and `rlhf check` shows a batch's scores."
+            )
+        self._require_finite_weights()
+        try:
+            if self.schedule.every and self.saved_step != self.step:
+                self._write_checkpoint()
+            self._write_model()
+        except (TrainingError, UserError) as error:
+            if self.saved_step == self.step or not processes.all_raised(error):
+                raise
+            weights = self._gather_weights()
+            outcome = processes.on_main(lambda: rescue(self.folder, weights, self._state()))
+            raise type(error)(f"{error}\n{outcome}") from error
+
+    @property
+    def _best_step(self) -> int | None:
+        return self.best["step"] if self.best else None
+
+    def _require_finite_weights(self) -> None:
+        if not all(learner.has_finite_weights() for learner in self.objective.learners.values()):
+            raise TrainingError(
+                f"After step {self.step} some weights are not finite, so they were not saved. Earlier checkpoints are "
+                "intact. Start again with a lower train.lr, or critic.lr if the run has a critic."
+            )
+
+    def _write_checkpoint(self) -> None:
+        processes = self.runtime.processes
+        self.objective.prepare_to_save()
+        checkpoint.save(self.folder.checkpoint(self.step), self.objective.learners, self._state(), processes)
+        self.saved_step, self.saved_at = self.step, time.monotonic()
+        processes.on_main(lambda: self.folder.prune(self.schedule.keep, self._best_step))
+
+    def _write_model(self) -> None:
+        processes = self.runtime.processes
+        self.objective.prepare_to_save()
+        summary = {
+            "steps": self.step,
+            "planned_steps": self.objective.total_steps,
+            "seconds": self.seconds,
+            "peak_memory_gb": max(processes.gather(peak_memory_gb(self.runtime.device))),
+        }
+        for learner in self.objective.learners.values():
+            learner.optimizer.state.clear()  # Makes room for writing the model.
+        return_kept_memory()
+        weights = self._gather_weights()
+        processes.on_main(lambda: write_model(self.folder.model, weights, self._state()))
+        processes.on_main(lambda: self.folder.finish(summary))
+
+    def _gather_weights(self) -> dict[str, Tensor]:
+        """The trained model's, on the main process. The others only help."""
+        weights = {}
+        for name, weight in self.objective.learners["model"].parameters.items():
+            gathered = whole(weight)
+            if self.runtime.processes.is_main:
+                weights[name] = gathered.cpu()
+        return weights
+
+    def _state(self) -> CheckpointState:
+        return {
+            "step": self.step,
+            "seconds": self.seconds,
+            "best": self.best,
+            "kind": self.kind,
+            "config": self.config,
+            "stage": self.objective.state,
+            "fingerprints": self.objective.fingerprints,
+        }
