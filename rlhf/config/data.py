@@ -1,4 +1,4 @@
-"""The `data` keys. docs/data.md explains them."""
+"""The `data` keys. The text beneath a field is its entry in `--help` and docs/keys.md."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -11,12 +11,17 @@ class SourceConfig:
     """One of several sources. What it leaves out comes from the `data` key of the same name."""
 
     path: str = ""
+    """A file, a folder or a hub id. Required."""
     weight: Positive | None = None
+    """This source's share of the draws. Once any source has a weight, the others count as 1."""
     config: str | None = None
+    """This source's own `data.config`."""
     split: str | None = None
+    """This source's own `data.split`."""
     eval_split: str | None = None
+    """This source's own `data.eval_split`."""
     columns: dict[str, str] = field(default_factory=dict)
-    """`{prompt: question}` is this source's own `data.prompt_column=question`."""
+    """This source's own column names. `{prompt: question}` stands for `data.prompt_column=question`."""
 
 
 @dataclass
@@ -24,20 +29,38 @@ class SourcesConfig:
     """Where the rows come from and in what order, for every kind of run."""
 
     train: str | list[str | SourceConfig] | None = None
+    """The training data: a file, a folder, a hub id, or a list of such sources."""
     eval: str | list[str | SourceConfig] | None = None
+    """The held-out data to evaluate on, in the same forms as `data.train`."""
     weights: list[Positive] | None = None
+    """Each training source's share of the draws. With null, the shares follow the numbers of rows."""
     config: str | None = None
+    """The config of a hub data set, such as `main`. Plain files ignore it."""
     split: str | None = None
+    """The split to train on; null is `train`. On the hub it can also be a slice, such as `train[:1000]`. Plain files
+    ignore it."""
     eval_split: str | None = None
+    """The split to evaluate on. Without `data.eval` it is a split of `data.train`. With `data.eval`, null is `test`,
+    or else `validation`. Plain files ignore it."""
     holdout: PositiveCount | Annotated[float, Range(above=0, below=1)] | None = None
+    """A count or a fraction of the training rows to set aside for evaluation. It wins over `data.eval_split`, and
+    cannot be combined with `data.eval`."""
     shuffle: bool = True
+    """Draw the rows in a new order on each pass. False keeps the file's order."""
 
 
 @dataclass
 class DataConfig(SourcesConfig):
     prompt_column: str | None = None
+    """The column that holds the prompts; null finds it by its name."""
     answer_column: str | None = None
+    """The column that rewards get as `answer`; null finds it by its name. `a.b` is the field `b` inside column `a`."""
     prompt_template: str | None = None
+    """Text to wrap each prompt in, with `{prompt}` and other columns in braces. In a conversation it wraps the last
+    user message."""
     system_prompt: str | None = None
+    """A system message for rows that have none. Without a chat template, it is a paragraph before the prompt."""
     max_prompt_tokens: PositiveCount | None = None
+    """Longer prompts are dropped. With null, the limit is the model's context minus `rollout.max_new_tokens`."""
     chat: Literal["auto"] | bool = "auto"
+    """Whether a text prompt becomes a user message. With `auto` it does if the tokenizer has a chat template."""

@@ -1,13 +1,14 @@
-"""The `reward.<name>` and `score` keys. docs/rewards.md explains them."""
+"""The `reward.<name>` and `score` keys. The text beneath a field is its entry in `--help` and docs/keys.md."""
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 from urllib.parse import parse_qs, urlsplit
 
 from rlhf.config.fields import Count, Fraction, NonNegative, Positive, PositiveCount, Seconds
 from rlhf.errors import UserError
 from rlhf.plugins import split_path
+from rlhf.types import Record
 
 _NO_TAGS = r"(?:(?!</?think>|</?answer>).)*"
 THINK_THEN_ANSWER = rf"^\s*<think>{_NO_TAGS}</think>\s*<answer>{_NO_TAGS}</answer>\s*$"
@@ -16,9 +17,14 @@ _SECRET_NAME = re.compile(r"(x[-_])?(api[-_]?)?key|(access[-_]?|auth[-_]?)?token
 
 @dataclass
 class RewardSource:
+    """The keys that every source has."""
+
     type: str = ""
+    """The kind of source. Left out, it is `function` where there is a `path`, and otherwise the source's name."""
     weight: float = 1.0
+    """What the source's value is multiplied by in the score. At 0 the source is only logged."""
     clip: tuple[float, float] | None = None
+    """`[low,high]` bounds on the source's value, before it is logged and weighted."""
 
     def check(self, key: str) -> None:
         """Refuses what the types alone let through. `key` is `reward.<name>`."""
@@ -27,12 +33,20 @@ class RewardSource:
 
 @dataclass
 class FunctionSource(RewardSource):
+    """Gives whatever your Python function returns."""
+
     type: str = "function"
-    path: str | None = None  # None for a function handed to the Python API.
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    path: str | None = None
+    """The function, as `file.py:name` or `package.module:name`. A file may import its neighbours. Required, unless the
+    function is handed to `rlhf.train`."""
+    kwargs: Record = field(default_factory=dict)
+    """Further keyword arguments for the function. They are saved with the run as they are."""
     input: Literal["auto", "text", "messages"] = "auto"
+    """`text` or `messages` forces the form of `prompts` and `completions`."""
     timeout: Seconds = 60.0
+    """Seconds for each call, counted once the worker has loaded the function."""
     in_process: bool = False
+    """Run in the trainer's process, with no time limit. Use it for a debugger, or to share the trainer's memory."""
 
     def check(self, key: str) -> None:
         super().check(key)
@@ -42,22 +56,34 @@ class FunctionSource(RewardSource):
 
 @dataclass
 class MathSource(RewardSource):
+    """Gives 1 for the right final answer, and otherwise 0."""
+
     type: str = "math"
     require_stop: bool = False
+    """Give 0 to a completion that was cut at `rollout.max_new_tokens`."""
     timeout: Seconds = 5.0
+    """Seconds for one symbolic comparison. Past it, the answer scores 0."""
 
 
 @dataclass
 class ExactSource(RewardSource):
+    """Gives 1 if the text equals the answer, and otherwise 0."""
+
     type: str = "exact"
     ignore_case: bool = False
+    """Ignore letter case."""
 
 
 @dataclass
 class FormatSource(RewardSource):
+    """Gives 1 if the text matches a regular expression, and otherwise 0."""
+
     type: str = "format"
     pattern: str = THINK_THEN_ANSWER
+    """A Python regular expression. It is searched for anywhere unless it has `^` and `$`, and `.` matches line breaks.
+    The default asks for one `<think>` block, then one `<answer>` block, and nothing else."""
     timeout: Seconds = 5.0
+    """Seconds for the batch. Past it, the batch is tried again in parts, as a function's is."""
 
     def check(self, key: str) -> None:
         super().check(key)
@@ -71,30 +97,51 @@ class FormatSource(RewardSource):
 
 @dataclass
 class LengthSource(RewardSource):
+    """Gives 0 at a target length, and less away from it."""
+
     type: str = "length"
     target: Count = 0
+    """The ideal length in tokens. At 0, shorter is always better."""
 
 
 @dataclass
 class ModelSource(RewardSource):
+    """Gives the output of a reward model or a classifier."""
+
     type: str = "model"
     name: str = ""
+    """The model's hub id or folder. Required."""
     revision: str | None = None
+    """A branch, tag or commit on the hub; null is the latest."""
     trust_remote_code: bool = False
+    """Allow the model's own Python code to run."""
     label: str | int | None = None
+    """The class to reward, by name or index; null finds the positive class by its name."""
     output: Literal["auto", "logit", "probability"] = "auto"
+    """Whether the reward is a logit or a probability. `auto` is the logit of a model with one label, and otherwise the
+    label's probability."""
     include_prompt: bool = True
+    """Show the model the prompt too. False scores the completion alone."""
     max_tokens: PositiveCount | None = None
+    """Longer texts lose their start, and are counted; null is the model's context."""
 
 
 @dataclass
 class HttpSource(RewardSource):
+    """Gives what your server replies."""
+
     type: str = "http"
     url: str = ""
+    """The address to post each group to. Required."""
     api_key_env: str | None = None
+    """The name of the environment variable whose value is sent as a bearer token."""
     timeout: Seconds = 60.0
+    """Seconds for each request."""
     retries: Count = 3
+    """Further tries of a request that fails. They follow a time-out, a lost connection, a reply that is not JSON, or
+    HTTP 408, 429 or 5xx."""
     concurrency: PositiveCount = 16
+    """Requests in flight from each process."""
 
     def check(self, key: str) -> None:
         # The config is saved with the run, so a secret is refused here, and the message does not repeat it.
@@ -117,11 +164,21 @@ class HttpSource(RewardSource):
 
 @dataclass
 class JudgeSource(HttpSource):
+    """Gives a language model's rating, from 0 to 1."""
+
     type: str = "judge"
+    url: str = ""
+    """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`. Required."""
     model: str = ""
+    """The judge's name on the server. Required."""
     template: str | None = None
+    """The judge's prompt; null asks it to rate the response. It must hold `{completion}`, and may hold `{prompt}`,
+    `{max_score}`, `{answer}` and the data's columns."""
     max_score: Positive = 10.0
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    """The top of the scale. The reward is the rating divided by it."""
+    kwargs: Record = field(default_factory=dict)
+    """Further fields of the request, such as `max_tokens`. `temperature` is 0 unless set, and null leaves a field
+    out."""
 
     def check(self, key: str) -> None:
         super().check(key)
@@ -148,16 +205,21 @@ SOURCE_TYPES: dict[str, type[RewardSource]] = {
 @dataclass
 class ScoreConfig:
     clip: tuple[float, float] | None = None
+    """`[low,high]` bounds on the score, after the penalties."""
     truncated: Literal["score", "unscored"] = "score"
+    """What becomes of a completion that was cut at `rollout.max_new_tokens`. `unscored` keeps it out of training."""
     truncation_penalty: NonNegative = 0.0
+    """Subtracted from the score of a completion that was cut."""
     overlong_fraction: Fraction = 0.0
+    """The last share of `rollout.max_new_tokens`, in which DAPO's overlong penalty applies; 0 is off."""
     overlong_penalty: NonNegative = 1.0
+    """The overlong penalty at the limit. It rises evenly from 0 at the start of that share."""
 
     def check(self, key: str) -> None:
         _check_clip(self.clip, key)
 
 
-def _names_a_secret(fields: dict[Any, Any]) -> bool:
+def _names_a_secret(fields: Record) -> bool:
     return any(
         _SECRET_NAME.fullmatch(str(name)) or (isinstance(value, dict) and _names_a_secret(value))
         for name, value in fields.items()
