@@ -1,4 +1,4 @@
-"""The keys of `rlhf eval`. docs/eval.md explains them."""
+"""The keys of `rlhf eval`. The text beneath a field is its entry in `--help` and docs/keys.md."""
 
 from dataclasses import dataclass, field
 
@@ -12,14 +12,19 @@ from rlhf.errors import UserError
 @dataclass
 class EvalRolloutConfig(SamplingConfig):
     temperature: NonNegative = 1.0
+    """The temperature that `eval.temperature` falls back on. A run of `rlhf train` brings its own."""
 
 
 @dataclass
 class MeasureConfig:
     temperature: NonNegative | None = None
+    """The sampling temperature; null is `rollout.temperature`. 0 is greedy, and takes one sample."""
     samples: PositiveCount = 1
+    """Completions for each prompt."""
     max_prompts: PositiveCount | None = None
+    """The most prompts to take; null is all."""
     pass_score: float = 1.0
+    """The score from which a completion passes, for pass@k."""
 
 
 @dataclass
@@ -27,12 +32,16 @@ class EvalConfig:
     """`rlhf eval`. Its groups are named as `train`'s are, so that a task's or a run's settings carry over."""
 
     task: str | None = None
+    """A ready-made model, data and reward. It replaces the settings that a run would bring."""
     seed: Count = 0
+    """Decides the samples."""
     run: RunConfig = field(default_factory=RunConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     against: str | None = None
+    """A second model to compare with, on the same prompts and random numbers."""
     data: DataConfig = field(default_factory=DataConfig)
     reward: dict[str, RewardSource] = field(default_factory=dict)
+    """The reward sources, by name. A completion's score is their weighted sum. Required."""
     score: ScoreConfig = field(default_factory=ScoreConfig)
     rollout: EvalRolloutConfig = field(default_factory=EvalRolloutConfig)
     eval: MeasureConfig = field(default_factory=MeasureConfig)

@@ -21,8 +21,12 @@ SHARED_KEYS = (("rollout", "prompts_per_step"), ("rollout", "group_size"), ("tra
 @dataclass
 class CompareSettings:
     algos: list[str] = field(default_factory=lambda: ["ppo", "rloo", "grpo", "reinforce_pp"])
+    """One arm for each of these `algo` options."""
     seeds: PositiveCount = 3
-    arms: dict[str, TrainConfig] = field(default_factory=dict)  # Each holds only the keys that it overrides.
+    """How many seeds each arm is trained on, counting up from `seed`."""
+    arms: dict[str, TrainConfig] = field(default_factory=dict)
+    """Further arms: each has a name, and the keys that it overrides. An example is
+    `compare.arms.no_kl.algo.kl.coef=0`."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The keys of `rlhf sft` and `rlhf rm`. docs/sft.md and docs/reward-models.md explain them."""
+"""The keys of `rlhf sft` and `rlhf rm`. The text beneath a field is its entry in `--help` and docs/keys.md."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -14,23 +14,36 @@ LORA_LR_FACTOR = 10
 @dataclass
 class LabelledDataConfig(SourcesConfig):
     prompt_column: str | None = None
+    """The column that holds the prompts; null finds it by its name."""
     prompt_template: str | None = None
+    """Text to wrap each prompt in, with `{prompt}` and other columns in braces. In a conversation it wraps the last
+    user message."""
     system_prompt: str | None = None
+    """A system message for rows that have none. Without a chat template, it is a paragraph before the prompt."""
     chat: Literal["auto"] | bool = "auto"
+    """Whether a text prompt becomes a user message. With `auto` it does if the tokenizer has a chat template."""
     max_tokens: Annotated[int, Range(at_least=2)] | None = None
+    """The most tokens in one text; null is the model's context. A longer one loses its end in `sft`, and its start in
+    `rm`."""
 
 
 @dataclass
 class DemonstrationsConfig(LabelledDataConfig):
     completion_column: str | None = None
+    """The column that holds the answers to learn; null finds it by its name."""
     messages_column: str | None = None
+    """The column that holds whole conversations; null finds it by its name."""
 
 
 @dataclass
 class PairsConfig(LabelledDataConfig):
     chosen_column: str | None = None
+    """The column that holds the better answers; null finds it by its name."""
     rejected_column: str | None = None
+    """The column that holds the worse answers; null finds it by its name."""
     separator: str | None = None
+    """What stands between prompt and answer without a chat template. With null it is nothing after text, and a blank
+    line after messages; the first row decides."""
 
 
 @dataclass
