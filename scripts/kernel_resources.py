@@ -18,8 +18,8 @@ from triton.backends.compiler import GPUTarget
 
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.triton.softmax import Softmax
-from rlhf.kernels.triton.tiles import Card
-from rlhf.kernels.types import Call, Norm, Scaling
+from rlhf.kernels.triton.tiles import Gpu
+from rlhf.kernels.types import AttentionCall, Norm, Scaling
 from rlhf.sampling.kernel_proof import attention_results
 
 META = torch.device("meta")
@@ -47,7 +47,7 @@ def launch_everything(attentions: list[str], dtype: torch.dtype) -> None:
     for name in attentions:
         heads, kv_heads, dim, window, softcap = ATTENTIONS[name]
         query, key = (torch.empty(count, 1, dim, device=META) for count in (heads, kv_heads))
-        attention_results(kernels, Call(0, query, key, key, 1.0, window, softcap), dtype, META)
+        attention_results(kernels, AttentionCall(0, query, key, key, 1.0, window, softcap), dtype, META)
 
 
 @contextmanager
@@ -67,7 +67,7 @@ def compiling_for(capability: int) -> Iterator[dict[str, Any]]:
     triton.runtime.driver.set_active(driver)
     with (
         patch.object(triton.JITFunction, "run", compile_only),
-        patch.object(Card, "of", lambda _: Card(capability, 64)),
+        patch.object(Gpu, "of", lambda _: Gpu(capability, 64)),
     ):
         yield compiled
 

@@ -3,7 +3,7 @@
 import torch
 
 from rlhf.config.schema import ComputeConfig
-from rlhf.models.placement import settle
+from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
 
@@ -24,8 +24,8 @@ def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-def settled_policy(model, temperature=1.0, max_length=256, fast_path=True, **compute):
+def prepared_policy(model, temperature=1.0, max_length=256, fast_path=True, **compute):
     runtime = Runtime(ComputeConfig(**compute))
     policy = Policy(model, temperature)
-    settle(policy, runtime, max_length, fast_path=fast_path)
+    prepare_model(policy, runtime, max_length, fast_path=fast_path)
     return policy, runtime

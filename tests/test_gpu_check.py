@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from rlhf.models import fast_path, kernels
+from rlhf.models import fast_path, flash_attention
 from rlhf.runs import checkpoint
 from scripts.gpu_check import __main__ as gpu_check
 
@@ -46,9 +46,9 @@ def test_all_failures_are_reported_in_one_go(monkeypatch, capsys):
 
 def test_a_kernel_that_is_wrong_past_its_own_check_fails(monkeypatch, capsys):
     def ignores_the_window(layout, call):
-        return kernels.cpu_flash_attention(layout, call._replace(window=None))
+        return flash_attention.cpu_flash_attention(layout, call._replace(window=None))
 
-    monkeypatch.setattr(fast_path, "choose_kernel", lambda *_: ignores_the_window)
+    monkeypatch.setattr(fast_path, "choose_attention_kernel", lambda *_: ignores_the_window)
     assert gpu_check.main(["--tiny", "gemma3"]) == 1
     assert "a gradient as exact as the plain path's" in capsys.readouterr().out
 

@@ -10,7 +10,7 @@ from rlhf.errors import UserError
 from rlhf.memory.advice import shortage
 from rlhf.memory.estimate import RunShape
 from rlhf.memory.plan import describe_run, may_refuse
-from rlhf.models.placement import infer
+from rlhf.models.distributed import infer
 from rlhf.rollout.metrics import rollout_metrics
 from rlhf.rollout.prompts import read_prompts
 from rlhf.runtime.allocator import reused_memory

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.kernels.types import Call, Norm, Rotary
+from rlhf.kernels.types import AttentionCall, Norm, Rotary
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -28,7 +28,7 @@ def gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
     return activate(gate, activation).mul_(up)
 
 
-def rotated(call: Call, rotary: Rotary) -> Call:
+def rotated(call: AttentionCall, rotary: Rotary) -> AttentionCall:
     query, key = call.query, call.key
     if rotary.norms:
         query, key = rms_norm(query, rotary.norms[0]), rms_norm(key, rotary.norms[1])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlhf.kernels.cache import PAGE, Cache, Plan, Span, pages_for
 from rlhf.kernels.layers import rotated
-from rlhf.kernels.types import Call, Rotary
+from rlhf.kernels.types import AttentionCall, Rotary
 
 HIDDEN = -1e30  # Finite, so that a span which lies wholly outside a window yields no NaN.
 MOST_BATCHED_ROWS = 32
@@ -43,7 +43,7 @@ class PagedAttention:
             batch.move_to(positions)
         return partial(self._attend, slots)
 
-    def _attend(self, slots: Tensor, call: Call, rotary: Rotary | None = None) -> Tensor:
+    def _attend(self, slots: Tensor, call: AttentionCall, rotary: Rotary | None = None) -> Tensor:
         call = rotated(call, rotary) if rotary else call
         keys, values = self.cache.keys[call.layer], self.cache.values[call.layer]
         keys.index_copy_(1, slots, call.key.to(keys.dtype))
@@ -82,7 +82,7 @@ class _SpanBatch:
         self._positions = positions[self.rows].view(self.spans, -1)
         self._biases: dict[tuple[int | None, int], Tensor] = {}
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, call: AttentionCall) -> tuple[Tensor, Tensor]:
         """The outputs, as [kv_heads, rows, group, dim], and the log of each softmax's total."""
         heads, _, group, dim = query.shape
         query = query.index_select(1, self.rows).view(heads, self.spans, -1, dim)
@@ -107,7 +107,7 @@ class _SpanBatch:
         return self._biases[window, group]
 
 
-def _attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+def _attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, call: AttentionCall) -> tuple[Tensor, Tensor]:
     if query.is_cpu and not call.softcap and keys.shape == values.shape:
         flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         return flash(query, keys, values, attn_mask=bias, scale=call.scale)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """What one attention layer asks for, on a flat row of T tokens."""
 
     layer: int
@@ -24,7 +24,7 @@ class AttentionShape(NamedTuple):
     value_dim: int
 
     @classmethod
-    def of(cls, call: Call) -> "AttentionShape":
+    def of(cls, call: AttentionCall) -> "AttentionShape":
         return cls(len(call.query), len(call.key), call.key.shape[-1], call.value.shape[-1])
 
     @property

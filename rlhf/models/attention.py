@@ -8,15 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from rlhf.kernels.types import Call
+from rlhf.kernels.types import AttentionCall
 from rlhf.models.layout import Layout
 
 IMPLEMENTATION = "rlhf_packed"
 
 
-Attend = Callable[[Call], Tensor]
+Attend = Callable[[AttentionCall], Tensor]
 """Returns [T, heads, value_dim]."""
-Kernel = Callable[[Layout, Call], Tensor]
+AttentionKernel = Callable[[Layout, AttentionCall], Tensor]
 
 
 def _hook(
@@ -40,7 +40,7 @@ def _hook(
     # Under autocast the rotary embedding leaves queries and keys in float32.
     query, key = query.to(value.dtype), key.to(value.dtype)
     layer: Any = -1 if torch.compiler.is_compiling() else module.layer_idx  # Or each would be compiled anew.
-    call = Call(layer, query.squeeze(0), key.squeeze(0), value.squeeze(0), scale, sliding_window, softcap)
+    call = AttentionCall(layer, query.squeeze(0), key.squeeze(0), value.squeeze(0), scale, sliding_window, softcap)
     return rlhf_attend(call).unsqueeze(0), None
 
 
@@ -48,7 +48,7 @@ AttentionInterface.register(IMPLEMENTATION, _hook)
 
 
 @torch.compiler.disable
-def portable_attention(layout: Layout, call: Call) -> Tensor:
+def portable_attention(layout: Layout, call: AttentionCall) -> Tensor:
     """Segment by segment, with public torch calls: any device, window and soft cap."""
     sizes = [segment.end - segment.start for segment in layout.segments]
     queries, keys, values = (tensor.split(sizes, dim=1) for tensor in (call.query, call.key, call.value))
@@ -60,7 +60,7 @@ def portable_attention(layout: Layout, call: Call) -> Tensor:
     return torch.cat(outputs)
 
 
-def causal_attention(call: Call) -> Tensor:
+def causal_attention(call: AttentionCall) -> Tensor:
     """One sequence, whose queries are its last tokens."""
     positions = torch.arange(call.key.shape[1], device=call.key.device)
     distance = positions[-call.query.shape[1] :, None] - positions

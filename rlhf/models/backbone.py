@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.kernels.types import AttentionShape, Call
+from rlhf.kernels.types import AttentionCall, AttentionShape
 from rlhf.models.activations import rebuild_cheap_activations
-from rlhf.models.attention import IMPLEMENTATION, Attend, Kernel
+from rlhf.models.attention import IMPLEMENTATION, Attend, AttentionKernel
 from rlhf.models.layout import Layout
 from rlhf.models.packing import Example
 
@@ -26,24 +26,26 @@ class Backbone(nn.Module):
         self.eval()  # Dropout stays off for good: with it, the first ratio would not be 1.
         self.device = torch.device("cpu")
         self.compute_dtype = torch.float32
-        self.kernel: Kernel | None = None
+        self.attention_kernel: AttentionKernel | None = None
         self.plain_implementation: str = model.config._attn_implementation
-        self.calls: list[Call] = []
+        self.attention_calls: list[AttentionCall] = []
         """On the fast path, what each layer asks of attention. The tensors have only shapes."""
         self.is_compiled = False
 
     @property
-    def packed(self) -> bool:
-        return self.kernel is not None
+    def uses_packing(self) -> bool:
+        return self.attention_kernel is not None
 
-    def use_kernel(self, kernel: Kernel | None) -> None:
+    def use_attention(self, kernel: AttentionKernel | None) -> None:
         """None is the plain path."""
-        self.kernel = kernel
+        self.attention_kernel = kernel
         self.model.config._attn_implementation = IMPLEMENTATION if kernel else self.plain_implementation
 
-    def kinds_of_call(self) -> list[Call]:
+    def distinct_attention_calls(self) -> list[AttentionCall]:
         """One for each shape, window and soft cap among the layers."""
-        return list({(AttentionShape.of(call), call.window, call.softcap): call for call in self.calls}.values())
+        return list(
+            {(AttentionShape.of(call), call.window, call.softcap): call for call in self.attention_calls}.values()
+        )
 
     def layers(self) -> list[nn.Module]:
         """The repeated blocks: the units of sharding and of activation checkpointing."""
@@ -79,11 +81,11 @@ class Backbone(nn.Module):
         columns = [position for example in examples for position in example.read]
         return self.run_padded(module, examples)[rows, columns]
 
-    def hidden(self, examples: Sequence[Example]) -> Tensor:
+    def hidden_states(self, examples: Sequence[Example]) -> Tensor:
         """[read positions, hidden], one example after another."""
-        if self.kernel is None:
+        if self.attention_kernel is None:
             return self.read_padded(self.model.base_model, examples)
         layout = Layout(examples, self.device)
         with nullcontext() if self.is_compiled else rebuild_cheap_activations():  # The compiler makes its own choice.
-            hidden = self.run_flat(layout.ids, layout.positions, partial(self.kernel, layout))
+            hidden = self.run_flat(layout.ids, layout.positions, partial(self.attention_kernel, layout))
         return hidden.index_select(0, layout.read)

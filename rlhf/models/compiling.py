@@ -13,7 +13,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import tree_leaves
 
 from rlhf.models.backbone import Backbone
-from rlhf.models.proofs import attempt, relative_error
+from rlhf.models.proofs import find_problem, relative_error
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ RECOMPILE_LIMIT = 64  # Each model, kind of layer and mode of autograd has its o
 
 def compile_layers(backbone: Backbone) -> None:
     """Copies of the model must be taken before. The plain path stays as transformers wrote it."""
-    if not backbone.packed:
+    if not backbone.uses_packing:
         return
     backbone.is_compiled = True
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILE_LIMIT)
@@ -48,7 +48,7 @@ class _CompiledLayer:
         if with_gradients and not hidden.requires_grad:  # Or LoRA's first layer would need code of its own.
             hidden = hidden.detach().requires_grad_()
         if self.backbone.is_compiled and with_gradients not in self.proven:
-            if problem := attempt(lambda: self._problem(hidden, args, kwargs)):
+            if problem := find_problem(lambda: self._problem(hidden, args, kwargs)):
                 logger.warning("Going on without compiled layers, which is slower: %s.", problem)
                 self.backbone.is_compiled = False
             else:

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.kernels.types import Call
+from rlhf.kernels.types import AttentionCall
 from rlhf.models.attention import portable_attention
 from rlhf.models.backbone import Backbone
-from rlhf.models.kernels import choose_kernel
+from rlhf.models.flash_attention import choose_attention_kernel
 from rlhf.models.layout import Layout
 from rlhf.models.packing import MIN_SHARED_TOKENS, Example
 from rlhf.models.policy import Policy
-from rlhf.models.proofs import attempt, disagreement
+from rlhf.models.proofs import disagreement, find_problem
 
 logger = logging.getLogger(__name__)
 
@@ -65,9 +65,9 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
         Example.predicting(prompts[prompt], _random_tokens(model, length, seed=length))
         for prompt, length in ((0, 4), (0, 2), (1, 3), (2, 5))
     ]
-    calls: dict[int, Call] = {}
+    calls: dict[int, AttentionCall] = {}
 
-    def watched(layout: Layout, call: Call) -> Tensor:
+    def watched(layout: Layout, call: AttentionCall) -> Tensor:
         shapes = {name: getattr(call, name).to("meta") for name in ("query", "key", "value")}
         calls[call.layer] = call._replace(**shapes)
         return portable_attention(layout, call)
@@ -75,7 +75,9 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
     def output() -> Tensor:
         if isinstance(backbone, Policy):
             return backbone(examples)
-        return nn.functional.normalize(backbone.hidden(examples).float(), dim=-1)  # A new head would hide any error.
+        return nn.functional.normalize(
+            backbone.hidden_states(examples).float(), dim=-1
+        )  # A new head would hide any error.
 
     def compare() -> str | None:
         return disagreement(output(), expected, exact=True)
@@ -83,16 +85,22 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
     expected = output()
     if isinstance(backbone, Policy):
         backbone.chunked_head = True
-        if problem := attempt(compare):
+        if problem := find_problem(compare):
             backbone.chunked_head = False
             return _say_plain(model, f"its logits are not a linear layer's, scaled or capped ({problem})")
 
-    backbone.use_kernel(watched)
-    if problem := _structural_problem(model, max_length) or attempt(compare) or _hook_problem(model, calls, max_length):
-        backbone.use_kernel(None)
+    backbone.use_attention(watched)
+    if (
+        problem := _structural_problem(model, max_length)
+        or find_problem(compare)
+        or _hook_problem(model, calls, max_length)
+    ):
+        backbone.use_attention(None)
         return _say_plain(model, problem)
-    backbone.calls = list(calls.values())
-    backbone.use_kernel(choose_kernel(Layout(examples, device), backbone.kinds_of_call(), dtype))
+    backbone.attention_calls = list(calls.values())
+    backbone.use_attention(
+        choose_attention_kernel(Layout(examples, device), backbone.distinct_attention_calls(), dtype)
+    )
 
 
 def _say_plain(model: Any, reason: str) -> None:
@@ -106,14 +114,14 @@ def _structural_problem(model: Any, max_length: int) -> str | None:
         return f"it has {', '.join(sorted(others))} layers"
     if any(isinstance(module, nn.Conv1d) for module in model.modules()):
         return "it has convolution layers"
-    if (limit := steady_length(model.config) or max_length) < max_length:
+    if (limit := max_packable_length(model.config) or max_length) < max_length:
         return (
             f"its attention or rotary scaling changes past {limit} tokens (a lower data.max_prompt_tokens avoids that)"
         )
     return None
 
 
-def steady_length(model_config: Any) -> int | None:
+def max_packable_length(model_config: Any) -> int | None:
     """The length past which attention is chunked or sparse, or rotary scaling depends on the sequence."""
     config = model_config.get_text_config()
     limits = [getattr(config, key, None) for key in ("attention_chunk_size", "index_topk", "keep_window_size")]
@@ -125,7 +133,7 @@ def steady_length(model_config: Any) -> int | None:
     return min(filter(None, limits), default=None)
 
 
-def _hook_problem(model: Any, calls: dict[int, Call], max_length: int) -> str | None:
+def _hook_problem(model: Any, calls: dict[int, AttentionCall], max_length: int) -> str | None:
     config = model.config.get_text_config()
     if len(calls) != config.num_hidden_layers:
         return "not all of its layers use transformers' attention interface"

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rlhf.kernels.products import add_product, float_product
 from rlhf.kernels.softmax import Softmax
 from rlhf.kernels.types import Scaling
-from rlhf.models.proofs import attempt, kernel_disagreement
+from rlhf.models.proofs import find_problem, kernel_disagreement
 
 logger = logging.getLogger(__name__)
 
@@ -149,7 +149,7 @@ def choose_softmax(device: torch.device, dtype: torch.dtype) -> type[Softmax]:
     """Triton's on a GPU, if it agrees with torch's."""
     if device.type != "cuda":
         return Softmax
-    if problem := attempt(partial(_softmax_problem, device, dtype)):
+    if problem := find_problem(partial(_softmax_problem, device, dtype)):
         logger.warning("Using the slower, portable output layer instead of Triton's: %s.", problem)
         return Softmax
     return _triton_softmax()

@@ -26,7 +26,7 @@ class Policy(Backbone):
             head = Head(self.model, self.compute_dtype, self.temperature, self.softmax)
             # Held while the body runs, whose activations would leave a CPU's heap without gaps that large.
             room = head.room_for_loss(len(targets)) if objective and targets.is_cpu else None
-            hidden = self.hidden(examples)
+            hidden = self.hidden_states(examples)
             del room
             return head.loss(hidden, targets, objective) if objective else head.statistics(hidden, targets)[0]
 

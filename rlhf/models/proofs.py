@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def attempt(check: Callable[[], str | None]) -> str | None:
+def find_problem(check: Callable[[], str | None]) -> str | None:
     """The check's complaint, or the error that it ran into."""
     try:
         return check()

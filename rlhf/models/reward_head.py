@@ -22,7 +22,7 @@ class PairScorer(Scorer):
         if torch.is_grad_enabled():
             return super().forward(examples)
         if self.is_decoder and self.model.score.bias is None:
-            hidden = self.hidden(examples).float()
+            hidden = self.hidden_states(examples).float()
             return torch.cat([F.linear(hidden, self.model.score.weight.float()), hidden], dim=1)
         return F.pad(super().forward(examples), (0, 1), value=1.0)
 

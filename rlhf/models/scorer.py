@@ -15,7 +15,7 @@ class Scorer(Backbone):
         """Decoders score any position with one linear layer. Encoders pool in their own ways."""
         return isinstance(getattr(self.model, "score", None), nn.Linear)
 
-    def whole_text(self, ids: list[int], shared: int = 0) -> Example:
+    def scoring_example(self, ids: list[int], shared: int = 0) -> Example:
         """The example that scores `ids` as transformers would: at the last token that is not the pad token."""
         padding = getattr(self.model.config.get_text_config(), "pad_token_id", None)
         last = next((index for index in reversed(range(len(ids))) if ids[index] != padding), 0)
@@ -27,5 +27,5 @@ class Scorer(Backbone):
             return self.run_padded(self.model, examples).float()
         head = self.model.score
         return F.linear(
-            self.hidden(examples).float(), head.weight.float(), None if head.bias is None else head.bias.float()
+            self.hidden_states(examples).float(), head.weight.float(), None if head.bias is None else head.bias.float()
         )

@@ -8,9 +8,10 @@ from rlhf.data.framing import Framing, split_started_reply
 from rlhf.data.scoring_text import ScoringFormat, ScoringText
 from rlhf.data.table import Table
 from rlhf.errors import UserError
+from rlhf.models.distributed import infer
 from rlhf.models.loading import Source, context_length, load_classifier, load_tokenizer, weights_fingerprint
 from rlhf.models.packing import Example, shared_length
-from rlhf.models.placement import freeze, infer, settle
+from rlhf.models.placement import freeze, prepare_model
 from rlhf.models.scorer import Scorer
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Group, Messages, Prompt
@@ -33,7 +34,7 @@ class RewardModel:
         text_format = self._recorded or ScoringFormat(bool(tokenizer.chat_template), tokenizer.model_max_length)
         limits = (config.max_tokens or text_format.max_tokens, context_length(model.config), tokenizer.model_max_length)
         self._text = ScoringText(tokenizer, replace(text_format, max_tokens=min(filter(None, limits))))
-        settle(self._scorer, runtime, self._text.format.max_tokens)
+        prepare_model(self._scorer, runtime, self._text.format.max_tokens)
         freeze(self._scorer, runtime)
 
     def score(self, groups: list[Group]) -> list[tuple[float, bool]]:
@@ -51,7 +52,7 @@ class RewardModel:
         except UserError as error:
             raise UserError(f"{self._key} cannot score the prompt {group.prompt.raw!r:.80}: {error}") from None
         shared = min(shared_length(encoded[0][0], ids) for ids, _ in encoded)
-        return [(self._scorer.whole_text(ids, shared), was_cut) for ids, was_cut in encoded]
+        return [(self._scorer.scoring_example(ids, shared), was_cut) for ids, was_cut in encoded]
 
     def _prompt(self, prompt: Prompt) -> str | Messages:
         """A model from `rlhf rm` frames the raw prompt as in its training. Any other takes the policy's framing."""

@@ -10,9 +10,10 @@ from rlhf.config.schema import ModelConfig
 from rlhf.data.scoring_text import ScoringFormat
 from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers
+from rlhf.models.distributed import infer
 from rlhf.models.loading import Source, load_language_model, load_tokenizer
 from rlhf.models.packing import Example
-from rlhf.models.placement import freeze, frozen_copy, infer, settle
+from rlhf.models.placement import freeze, frozen_copy, prepare_model
 from rlhf.models.policy import Policy
 from rlhf.rewards.combine import Rewards
 from rlhf.rollout.collector import Collector, sampling_settings
@@ -75,7 +76,7 @@ class EvaluatedModel:
             self._checkpoint = None
         else:
             policy = Policy(load_language_model(self._source, runtime.dtype), temperature).requires_grad_(False)
-        settle(policy, runtime, self.max_length(policy.model.config), fast_path=self.config.model.fast_path)
+        prepare_model(policy, runtime, self.max_length(policy.model.config), fast_path=self.config.model.fast_path)
         return policy
 
 

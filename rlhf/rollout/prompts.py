@@ -9,7 +9,7 @@ from rlhf.config.data import DataConfig
 from rlhf.config.schema import ModelConfig
 from rlhf.data.prompts import PromptData, PromptSet, load_prompts
 from rlhf.errors import UserError
-from rlhf.models.fast_path import steady_length
+from rlhf.models.fast_path import max_packable_length
 from rlhf.models.loading import Source, context_length, load_tokenizer
 
 NO_LIMIT = 2**20  # For a model that names no context length.
@@ -30,7 +30,7 @@ class Prompts:
     def max_length(self, model_config: PreTrainedConfig) -> int:
         """A bound on a prompt with its completion. It is exact if the model's limits make that worth finding out."""
         bound = self.max_prompt_tokens + self.max_new_tokens
-        limits = (steady_length(model_config), context_length(model_config))
+        limits = (max_packable_length(model_config), context_length(model_config))
         if any(limit and limit < bound for limit in limits):
             return self._longest_prompt + self.max_new_tokens
         return bound

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlhf.kernels.decoding import Kernels
 from rlhf.kernels.layers import Activation
-from rlhf.kernels.types import AttentionShape, Call, Norm, Rotary
+from rlhf.kernels.types import AttentionCall, AttentionShape, Norm, Rotary
 from rlhf.models.fusions import NormFormula
 from rlhf.runtime.tensors import whole
 from rlhf.sampling.projection import Projection
@@ -37,7 +37,7 @@ class FusedNorm(nn.Module):
 
 
 @dataclass(frozen=True)
-class LayerForm:
+class LayerSpec:
     """What the shared layer leaves open."""
 
     layer: int
@@ -51,7 +51,7 @@ class LayerForm:
 
 
 class FusedLayer(nn.Module):
-    def __init__(self, layer: Any, form: LayerForm, kernels: Kernels) -> None:
+    def __init__(self, layer: Any, form: LayerSpec, kernels: Kernels) -> None:
         """`layer` is the model's own, with its linear layers and norms already turned into ours."""
         super().__init__()
         self.form, self.kernels = form, kernels
@@ -83,11 +83,11 @@ class FusedLayer(nn.Module):
         change = self.mlp(normalised[None])[0]
         return (self.after_mlp(change, hidden) if self.after_mlp else hidden.add_(change))[None]
 
-    def _call(self, normalised: Tensor) -> Call:
+    def _call(self, normalised: Tensor) -> AttentionCall:
         form, shape = self.form, self.form.shape
         heads = self.qkv(normalised).unflatten(1, (-1, shape.key_dim)).transpose(0, 1)
         query, key, value = heads.split([shape.heads, shape.kv_heads, shape.kv_heads])
-        return Call(form.layer, query, key, value, form.scale, form.window, form.softcap)
+        return AttentionCall(form.layer, query, key, value, form.scale, form.window, form.softcap)
 
     def _rotary(self, position_embeddings: Any) -> Rotary:
         angles = (position_embeddings[0][0], position_embeddings[1][0]) if self.form.rotates else None

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from rlhf.kernels.cache import PAGE, Cache
 from rlhf.kernels.decoding import Kernels, torch_kernels
-from rlhf.kernels.types import AttentionShape, Call, Drawing, Norm, Rotary, Scaling
+from rlhf.kernels.types import AttentionCall, AttentionShape, Drawing, Norm, Rotary, Scaling
 from rlhf.models.proofs import kernel_disagreement
 from rlhf.sampling.plans import decode_plan, prefill_plan
 from rlhf.sampling.scheduler import Prefill
 
 
 @torch.no_grad()
-def kernel_problem(kernels: Kernels, like: list[Call], dtype: torch.dtype, device: torch.device) -> str | None:
+def kernel_problem(kernels: Kernels, like: list[AttentionCall], dtype: torch.dtype, device: torch.device) -> str | None:
     """`like` has a call of each kind that the model makes."""
 
     def results(own: Kernels) -> list[Tensor]:
@@ -24,7 +24,7 @@ def kernel_problem(kernels: Kernels, like: list[Call], dtype: torch.dtype, devic
     return kernel_disagreement(results(kernels), results(torch_kernels()), dtype)
 
 
-def attention_results(kernels: Kernels, like: Call, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+def attention_results(kernels: Kernels, like: AttentionCall, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """Of a prefill of two sequences that share two pages, and then of a step of each."""
     shape, random = AttentionShape.of(like), _random(dtype, device)
     cache = Cache({like.layer: shape}, dtype, device)

@@ -19,7 +19,7 @@ class PlainSampler:
 
     def __init__(self, weights: SamplerWeights, cache_tokens: int | None = None) -> None:
         self.weights, self.cache_tokens = weights, cache_tokens or DEFAULT_CACHE_TOKENS
-        weights.policy.use_kernel(None)
+        weights.policy.use_attention(None)
         # Only prompts of one length share a batch: left padding leaks into some recurrent and convolution layers.
         self._waiting: dict[tuple[int, Sampling], list[Request]] = {}
 

@@ -11,7 +11,7 @@ from rlhf.kernels.transfer import Download, to_device
 from rlhf.kernels.types import AttentionShape, Drawing
 from rlhf.models.head import Head
 from rlhf.models.policy import Policy
-from rlhf.models.proofs import attempt
+from rlhf.models.proofs import find_problem
 from rlhf.sampling.graphs import BATCH_SIZES, Capture, Step, batch_size_for
 from rlhf.sampling.plans import decode_plan, prefill_passes, prefill_plan
 from rlhf.sampling.scheduler import Admission
@@ -26,7 +26,7 @@ class Runner:
     ) -> None:
         self.policy, self.kernels, self.prefill_tokens, self.capture = policy, kernels, prefill_tokens, capture
         self.device = policy.device
-        shapes = {call.layer: AttentionShape.of(call) for call in policy.calls}
+        shapes = {call.layer: AttentionShape.of(call) for call in policy.attention_calls}
         self.cache = Cache(shapes, policy.compute_dtype, self.device)
         self.attention = kernels.attention(self.cache)
         self.graphs: dict[int, Step] = {}
@@ -81,7 +81,7 @@ class Runner:
         for size in reversed(sizes):  # The smaller ones then fit in the memory of the largest.
             self._load([], size)
             self.graphs[size] = partial(self.step, size)
-            if failure := attempt(partial(self._capture, self.capture, size)):
+            if failure := find_problem(partial(self._capture, self.capture, size)):
                 self.uncaptured.append(size)
                 problem = failure
         self._state.copy_(state)

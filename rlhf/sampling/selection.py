@@ -14,15 +14,15 @@ from rlhf.models.attention import portable_attention
 from rlhf.models.fast_path import probe_prompts
 from rlhf.models.packing import Example
 from rlhf.models.policy import Policy
-from rlhf.models.proofs import attempt, disagreement
+from rlhf.models.proofs import disagreement, find_problem
 from rlhf.runtime.capacity import memory_capacity
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.engine import GPU_BURST, Engine
 from rlhf.sampling.graphs import CudaGraphs
 from rlhf.sampling.kernel_proof import kernel_problem
-from rlhf.sampling.mirror import mirror
 from rlhf.sampling.plain import PlainSampler
 from rlhf.sampling.sampler import Request, Sampler, Sampling, complete_groups
+from rlhf.sampling.stand_ins import mirror
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
 
@@ -34,7 +34,7 @@ FUSED_COPY_SHARE = 0.25
 
 def build_sampler(policy: Policy, runtime: Runtime, config: SamplingConfig) -> Sampler:
     """Every process must call this together, before the policy is sharded or compiled."""
-    if policy.packed:
+    if policy.uses_packing:
         kernels = _choose_kernels(policy, runtime)
         for is_fused in (True, False) if _has_room_to_fuse(policy, runtime) else (False,):
             build = partial(_engine, policy, runtime, config, kernels, is_fused)
@@ -57,8 +57,8 @@ def _has_room_to_fuse(policy: Policy, runtime: Runtime) -> bool:
 def _choose_kernels(policy: Policy, runtime: Runtime) -> Kernels:
     if runtime.device.type != "cuda":
         return torch_kernels()
-    if problem := attempt(
-        lambda: kernel_problem(triton_kernels(), policy.kinds_of_call(), runtime.dtype, runtime.device)
+    if problem := find_problem(
+        lambda: kernel_problem(triton_kernels(), policy.distinct_attention_calls(), runtime.dtype, runtime.device)
     ):
         logger.warning("Sampling without Triton's kernels and CUDA graphs, which is far slower: %s.", problem)
         return torch_kernels()
@@ -85,7 +85,7 @@ def _proven(build: Callable[[], Engine], policy: Policy, runtime: Runtime, name:
         return _sampler_problem(engines[0], policy, runtime)
 
     # The processes must agree, since they gather sharded weights in the order in which their sampler holds them.
-    if problem := next(filter(None, runtime.processes.gather(attempt(check))), None):
+    if problem := next(filter(None, runtime.processes.gather(find_problem(check))), None):
         logger.warning("Sampling without %s, which is slower: %s.", name, problem)
         return None
     return engines[0]
@@ -110,5 +110,5 @@ def _where_it_stands(policy: Policy) -> Policy:
         return policy
     on_host = mirror(policy, {})
     on_host.device, on_host.softmax = torch.device("cpu"), Softmax
-    on_host.use_kernel(portable_attention)
+    on_host.use_attention(portable_attention)
     return on_host

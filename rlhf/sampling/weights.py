@@ -7,10 +7,10 @@ from rlhf.kernels.decoding import Kernels
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.tensors import whole
+from rlhf.sampling.fusable_layers import fusable_layers
 from rlhf.sampling.fused_layer import FusedLayer
-from rlhf.sampling.layer_forms import layer_forms
-from rlhf.sampling.mirror import load_stand_ins, mirror, stand_ins
 from rlhf.sampling.projection import Projection, is_linear
+from rlhf.sampling.stand_ins import load_stand_ins, mirror, stand_ins
 
 
 class SamplerWeights:
@@ -63,6 +63,6 @@ class SamplerWeights:
 
     def _fuse_layers(self, kernels: Kernels) -> None:
         names = {module: name for name, module in self._trained.named_modules()}
-        for layer, form in layer_forms(self._trained, self._runtime.device).items():
+        for layer, form in fusable_layers(self._trained, self._runtime.device).items():
             own = self.policy.get_submodule(names[layer])
             self.policy.set_submodule(names[layer], FusedLayer(own, form, kernels))

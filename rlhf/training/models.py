@@ -9,6 +9,7 @@ from torch import Tensor
 from rlhf.config.schema import ModelConfig, TrainConfig
 from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers
+from rlhf.models.distributed import infer
 from rlhf.models.loading import (
     Source,
     context_length,
@@ -19,7 +20,7 @@ from rlhf.models.loading import (
 )
 from rlhf.models.lora import without_lora
 from rlhf.models.packing import Example
-from rlhf.models.placement import freeze, frozen_copy, infer
+from rlhf.models.placement import freeze, frozen_copy
 from rlhf.models.policy import Policy
 from rlhf.models.scorer import Scorer
 from rlhf.rollout.prompts import Prompts

@@ -12,9 +12,10 @@ from rlhf.analysis.preferences import preference_metrics, wins
 from rlhf.config.supervised import RmConfig
 from rlhf.data.pairs import Pair, Pairs, common_length
 from rlhf.memory.plan import plan_supervised_memory
+from rlhf.models.distributed import infer
 from rlhf.models.loading import Source, load_classifier, load_tokenizer, weights_fingerprint
 from rlhf.models.packing import Example
-from rlhf.models.placement import infer, settle
+from rlhf.models.placement import prepare_model
 from rlhf.models.reward_head import PairScorer, add_scorer_lora, centring_shift, choose_pad_id, shifted_parameter
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
@@ -52,7 +53,7 @@ class PreferenceTraining(SupervisedTraining[Pair]):
             logger.warning("%s has a head that cannot be shifted, so its scores are not centred.", type(model).__name__)
         if config.model.lora.rank:
             add_scorer_lora(model, config.model.lora, config.seed)
-        settle(scorer, runtime, data.longest, fast_path=config.model.fast_path)
+        prepare_model(scorer, runtime, data.longest, fast_path=config.model.fast_path)
         super().__init__(config, runtime, scorer, fingerprint, data.train, data.eval)
         # Export applies these. The shift never enters the trained weights, so saving changes nothing about a run.
         self.state |= {"format": asdict(data.text.format), "pad_id": pad_id, "shift": None, "centred_at": 0}
@@ -99,4 +100,4 @@ class PreferenceTraining(SupervisedTraining[Pair]):
 
     def _examples(self, pairs: Sequence[Pair]) -> list[Example]:
         """A decoder computes what a pair has in common once."""
-        return [self.model.whole_text(ids, common_length(*pair.ids)) for pair in pairs for ids in pair.ids]
+        return [self.model.scoring_example(ids, common_length(*pair.ids)) for pair in pairs for ids in pair.ids]

@@ -7,7 +7,7 @@ from rlhf.models.activations import checkpoint_layers
 from rlhf.models.backbone import Backbone
 from rlhf.models.compiling import compile_layers
 from rlhf.models.lora import add_lora
-from rlhf.models.placement import settle
+from rlhf.models.placement import prepare_model
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.runtime import Runtime
 
@@ -21,7 +21,7 @@ def make_trainable(backbone: Backbone, model: ModelConfig, seed: int, runtime: R
     """Adds LoRA if asked, and picks the model's path and precision."""
     if model.lora.rank:
         add_lora(backbone.model, model.lora, seed)
-    settle(backbone, runtime, max_length, fast_path=model.fast_path)
+    prepare_model(backbone, runtime, max_length, fast_path=model.fast_path)
 
 
 def make_learner(

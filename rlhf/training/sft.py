@@ -7,10 +7,10 @@ import torch
 from rlhf.config.supervised import SftConfig
 from rlhf.data.demonstrations import Demonstration, Demonstrations
 from rlhf.memory.plan import plan_supervised_memory
+from rlhf.models.distributed import infer
 from rlhf.models.head import TokenLoss
 from rlhf.models.loading import Source, load_language_model, load_tokenizer, weights_fingerprint
 from rlhf.models.packing import Example
-from rlhf.models.placement import infer
 from rlhf.models.policy import Policy
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime

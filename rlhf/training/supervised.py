@@ -13,10 +13,10 @@ from rlhf.config.schema import ModelConfig
 from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.mixture import Mixture, T
 from rlhf.models.backbone import Backbone
+from rlhf.models.distributed import local_micro_batches
 from rlhf.models.loading import Source, context_length
 from rlhf.models.lora import lora_dropout, seed_dropout
 from rlhf.models.packing import Example, MicroBatch
-from rlhf.models.placement import local_micro_batches
 from rlhf.rollout.prompts import NO_LIMIT
 from rlhf.runtime.runtime import Runtime
 from rlhf.seeds import derive_seed

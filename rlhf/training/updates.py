@@ -10,9 +10,9 @@ from rlhf.algo.losses import aggregation_weights, clipped_policy_loss, kl_loss, 
 from rlhf.config.schema import AlgoConfig
 from rlhf.kernels.transfer import to_device
 from rlhf.models.backbone import Backbone
+from rlhf.models.distributed import local_micro_batches
 from rlhf.models.head import TokenLoss
 from rlhf.models.packing import Example, MicroBatch
-from rlhf.models.placement import local_micro_batches
 from rlhf.training.batch import Experience
 from rlhf.training.models import Models, examples_of
 from rlhf.types import Metrics

@@ -19,20 +19,20 @@ from rlhf.kernels.cache import Plan
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.transfer import Download
 from rlhf.kernels.triton.addresses import Addresses
-from rlhf.kernels.triton.tiles import Card
+from rlhf.kernels.triton.tiles import Gpu
 from rlhf.models.lora import add_lora
-from rlhf.models.placement import settle
+from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.engine import GPU_BURST, Engine
-from rlhf.sampling.layer_forms import layer_forms
+from rlhf.sampling.fusable_layers import fusable_layers
 from rlhf.sampling.sampler import Request, Sampling, complete_groups
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
 from scripts.shapes import QWEN, Floor
 
 META = torch.device("meta")
-H100 = Card(90, 132)
+H100 = Gpu(90, 132)
 GROUP_SIZE = 8
 ROLLOUTS = 3
 LAUNCH_NOTHING = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view"}
@@ -83,7 +83,7 @@ class Device:
             (Addresses, "load", lambda addresses, plan: self._load(addresses, plan)),
             (Download, "__init__", lambda download, tensor: setattr(download, "shape", tensor.shape)),
             (Download, "wait", lambda download: self._wait(download)),
-            (Card, "of", lambda _: H100),
+            (Gpu, "of", lambda _: H100),
             (Policy, "autocast", lambda _: nullcontext()),  # The sampler's weights are bf16 already.
             # So that products take the branch that they take on a GPU.
             ("rlhf.models.head", "float_product", lambda left, right: torch.mm(left, right, out_dtype=torch.float32)),
@@ -154,15 +154,15 @@ def _weights(settings: dict[str, Any], lora_rank: int) -> SamplerWeights:
     narrow["head_dim"] = settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"]
     runtime = Runtime(ComputeConfig(precision="bf16", device="cpu"))
     small = _policy(narrow, lora_rank, runtime.device)
-    settle(small, runtime, max_length=1024)
-    forms = layer_forms(small, runtime.device)
+    prepare_model(small, runtime, max_length=1024)
+    forms = fusable_layers(small, runtime.device)
 
     policy = _policy(settings, lora_rank, META)
     policy.device = runtime.device = META
-    policy.calls, policy.compute_dtype = small.calls, runtime.dtype
-    policy.use_kernel(small.kernel)
+    policy.attention_calls, policy.compute_dtype = small.attention_calls, runtime.dtype
+    policy.use_attention(small.attention_kernel)
     proven = {layer: forms[twin] for layer, twin in zip(policy.layers(), small.layers(), strict=True) if twin in forms}
-    with patch("rlhf.sampling.weights.layer_forms", lambda *_: proven):
+    with patch("rlhf.sampling.weights.fusable_layers", lambda *_: proven):
         weights = SamplerWeights(policy, runtime, triton_kernels())
     weights.policy.compute_dtype = runtime.dtype
     return weights

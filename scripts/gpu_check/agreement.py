@@ -10,11 +10,11 @@ from torch import Tensor
 
 from rlhf.config.schema import ComputeConfig, SamplingConfig
 from rlhf.models.compiling import compile_layers
+from rlhf.models.flash_attention import cpu_flash_attention, varlen_flash_attention
 from rlhf.models.head import TokenLoss
-from rlhf.models.kernels import cpu_flash_attention, varlen_flash_attention
 from rlhf.models.loading import Source, load_language_model
 from rlhf.models.packing import Example
-from rlhf.models.placement import settle
+from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.engine import Engine
@@ -56,7 +56,7 @@ def agreement(shop: Workshop, shape: str, compiles: bool = False) -> str:
     kernel = cpu_flash_attention if shop.tiny else varlen_flash_attention
     engine = sampler if isinstance(sampler, Engine) else None
     conditions = {
-        f"the kernel {kernel.__name__}": fast.kernel is kernel,
+        f"the kernel {kernel.__name__}": fast.attention_kernel is kernel,
         "the engine, with CUDA graphs on a GPU": engine is not None and (shop.tiny or bool(engine.runner.graphs)),
         "log-probabilities as exact as the plain path's": bool(by_fast <= SLACK * by_plain),
         "a sampler as exact as the plain path": bool(by_sampler <= SLACK * by_plain),
@@ -66,7 +66,11 @@ def agreement(shop: Workshop, shape: str, compiles: bool = False) -> str:
         conditions,
         f"from float32, log-probabilities are off by {by_fast:.1e} (sampler {by_sampler:.1e}, plain {by_plain:.1e}) "
         f"and the gradient by {fast_error:.1e} (plain {plain_error:.1e})"
-        + (f"; {_launches(engine) / len(fast.calls):.1f} launches a layer" if engine and not shop.tiny else ""),
+        + (
+            f"; {_launches(engine) / len(fast.attention_calls):.1f} launches a layer"
+            if engine and not shop.tiny
+            else ""
+        ),
     )
 
 
@@ -85,7 +89,7 @@ def _launches(engine: Engine) -> int:
 
 def _policy(folder: str, runtime: Runtime, longest: int, fast_path: bool) -> Policy:
     policy = Policy(load_language_model(Source("model.name", folder), torch.float32))
-    settle(policy, runtime, longest, fast_path=fast_path)
+    prepare_model(policy, runtime, longest, fast_path=fast_path)
     return policy
 
 

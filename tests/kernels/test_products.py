@@ -66,7 +66,7 @@ def test_a_models_gradient_is_the_plain_paths(calls, model_type):
     examples = [Example.predicting([5, 6, 7], completion) for completion in ([8, 9, 10], [11])]
 
     def gradient(**settings):
-        policy, _ = oracle.settled_policy(copy.deepcopy(model), **settings)
+        policy, _ = oracle.prepared_policy(copy.deepcopy(model), **settings)
         policy(examples, TokenLoss(lambda logprobs, *_: logprobs.square().sum()))[0].backward()
         return [weight.grad for weight in policy.parameters()]
 

@@ -10,7 +10,7 @@ import torch
 from rlhf.kernels import drawing, layers, softmax
 from rlhf.kernels.cache import PAGE, Cache
 from rlhf.kernels.decoding import triton_kernels
-from rlhf.kernels.types import AttentionShape, Call, Drawing, Norm, Rotary, Scaling
+from rlhf.kernels.types import AttentionCall, AttentionShape, Drawing, Norm, Rotary, Scaling
 from rlhf.models.attention import causal_attention
 from rlhf.sampling.kernel_proof import kernel_problem
 from rlhf.sampling.plans import decode_plan, prefill_plan
@@ -96,7 +96,11 @@ def test_paged_attention_is_causal_attention_over_each_whole_sequence(kind, shap
         slots = [pages[owner][position // PAGE] * PAGE + position % PAGE for owner, position in rows]
         positions = torch.tensor([position for _, position in rows])
         turns = (angles[positions].cos().to(dtype), angles[positions].sin().to(dtype)) if rotated else None
-        return positions, Call(0, *(one[:, slots] for one in by_slot), 0.3, window, softcap), Rotary(turns, norms)
+        return (
+            positions,
+            AttentionCall(0, *(one[:, slots] for one in by_slot), 0.3, window, softcap),
+            Rotary(turns, norms),
+        )
 
     def plain(owner):
         call = layers.rotated(*inputs([(owner, position) for position in range(lengths[owner])])[1:])
@@ -118,7 +122,7 @@ def test_paged_attention_is_causal_attention_over_each_whole_sequence(kind, shap
 
 
 def test_the_proof_at_the_start_passes_these_kernels_and_finds_a_wrong_one():
-    like, kernels = [Call(0, *torch.empty(3, 1, 1, 8), 1.0, None, None)], triton_kernels()
+    like, kernels = [AttentionCall(0, *torch.empty(3, 1, 1, 8), 1.0, None, None)], triton_kernels()
     assert kernel_problem(kernels, like, torch.float32, CPU) is None
     wrong = kernels._replace(gated=lambda values, _: layers.gated(values, "gelu_tanh"))
     assert "differs" in kernel_problem(wrong, like, torch.float32, CPU)

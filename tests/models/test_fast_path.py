@@ -5,15 +5,15 @@ import pytest
 import torch
 import transformers
 
-from rlhf.kernels.types import Call
-from rlhf.models import head, kernels
+from rlhf.kernels.types import AttentionCall
+from rlhf.models import flash_attention, head
 from rlhf.models.activations import checkpoint_layers
 from rlhf.models.attention import causal_attention, portable_attention
 from rlhf.models.compiling import compile_layers
 from rlhf.models.head import TokenLoss
 from rlhf.models.layout import Layout
 from rlhf.models.packing import Example
-from rlhf.models.placement import settle
+from rlhf.models.placement import prepare_model
 from rlhf.models.scorer import Scorer
 from tests import oracle
 from tests.tiny import tiny_model
@@ -89,15 +89,15 @@ def assert_matches_plain_pass(policy, plain, temperature=1.0, per_token=True):
 def test_the_fast_path_gives_a_plain_pass_s_logprobs_and_gradients(model_type, monkeypatch):
     monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 261 * 7)
     plain = build(model_type)
-    policy, _ = oracle.settled_policy(copy.deepcopy(plain).train(), temperature=0.5)
-    assert policy.kernel is kernels.cpu_flash_attention and policy.chunked_head
+    policy, _ = oracle.prepared_policy(copy.deepcopy(plain).train(), temperature=0.5)
+    assert policy.attention_kernel is flash_attention.cpu_flash_attention and policy.chunked_head
     assert_matches_plain_pass(policy, plain, temperature=0.5)
 
 
 @pytest.mark.parametrize("model_type", PLAIN)
 def test_a_model_that_mixes_tokens_elsewhere_takes_the_plain_path_and_says_so(model_type, caplog):
-    policy, _ = oracle.settled_policy(build(model_type))
-    assert not policy.packed and "plain path" in caplog.text
+    policy, _ = oracle.prepared_policy(build(model_type))
+    assert not policy.uses_packing and "plain path" in caplog.text
     assert_matches_plain_pass(policy, build(model_type))
 
 
@@ -105,9 +105,9 @@ def test_a_model_that_mixes_tokens_elsewhere_takes_the_plain_path_and_says_so(mo
     "variant", ["plain", "portable", "checkpointed", "MLPs checkpointed", "two passes", "compiled"]
 )
 def test_every_variant_gives_the_same(variant):
-    policy, _ = oracle.settled_policy(build("llama"), fast_path=variant != "plain")
+    policy, _ = oracle.prepared_policy(build("llama"), fast_path=variant != "plain")
     if variant == "portable":
-        policy.use_kernel(portable_attention)
+        policy.use_attention(portable_attention)
     if variant == "checkpointed":
         checkpoint_layers(policy.layers())
     if variant == "MLPs checkpointed":
@@ -127,62 +127,62 @@ def test_an_unknown_logit_transform_is_found(caplog):
             return output
 
     plain = Doubled(build("llama").config).eval()
-    policy, _ = oracle.settled_policy(copy.deepcopy(plain))
+    policy, _ = oracle.prepared_policy(copy.deepcopy(plain))
     assert not policy.chunked_head and "its logits" in caplog.text
     assert_matches_plain_pass(policy, plain)
 
 
 def test_what_starts_at_length_is_found_without_a_probe(caplog):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    assert oracle.settled_policy(build("llama", rope_parameters=rope), max_length=256)[0].packed
-    assert not oracle.settled_policy(build("llama", rope_parameters=rope), max_length=257)[0].packed
-    assert not oracle.settled_policy(build("llama", sliding_window=100))[0].packed
+    assert oracle.prepared_policy(build("llama", rope_parameters=rope), max_length=256)[0].uses_packing
+    assert not oracle.prepared_policy(build("llama", rope_parameters=rope), max_length=257)[0].uses_packing
+    assert not oracle.prepared_policy(build("llama", sliding_window=100))[0].uses_packing
     assert "rotary scaling" in caplog.text and "sliding window" in caplog.text
 
 
 def test_a_small_fault_is_found_in_a_bf16_model_too(monkeypatch):
     model = build("llama").bfloat16()
     before = copy.deepcopy(model.state_dict())
-    assert oracle.settled_policy(model, precision="bf16")[0].packed
+    assert oracle.prepared_policy(model, precision="bf16")[0].uses_packing
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
     def slightly_off(layout, call):
         return portable_attention(layout, call._replace(scale=call.scale * 1.02))
 
     monkeypatch.setattr("rlhf.models.fast_path.portable_attention", slightly_off)
-    policy, runtime = oracle.settled_policy(build("llama").bfloat16(), precision="bf16")
+    policy, runtime = oracle.prepared_policy(build("llama").bfloat16(), precision="bf16")
     scorer = Scorer(tiny_model(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1).bfloat16())
-    settle(scorer, runtime, 256)
-    assert not policy.packed and not scorer.packed
+    prepare_model(scorer, runtime, 256)
+    assert not policy.uses_packing and not scorer.uses_packing
 
 
 def test_attention_sinks_take_the_plain_path(caplog):
-    assert not oracle.settled_policy(tiny_model("gpt_oss", num_local_experts=2, num_experts_per_tok=1))[0].packed
+    assert not oracle.prepared_policy(tiny_model("gpt_oss", num_local_experts=2, num_experts_per_tok=1))[0].uses_packing
     assert "sinks" in caplog.text
 
 
 def test_a_kernel_that_disagrees_is_not_used(monkeypatch, caplog):
-    monkeypatch.setattr(kernels, "cpu_flash_attention", lambda layout, call: causal_attention(call))
-    policy, _ = oracle.settled_policy(build("llama"))
-    assert policy.kernel is portable_attention and "differs from the portable one" in caplog.text
+    monkeypatch.setattr(flash_attention, "cpu_flash_attention", lambda layout, call: causal_attention(call))
+    policy, _ = oracle.prepared_policy(build("llama"))
+    assert policy.attention_kernel is portable_attention and "differs from the portable one" in caplog.text
 
 
 def test_a_kernel_must_prove_itself_on_every_shape_of_layer(monkeypatch):
-    flash = kernels.cpu_flash_attention
+    flash = flash_attention.cpu_flash_attention
 
     def narrow_heads_only(layout, call):
         assert call.key.shape[-1] <= 8
         return flash(layout, call)
 
-    monkeypatch.setattr(kernels, "cpu_flash_attention", narrow_heads_only)
-    assert oracle.settled_policy(build("llama"))[0].kernel is narrow_heads_only
-    assert oracle.settled_policy(build("gemma4_text"))[0].kernel is portable_attention
+    monkeypatch.setattr(flash_attention, "cpu_flash_attention", narrow_heads_only)
+    assert oracle.prepared_policy(build("llama"))[0].attention_kernel is narrow_heads_only
+    assert oracle.prepared_policy(build("gemma4_text"))[0].attention_kernel is portable_attention
 
 
 def test_the_head_s_small_gradients_survive_fp16():
     gradients = []
     for precision in ("fp16", "fp32"):
-        policy, _ = oracle.settled_policy(build("phi"), precision=precision)
+        policy, _ = oracle.prepared_policy(build("phi"), precision=precision)
         objective = TokenLoss(lambda logprobs, *_: 1e-8 * logprobs.sum())
         (policy([Example.predicting(*pair) for pair in sequences()], objective)[0] * 1e8).backward()
         gradients.append([weight.grad for weight in policy.parameters()])
@@ -200,18 +200,20 @@ def test_the_gpu_kernel_s_inputs_describe_the_layout(model_type, monkeypatch):
         window = None if window_size[0] < 0 else window_size[0] + 1
         inputs = ((query, query_bounds), (key, key_bounds), (value, key_bounds))
         parts = [tensor.transpose(0, 1).split(bounds.diff().tolist(), dim=1) for tensor, bounds in inputs]
-        return torch.cat([causal_attention(Call(0, *one, scale, window, None)) for one in zip(*parts, strict=True)])
+        return torch.cat(
+            [causal_attention(AttentionCall(0, *one, scale, window, None)) for one in zip(*parts, strict=True)]
+        )
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", by_its_documentation)
-    policy, _ = oracle.settled_policy(build(model_type))
-    policy.use_kernel(kernels.varlen_flash_attention)
+    policy, _ = oracle.prepared_policy(build(model_type))
+    policy.use_attention(flash_attention.varlen_flash_attention)
     assert_matches_plain_pass(policy, build(model_type))
 
 
 def test_no_tensor_holds_tokens_times_vocabulary(monkeypatch):
     vocabulary, tokens = 4000, 200
     monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", vocabulary * 10)
-    policy, _ = oracle.settled_policy(build("llama", vocab_size=vocabulary))
+    policy, _ = oracle.prepared_policy(build("llama", vocab_size=vocabulary))
     sizes = []
 
     class Sizes(torch.utils._python_dispatch.TorchDispatchMode):
@@ -230,21 +232,21 @@ def test_no_tensor_holds_tokens_times_vocabulary(monkeypatch):
 def test_a_value_is_read_at_the_position_before_its_token(fast_path):
     plain = tiny_model(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1)
     critic = Scorer(copy.deepcopy(plain))
-    settle(critic, oracle.settled_policy(build("llama"), fast_path=False)[1], 256, fast_path=fast_path)
+    prepare_model(critic, oracle.prepared_policy(build("llama"), fast_path=False)[1], 256, fast_path=fast_path)
     pairs = sequences()[4:8]
     expected = [
         plain(torch.tensor([prompt + completion[:written]])).logits[0]
         for prompt, completion in pairs
         for written in range(len(completion))
     ]
-    assert critic.packed == fast_path
+    assert critic.uses_packing == fast_path
     torch.testing.assert_close(
         critic([Example.predicting(*pair) for pair in pairs]), torch.stack(expected), atol=1e-4, rtol=0
     )
 
 
 def test_a_layout_of_one_token_runs():
-    policy, _ = oracle.settled_policy(build("llama"))
+    policy, _ = oracle.prepared_policy(build("llama"))
     example = Example.predicting([3], [4])
     assert len(Layout([example], policy.device).ids) == 1
     torch.testing.assert_close(policy([example]), oracle.logprobs(build("llama"), [3], [4]).detach())

@@ -18,14 +18,14 @@ def fused_count(model):
 def test_only_norms_with_the_same_formula_are_replaced_and_weights_keep_their_names(model_type, count):
     model = build(model_type)
     before = dict(model.named_parameters())
-    oracle.settled_policy(model)
+    oracle.prepared_policy(model)
     assert fused_count(model) == count
     assert [(name, id(weight)) for name, weight in model.named_parameters()] == [(n, id(w)) for n, w in before.items()]
 
 
 @pytest.mark.parametrize("settings", [{"fast_path": False}, {"precision": "bf16"}])
 def test_norms_stay_on_the_plain_path_and_in_bf16(settings):
-    assert fused_count(oracle.settled_policy(build("llama"), **settings)[0]) == 0
+    assert fused_count(oracle.prepared_policy(build("llama"), **settings)[0]) == 0
 
 
 @pytest.mark.parametrize(

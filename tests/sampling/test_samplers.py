@@ -54,7 +54,7 @@ def test_only_the_stop_ids_of_a_generation_config_count(plain):
     model.generation_config.update(eos_token_id=list(range(8, 261, 8)), **settings)
     before = copy.deepcopy(model.generation_config)
     assert model_stop_ids(model, tiny_tokenizer()) == SAMPLING.stop.ids
-    sampler = PlainSampler(SamplerWeights(*oracle.settled_policy(model))) if plain else sampler_for(model)
+    sampler = PlainSampler(SamplerWeights(*oracle.prepared_policy(model))) if plain else sampler_for(model)
     assert_as_if_alone(generate(sampler, UNRELATED), build("llama"))
     assert model.generation_config == before
 

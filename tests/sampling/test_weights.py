@@ -75,7 +75,7 @@ def test_lora_counts_at_its_present_weights_and_the_model_is_left_as_it_was(mode
 
 @pytest.mark.parametrize("kernels", [None, torch_kernels()])
 def test_a_bf16_copy_follows_the_trained_weights(kernels):
-    policy, runtime = oracle.settled_policy(build("llama", tie_word_embeddings=True), precision="bf16")
+    policy, runtime = oracle.prepared_policy(build("llama", tie_word_embeddings=True), precision="bf16")
     weights = SamplerWeights(policy, runtime, kernels)
     weights.load()
     with torch.no_grad():

@@ -24,13 +24,13 @@ from rlhf.kernels.triton.addresses import (
 from rlhf.kernels.triton.layers import soft_capped
 from rlhf.kernels.triton.rotary import rotate_and_store
 from rlhf.kernels.triton.softmax import NOTHING
-from rlhf.kernels.triton.tiles import Card, block_of, tile_for
-from rlhf.kernels.types import AttentionShape, Call, Rotary
+from rlhf.kernels.triton.tiles import Gpu, block_of, tile_for
+from rlhf.kernels.types import AttentionCall, AttentionShape, Rotary
 
 
 class PagedAttention:
     def __init__(self, cache: Cache) -> None:
-        self.cache, self._addresses, self._card = cache, Addresses(cache), Card.of(cache.device)
+        self.cache, self._addresses, self._card = cache, Addresses(cache), Gpu.of(cache.device)
         shapes = cache.shapes.values()
         self.span_rows = min(
             tile_for(shape, cache.dtype, self._card, one_row=False).queries // shape.queries_per_key for shape in shapes
@@ -44,7 +44,7 @@ class PagedAttention:
     def at(self, positions: Tensor) -> Callable[..., Tensor]:
         return partial(self._attend, positions)
 
-    def _attend(self, positions: Tensor, call: Call, rotary: Rotary | None = None) -> Tensor:
+    def _attend(self, positions: Tensor, call: AttentionCall, rotary: Rotary | None = None) -> Tensor:
         shape, rows, addresses = AttentionShape.of(call), len(positions), self._addresses.by_layer[call.layer]
         query = rotate_and_store(call, rotary or Rotary(), positions, addresses, self.cache.dtype)
         output = query.new_empty(rows, shape.heads, shape.value_dim)

@@ -6,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from rlhf.kernels.triton.addresses import KEYS, PAGE_TOKENS, VALUES, cached_head, pages_of
-from rlhf.kernels.types import AttentionShape, Call, Rotary
+from rlhf.kernels.types import AttentionCall, AttentionShape, Rotary
 
 
-def rotate_and_store(call: Call, rotary: Rotary, positions: Tensor, addresses: Tensor, dtype: torch.dtype) -> Tensor:
+def rotate_and_store(
+    call: AttentionCall, rotary: Rotary, positions: Tensor, addresses: Tensor, dtype: torch.dtype
+) -> Tensor:
     """Returns the queries, as [rows, heads, dim] in the cache's `dtype`."""
     shape, rows = AttentionShape.of(call), len(positions)
     query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in (call.query, call.key, call.value))

@@ -8,12 +8,12 @@ import triton
 from rlhf.kernels.types import AttentionShape
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     capability: int
     processors: int
 
     @classmethod
-    def of(cls, device: torch.device) -> "Card":
+    def of(cls, device: torch.device) -> "Gpu":
         if device.type != "cuda":  # Triton's interpreter.
             return cls(90, 2)
         properties = torch.cuda.get_device_properties(device)
@@ -32,7 +32,7 @@ def block_of(size: int) -> int:
     return max(16, triton.next_power_of_2(size))
 
 
-def tile_for(shape: AttentionShape, dtype: torch.dtype, card: Card, one_row: bool) -> Tile:
+def tile_for(shape: AttentionShape, dtype: torch.dtype, card: Gpu, one_row: bool) -> Tile:
     dim, fewest = block_of(max(shape.key_dim, shape.value_dim)), block_of(shape.queries_per_key)
     if card.capability < 80 or dtype == torch.float32:  # No tensor cores, so the operands take many registers.
         return Tile(fewest, 16, warps=8, stages=1)

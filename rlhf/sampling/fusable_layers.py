@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_map_only
 
 from rlhf.kernels.decoding import torch_kernels
 from rlhf.kernels.layers import Activation, rotated
-from rlhf.kernels.types import AttentionShape, Call, Rotary
+from rlhf.kernels.types import AttentionCall, AttentionShape, Rotary
 from rlhf.models.fast_path import probe_prompts
 from rlhf.models.placement import frozen_copy
 from rlhf.models.policy import Policy
-from rlhf.models.proofs import attempt, relative_error
-from rlhf.sampling.fused_layer import FusedLayer, LayerForm
-from rlhf.sampling.mirror import load_stand_ins, mirror, stand_ins
+from rlhf.models.proofs import find_problem, relative_error
+from rlhf.sampling.fused_layer import FusedLayer, LayerSpec
+from rlhf.sampling.stand_ins import load_stand_ins, mirror, stand_ins
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -27,17 +27,17 @@ MAGNIFIED = 1e3
 
 
 @torch.no_grad()
-def layer_forms(policy: Policy, device: torch.device) -> dict[nn.Module, LayerForm]:
+def fusable_layers(policy: Policy, device: torch.device) -> dict[nn.Module, LayerSpec]:
     """The comparisons run on `device`, in float32, one layer at a time."""
     layers = [layer for layer in policy.layers() if hasattr(getattr(layer, "self_attn", None), "o_proj")]
-    forms: dict[nn.Module, LayerForm] = {}
+    forms: dict[nn.Module, LayerSpec] = {}
 
     def find(layer: nn.Module, arguments: Arguments) -> None:
         if form := _form(frozen_copy(layer, torch.float32, device), arguments, device):
             forms[layer] = form
 
     for layer, arguments in _arguments(policy, layers).items():
-        attempt(partial(find, layer, arguments))
+        find_problem(partial(find, layer, arguments))
     return forms
 
 
@@ -58,7 +58,7 @@ def _arguments(policy: Policy, layers: list[nn.Module]) -> dict[nn.Module, Argum
     return seen
 
 
-def _form(layer: Any, arguments: Arguments, device: torch.device) -> LayerForm | None:
+def _form(layer: Any, arguments: Arguments, device: torch.device) -> LayerSpec | None:
     def widened(tensor: Tensor) -> Tensor:
         return tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
@@ -73,32 +73,32 @@ def _form(layer: Any, arguments: Arguments, device: torch.device) -> LayerForm |
     norms = {weight: nn.Parameter(weight * MAGNIFIED) for name, weight in layer.named_parameters() if "norm" in name}
     versions = (layer, mirror(layer, norms))
 
-    def problem(version: nn.Module, form: LayerForm) -> str | None:
+    def problem(version: nn.Module, form: LayerSpec) -> str | None:
         fused = FusedLayer(mirror(version, stand_ins(version, torch_kernels())), form, torch_kernels())
         load_stand_ins(fused, torch.float32, device, may_share=True, packs=False)
         found, expected = (_probe(one, hidden, arguments)[1] for one in (fused, version))
         return None if relative_error(found, expected) < TOLERANCE else "it differs"
 
     for form in _candidates(_probe(layer, hidden, arguments)[0]):
-        if not any(attempt(partial(problem, version, form)) for version in versions):
+        if not any(find_problem(partial(problem, version, form)) for version in versions):
             return form
     return None
 
 
-def _candidates(call: Call) -> Iterator[LayerForm]:
+def _candidates(call: AttentionCall) -> Iterator[LayerSpec]:
     for activation, rotates in product((*get_args(Activation), None), (True, False)):
-        yield LayerForm(call.layer, AttentionShape.of(call), call.scale, call.window, call.softcap, rotates, activation)
+        yield LayerSpec(call.layer, AttentionShape.of(call), call.scale, call.window, call.softcap, rotates, activation)
 
 
-def _probe(layer: nn.Module, hidden: Tensor, arguments: Arguments) -> tuple[Call, list[Tensor]]:
+def _probe(layer: nn.Module, hidden: Tensor, arguments: Arguments) -> tuple[AttentionCall, list[Tensor]]:
     """The layer's call for attention; and what it adds to `hidden`, with every query, key and value."""
     (_, *args), kwargs = arguments
-    calls: list[Call] = []
+    calls: list[AttentionCall] = []
     output = layer(hidden.clone(), *args, **(kwargs | {"rlhf_attend": partial(_record, calls)}))
     return calls[0], [output - hidden, *(tensor for call in calls for tensor in (call.query, call.key, call.value))]
 
 
-def _record(calls: list[Call], call: Call, rotary: Rotary | None = None) -> Tensor:
+def _record(calls: list[AttentionCall], call: AttentionCall, rotary: Rotary | None = None) -> Tensor:
     """Stands in for attention, whose softmax would magnify rounding errors in large inputs."""
     calls.append(rotated(call, rotary) if rotary else call)
     return call.value.repeat_interleave(len(call.query) // len(call.value), dim=0).transpose(0, 1).contiguous()

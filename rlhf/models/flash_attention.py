@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import varlen
 
-from rlhf.kernels.types import Call
-from rlhf.models.attention import Kernel, portable_attention
+from rlhf.kernels.types import AttentionCall
+from rlhf.models.attention import AttentionKernel, portable_attention
 from rlhf.models.layout import Layout
-from rlhf.models.proofs import attempt, kernel_disagreement
+from rlhf.models.proofs import find_problem, kernel_disagreement
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signatur
 
 
 @torch.compiler.disable
-def cpu_flash_attention(layout: Layout, call: Call) -> Tensor:
+def cpu_flash_attention(layout: Layout, call: AttentionCall) -> Tensor:
     if call.softcap is not None or (call.window or layout.longest) < layout.longest:
         return portable_attention(layout, call)
     return _BlockAttention.apply(call.query[None], call.key[None], call.value[None], layout, call.scale)
@@ -85,7 +85,7 @@ class _BlockAttention(torch.autograd.Function):
         return (*grads, None, None)
 
 
-def varlen_flash_attention(layout: Layout, call: Call) -> Tensor:
+def varlen_flash_attention(layout: Layout, call: AttentionCall) -> Tensor:
     """One call of torch's variable-length flash attention, whose causal mask aligns the last query and key."""
     key_dim, value_dim = call.key.shape[-1], call.value.shape[-1]
     if call.softcap is not None or key_dim > FLASH_MAX_DIM or key_dim != value_dim:
@@ -107,9 +107,9 @@ def varlen_flash_attention(layout: Layout, call: Call) -> Tensor:
     return output
 
 
-def choose_kernel(layout: Layout, like: list[Call], dtype: torch.dtype) -> Kernel:
+def choose_attention_kernel(layout: Layout, like: list[AttentionCall], dtype: torch.dtype) -> AttentionKernel:
     """The device's fast kernel, if it agrees with the portable one on tensors shaped like each of these calls'."""
-    kernel: Kernel
+    kernel: AttentionKernel
     device = layout.ids.device
     if device.type == "cpu":
         kernel = cpu_flash_attention
@@ -118,14 +118,14 @@ def choose_kernel(layout: Layout, like: list[Call], dtype: torch.dtype) -> Kerne
     else:
         return portable_attention
     for call, window in product(like, (None, 5)):
-        if problem := attempt(partial(_kernel_problem, kernel, layout, call._replace(window=window), dtype)):
+        if problem := find_problem(partial(_kernel_problem, kernel, layout, call._replace(window=window), dtype)):
             logger.warning("Using the slower, portable attention instead of %s: %s", kernel.__name__, problem)
             return portable_attention
     return kernel
 
 
 @torch.enable_grad()
-def _kernel_problem(kernel: Kernel, layout: Layout, like: Call, dtype: torch.dtype) -> str | None:
+def _kernel_problem(kernel: AttentionKernel, layout: Layout, like: AttentionCall, dtype: torch.dtype) -> str | None:
     """Compares the output and the three gradients."""
     generator = torch.Generator().manual_seed(0)
 

@@ -1,0 +1,55 @@
+"""Runs a model on examples that are spread over the processes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.models.backbone import Backbone
+from rlhf.models.fast_path import max_packable_length
+from rlhf.models.packing import Example, MicroBatch, plan_micro_batches
+from rlhf.runtime.runtime import Runtime
+
+
+def local_micro_batches(
+    backbone: Backbone, examples: Sequence[Example], runtime: Runtime, together: int = 1
+) -> list[MicroBatch]:
+    """This process's share of examples that all processes hold."""
+    plans = plan_micro_batches(
+        examples,
+        runtime.micro_batch_tokens,
+        packed=backbone.uses_packing,
+        processes=runtime.processes.count,
+        together=together,
+        alone_past=max_packable_length(backbone.model.config),
+    )
+    return plans[runtime.processes.rank]
+
+
+@torch.no_grad()
+def infer(backbone: Backbone, examples: Sequence[Example], runtime: Runtime) -> list[Tensor]:
+    """Each example's output, on the CPU. Every process calls this with the same examples and gets all results."""
+    results: dict[int, Any] = {}
+    with _on_device(backbone, runtime):
+        batches = local_micro_batches(backbone, examples, runtime)
+        # All passes are queued before any result is fetched, so a GPU does not wait for the host between them.
+        outputs = [backbone([examples[index] for index in batch.indices]) for batch in batches]
+    for batch, output in zip(batches, outputs, strict=True):
+        if not batch.filler:
+            parts = output.cpu().split([len(examples[index].read) for index in batch.indices])
+            results |= {index: part.numpy() for index, part in zip(batch.indices, parts, strict=True)}
+    for share in runtime.processes.gather(results):
+        results |= share
+    return [torch.from_numpy(results[index]) for index in range(len(examples))]
+
+
+@contextmanager
+def _on_device(backbone: Backbone, runtime: Runtime) -> Iterator[None]:
+    offloaded = not runtime.sharded and next(backbone.parameters()).device.type != runtime.device.type
+    if offloaded:
+        backbone.to(runtime.device)
+    yield
+    if offloaded:
+        backbone.cpu()
