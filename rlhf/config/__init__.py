@@ -1,1 +1,7 @@
-"""The typed schema, and how files and overrides become a checked config."""
+"""The keys of every command, and how presets, files and overrides become a checked config.
+
+The keys are the dataclasses in schema.py, data.py, rewards.py, supervised.py, evaluation.py and study.py.
+
+presets.py, files.py and overrides.py each read one source into a layer (layers.py). compose.py stacks the layers,
+build.py checks each value against its key's type, and checks.py checks the keys against each other.
+"""

@@ -3,11 +3,14 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
-from rlhf.config.build import Config, suggest
-from rlhf.config.rewards import FunctionSource, ModelSource
-from rlhf.config.schema import StageConfig, TrainConfig
+from rlhf.config import limits
+from rlhf.config.build import Config
+from rlhf.config.evaluation import EvalConfig
+from rlhf.config.messages import suggest
+from rlhf.config.rewards import FunctionSource, ModelSource, RewardSource, ScoreConfig
+from rlhf.config.schema import EstimatorConfig, StageConfig, TrainConfig
+from rlhf.config.supervised import RmConfig, SftConfig
 from rlhf.errors import UserError
 from rlhf.plugins import split_path
 
@@ -16,64 +19,98 @@ FROM_PYTHON = "<python>"
 """`algo.estimator.path` of a run whose estimator was passed to `rlhf.train`."""
 REWARD_METRICS = ("mean", "std")
 NAME = re.compile(r"\w[\w-]*")
+"""The form of a reward source's or an arm's name."""
+
+CommandConfig = TrainConfig | SftConfig | RmConfig | EvalConfig
+ConfigWithRewards = TrainConfig | EvalConfig
 
 
 def resolve(config: Config) -> Config:
     """Completes the config in place and returns it, or raises UserError."""
-    _check_model(config)
-    if isinstance(config, TrainConfig):
-        _resolve_train(config)
-    else:
-        config.resolve()  # type: ignore[attr-defined]
-    if isinstance(config, StageConfig) and (config.train.optimizer, config.train.sharding) == ("adamw_8bit", "fsdp2"):
-        raise UserError("train.optimizer=adamw_8bit cannot update sharded weights. Use adamw, or train.sharding=ddp.")
-    if hasattr(config, "reward"):
-        _check_rewards(config)
+    _resolve(config)
     return config
 
 
-def missing_inputs(config: Any) -> list[str]:
+def missing_inputs(config: object) -> list[str]:
     """The keys that name no file, though they must unless `rlhf.train` is handed the thing itself."""
-    sources = getattr(config, "reward", {}).items()
-    keys = [f"reward.{name}.path" for name, source in sources if isinstance(source, FunctionSource) and not source.path]
+    keys = []
+    if isinstance(config, ConfigWithRewards):
+        for name, source in config.reward.items():
+            if isinstance(source, FunctionSource) and not source.path:
+                keys.append(f"reward.{name}.path")
     if isinstance(config, TrainConfig):
-        keys += [] if config.data.train else ["data.train"]
-        keys += ["algo.estimator.path"] if config.algo.estimator.path == FROM_PYTHON else []
+        if not config.data.train:
+            keys.append("data.train")
+        if config.algo.estimator.path == FROM_PYTHON:
+            keys.append("algo.estimator.path")
     return keys
 
 
-def require_inputs(config: Any, given: Collection[str] = ()) -> None:
+def require_inputs(config: object, given: Collection[str] = ()) -> None:
     for key in missing_inputs(config):
         if key not in given:
             what = "a file, a folder or a hub id" if key == "data.train" else "a function, as file.py:name"
             raise UserError(f"{key} is required: {what}.")
 
 
-def _check_model(config: Any) -> None:
+def code_files(config: StageConfig) -> dict[str, Path]:
+    """The user's own Python files that the config names, by key."""
+    if not isinstance(config, TrainConfig):
+        return {}
+    paths = {}
+    for name, source in config.reward.items():
+        if isinstance(source, FunctionSource):
+            paths[f"reward.{name}"] = source.path
+    paths["algo.estimator"] = config.algo.estimator.path
+    files = {key: Path(path.rpartition(":")[0]).expanduser() for key, path in paths.items() if path}
+    return {key: file for key, file in files.items() if file.suffix == ".py"}
+
+
+def _resolve(config: object) -> None:
+    assert isinstance(config, CommandConfig)
     if not config.model.name:
-        no_reward = hasattr(config, "reward") and not config.reward
-        also = " So is reward, such as reward=math or reward.mine.path=file.py:function." if no_reward else ""
+        lacks_reward = isinstance(config, ConfigWithRewards) and not config.reward
+        also = " So is reward, such as reward=math or reward.mine.path=file.py:function." if lacks_reward else ""
         raise UserError(f"model.name is required: a hub id or a folder.{also}")
+    if isinstance(config, TrainConfig):
+        _resolve_train(config)
+    else:
+        config.resolve()
+    if isinstance(config, StageConfig):
+        _check_training(config)
+    if isinstance(config, ConfigWithRewards):
+        limits.require_at_most("eval.samples", config.eval.samples, limits.MAX_EVAL_SAMPLES)
+        _check_rewards(config.reward, config.score)
+
+
+def _check_training(config: StageConfig) -> None:
+    limits.require_at_most("model.lora.rank", config.model.lora.rank, limits.MAX_LORA_RANK)
+    if config.train.optimizer == "adamw_8bit" and config.train.sharding == "fsdp2":
+        raise UserError("train.optimizer=adamw_8bit cannot update sharded weights. Use adamw, or train.sharding=ddp.")
 
 
 def _resolve_train(config: TrainConfig) -> None:
-    if config.train.lr is None:
-        config.train.lr = 1e-5 if config.model.lora.rank else 1e-6
-    _check_estimator(config)
+    rollout, train, kl = config.rollout, config.train, config.algo.kl
+    if train.lr is None:
+        train.lr = 1e-5 if config.model.lora.rank else 1e-6
+
+    _check_estimator(config.algo.estimator, config.algo.name, rollout.group_size)
+    limits.require_at_most("train.epochs", train.epochs, limits.MAX_STEP_EPOCHS)
+    if train.check_memory:
+        limits.check_step_size(rollout)
     if config.model.lora.dropout:
         raise UserError(
             "model.lora.dropout is for `rlhf sft` and `rlhf rm`. In `rlhf train` it would make the trained policy "
             "differ from the one that sampled, and so distort the ratio. Set model.lora.dropout=0."
         )
-    rollout, kl = config.rollout, config.algo.kl
     if rollout.max_refills and rollout.group_size == 1:
         raise UserError(
             "rollout.max_refills replaces groups whose rewards are all equal, as every group of one is. "
             "Raise rollout.group_size, or set rollout.max_refills=0."
         )
-    if config.train.minibatches > rollout.prompts_per_step:
+    if train.minibatches > rollout.prompts_per_step:
         raise UserError(
-            f"train.minibatches={config.train.minibatches} is more than rollout.prompts_per_step="
+            f"train.minibatches={train.minibatches} is more than rollout.prompts_per_step="
             f"{rollout.prompts_per_step}, and a minibatch holds whole groups. Lower the first or raise the second."
         )
     if kl.target is not None and kl.coef == 0:
@@ -85,31 +122,35 @@ def _resolve_train(config: TrainConfig) -> None:
         raise UserError("rollout.stop holds an empty string, which would end every completion. For none, write [].")
 
 
-def _check_estimator(config: TrainConfig) -> None:
-    estimator = config.algo.estimator
+def _check_estimator(estimator: EstimatorConfig, algo: str, group_size: int) -> None:
+    if estimator.path is None:
+        _check_built_in_estimator(estimator)
+    elif estimator.path != FROM_PYTHON:
+        split_path(estimator.path, "algo.estimator.path")
+    if estimator.needs_groups and group_size == 1:
+        other = "algo.estimator.needs_groups=false" if estimator.path else "algo=ppo or algo=reinforce_pp"
+        raise UserError(
+            f"algo={algo} compares the completions of one prompt, so rollout.group_size must be at least 2. "
+            f"For groups of one, use {other}."
+        )
+
+
+def _check_built_in_estimator(estimator: EstimatorConfig) -> None:
     names = sorted(file.stem for file in ESTIMATORS_DIR.glob("[!_]*.py"))
-    if estimator.path is None and estimator.name not in names:
+    if estimator.name not in names:
         raise UserError(
             f"algo.estimator.name: there is no estimator {estimator.name!r}. {suggest(estimator.name, names)} "
             "One of your own goes in algo.estimator.path=file.py:function."
         )
-    if estimator.path is not None and estimator.path != FROM_PYTHON:
-        split_path(estimator.path, "algo.estimator.path")
-    if estimator.path is None and estimator.name == "ppo" and not estimator.needs_critic:
+    if estimator.name == "ppo" and not estimator.needs_critic:
         raise UserError("algo.estimator.name=ppo needs a critic. Use algo=ppo, or algo.estimator.needs_critic=true.")
-    if estimator.needs_groups and config.rollout.group_size == 1:
-        other = "algo.estimator.needs_groups=false" if estimator.path else "algo=ppo or algo=reinforce_pp"
-        raise UserError(
-            f"algo={config.algo.name} compares the completions of one prompt, so rollout.group_size must be at "
-            f"least 2. For groups of one, use {other}."
-        )
 
 
-def _check_rewards(config: Any) -> None:
-    if not config.reward:
+def _check_rewards(sources: dict[str, RewardSource], score: ScoreConfig) -> None:
+    if not sources:
         raise UserError("reward is required, such as reward=math or reward.mine.path=file.py:function.")
-    config.score.check("score")
-    for name, source in config.reward.items():
+    score.check("score")
+    for name, source in sources.items():
         if not NAME.fullmatch(name):
             raise UserError(f"reward: a source's name may hold only letters, digits, _ and -, not {name!r}.")
         if name in REWARD_METRICS:
@@ -117,15 +158,3 @@ def _check_rewards(config: Any) -> None:
         if isinstance(source, ModelSource) and not source.name:
             raise UserError(f"reward.{name}.name is required: the reward model's hub id or folder.")
         source.check(f"reward.{name}")
-
-
-def code_files(config: StageConfig) -> dict[str, Path]:
-    """The user's own Python files that the config names, by key."""
-    if not isinstance(config, TrainConfig):
-        return {}
-    paths = {
-        f"reward.{name}": source.path for name, source in config.reward.items() if isinstance(source, FunctionSource)
-    }
-    paths["algo.estimator"] = config.algo.estimator.path
-    files = {key: Path(path.rpartition(":")[0]).expanduser() for key, path in paths.items() if path}
-    return {key: file for key, file in files.items() if file.suffix == ".py"}

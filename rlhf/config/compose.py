@@ -1,11 +1,12 @@
-"""Puts a config together: schema < algo < task < tuning < files < overrides."""
+"""Puts a config together from layers. From the weakest: the schema, algo, task, tuning, files and overrides."""
 
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rlhf.config.build import Config, build, field_types, to_dict
+from rlhf.config.build import Config, build, to_dict
 from rlhf.config.files import WRITTEN_BY_A_RUN, values_layer
+from rlhf.config.hints import field_types
 from rlhf.config.keys import Key
 from rlhf.config.layers import REMOVE, Layer, merge, only_known, to_layer
 from rlhf.config.presets import load_presets
@@ -13,7 +14,8 @@ from rlhf.config.schema import AlgoConfig, TrainConfig
 
 logger = logging.getLogger(__name__)
 
-ALGO, TASK = ("algo", "name"), ("task",)
+ALGO: Key = ("algo", "name")
+TASK: Key = ("task",)
 DEMO_TASK = "sentiment"
 
 
@@ -25,11 +27,15 @@ class Request:
     overrides: tuple[Layer, ...] = ()
     config_dir: Path | None = None
 
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return (*self.files, *self.overrides)
+
     def then(self, *layers: Layer) -> "Request":
         return replace(self, overrides=(*self.overrides, *layers))
 
     def sets(self, key: Key) -> bool:
-        return any(key in layer for layer in (*self.files, *self.overrides))
+        return any(key in layer for layer in self.layers)
 
     @property
     def is_demo(self) -> bool:
@@ -38,14 +44,11 @@ class Request:
 
 def compose(cls: type[Config], request: Request) -> Config:
     """The typed config, before `checks.resolve`."""
-    if "task" not in field_types(cls):
-        return build(cls, merge(*request.files, *request.overrides))
-    demo = request.is_demo and issubclass(cls, TrainConfig)
-    choices: Layer = {ALGO: AlgoConfig.name, TASK: DEMO_TASK if demo else None}
-    defaults = dict(choices)
-    for layer in (*request.files, *request.overrides):
-        choices |= {key: defaults[key] if value is REMOVE else value for key, value in _choices(layer).items()}
-    files = [_without_old_choices(file, choices, request.config_dir) for file in request.files]
+    if "task" not in field_types(cls):  # `sft` and `rm` have no presets.
+        return build(cls, merge(*request.layers))
+    is_demo = request.is_demo and issubclass(cls, TrainConfig)
+    choices = _final_choices(request, default_task=DEMO_TASK if is_demo else None)
+    files = [_without_old_presets(file, choices, request.config_dir) for file in request.files]
     presets = only_known(cls, _presets(choices, request.config_dir))
     return build(cls, merge(presets, *files, *request.overrides))
 
@@ -56,19 +59,34 @@ def note_demo(request: Request) -> None:
 
 
 def _choices(layer: Layer) -> Layer:
+    """The algo and the task that a layer picks, if any."""
     return {key: layer[key] for key in (ALGO, TASK) if key in layer}
 
 
+def _final_choices(request: Request, default_task: str | None) -> Layer:
+    defaults: Layer = {ALGO: AlgoConfig.name, TASK: default_task}
+    choices = dict(defaults)
+    for layer in request.layers:
+        for key, value in _choices(layer).items():
+            choices[key] = defaults[key] if value is REMOVE else value
+    return choices
+
+
 def _presets(choices: Layer, config_dir: Path | None) -> Layer:
-    return to_layer(TrainConfig, load_presets(choices[ALGO], choices[TASK], config_dir)) | choices
+    chosen = build(TrainConfig, merge(choices))
+    values = load_presets(chosen.algo.name, chosen.task, config_dir)
+    return to_layer(TrainConfig, values) | choices
 
 
-def _without_old_choices(file: Layer, choices: Layer, config_dir: Path | None) -> Layer:
+def _without_old_presets(file: Layer, choices: Layer, config_dir: Path | None) -> Layer:
     """A run's config.yaml spells out its algo's and task's values. They must not outlive a change of either."""
     old_choices = choices | _choices(file)
-    if old_choices == choices or not {key[0] for key in file} >= WRITTEN_BY_A_RUN:
+    is_from_a_run = {key[0] for key in file} >= WRITTEN_BY_A_RUN
+    if old_choices == choices or not is_from_a_run:
         return file
-    implied = values_layer(TrainConfig, to_dict(build(TrainConfig, merge(_presets(old_choices, config_dir)))))
+
+    old_presets = build(TrainConfig, merge(_presets(old_choices, config_dir)))
+    implied = values_layer(TrainConfig, to_dict(old_presets))
     own = {key for key, value in file.items() if key not in implied or implied[key] != value}
     if any(key[0] == "reward" for key in own):  # Part of a source's settings would mean nothing.
         own |= {key for key in file if key[0] == "reward"}

@@ -3,11 +3,11 @@
 import json
 import pkgutil
 from fnmatch import fnmatchcase
-from typing import Any
 
 from rlhf.config.build import build, to_dict
 from rlhf.config.keys import dotted
 from rlhf.errors import UserError
+from rlhf.types import Record
 
 CONFIG_CLASSES = {
     "train": "rlhf.config.schema:TrainConfig",
@@ -16,41 +16,62 @@ CONFIG_CLASSES = {
 }
 # How long a run goes on, how it uses the hardware and what it records. None of these changes what a step computes.
 FREE_KEYS = (
-    *("train.steps", "train.max_time", "train.micro_batch_tokens", "train.sharding", "train.offload_frozen"),
-    *("train.activation_checkpointing", "train.check_memory", "model.fast_path", "model.compile"),
-    *("train.device", "rollout.cache_tokens", "rollout.cuda_graphs", "eval.*", "checkpoint.*", "log.*", "run.*"),
+    "train.steps",
+    "train.max_time",
+    "train.device",
+    "train.micro_batch_tokens",
+    "train.sharding",
+    "train.offload_frozen",
+    "train.activation_checkpointing",
+    "train.check_memory",
+    "model.fast_path",
+    "model.compile",
+    "rollout.cache_tokens",
+    "rollout.cuda_graphs",
+    "eval.*",
+    "checkpoint.*",
+    "log.*",
+    "run.*",
 )
 FREE_SOURCE_KEYS = ("timeout", "in_process", "concurrency", "retries")
 
 
-def differences(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
+def differences(stored: Record, given: Record) -> list[str]:
     """One line for each key that makes `given` another experiment than the run's own config."""
     cls = _class_of(given)
     # Built again, an earlier release's config gains the keys that were added since, at their defaults.
-    changes = changed_keys(to_dict(build(cls, stored)), to_dict(build(cls, given)))
+    stored, given = to_dict(build(cls, stored)), to_dict(build(cls, given))
+    changes = changed_keys(stored, given)
     return [f"{key}: {_show(old)} in the run, {_show(new)} now" for key, (old, new) in changes.items()]
 
 
-def changed_keys(first: dict[str, Any], second: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+def changed_keys(first: Record, second: Record) -> dict[str, tuple[object, object]]:
     """Both values of each key that differs and matters. A source that only one config has counts once."""
-    sources = [list(values.get("reward", {})) for values in (first, second)]
-    unshared = tuple(f"reward.{name}." for name in set(sources[0]) ^ set(sources[1]))
+    first_sources = list(first.get("reward", {}))
+    second_sources = list(second.get("reward", {}))
+    unshared = tuple(f"reward.{name}." for name in set(first_sources) ^ set(second_sources))
+
     old, new = dotted(first), dotted(second)
-    changes = {
-        key: (old.get(key), new.get(key))
-        for key in old | new
-        if (old.get(key, {}) != new.get(key, {})) and not key.startswith(unshared) and not _is_free(key)
-    }
-    return changes | ({"reward": (sources[0], sources[1])} if unshared else {})
+    changes: dict[str, tuple[object, object]] = {}
+    for key in old | new:
+        differs = old.get(key, {}) != new.get(key, {})  # An empty map's key is gone once the map has entries.
+        if differs and not key.startswith(unshared) and not _is_free(key):
+            changes[key] = (old.get(key), new.get(key))
+    if unshared:
+        changes["reward"] = (first_sources, second_sources)
+    return changes
 
 
-def _class_of(values: dict[str, Any]) -> type:
+def _class_of(values: Record) -> type:
     errors = []
     for name in CONFIG_CLASSES.values():
+        cls: type = pkgutil.resolve_name(name)
         try:
-            return type(build(pkgutil.resolve_name(name), values))
+            build(cls, values)
         except UserError as error:
             errors.append(error)
+        else:
+            return cls
     raise errors[0]
 
 
@@ -61,5 +82,5 @@ def _is_free(key: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in FREE_KEYS)
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -13,6 +13,18 @@ class Range:
     at_most: float | None = None
     below: float | None = None
 
+    def __contains__(self, number: float) -> bool:
+        return (
+            (self.at_least is None or number >= self.at_least)
+            and (self.above is None or number > self.above)
+            and (self.at_most is None or number <= self.at_most)
+            and (self.below is None or number < self.below)
+        )
+
+    def __str__(self) -> str:
+        bounds = {"at least": self.at_least, "above": self.above, "at most": self.at_most, "below": self.below}
+        return ", ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
+
 
 class Duration:
     """Marks seconds that may also be written as `90s`, `30m`, `12h`, `2d` or `HH:MM:SS`."""

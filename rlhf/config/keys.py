@@ -1,99 +1,117 @@
 """Walks the schema: which dotted keys exist, and what type each has."""
 
-import dataclasses
 import difflib
-import types
 from collections.abc import Mapping
-from typing import Any, Union, get_args
+from typing import Any, get_args
 
-from rlhf.config.build import alternatives, field_types, kind_of, suggest
+from rlhf.config.hints import alternatives, field_types, is_config_class, kind_of, union_of
+from rlhf.config.limits import MAX_NESTING
+from rlhf.config.messages import suggest
 from rlhf.config.rewards import SOURCE_TYPES, RewardSource
 from rlhf.errors import UserError
+from rlhf.types import Record
 
 Key = tuple[str, ...]
+"""`("algo", "kl", "coef")` is `algo.kl.coef`."""
 
 
-def find_type(hint: Any, key: Key) -> Any:
+def find_type(hint: object, key: Key) -> object | None:
     """The type of the value at `key` inside a `hint`, or None where there is no such key."""
     for name in key:
-        found = [child for option in alternatives(hint) for child in _children(option, name)]
-        if not found:
+        hint = union_of(child for option in alternatives(hint) for child in _children(option, name))
+        if hint is None:
             return None
-        hint = Union[tuple(found)]  # noqa: UP007
     return hint
 
 
-def key_type(cls: type, key: Key) -> Any:
+def key_type(cls: type, key: Key) -> object:
     """Like `find_type`, but refuses an unknown key."""
-    if all(key) and (hint := find_type(cls, key)) is not None:
-        return hint
-    raise UserError(f"There is no key {'.'.join(key)}. {_way_out(cls, key)}")
+    if len(key) > MAX_NESTING:
+        raise UserError(f"A key under {key[0]} has more than {MAX_NESTING} parts, which is the limit.")
+    hint = find_type(cls, key)
+    if hint is None or "" in key:
+        raise UserError(f"There is no key {'.'.join(key)}. {_way_out(cls, key)}")
+    return hint
 
 
-def item_type(hint: Any) -> Any:
-    """The type of a list's items, or None where `hint` takes no list."""
-    if Any in alternatives(hint):
-        return Any
-    items = [get_args(option)[0] for option in alternatives(hint) if kind_of(option) in (list, tuple)]
-    return Union[tuple(items)] if items else None  # noqa: UP007
+def entry_type(hint: object, name: str) -> object:
+    """The type of a map's entry. Whether its key exists is checked later, where the full key is known."""
+    return find_type(hint, tuple(name.split("."))) or find_type(hint, (name,)) or Any
 
 
-def is_map(hint: Any) -> bool:
-    return kind_of(hint) is dict or dataclasses.is_dataclass(hint)
-
-
-def is_group(hint: Any) -> bool:
-    """Whether a value of this type is always a map, whose keys are set one by one."""
-    return all(is_map(option) for option in alternatives(hint) if option is not types.NoneType)
-
-
-def all_keys(cls: Any, prefix: str = "") -> list[str]:
+def all_keys(cls: type, prefix: str = "") -> list[str]:
     """Every dotted key of a config class. A map of the user's own names counts as one key."""
-    return [
-        key
-        for name, hint in field_types(cls).items()
-        for key in (all_keys(hint, f"{prefix}{name}.") if dataclasses.is_dataclass(hint) else [prefix + name])
-    ]
+    keys = []
+    for name, hint in field_types(cls).items():
+        if is_config_class(hint):
+            keys += all_keys(hint, f"{prefix}{name}.")
+        else:
+            keys.append(prefix + name)
+    return keys
 
 
-def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def dotted(values: Mapping[str, object], prefix: str = "") -> Record:
     """Nested values by their dotted keys."""
-    flat: dict[str, Any] = {}
+    flat: Record = {}
     for name, value in values.items():
-        flat |= dotted(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {f"{prefix}{name}": value}
+        if isinstance(value, dict) and value:
+            flat |= dotted(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
     return flat
 
 
-def _classes(hint: Any) -> list[Any]:
+def _classes(hint: object) -> list[type]:
     # A source's type may be set after its other keys, so until the config is built it takes the keys of every type.
     if hint is RewardSource:
         return list(SOURCE_TYPES.values())
-    return [hint] if dataclasses.is_dataclass(hint) else []
+    return [hint] if is_config_class(hint) else []
 
 
-def _children(hint: Any, name: str) -> list[Any]:
+def _children(hint: object, name: str) -> list[object]:
     if hint is Any:
-        return [Any]
+        return [hint]
     if kind_of(hint) is dict:
         return [get_args(hint)[1]]
-    return [field_types(cls)[name] for cls in _classes(hint) if name in field_types(cls)]
+    fields_by_class = [field_types(cls) for cls in _classes(hint)]
+    return [fields[name] for fields in fields_by_class if name in fields]
 
 
 def _way_out(cls: type, key: Key) -> str:
-    depth = next(depth for depth in range(len(key)) if not key[depth] or find_type(cls, key[: depth + 1]) is None)
-    parent = "".join(f"{name}." for name in key[:depth])
-    owners = [owner for option in alternatives(find_type(cls, key[:depth])) for owner in _classes(option)]
-    siblings = dict.fromkeys(name for owner in owners for name in field_types(owner))
+    """A sentence on what the user may have meant by an unknown key."""
+    known = 0
+    while key[known] and find_type(cls, key[: known + 1]) is not None:
+        known += 1
+    prefix = "".join(f"{name}." for name in key[:known])
+    siblings = _names_inside(find_type(cls, key[:known]))
     if not siblings:
-        return f"Write {parent[:-1]}=VALUE."
-    if key[0] in ("reward", "compare") and depth:
-        return suggest(key[depth], siblings, parent)
-    keys = all_keys(cls)
-    # The right name in the wrong group is as common as a misspelling.
-    endings = ("." + ".".join(key[start:]) for start in range(len(key)))
-    moved = next(filter(None, ([full for full in keys if f".{full}".endswith(end)] for end in endings)), None)
-    inside = [full.removeprefix(parent) for full in keys if full.startswith(parent)]
-    near = [parent + name for name in difflib.get_close_matches(".".join(key[depth:]), inside, n=1, cutoff=0.75)]
-    if guesses := moved or near:
-        return f"Did you mean {' or '.join(guesses)}?"
-    return suggest(key[depth], siblings, parent)
+        return f"Write {prefix[:-1]}=VALUE."
+
+    has_names_of_its_own = known > 0 and key[0] in ("reward", "compare")
+    if not has_names_of_its_own:
+        keys = all_keys(cls)
+        guesses = _in_other_groups(key, keys) or _spelt_alike(key[known:], keys, prefix)
+        if guesses:
+            return f"Did you mean {' or '.join(guesses)}?"
+    return suggest(key[known], siblings, prefix)
+
+
+def _names_inside(hint: object) -> list[str]:
+    classes = [cls for option in alternatives(hint) for cls in _classes(option)]
+    return list(dict.fromkeys(name for cls in classes for name in field_types(cls)))
+
+
+def _in_other_groups(key: Key, keys: list[str]) -> list[str]:
+    """The keys that share the longest ending with `key`. The right name in the wrong group is a common mistake."""
+    for start in range(len(key)):
+        ending = "." + ".".join(key[start:])
+        matches = [other for other in keys if f".{other}".endswith(ending)]
+        if matches:
+            return matches
+    return []
+
+
+def _spelt_alike(rest: Key, keys: list[str], prefix: str) -> list[str]:
+    inside = [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
+    nearest = difflib.get_close_matches(".".join(rest), inside, n=1, cutoff=0.75)
+    return [prefix + name for name in nearest]

@@ -3,17 +3,21 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
-from rlhf.config.build import convert, suggest
-from rlhf.config.keys import Key, find_type, is_group, key_type
+from rlhf.config.build import convert
+from rlhf.config.hints import is_group
+from rlhf.config.keys import Key, find_type, key_type
+from rlhf.config.messages import suggest
 from rlhf.config.rewards import RewardSource
 from rlhf.config.schema import AlgoConfig
 from rlhf.errors import UserError
+from rlhf.types import Record
 
-Layer = dict[Key, Any]
+Layer = dict[Key, object]
 
-SOURCES = dict[str, RewardSource]
+REWARD_SOURCES = dict[str, RewardSource]
+"""The type of the key `reward`."""
 REMOVE = object()
 """The value of `~key`."""
 
@@ -28,59 +32,73 @@ class Selection:
         return isinstance(other, Selection) and set(self.names) == set(other.names)
 
 
-def to_layer(cls: type, value: Any, key: Key = ()) -> Layer:
+def to_layer(cls: type, value: object, key: Key = ()) -> Layer:
     """The single keys that `value` sets when it is given for `key`. Maps may be nested, dotted or both."""
     hint = key_type(cls, key)
     if hint is AlgoConfig and isinstance(value, str):
         return {(*key, "name"): value}
-    if hint == SOURCES and isinstance(value, str | list | tuple):
-        selected = convert(list[str], value, ".".join(key))
-        for source in selected:
-            _refuse_function(source, (*key, "mine"))
-        return {key: Selection(tuple(selected))}
+    if hint == REWARD_SOURCES and isinstance(value, str | list | tuple):
+        return {key: _selection(value, key)}
     if hint is RewardSource:
-        _refuse_function(value, (*key[:-1], "mine") if key[-1] == "path" else key)
+        source = (*key[:-1], "mine") if key[-1] == "path" else key
+        _refuse_function(value, source)
     if not is_group(hint):
         return {key: value}
     if not isinstance(value, Mapping):
         return {key: convert(hint, value, ".".join(key))}
-    layer: Layer = {} if value or not key else {key: {}}
+    if key and not value:  # It can still add something, as `reward: {math: {}}` does.
+        return {key: {}}
+
+    layer: Layer = {}
     for name, item in value.items():
-        names = [name] if hint == dict[str, Any] else str(name).split(".")
+        names = [name] if hint == Record else str(name).split(".")  # A name of the user's own may hold dots.
         layer |= to_layer(cls, item, (*key, *names))
     return layer
-
-
-def _refuse_function(value: Any, source: Key) -> None:
-    if isinstance(value, str) and ".py:" in value:
-        raise UserError(f"A reward function is the path of a named source. Write {'.'.join(source)}.path={value}")
 
 
 def only_known(cls: type, layer: Layer) -> Layer:
     return {key: value for key, value in layer.items() if find_type(cls, key) is not None}
 
 
-def merge(*layers: Layer) -> dict[str, Any]:
+def merge(*layers: Layer) -> Record:
     """The nested values that the layers add up to. Later ones win."""
-    values: dict[str, Any] = {}
+    values: Record = {}
     for layer in layers:
         # A selection goes first, so that it never takes away a source that its own layer adds.
-        for key, value in sorted(layer.items(), key=lambda setting: not isinstance(setting[1], Selection)):
+        selections_first = sorted(layer.items(), key=lambda setting: not isinstance(setting[1], Selection))
+        for key, value in selections_first:
             _put(values, key, value)
     return values
 
 
-def _put(values: dict[str, Any], key: Key, value: Any) -> None:
-    for name in key[:-1]:
-        if not isinstance(values.get(name), dict):
-            values[name] = {}
-        values = values[name]
-    name = key[-1]
+def _selection(value: object, key: Key) -> Selection:
+    names = cast(list[str], convert(list[str], value, ".".join(key)))
+    for name in names:
+        _refuse_function(name, (*key, "mine"))
+    return Selection(tuple(names))
+
+
+def _refuse_function(value: object, source: Key) -> None:
+    if isinstance(value, str) and ".py:" in value:
+        raise UserError(f"A reward function is the path of a named source. Write {'.'.join(source)}.path={value}")
+
+
+def _put(values: Record, key: Key, value: object) -> None:
+    *groups, name = key
+    for group in groups:
+        if not isinstance(values.get(group), dict):
+            values[group] = {}
+        values = values[group]
+
     if value is REMOVE:
-        if key[:-1] == ("reward",) and name not in values:
-            raise UserError(f"~reward.{name}: there is no such source. {suggest(name, values) if values else ''}")
+        if groups == ["reward"] and name not in values:
+            advice = suggest(name, values) if values else ""
+            raise UserError(f"~reward.{name}: there is no such source. {advice}")
         values.pop(name, None)
     elif isinstance(value, Selection):
-        values[name] = {source: values.get(name, {}).get(source, {}) for source in value.names}
-    elif value != {} or not isinstance(values.get(name), dict):
+        earlier = values.get(name, {})
+        values[name] = {source: earlier.get(source, {}) for source in value.names}
+    elif value == {} and isinstance(values.get(name), dict):
+        pass  # An empty group leaves what lower layers set in it.
+    else:
         values[name] = copy.deepcopy(value)

@@ -3,109 +3,138 @@
 import contextlib
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterable
-from typing import Any
 
-from rlhf.config.build import alternatives, convert
-from rlhf.config.keys import find_type, is_map, item_type, key_type
-from rlhf.config.layers import REMOVE, SOURCES, Layer, to_layer
+from rlhf.config.build import accepts
+from rlhf.config.hints import alternatives, is_free_form, is_map, item_type
+from rlhf.config.keys import entry_type, key_type
+from rlhf.config.layers import REMOVE, REWARD_SOURCES, Layer, to_layer
+from rlhf.config.limits import MAX_NESTING, check_number_of_runs
 from rlhf.config.presets import hydra_sweep
 from rlhf.errors import UserError
 
 QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
-# A quote counts only where an item starts, so an apostrophe is an ordinary letter.
+# Quoted text, an escaped comma, or one character. A quote counts only where an item starts, so that an apostrophe is
+# an ordinary letter.
 TOKEN = re.compile(rf"(?<![^\[{{(,: ])(?:{QUOTED})|\\,|.", re.DOTALL)
+MAP_ENTRY = re.compile(rf"({QUOTED}|[^:]+?)\s*:\s*(.*)", re.DOTALL)
+# Its groups are the fraction and the exponent. `007` is no number.
 NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]{0,99})(\.[0-9]*)?|(\.[0-9]+))([eE][-+]?[0-9]+)?")
+SWEEP_FUNCTION = re.compile(r"(range|choice|glob|sort)\(.*\)")
 WORDS = {"null": None, "true": True, "false": False}
+DEPTH_CHANGE = {"[": 1, "{": 1, "(": 1, "]": -1, "}": -1, ")": -1}
 
 
 def parse_overrides(cls: type, arguments: Iterable[str]) -> Layer:
     layer: Layer = {}
     for argument in arguments:
-        name, equals, text = argument.partition("=")
-        key = tuple(name.lstrip("+~").split("."))
-        if name.startswith("~"):
-            key_type(cls, key)
-            layer[key] = REMOVE
-            continue
-        if not equals or not name:
-            raise UserError(f"Expected key=value, not {argument!r}. Put a value that holds spaces in quotes.")
-        hint = key_type(cls, key)
-        if len(split_items(text)) > 1 and (key == ("task",) or not {str, Any} & set(alternatives(hint))):
-            in_brackets = f"{name}=[{text}] is a list, and " if item_type(hint) or hint == SOURCES else ""
-            raise UserError(f"{argument} gives several values: {in_brackets}--multirun starts one run for each.")
-        layer |= to_layer(cls, read_value(text, hint), key)
+        layer |= _parse_override(cls, argument)
     return layer
 
 
 def expand_sweeps(arguments: list[str], options: dict[str, list[str]]) -> list[list[str]]:
     """One list of arguments for each combination of the swept values. `options` holds the names that `glob` matches."""
-    axes = []
-    for argument in arguments:
-        name, _, text = argument.partition("=")
-        if re.fullmatch(r"(range|choice|glob|sort)\(.*\)", text):
-            items = hydra_sweep(argument, options.get(name.lstrip("+"), []))
-        else:
-            items = split_items(text)
-        axes.append([f"{name}={item}" for item in items] if "=" in argument else [argument])
+    axes = [_swept_arguments(argument, options) for argument in arguments]
+    swept_keys = [axis[0].partition("=")[0] for axis in axes if len(axis) > 1]
+    check_number_of_runs(math.prod(map(len, axes)), f"The sweep over {', '.join(swept_keys)}")
     return [list(combination) for combination in itertools.product(*axes)]
 
 
-def read_value(text: str, hint: Any) -> Any:
+def read_scalar(text: str, hint: object) -> object:
+    """The number, truth value or null that `text` spells, unless the key would rather have the text."""
+    number = NUMBER.fullmatch(text)
+    value: object = WORDS.get(text.lower(), text)
+    if number:
+        value = float(text) if any(number.groups()) else int(text)
+    prefers_text = accepts(hint, "any text") and not accepts(hint, value)
+    return text if prefers_text else value
+
+
+def _parse_override(cls: type, argument: str) -> Layer:
+    name, equals, text = argument.partition("=")
+    key = tuple(name.lstrip("+~").split("."))
+    if name.startswith("~"):
+        key_type(cls, key)
+        return {key: REMOVE}
+    if not equals or not name:
+        raise UserError(f"Expected key=value, not {argument!r}. Put a value that holds spaces in quotes.")
+
+    hint = key_type(cls, key)
+    takes_commas = key != ("task",) and (str in alternatives(hint) or is_free_form(hint))
+    if not takes_commas and len(_split_items(text)) > 1:
+        as_a_list = f"{name}=[{text}] is a list, and " if _list_item_type(hint) else ""
+        raise UserError(f"{argument} gives several values: {as_a_list}--multirun starts one run for each.")
+    if (_is_list(text, hint) or _is_map(text, hint)) and _depth(text) > MAX_NESTING:
+        raise UserError(f"{name} is nested more than {MAX_NESTING} levels deep, which is the limit.")
+    return to_layer(cls, _read_value(text, hint), key)
+
+
+def _swept_arguments(argument: str, options: dict[str, list[str]]) -> list[str]:
+    name, equals, text = argument.partition("=")
+    if not equals:
+        return [argument]
+    if SWEEP_FUNCTION.fullmatch(text):
+        values = hydra_sweep(argument, options.get(name.lstrip("+"), []))
+    else:
+        values = _split_items(text)
+    return [f"{name}={value}" for value in values]
+
+
+def _read_value(text: str, hint: object) -> object:
     if re.fullmatch(QUOTED, text, re.DOTALL):
-        return _unquote(text)
-    ends, inner = text[:1] + text[-1:], text[1:-1]
-    item_hint = str if hint == SOURCES else item_type(hint)
-    is_list = ends == "[]" and item_hint is not None
-    is_dict = ends == "{}" and any(option is Any or is_map(option) for option in alternatives(hint))
-    if not is_list and not is_dict:
+        quote = text[0]
+        return text[1:-1].replace(f"\\{quote}", quote)
+    if not _is_list(text, hint) and not _is_map(text, hint):
         return read_scalar(text, hint)
     if '"' in text:  # JSON's escapes are the way to write a line break in a list.
         with contextlib.suppress(ValueError):
             return json.loads(text)
-    items = [item.strip() for item in split_items(inner)] if inner.strip() else []
-    if is_list:
-        return [read_value(item, item_hint) for item in items]
-    pairs = [re.fullmatch(rf"({QUOTED}|[^:]+?)\s*:\s*(.*)", item, re.DOTALL) for item in items]
-    if not all(pairs):
-        return text
-    texts = {read_value(pair[1], str): pair[2] for pair in pairs if pair}
-    return {name: read_value(item, child_type(hint, name)) for name, item in texts.items()}
+
+    inside = text[1:-1]
+    items = [item.strip() for item in _split_items(inside)] if inside.strip() else []
+    if _is_list(text, hint):
+        return [_read_value(item, _list_item_type(hint)) for item in items]
+
+    entries = {}
+    for item in items:
+        entry = MAP_ENTRY.fullmatch(item)
+        if not entry:  # It is text in braces, such as `{prompt}`.
+            return text
+        name = str(_read_value(entry[1], str))
+        entries[name] = _read_value(entry[2], entry_type(hint, name))
+    return entries
 
 
-def read_scalar(text: str, hint: Any) -> Any:
-    """The number, truth value or null that `text` spells, unless the key would rather have the text."""
-    value: Any = WORDS.get(text.lower(), text)
-    if number := NUMBER.fullmatch(text):
-        value = float(text) if any(number.groups()) else int(text)
-    return text if accepts(hint, "any text") and not accepts(hint, value) else value
+def _is_list(text: str, hint: object) -> bool:
+    return text.startswith("[") and text.endswith("]") and _list_item_type(hint) is not None
 
 
-def child_type(hint: Any, name: str) -> Any:
-    """The type of a map's entry. Whether its key exists is checked later, where the full key is known."""
-    return find_type(hint, tuple(name.split("."))) or find_type(hint, (name,)) or Any
+def _is_map(text: str, hint: object) -> bool:
+    takes_a_map = is_free_form(hint) or any(is_map(option) for option in alternatives(hint))
+    return text.startswith("{") and text.endswith("}") and takes_a_map
 
 
-def accepts(hint: Any, value: Any) -> bool:
-    try:
-        convert(hint, value, "")
-    except UserError:
-        return False
-    return True
+def _list_item_type(hint: object) -> object | None:
+    return str if hint == REWARD_SOURCES else item_type(hint)  # `reward=[a,b]` lists names.
 
 
-def split_items(text: str) -> list[str]:
+def _split_items(text: str) -> list[str]:
     """Cuts at the commas outside brackets and quotes. A backslash keeps a comma."""
-    items, depth = [""], 0
+    items = [""]
+    depth = 0
     for token in TOKEN.findall(text):
-        depth += (token in ("[", "{", "(")) - (token in ("]", "}", ")"))
-        if token == "," and depth <= 0:
+        depth += DEPTH_CHANGE.get(token, 0)
+        if depth <= 0 and token == ",":
             items.append("")
+        elif depth <= 0 and token == "\\,":
+            items[-1] += ","
         else:
-            items[-1] += "," if token == "\\," and depth <= 0 else token
+            items[-1] += token
     return items
 
 
-def _unquote(text: str) -> str:
-    return text[1:-1].replace(f"\\{text[0]}", text[0])
+def _depth(text: str) -> int:
+    changes = (DEPTH_CHANGE.get(token, 0) for token in TOKEN.findall(text))
+    return max(itertools.accumulate(changes))

@@ -4,12 +4,16 @@ import contextlib
 import copy
 import functools
 import importlib.resources
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from rlhf.config.build import suggest
+from rlhf.config.limits import MAX_RUNS
+from rlhf.config.messages import suggest
+from rlhf.config.yaml_tree import read_tree
 from rlhf.errors import UserError
+from rlhf.types import Record
 
 GROUPS = ("algo", "task", "tuning")
 
@@ -22,15 +26,16 @@ def options(group: str, config_dir: Path | None = None) -> list[str]:
     if not config_dir.is_dir():
         raise UserError(f"--config-dir: there is no folder {config_dir}.")
     own = _names(config_dir / group)
-    if clashes := sorted(set(own) & set(built_in)):  # Hydra would take the built-in one without a word.
+    clashes = sorted(set(own) & set(built_in))
+    if clashes:  # Hydra would take the built-in one without a word.
         raise UserError(f"{config_dir / group / clashes[0]}.yaml has a built-in option's name. Rename it.")
     return built_in + own
 
 
-def load_presets(algo: str, task: str | None, config_dir: Path | None) -> dict[str, Any]:
+def load_presets(algo: str, task: str | None, config_dir: Path | None) -> Record:
     """What an algo, a task and that pair's tuning set."""
     valid = {group: options(group, config_dir) for group in GROUPS}
-    choices = {"algo": algo} | ({} if task is None else {"task": task})
+    choices = {"algo": algo} if task is None else {"algo": algo, "task": task}
     for group, name in choices.items():
         if name not in valid[group]:
             raise UserError(
@@ -40,9 +45,18 @@ def load_presets(algo: str, task: str | None, config_dir: Path | None) -> dict[s
     overrides = [f"{group}={_quote(name)}" for group, name in choices.items()]
     if config_dir is None:
         return copy.deepcopy(_compose_built_in(*overrides))
-    values = _compose(*overrides, f"hydra.searchpath=[{_quote(f'file://{config_dir.resolve()}')}]")
+
+    for group, name in (choices | {"tuning": f"{task}_{algo}"}).items():
+        own_file = config_dir / group / f"{name}.yaml"
+        if own_file.is_file():
+            read_tree(own_file)  # Hydra sets no limit on a file's size or its aliases.
+    search_path = _quote(f"file://{config_dir.resolve()}")
+    values = _compose(*overrides, f"hydra.searchpath=[{search_path}]")
     if isinstance(values.get("task"), dict) or "tuning" in values:
-        raise UserError(f"The files for task={task} must start with the line '# @package _global_'.")
+        raise UserError(
+            f"The files for task={task} must start with the line '# @package _global_', "
+            "and be saved as UTF-8 without a byte-order mark."
+        )
     return values
 
 
@@ -55,7 +69,8 @@ def hydra_sweep(argument: str, names: list[str]) -> list[str]:
     try:
         override = OverridesParser.create().parse_override(f"key={argument.partition('=')[2]}")
         sweep = override.value()
-        values = sweep.filter(names) if isinstance(sweep, Glob) else list(override.sweep_string_iterator())
+        every_value = sweep.filter(names) if isinstance(sweep, Glob) else override.sweep_string_iterator()
+        values = list(itertools.islice(every_value, MAX_RUNS + 1))  # Enough to tell that there are too many.
     except (HydraException, ValueError) as error:
         raise UserError(f"Cannot sweep over {argument}: {error}") from None
     if not values:
@@ -63,14 +78,15 @@ def hydra_sweep(argument: str, names: list[str]) -> list[str]:
     return values
 
 
-def _compose(*overrides: str) -> Any:
+def _compose(*overrides: str) -> Record:
     import hydra
     import omegaconf
     import yaml
 
     try:
         with _own_hydra(), hydra.initialize_config_dir(str(_built_in_dir()), version_base="1.3"):
-            return omegaconf.OmegaConf.to_container(hydra.compose("train", list(overrides)), resolve=True)
+            composed = hydra.compose("train", list(overrides))
+            return cast(Record, omegaconf.OmegaConf.to_container(composed, resolve=True))
     except (hydra.errors.HydraException, omegaconf.errors.OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UserError(f"Cannot compose {' '.join(overrides)}: {str(error) or error.__cause__}") from None
 

@@ -223,7 +223,8 @@ class OptimizationConfig(ComputeConfig):
     activation_checkpointing: bool = False
     """Compute activations again in the backward pass, to save memory."""
     check_memory: bool = True
-    """Check before training that the run will fit. False starts it whatever the estimate says."""
+    """Check before training that the run will fit. False starts it whatever the estimate says, and lifts the limit
+    on a step's completions."""
 
 
 @dataclass

@@ -3,19 +3,22 @@
 import copy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from rlhf.config.build import build, to_dict
 from rlhf.config.checks import NAME, require_inputs, resolve
 from rlhf.config.compose import ALGO, Request, compose
 from rlhf.config.fields import PositiveCount
+from rlhf.config.keys import Key
 from rlhf.config.layers import REMOVE, Layer, merge, to_layer
-from rlhf.config.schema import TrainConfig
+from rlhf.config.limits import check_number_of_runs
+from rlhf.config.schema import StageConfig, TrainConfig
 from rlhf.errors import UserError
 from rlhf.types import Record
 
 # A task may tune these for one algo. In a study they decide the prompts and draws, so every arm gets the same.
 SHARED_KEYS = (("rollout", "prompts_per_step"), ("rollout", "group_size"), ("train", "steps"))
+ARMS: Key = ("compare", "arms")
+SEEDS: Key = ("compare", "seeds")
 
 
 @dataclass
@@ -59,54 +62,70 @@ class Study:
         return runs
 
 
-def name_in_wandb(config: Any, folder: Path) -> None:
+def name_in_wandb(config: StageConfig, folder: Path) -> None:
     """Puts one of the runs under `folder` in their common group, under a name of its own."""
-    wandb, own_name = config.log.wandb, Path(config.run.dir).name
+    wandb = config.log.wandb
+    own_name = Path(str(config.run.dir)).name
     wandb.group = wandb.group or folder.resolve().name
     wandb.name = f"{wandb.name}-{own_name}" if wandb.name else own_name
 
 
 def plan_study(request: Request) -> Study:
     """The study that the layers of a `CompareConfig` ask for, with every arm checked."""
-    files, overrides = ([_split(layer) for layer in layers] for layers in (request.files, request.overrides))
-    common = Request(tuple(rest for _, rest in files), tuple(rest for _, rest in overrides), request.config_dir)
-    keys = [setting for layer, _ in files + overrides for setting in layer.items()]
-    settings = build(CompareConfig, merge({key: value for key, value in keys if key[1:2] != ("arms",)})).compare
-    arms: dict[str, Layer] = {algo: {ALGO: algo} for algo in settings.algos}
-    for key, value in keys:
-        if key[1:2] == ("arms",) and key[2:]:
-            _add_to_arm(arms, key, value)
-    if not arms:
+    study_keys = [setting for layer in request.layers for setting in _compare_keys(layer).items()]
+    without_arms = {key: value for key, value in study_keys if key[:2] != ARMS}
+    settings = build(CompareConfig, merge(without_arms)).compare
+
+    arm_layers: dict[str, Layer] = {algo: {ALGO: algo} for algo in settings.algos}
+    for key, value in study_keys:
+        if key[:2] == ARMS and key != ARMS:
+            _add_to_arm(arm_layers, key, value)
+    if not arm_layers:
         raise UserError("There is nothing to compare. Name some compare.algos, or add compare.arms.NAME.KEY=VALUE.")
-    base = to_dict(compose(TrainConfig, common))
-    shared: Layer = {key: base[key[0]][key[1]] for key in SHARED_KEYS}
-    return Study({name: _arm(name, common.then(shared, layer)) for name, layer in arms.items()}, settings.seeds)
+    _check_size(len(arm_layers), settings.seeds)
+
+    files = tuple(map(_other_keys, request.files))
+    overrides = tuple(map(_other_keys, request.overrides))
+    common = Request(files, overrides, request.config_dir)
+    common_values = to_dict(compose(TrainConfig, common))
+    shared: Layer = {(group, name): common_values[group][name] for group, name in SHARED_KEYS}
+    arms = {name: _arm(name, common.then(shared, layer)) for name, layer in arm_layers.items()}
+    return Study(arms, settings.seeds)
 
 
 def stored_study(record: Record, folder: Path, overrides: Layer) -> Study:
     """The study that a folder's plan describes. `overrides` apply to every arm, and may set `compare.seeds`."""
-    settings, common = _split(overrides)
-    if set(settings) - {("compare", "seeds")}:
+    study_keys = _compare_keys(overrides)
+    if set(study_keys) - {SEEDS}:
         raise UserError(f"To change a study's arms, run rlhf compare again with run.dir={folder}.")
-    arms = {
-        name: merge(to_layer(TrainConfig, values), common, {("run", "dir"): str(folder)})
-        for name, values in record["arms"].items()
-    }
-    seeds = build(CompareConfig, merge({("compare", "seeds"): record["seeds"]}, settings)).compare.seeds
-    return Study({name: resolve(build(TrainConfig, values)) for name, values in arms.items()}, seeds)
+    seeds = build(CompareConfig, merge({SEEDS: record["seeds"]}, study_keys)).compare.seeds
+    _check_size(len(record["arms"]), seeds)
+
+    arms = {}
+    for name, stored in record["arms"].items():
+        values = merge(to_layer(TrainConfig, stored), _other_keys(overrides), {("run", "dir"): str(folder)})
+        arms[name] = resolve(build(TrainConfig, values))
+    return Study(arms, seeds)
 
 
-def _split(layer: Layer) -> tuple[Layer, Layer]:
-    """The `compare` keys, and the rest."""
-    settings = {key: value for key, value in layer.items() if key[0] == "compare"}
-    return settings, {key: value for key, value in layer.items() if key not in settings}
+def _compare_keys(layer: Layer) -> Layer:
+    return {key: value for key, value in layer.items() if key[0] == "compare"}
 
 
-def _add_to_arm(arms: dict[str, Layer], key: tuple[str, ...], value: Any) -> None:
+def _other_keys(layer: Layer) -> Layer:
+    return {key: value for key, value in layer.items() if key[0] != "compare"}
+
+
+def _check_size(arms: int, seeds: int) -> None:
+    check_number_of_runs(arms * seeds, f"compare.seeds={seeds} for each of {arms} arms")
+
+
+def _add_to_arm(arms: dict[str, Layer], key: Key, value: object) -> None:
+    """`key` is `compare.arms.NAME`, or a key inside that."""
     name, inner = key[2], key[3:]
     if not NAME.fullmatch(name):
         raise UserError(f"compare.arms: an arm's name may hold only letters, digits, _ and -, not {name!r}.")
-    if inner[:1] in (("seed",), ("run",)):
+    if inner and inner[0] in ("seed", "run"):
         raise UserError(f"{'.'.join(key)}: the arms share their seeds and folder. Set {'.'.join(inner)} for them all.")
     if inner:
         arms.setdefault(name, {})[inner] = value

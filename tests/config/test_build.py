@@ -77,6 +77,7 @@ def test_values_take_their_keys_type(key, value, expected):
         ("algo.kl.placement", "tokens", "Did you mean token?"),
         ("algo.kl.estimator", "k1", "expected gradient of zero"),
         ("model.revision", 7, "quotes"),
+        ("data.prompt_template", {"prompt": None}, "put it in quotes"),
         ("score.clip", [1, 2, 3], "a list of 2"),
         ("rollout.stop_ids", [1, "a"], "rollout.stop_ids[1]"),
         ("algo.estimator.kwargs", {"f": print}, "algo.estimator.kwargs.f"),

@@ -166,12 +166,13 @@ def test_a_file_that_chose_no_algo_keeps_all_its_values(load):
         ("task/other", "", "task=poem", "Did you mean task=poems?"),
         ("algo/ppo", "", "algo=ppo", "built-in option's name"),
         ("task/bare", "model: {name: m}", "task=bare", "@package _global_"),
-        ("task/torn", "model: [", "task=torn", "Cannot compose"),
+        ("task/torn", "model: [", "task=torn", "torn.yaml is not valid YAML"),
+        ("task/marked", "\ufeff# @package _global_\nseed: 1", "task=marked", "byte-order mark"),
         ("task/lost", "# @package _global_\nseed: ${nowhere}", "task=lost", "nowhere"),
     ],
 )
 def test_a_wrong_option_is_refused(load, name, text, argument, message):
-    (load.folder / f"{name}.yaml").write_text(text)
+    (load.folder / f"{name}.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(UserError) as error:
         load(argument)
     assert message in str(error.value)

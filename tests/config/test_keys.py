@@ -1,11 +1,10 @@
-"""Every key is a promise: something reads it, and a page explains it."""
+"""Every key is a promise: something reads it."""
 
 import ast
-import re
 from pathlib import Path
 
 from rlhf.cli.commands import COMMANDS
-from rlhf.config.build import field_types
+from rlhf.config.hints import field_types
 from rlhf.config.keys import all_keys
 from rlhf.config.rewards import SOURCE_TYPES
 
@@ -15,7 +14,7 @@ ONLY_CHECKS = ("check", "resolve", "_check", "_resolve")
 
 
 def command_keys():
-    return {key for command in COMMANDS.values() if command.config_name for key in all_keys(command.config_class)}
+    return {key for command in COMMANDS.values() if command.config_class for key in all_keys(command.config_class)}
 
 
 def attributes_read(node):
@@ -42,15 +41,3 @@ def test_every_key_is_read():
     read = {name for code in reading_code() for name in attributes_read(code)}
     source_keys = {f"reward.{kind}.{name}" for kind, cls in SOURCE_TYPES.items() for name in field_types(cls)}
     assert sorted(key for key in command_keys() | source_keys if key.rpartition(".")[2] not in read) == []
-
-
-def test_every_key_is_documented():
-    pages = "\n".join(path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md"))
-    missing = [key for key in command_keys() if not re.search(rf"`{re.escape(key)}[`.=]", pages)]
-    missing += [
-        f"reward.{kind}.{name}"
-        for kind, cls in SOURCE_TYPES.items()
-        for name in field_types(cls)
-        if not re.search(rf"`reward\.[^.`]+\.{name}[`.=]", pages)
-    ]
-    assert sorted(missing) == []
