@@ -1,0 +1,100 @@
+"""Each key's default and meaning, for `--help` and docs/keys.md.
+
+A meaning is the docstring beneath the key's field. Python keeps no such docstring, so it is read from the source.
+"""
+
+import ast
+import functools
+import inspect
+import itertools
+import json
+import re
+import sys
+from dataclasses import dataclass
+
+from rlhf.config.build import to_dict
+from rlhf.config.data import SourceConfig
+from rlhf.config.hints import field_types, is_config_class
+from rlhf.config.rewards import SOURCE_TYPES, RewardSource
+
+GENERAL = "general"
+# As a run goes. A group that is not listed comes after these.
+GROUP_ORDER = (GENERAL, "model", "data", "reward", "score", "rollout", "algo", "critic", "train", "eval")
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    hint: object
+    default: str
+    """As it would be typed after `key=`."""
+    meaning: str
+
+    @property
+    def summary(self) -> str:
+        """The meaning's first sentence."""
+        return re.split(r"(?<=\.) ", self.meaning, maxsplit=1)[0]
+
+
+def entries(cls: type, prefix: str = "") -> list[Entry]:
+    """One for each key of a config class, in the order of its fields."""
+    defaults = to_dict(cls())
+    found = []
+    for name, hint in field_types(cls).items():
+        if is_config_class(hint):
+            found += entries(hint, f"{prefix}{name}.")
+        else:
+            found.append(Entry(prefix + name, hint, _as_typed(defaults[name]), _meaning(cls, name)))
+    return found
+
+
+def by_group(cls: type) -> dict[str, list[Entry]]:
+    groups: dict[str, list[Entry]] = {name: [] for name in GROUP_ORDER}
+    for entry in entries(cls):
+        name = entry.key.partition(".")[0]
+        has_a_group = "." in entry.key or name == "reward"
+        groups.setdefault(name if has_a_group else GENERAL, []).append(entry)
+    return {name: group for name, group in groups.items() if group}
+
+
+def data_source_entries() -> list[Entry]:
+    """The keys of one item of a list in `data.train` or `data.eval`."""
+    return entries(SourceConfig, "data.train[i].")
+
+
+def common_reward_entries() -> list[Entry]:
+    return entries(RewardSource, "reward.<name>.")
+
+
+def reward_entries(source_type: str) -> list[Entry]:
+    """The keys that one type of source adds to the common ones."""
+    prefix = f"reward.{source_type}."
+    common = {prefix + name for name in field_types(RewardSource)}
+    return [entry for entry in entries(SOURCE_TYPES[source_type], prefix) if entry.key not in common]
+
+
+def _as_typed(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _meaning(cls: type, name: str) -> str:
+    """A class that declares a field again may give it a meaning of its own."""
+    for owner in filter(is_config_class, cls.__mro__):
+        meaning = _docstrings(owner.__module__).get((owner.__name__, name))
+        if meaning:
+            return meaning
+    return ""
+
+
+@functools.cache
+def _docstrings(module: str) -> dict[tuple[str, str], str]:
+    """By class and field."""
+    tree = ast.parse(inspect.getsource(sys.modules[module]))
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+    docstrings = {}
+    for cls in classes:
+        for statement, following in itertools.pairwise(cls.body):
+            match statement, following:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    docstrings[cls.name, name] = " ".join(text.split())
+    return docstrings
