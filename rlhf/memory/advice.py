@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 from itertools import product
-from typing import Any
 
 from rlhf.memory.estimate import RunShape
 from rlhf.runtime.runtime import CPU_MICRO_BATCH_TOKENS
+
+Setting = int | bool | str
 
 CLOSE = 0.9
 """The estimate is rough, so past this share of the memory a run may or may not fit."""
@@ -37,7 +38,7 @@ def shortage(run: RunShape) -> str | None:
     return f"{problem} With these it needs about {gigabytes(overridden(run, overrides).estimate().peak)}:\n  {typed}"
 
 
-def overrides_that_fit(run: RunShape) -> dict[str, Any] | None:
+def overrides_that_fit(run: RunShape) -> dict[str, Setting] | None:
     """The mildest set: a later saving is used only if all the earlier ones together are not enough."""
     savings = _savings(run)
     for share in (CLOSE, 1.0):
@@ -50,7 +51,7 @@ def overrides_that_fit(run: RunShape) -> dict[str, Any] | None:
     return None
 
 
-def _savings(run: RunShape) -> dict[str, list[Any]]:
+def _savings(run: RunShape) -> dict[str, list[Setting]]:
     """From what only costs time to what changes the experiment."""
     sequence = run.step.longest_prompt + run.step.new_tokens
     return {
@@ -65,8 +66,9 @@ def _savings(run: RunShape) -> dict[str, list[Any]]:
     }
 
 
-def overridden(run: RunShape, overrides: dict[str, Any]) -> RunShape:
-    return replace(run, **{key.rpartition(".")[2]: value for key, value in overrides.items()})
+def overridden(run: RunShape, overrides: dict[str, Setting]) -> RunShape:
+    changes = {key.rpartition(".")[2]: value for key, value in overrides.items()}
+    return replace(run, **changes)  # type: ignore[arg-type]
 
 
 def gigabytes(size: float) -> str:

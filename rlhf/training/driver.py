@@ -121,7 +121,7 @@ class Driver:
 
         while progress.step < last_step:
             metrics = self._step()
-            if self.on_main(lambda: self._callbacks_end_the_run(metrics)) or progress.step == last_step:  # noqa: B023
+            if self._callbacks_end_the_run(metrics) or progress.step == last_step:
                 break
             # A signal may reach one process only, and their clocks differ, so they agree on it.
             reason = next(filter(None, self.processes.gather(self.stop.reason)), None)
@@ -131,7 +131,7 @@ class Driver:
                 resume = f"`rlhf resume {progress.folder.path}`"
                 raise Interrupted(f"Stopped by {reason} after step {progress.step}. Go on with {resume}.")
 
-        self.on_main(lambda: self.tracker.sync())
+        self._write(lambda: self.tracker.sync())
         progress.finish()
         self.on_main(lambda: self.tracker.finish(progress.folder.model))
 
@@ -182,14 +182,21 @@ class Driver:
         return metrics
 
     def _log(self, metrics: Metrics, records: list[Record]) -> None:
-        self.on_main(lambda: self.tracker.step(self.progress.step, metrics, records))
+        self._write(lambda: self.tracker.step(self.progress.step, metrics, records))
+
+    def _write(self, action: Callable[[], None]) -> None:
+        with self.progress.rescuing_weights():
+            self.on_main(action)
 
     def _callbacks_end_the_run(self, metrics: Metrics) -> bool:
-        answers = [callback(self.progress.step, dict(metrics)) for callback in self.callbacks]
-        return any(answer is True for answer in answers)
+        def call_all() -> bool:
+            answers = [callback(self.progress.step, dict(metrics)) for callback in self.callbacks]
+            return any(answer is True for answer in answers)
+
+        return self.on_main(call_all)
 
     def _save(self) -> None:
-        self.on_main(lambda: self.tracker.sync())
+        self._write(lambda: self.tracker.sync())
         self.progress.save()
 
     def _save_before_failing(self) -> None:

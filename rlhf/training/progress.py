@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch import Tensor
@@ -102,24 +104,32 @@ class Progress:
 
     def save(self) -> None:
         self._require_finite_weights()
-        self._write_checkpoint()
+        with self.rescuing_weights():
+            self._write_checkpoint()
 
     def finish(self) -> None:
         """Writes the last checkpoint, the model and the summary. A run that has not trained a model fails here."""
-        learners, processes = self.objective.learners, self.runtime.processes
-        if not any(learner.counts["updates"] for learner in learners.values()):
+        if not any(learner.counts["updates"] for learner in self.objective.learners.values()):
             raise TrainingError(
                 f"None of the {self.step} steps changed the model, so none was written: no completion had a score, or "
                 "no gradient was finite. The warnings above give the cause, and `rlhf check` shows a batch's scores."
             )
         self._require_finite_weights()
-        try:
+        with self.rescuing_weights():
             if self.schedule.every and self.saved_step != self.step:
                 self._write_checkpoint()
             self._write_model()
+
+    @contextmanager
+    def rescuing_weights(self) -> Iterator[None]:
+        """Goes around a write to the run's folder. If that fails, weights that no checkpoint holds go elsewhere."""
+        processes = self.runtime.processes
+        try:
+            yield
         except (TrainingError, UserError) as error:
             if self.saved_step == self.step or not processes.all_raised(error):
                 raise
+            self.objective.prepare_to_save()
             weights = self._gather_weights()
             outcome = processes.on_main(lambda: rescue(self.folder, weights, self._state()))
             raise type(error)(f"{error}\n{outcome}") from error

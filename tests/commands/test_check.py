@@ -106,3 +106,14 @@ def test_the_estimate_is_shown_when_nothing_can_be_loaded(config_for, capsys, mo
         check(config_for("varied"))
     assert re.search(r"Estimated memory: .* of 0\.1 GB", capsys.readouterr().out)
     assert check(config_for("varied", train={"check_memory": False})).keys() == {"memory"}
+
+
+def test_held_out_rows_are_scored_too(config_for, tmp_path, capsys):
+    (tmp_path / "held.csv").write_text("question,answer\nthree,\n")
+    (tmp_path / "rewards.py").write_text(
+        "def needs_answer(completion_ids, answer, **_):\n"
+        "    return [ids[0] / 1000 if known else None for ids, known in zip(completion_ids, answer)]\n"
+    )
+    troubles = check(config_for("needs_answer", **{"data.eval": "held.csv"}))
+    assert "100% of held-out completions have no score" in troubles["held out"]
+    assert "Over 1 held-out prompts" in capsys.readouterr().out

@@ -180,6 +180,8 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tiny_llama, tmp_path
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_usable(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+
     def write_half(_, path):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -186,9 +186,9 @@ def test_equal_scores_step_with_zero_gradients_and_no_scores_take_no_step(tiny_l
         run = train(tiny_llama, tmp_path / "equal", lambda prompts, **_: [0.35] * len(prompts), algo__kl__coef=0)
     assert len(seen) == 2 and not any(gradient.any() for _, gradients in seen for gradient in gradients)
     assert "kl/mean" not in run.metrics[0] and "ref_logprobs" not in dump(run.folder, 1)[0]
-    with optimizer_steps() as seen:
-        run = train(tiny_llama, tmp_path / "none", lambda prompts, **_: [None] * len(prompts), algo="ppo")
-    assert not seen and run.metrics[1]["batch/unscored"] == 1
+    with optimizer_steps() as seen, pytest.raises(rlhf.TrainingError, match="no completion had a score"):
+        train(tiny_llama, tmp_path / "none", lambda prompts, **_: [None] * len(prompts), algo="ppo")
+    assert not seen and untimed(tmp_path / "none")[1]["batch/unscored"] == 1
 
 
 def test_per_token_rewards_add_to_the_return_and_enter_no_baseline(tiny_llama, tmp_path):
