@@ -19,15 +19,15 @@ Result = dict[str, Any]
 
 
 def default_steps(trainer: str, workload: Workload, variant: str, quick: bool) -> int:
-    if trainer == "trl" and quick:
-        return 2
+    if quick:
+        return 1 if trainer == "trl" else 3
     if trainer == "ppo" or variant == "x10":
         return 3
     return workload.peer_steps if trainer == "trl" and workload.peer_steps else workload.steps
 
 
 def measure(args: argparse.Namespace, trainer: str, workload: str, variant: str = "") -> Result:
-    """One process's measurements. The first step is dropped, since it also allocates the optimiser and warms up."""
+    """One process's measurements. Of several steps the first is dropped, since it also warms up."""
     output = args.results / f"{'-'.join(filter(None, [trainer, workload, variant]))}.json"
     if not output.exists():
         print(f"Running {output.stem}", file=sys.stderr)
@@ -40,7 +40,7 @@ def measure(args: argparse.Namespace, trainer: str, workload: str, variant: str 
             if subprocess.run(command, stdout=log, stderr=log, cwd=checkout).returncode:
                 sys.exit(f"That failed; see {log.name}. Without access to the hub, pass --gsm8k train.jsonl.")
     result = json.loads(output.read_text())
-    return {name: value[1:] if isinstance(value, list) else value for name, value in result.items()}
+    return {name: value[1:] or value if isinstance(value, list) else value for name, value in result.items()}
 
 
 def pooled(*runs: Result) -> Result:
@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--gsm8k", help="GSM8K's train.jsonl, in place of the hub data set")
     parser.add_argument("--steps", type=int, help="for every run, in place of the 2 to 4 that keep a sitting short")
-    parser.add_argument("--quick", action="store_true", help="one run each, and no PPO or larger batch")
+    parser.add_argument("--quick", action="store_true", help="one run each, one step of TRL, and no PPO or larger batch")
     parser.add_argument("--baseline", type=Path, help="another checkout of this project, to time in the same sitting")
     parser.add_argument(
         "--results",
