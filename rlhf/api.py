@@ -54,7 +54,7 @@ def train(
 
         from rlhf.commands.train import train as run  # It loads torch.
 
-        return run(resolved, rows=rows, functions=functions or None, estimator=estimator, callbacks=listeners)
+        return run(resolved, rows=rows, functions=functions, estimator=estimator, callbacks=listeners)
 
 
 def _request(config: object, functions: Mapping[str, RewardFunction]) -> Request:

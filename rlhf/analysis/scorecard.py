@@ -7,11 +7,11 @@ from statistics import fmean
 
 from rlhf.analysis.held_out import mean_interval, pass_at, rate_interval
 from rlhf.analysis.intervals import mean_or_none
-from rlhf.tracking.scorecard import ROLES
 from rlhf.types import Group, Record, Score, ScoredGroups
 
 logger = logging.getLogger(__name__)
 
+ROLES = ("model", "against")
 SHARES = ("pass@", "completion/truncated", "unscored", "win_rate")
 
 Series = dict[str, list[float | None]]

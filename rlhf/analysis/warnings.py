@@ -20,7 +20,7 @@ NEEDS_AN_ENDING = ("math", "exact", "format")
 
 
 @dataclass(frozen=True)
-class RunFacts:
+class RunSettings:
     """What decides whether a metric means trouble."""
 
     sources: Mapping[str, RewardSource]
@@ -33,7 +33,7 @@ class RunFacts:
     is_exact: bool
 
     @classmethod
-    def of(cls, config: TrainConfig, device: str, precision: str) -> "RunFacts":
+    def of(cls, config: TrainConfig, device: str, precision: str) -> "RunSettings":
         return cls(
             sources=config.reward,
             score=config.score,
@@ -50,7 +50,7 @@ class Watchdog:
     """Warns about each kind of trouble once."""
 
     def __init__(self, config: TrainConfig, device: str) -> None:
-        self._facts = RunFacts.of(config, device, config.train.precision)
+        self._facts = RunSettings.of(config, device, config.train.precision)
         self._last_step = config.train.steps
         self._recent: deque[Metrics] = deque(maxlen=WINDOW_STEPS)
         self._first: Metrics = {}
@@ -71,7 +71,7 @@ class Watchdog:
                 logger.warning("At step %d: %s", step, message)
 
 
-def diagnose(run: RunFacts, now: Metrics, first: Metrics) -> dict[str, str]:
+def diagnose(run: RunSettings, now: Metrics, first: Metrics) -> dict[str, str]:
     """A message for each kind of trouble in `now`. `first` is how the run began."""
     rules = (_unscored, _equal_rewards, _cut, _runaway_kl, _collapsed_entropy, _sampler_gap)
     return {rule.__name__.strip("_"): message for rule in rules if (message := rule(run, now, first))}
@@ -88,13 +88,13 @@ def _is_solved(now: Metrics, first: Metrics) -> bool:
     return rise > now.get("reward/std", 0.0) + 1e-9
 
 
-def _is_paid_by_token(run: RunFacts, now: Metrics) -> bool:
+def _is_paid_by_token(run: RunSettings, now: Metrics) -> bool:
     """Per-token rewards show in their source's figure and not in the score."""
     weighted = sum(source.weight * now.get(f"reward/{name}", 0) for name, source in run.sources.items())
     return now.get("reward/mean") == now.get("reward/std") == 0 and weighted != 0 and not run.score.clip
 
 
-def _unscored(run: RunFacts, now: Metrics, _: Metrics) -> str | None:
+def _unscored(run: RunSettings, now: Metrics, _: Metrics) -> str | None:
     share = now.get("batch/unscored", 0)
     if share < 0.25:
         return None
@@ -105,7 +105,7 @@ def _unscored(run: RunFacts, now: Metrics, _: Metrics) -> str | None:
     return f"{share:.0%} of completions have no score, so they teach nothing. {remedy}"
 
 
-def _equal_rewards(run: RunFacts, now: Metrics, first: Metrics) -> str | None:
+def _equal_rewards(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
     if "reward/mean" not in now or _is_solved(now, first) or _is_paid_by_token(run, now):
         return None
     if now["reward/std"] == 0 and run.completions_per_step > 1:
@@ -124,7 +124,7 @@ def _equal_rewards(run: RunFacts, now: Metrics, first: Metrics) -> str | None:
     return None
 
 
-def _cut(run: RunFacts, now: Metrics, first: Metrics) -> str | None:
+def _cut(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
     """Cutting every completion is a fair way to train on openings, so it is trouble only beside another sign."""
     share, score = now.get("completion/truncated", 0), run.score
     needs_an_ending = any(source.type in NEEDS_AN_ENDING for source in run.sources.values())
@@ -140,7 +140,7 @@ def _cut(run: RunFacts, now: Metrics, first: Metrics) -> str | None:
     )
 
 
-def _runaway_kl(run: RunFacts, now: Metrics, _: Metrics) -> str | None:
+def _runaway_kl(run: RunSettings, now: Metrics, _: Metrics) -> str | None:
     kl, target = now.get("kl/mean", 0), run.kl_target or 0
     # A short completion can change wholly on a healthy run. A long one keeps most of its tokens.
     if kl < max(20 + now.get("completion/length", 0) / 2, 2 * target):
@@ -151,7 +151,7 @@ def _runaway_kl(run: RunFacts, now: Metrics, _: Metrics) -> str | None:
     )
 
 
-def _collapsed_entropy(_: RunFacts, now: Metrics, first: Metrics) -> str | None:
+def _collapsed_entropy(_: RunSettings, now: Metrics, first: Metrics) -> str | None:
     entropy, start = now.get("policy/entropy", math.inf), first.get("policy/entropy", 0)
     if entropy >= min(start / 10, 0.1) or _is_solved(now, first):
         return None
@@ -161,7 +161,7 @@ def _collapsed_entropy(_: RunFacts, now: Metrics, first: Metrics) -> str | None:
     )
 
 
-def _sampler_gap(run: RunFacts, now: Metrics, _: Metrics) -> str | None:
+def _sampler_gap(run: RunSettings, now: Metrics, _: Metrics) -> str | None:
     gap = now.get("policy/logprob_gap", 0)
     # It is the largest gap of any token, and in bf16 rounding alone moves a rare token far.
     if run.corrects_gap or gap < (0.01 if run.is_exact else 2.0):

@@ -8,7 +8,7 @@ from rlhf.config.data import SourcesConfig
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.layers import Layer, only_known, to_layer
 from rlhf.config.schema import TrainConfig
-from rlhf.runs.directory import directory_of, names_a_file
+from rlhf.runs.directory import PATH_KEYS, directory_of, seen_from_here
 from rlhf.runs.folder import RunFolder
 
 # The weights, and so LoRA and the revision, come from the run's folder.
@@ -24,7 +24,6 @@ INHERITED = (
     "model.chat_template_kwargs",
 )
 DATA_LOCATION = [("data", name) for name in field_types(SourcesConfig)]
-PATH_KEYS = ("train", "eval", "path", "name", "chat_template")
 
 
 def run_defaults(model: Path, request: Request) -> Layer:
@@ -41,16 +40,13 @@ def run_defaults(model: Path, request: Request) -> Layer:
     for key, value in only_known(EvalConfig, to_layer(TrainConfig, stored)).items():
         is_inherited = any(".".join(key[:length]) in INHERITED for length in (1, 2))
         if is_inherited and not (has_other_data and key in DATA_LOCATION):
-            defaults[key] = _seen_from_here(value, directory) if key[-1] in PATH_KEYS else value
+            defaults[key] = _with_absolute_paths(value, key[-1], directory)
     return defaults
 
 
-def _seen_from_here(value: object, directory: Path) -> object:
-    """Paths that start at the run's directory are made absolute."""
+def _with_absolute_paths(value: object, key: str, directory: Path) -> object:
     if isinstance(value, list):
-        return [_seen_from_here(item, directory) for item in value]
+        return [_with_absolute_paths(item, key, directory) for item in value]
     if isinstance(value, dict):
-        return {_seen_from_here(name, directory): _seen_from_here(item, directory) for name, item in value.items()}
-    if isinstance(value, str) and directory != Path.cwd() and names_a_file(value, directory):
-        return str(directory / value)
-    return value
+        return {name: _with_absolute_paths(item, name, directory) for name, item in value.items()}
+    return seen_from_here(value, directory) if isinstance(value, str) and key in PATH_KEYS else value

@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack
 
 from rlhf.analysis import preview
-from rlhf.analysis.warnings import RunFacts, diagnose
+from rlhf.analysis.warnings import RunSettings, diagnose
 from rlhf.config.schema import RolloutConfig, TrainConfig
 from rlhf.errors import UserError
 from rlhf.memory.advice import shortage
@@ -38,30 +38,25 @@ def check(config: TrainConfig) -> dict[str, str]:
         raise UserError(f"{shortage(shape)}\nNothing was sampled. To try anyway, add train.check_memory=false.")
 
     groups = _groups_to_sample(config.rollout, runtime)
-    with reused_memory(), ExitStack() as stack:
+    with reused_memory(runtime.device), ExitStack() as stack:
         with Phases()("loading"):
             training = PolicyTraining(config, runtime, stack, prompts, estimator)
         runtime.announce(training.sampler_name)
         stack.enter_context(runtime.tf32())
         scored, gap = _try_a_batch(training, groups)
-        with Phases()("eval"):
-            held_out = training.score_held_out(groups) if training.has_held_out else []
+        if runtime.processes.is_main:
+            preview.show_groups(scored)
+            preview.show_metrics(f"Over {len(scored)} groups of {config.rollout.group_size}", scored, gap)
+        held_out_trouble = _try_held_out(training, groups) if training.has_held_out else None
         del training
 
     metrics = rollout_metrics(scored) | {"policy/logprob_gap": gap}
-    troubles = diagnose(RunFacts.of(config, runtime.device.type, runtime.precision), metrics, metrics)
+    troubles = diagnose(RunSettings.of(config, runtime.device.type, runtime.precision), metrics, metrics)
     if shape and (message := shortage(shape)):
         troubles["memory"] = message
-    if held_out and (share := rollout_metrics(held_out)["batch/unscored"]) >= 0.25 and "unscored" not in troubles:
-        troubles["held out"] = (
-            f"{share:.0%} of held-out completions have no score, although training's do. "
-            "Check that the rows of data.eval have the columns that the reward reads."
-        )
+    if held_out_trouble and "unscored" not in troubles:
+        troubles["held out"] = held_out_trouble
     if runtime.processes.is_main:
-        preview.show_groups(scored)
-        preview.show_metrics(f"Over {len(scored)} groups of {config.rollout.group_size}", scored, gap)
-        if held_out:
-            preview.show_metrics(f"Over {len(held_out)} held-out prompts", held_out)
         _conclude(troubles, metrics)
     return troubles
 
@@ -88,10 +83,23 @@ def _try_a_batch(training: PolicyTraining, groups: int) -> tuple[ScoredGroups, f
     with phases("reward"):
         scored = rollout.await_scores()
     with phases("forward"):
-        batch = models.annotate(Batch.of(rollout.groups))
+        batch = models.add_reference_and_values(Batch.of(rollout.groups))
         by_trainer = batch.spread(infer(models.policy, examples_of(batch), models.runtime))
     estimate(training.estimator, batch, shape_rewards(batch, scored, algo, algo.kl.coef), algo.estimator)
     return scored, (by_trainer - batch.sampled).abs().max().item()
+
+
+def _try_held_out(training: PolicyTraining, prompts: int) -> str | None:
+    advice = "Check that the rows of data.eval have the columns that the reward reads."
+    try:
+        with Phases()("eval"):
+            scored = training.score_held_out(prompts)
+    except UserError as error:
+        raise UserError(f"On held-out rows: {error} {advice}") from None
+    if training.processes.is_main:
+        preview.show_metrics(f"Over {len(scored)} held-out prompts", scored)
+    share = rollout_metrics(scored)["batch/unscored"]
+    return f"{share:.0%} of held-out completions have no score. {advice}" if share >= 0.25 else None
 
 
 def _conclude(troubles: dict[str, str], metrics: Metrics) -> None:

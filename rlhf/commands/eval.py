@@ -12,7 +12,7 @@ from rlhf.config.evaluation import EvalConfig
 from rlhf.rollout.evaluation import EvaluatedModel, common_prompts, kl_by_prompt, sample_and_score
 from rlhf.rollout.metrics import completion_records
 from rlhf.runs.evaluation import EvaluationFolder, require_unused
-from rlhf.runs.folder import new_folder
+from rlhf.runs.folder import make_dated_folder
 from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
@@ -32,7 +32,7 @@ def eval(config: EvalConfig) -> None:
 
     results: list[ScoredGroups] = []
     kl = None
-    with reused_memory(), Phases()("eval"):
+    with reused_memory(runtime.device), Phases()("eval"):
         # One model at a time, so that only one need fit.
         for model, prompts in zip(models, common_prompts(models, config.eval.max_prompts), strict=True):
             with model.rewards(runtime) as rewards:
@@ -57,6 +57,6 @@ def _publish(config: EvalConfig, results: list[ScoredGroups], kl: list[float] | 
     }
     show_examples(results)
     show_scorecard(summary, CONFIDENCE)
-    folder = EvaluationFolder(Path(config.run.dir).expanduser() if config.run.dir else new_folder("eval"))
+    folder = EvaluationFolder(Path(config.run.dir).expanduser() if config.run.dir else make_dated_folder("eval"))
     folder.write(to_dict(config), summary, [completion_records(scored) for scored in results])
     logger.info("Figures: %s\nAnswers: %s", folder.scorecard_file, folder.completion_files[0])

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from rlhf.errors import UserError
 from rlhf.runs.checkpoint import read_checkpoint
-from rlhf.runs.directory import directory_of
+from rlhf.runs.directory import directory_of_checkpoint
 from rlhf.runs.export import Dtype, write_model
-from rlhf.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +17,7 @@ def export(source: Path, output: Path, *, dtype: Dtype | None, adapter: bool) ->
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} already exists and is not empty. Choose another folder.")
     weights, state = read_checkpoint(source)
-    run, target = RunFolder.holding(source), output.resolve()
-    with chdir(directory_of(run) if run else Path.cwd()):  # The starting model may have a relative path.
+    target = output.resolve()
+    with chdir(directory_of_checkpoint(source, state)):  # The starting model may have a relative path.
         write_model(target, weights, state, dtype=dtype or "float32", adapter=adapter)
     logger.info("Wrote step %d to %s.", state["step"], output)

@@ -9,7 +9,7 @@ from pathlib import Path
 from rlhf.config.schema import StageConfig
 from rlhf.config.study import name_in_wandb
 from rlhf.errors import Interrupted, TrainingError, UserError
-from rlhf.runs.folder import RunFolder, new_folder
+from rlhf.runs.folder import RunFolder, make_dated_folder
 from rlhf.runtime.processes import Processes
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def common_folder(given: str | None, kind: str, device: str) -> Path:
     """The processes join here, so `device` is the first run's `train.device`."""
 
     def choose() -> Path:
-        folder = Path(given).expanduser() if given else new_folder(kind)
+        folder = Path(given).expanduser() if given else make_dated_folder(kind)
         if RunFolder(folder).is_run:
             raise UserError(f"run.dir={folder} holds a single run. Give the {kind} a folder of its own.")
         try:

@@ -19,7 +19,7 @@ CPU_MOST_ACTIVATIONS = 1.5e9  # Past this, MLPs are computed again in the backwa
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
     """Bytes, by what they hold."""
 
     always: Parts
@@ -71,7 +71,7 @@ class RunShape:
     critic: Footprint | None = None
     reward_weights: tuple[int, ...] = ()
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> MemoryEstimate:
         trained = [self.model, *filter(None, [self.critic])]
         frozen = {
             "reference": self.model.weights * self._width if self.has_reference and not self.rank else 0,
@@ -95,7 +95,7 @@ class RunShape:
         if is_offloaded and self._shards == 1:
             largest = max([frozen["reference"], *(weights * self._width for weights in self.reward_weights)])
             phases["scoring"] = {"offloaded model": largest}
-        return Estimate(always, phases)
+        return MemoryEstimate(always, phases)
 
     @property
     def recomputes_mlp(self) -> bool:

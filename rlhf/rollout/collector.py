@@ -74,7 +74,7 @@ class Collector:
 
     def _await_scores(self, groups: list[Group], scoring: Scoring) -> ScoredGroups:
         by_draw = {}
-        for share in self.processes.on_each(scoring.result):
+        for share in self.processes.gather(self.processes.on_each(scoring.result)):
             by_draw |= share
         every_score = [score for scores in by_draw.values() for score in scores]
         self.processes.on_each(lambda: self.rewards.check_batch(every_score))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from rlhf.rewards.combine import Rewards
 from rlhf.rollout.collector import Collector, sampling_settings
 from rlhf.rollout.prompts import read_prompts
 from rlhf.runs.checkpoint import read_checkpoint
+from rlhf.runs.directory import directory_of_checkpoint, seen_from_here
 from rlhf.runs.export import model_config, rebuild_model
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.manifest import is_checkpoint
@@ -44,8 +46,13 @@ class EvaluatedModel:
             self._checkpoint = read_checkpoint(folder)
             logger.info("%s: taking the checkpoint of step %d.", folder, self._checkpoint[1]["step"])
             start = model_config(self._checkpoint[1])
-            template = named.chat_template or start.chat_template
-            named = replace(named, name=start.name, revision=start.revision, chat_template=template)
+            self._directory = directory_of_checkpoint(folder, self._checkpoint[1])
+            template = named.chat_template or (
+                start.chat_template and seen_from_here(start.chat_template, self._directory)
+            )
+            named = replace(
+                named, name=seen_from_here(start.name, self._directory), revision=start.revision, chat_template=template
+            )
         self._source = replace(Source.of(named), key=key)
         is_scorer = any("SequenceClassification" in name for name in self._source.config().architectures or ())
         if self._source.base() is not self._source:  # An adapter's config is its base model's.
@@ -72,7 +79,8 @@ class EvaluatedModel:
     def load(self, runtime: Runtime) -> Policy:
         temperature = self.config.eval.temperature or 1.0
         if self._checkpoint:
-            policy = frozen_copy(Policy(rebuild_model(*self._checkpoint), temperature), runtime.dtype)
+            with chdir(self._directory):
+                policy = frozen_copy(Policy(rebuild_model(*self._checkpoint), temperature), runtime.dtype)
             self._checkpoint = None
         else:
             policy = Policy(load_language_model(self._source, runtime.dtype), temperature).requires_grad_(False)

@@ -14,7 +14,7 @@ from torch import Tensor
 from rlhf.errors import TrainingError, UserError
 from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder, by_step
-from rlhf.runs.manifest import CheckpointState, damage, is_checkpoint, read_state, write_state
+from rlhf.runs.manifest import STATE, CheckpointState, damage, is_checkpoint, read_state, write_state
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.processes import Processes
 from rlhf.runtime.tensors import placed_like, whole
@@ -66,7 +66,7 @@ def read_checkpoint(source: Path) -> tuple[dict[str, Tensor], CheckpointState]:
             final = f" Its final model is {run.model}." if run.model.exists() else ""
             raise UserError(f"{source} has no checkpoint.{final}")
         source = found[max(found)]
-    elif not is_checkpoint(source):
+    elif not is_checkpoint(source) and not (source / STATE).exists():
         raise UserError(f"{source} is neither a run's folder nor a checkpoint such as RUN/checkpoints/step-000010.")
     if problem := damage(source):
         raise UserError(f"{source} is damaged: {problem}. Name an earlier checkpoint.")

@@ -4,9 +4,31 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+from rlhf.config.rewards import FunctionSource
+from rlhf.config.schema import StageConfig, TrainConfig
 from rlhf.runs.folder import RunFolder, by_step, step_name
 
 logger = logging.getLogger(__name__)
+
+
+def code_files(config: StageConfig) -> dict[str, Path]:
+    """The user's own Python files that the config names, by key. An installed library's are not among them."""
+    if not isinstance(config, TrainConfig):
+        return {}
+    paths = {"algo.estimator": config.algo.estimator.path}
+    for name, source in config.reward.items():
+        if isinstance(source, FunctionSource):
+            paths[f"reward.{name}"] = source.path
+
+    files = {}
+    for key, path in paths.items():
+        location = (path or "").rpartition(":")[0]
+        module = location.replace(".", "/")
+        places = [location] if location.endswith(".py") else [f"{module}.py", f"{module}/__init__.py"]
+        for place in places if location else ():
+            if Path(place).expanduser().is_file():
+                files[key] = Path(place).expanduser()
+    return files
 
 
 def keep_code(folder: RunFolder, files: Mapping[str, Path], steps_done: int) -> None:

@@ -6,42 +6,63 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlhf.runs.folder import RunFolder
+from rlhf.runs.manifest import CheckpointState
 from rlhf.types import Record
+
+GROUPS_WITH_PATHS = ("model", "critic", "data", "reward", "algo")
+PATH_KEYS = ("train", "eval", "path", "name", "chat_template")
 
 
 def starting_directory(config: Record, folder: Path, recorded: str | None) -> Path:
-    """Of the places that it can be, the one in which most of the config's paths exist. The present one wins a tie.
+    """Of the places that it can be, the one in which most of the config's paths exist.
 
     `folder` is where the config's `run.dir` is today, which finds a project that has moved with its runs.
     """
-    candidates = [Path.cwd()]
+    candidates = []
     was, now = Path(config.get("run", {}).get("dir") or "").parts, folder.resolve().parts
     if 0 < len(was) < len(now) and now[-len(was) :] == was:
         candidates.append(Path(*now[: -len(was)]))
     if recorded:
         candidates.append(Path(recorded))
-    texts = list(_texts([config.get(group) for group in ("model", "critic", "data", "reward", "algo")]))
-    return max(candidates, key=lambda candidate: sum(names_a_file(text, candidate) for text in texts))
+    candidates.append(Path.cwd())  # Last, because another project may have files of the same names.
+
+    paths = [text for group in GROUPS_WITH_PATHS for text in _paths(config.get(group), key=group)]
+    found = {candidate: sum(_located(text, candidate) is not None for text in paths) for candidate in candidates}
+    best = max(found, key=lambda candidate: found[candidate])
+    return best if found[best] else Path.cwd()
 
 
 def directory_of(run: RunFolder) -> Path:
     return starting_directory(run.experiment()[1], run.path, run.record().get("directory"))
 
 
-def names_a_file(text: str, directory: Path) -> bool:
-    """Whether `text` is a path, a pattern of paths or a `file.py:name` that exists from there."""
-    if not text or os.path.exists(directory / text):
-        return bool(text)
-    if ".py:" in text:
-        return os.path.exists(directory / text.rpartition(":")[0])
-    return "*" in text and bool(glob.glob(text, root_dir=directory))
+def directory_of_checkpoint(source: Path, state: CheckpointState) -> Path:
+    run = RunFolder.holding(source)
+    return directory_of(run) if run else starting_directory(state["config"], source, state.get("directory"))
 
 
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str):
+def seen_from_here(text: str, directory: Path) -> str:
+    """`text` as an absolute path, if it is one that starts at another directory than the present one."""
+    return text if directory == Path.cwd() else _located(text, directory) or text
+
+
+def _located(text: str, directory: Path) -> str | None:
+    """The absolute form of a relative path, pattern, `file.py:name` or `module:name`, if it exists from there."""
+    if not text or os.path.isabs(text):
+        return None
+    if os.path.exists(directory / text) or ("*" in text and glob.glob(text, root_dir=directory)):
+        return str(directory / text)
+    location, _, name = text.rpartition(":")
+    file = directory / (location if location.endswith(".py") else location.replace(".", "/") + ".py")
+    return f"{file}:{name}" if os.path.isfile(file) else None
+
+
+def _paths(value: object, key: str) -> Iterator[str]:
+    if isinstance(value, str) and key in PATH_KEYS:
         yield value
     elif isinstance(value, dict):
-        yield from _texts([*value, *value.values()])
+        for name, item in value.items():
+            yield from _paths(item, name)
     elif isinstance(value, list):
         for item in value:
-            yield from _texts(item)
+            yield from _paths(item, key)

@@ -105,7 +105,10 @@ def write_model(
     adapter: bool = False,
 ) -> None:
     """float32 by default: a short run's changes can be smaller than bf16's spacing."""
-    model = rebuild_model(weights, state, adapter=adapter).to(getattr(torch, dtype))
+    try:
+        model = rebuild_model(weights, state, adapter=adapter).to(getattr(torch, dtype))
+    except (MemoryError, RuntimeError) as error:  # A CPU that is out of memory raises either.
+        raise TrainingError(f"Could not put the model for {folder} together: {error!r}.") from error
     own_settings = getattr(model, "generation_config", None)
     if own_settings is not None and not adapter:
         # Saving refuses settings that it finds inconsistent, and some published models have those.

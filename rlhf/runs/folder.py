@@ -26,7 +26,7 @@ RUNS = Path("runs")
 LIBRARIES = ("torch", "transformers", "accelerate", "peft", "datasets")
 
 
-def new_folder(label: str) -> Path:
+def make_dated_folder(label: str) -> Path:
     """Makes a folder under runs/ that is named for the time and the label."""
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{label}"
     for number in count(1):

@@ -29,10 +29,12 @@ class CheckpointState(TypedDict):
     """The objective's own state."""
     fingerprints: dict[str, str]
     learners: NotRequired[dict[str, Record]]
+    directory: NotRequired[str]
+    """Where relative paths start, for a checkpoint that lies outside its run's folder."""
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() or (folder / STATE).is_file()
+    return (folder / MANIFEST).is_file()
 
 
 def write_state(folder: Path, state: CheckpointState) -> None:

@@ -20,6 +20,6 @@ def rescue(folder: RunFolder, weights: Mapping[str, Tensor], state: CheckpointSt
     for place in places:
         target = place / f"rlhf-rescued-{uuid.uuid4().hex[:8]}"
         with suppress(OSError, SafetensorError):
-            save_weights(target, weights, state)
+            save_weights(target, weights, {**state, "directory": str(Path.cwd())})
             return f"The trained weights are safe in {target}. `rlhf export {target} OUTPUT` makes the model from them."
     return f"The trained weights could not be kept in any of {', '.join(map(str, places))} either."

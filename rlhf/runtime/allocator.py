@@ -25,9 +25,10 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 @contextmanager
-def reused_memory() -> Iterator[None]:
+def reused_memory(device: torch.device) -> Iterator[None]:
     """glibc returns every large tensor to the system, and faulting fresh pages in costs a fifth of a CPU step."""
-    if libc := _glibc():
+    libc = None if device.type == "cuda" else _glibc()
+    if libc:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     try:

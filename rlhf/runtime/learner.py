@@ -132,8 +132,8 @@ class Learner:
         if norm > self.max_grad_norm:
             torch._foreach_mul_(_local_gradients(weights), self.max_grad_norm / (norm + 1e-6))
         self.optimizer.param_groups[0]["lr"] = self._peak_lr * self._rate_factor(self.counts["updates"])
+        self.counts["updates"] += 1  # First, so that a step that fails halfway counts as a change of the weights.
         self.optimizer.step()
-        self.counts["updates"] += 1
 
     def _count(self, finite: bool) -> None:
         self.counts["skipped_in_a_row"] = 0 if finite else self.counts["skipped_in_a_row"] + 1
@@ -141,10 +141,11 @@ class Learner:
             return
         self.counts["skipped"] += 1
         if self.counts["skipped_in_a_row"] >= MAX_SKIPS_IN_A_ROW:
-            raise TrainingError(
+            error = TrainingError(
                 f"The gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row, so the run stopped. No such update "
                 "was applied, and the checkpoints are intact. Try a lower train.lr, or train.precision=fp32."
             )
+            self.runtime.processes.raise_on_all(error)
         logger.warning("The gradient is not finite, so this update is skipped.")
 
 

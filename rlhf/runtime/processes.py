@@ -51,27 +51,26 @@ class Processes:
         """Runs on the main process alone. All get its result, or raise its error, so none is left waiting."""
         result, failure = self.broadcast(_attempt(action) if self.is_main else (None, None))
         if failure:
-            self._raise_on_all(failure)
+            self.raise_on_all(failure)
         return cast(T, result)
 
-    def on_each(self, action: Callable[[], T]) -> list[T]:
-        """Runs on every process. All get every result by rank, or raise the first error."""
+    def on_each(self, action: Callable[[], T]) -> T:
+        """Runs on every process, and returns its own result. If it fails on any, all raise the first error."""
+        result, failure = None, None
         try:
-            own: T | UserError | TrainingError = action()
+            result = action()
         except (UserError, TrainingError) as error:
-            own = error
-        results = []
-        for outcome in self.gather(own):
-            if isinstance(outcome, UserError | TrainingError):
-                self._raise_on_all(outcome)
-            results.append(outcome)
-        return results
+            failure = error
+        for shared in filter(None, self.gather(failure)):
+            self.raise_on_all(shared)
+        return cast(T, result)
 
     def all_raised(self, error: Exception) -> bool:
         """Whether every process is handling this error, so that they can still work together."""
         return self.count == 1 or id(error) == self._shared_error
 
-    def _raise_on_all(self, error: Exception) -> NoReturn:
+    def raise_on_all(self, error: Exception) -> NoReturn:
+        """For an error that every process has come to."""
         self._shared_error = id(error)  # The error itself would keep the models of its traceback in memory.
         raise error
 

@@ -8,14 +8,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from rlhf.config.build import to_dict
-from rlhf.config.checks import code_files
 from rlhf.config.schema import StageConfig
-from rlhf.errors import Interrupted, TrainingError, UserError
-from rlhf.runs.code import keep_code
-from rlhf.runs.folder import RunFolder, new_folder
+from rlhf.errors import Interrupted, UserError
+from rlhf.runs.code import code_files, keep_code
+from rlhf.runs.folder import RunFolder, make_dated_folder
 from rlhf.runs.lock import locked
 from rlhf.runs.result import Run
 from rlhf.runtime.allocator import reused_memory, spare_small_blocks
+from rlhf.runtime.device import choose_device, require_device
 from rlhf.runtime.peak_memory import reset_peak_memory
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.precision import choose_dtype
@@ -24,7 +24,7 @@ from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.signals import StopRequest
 from rlhf.tracking.tracker import Tracker
 from rlhf.training.objective import Objective
-from rlhf.training.progress import Progress, is_finished, starting_checkpoint
+from rlhf.training.progress import Progress, is_evaluated, is_finished, starting_checkpoint
 from rlhf.types import Callback, Kind, Metrics, Record
 
 logger = logging.getLogger(__name__)
@@ -35,8 +35,10 @@ Build = Callable[[Runtime, ExitStack], Objective]
 
 def drive(config: StageConfig, kind: Kind, label: str, build: Build, callbacks: Sequence[Callback] = ()) -> Run:
     """Starts the run, continues it, or returns at once if it is finished. Every process calls this."""
+    require_device(config.train.device)
+    device = choose_device(config.train.device, Processes(config.train.device))
     try:
-        with reused_memory(), ExitStack() as stack:
+        with reused_memory(device), ExitStack() as stack:
             # In a function of its own, so that the models are freed before the memory is given back.
             return _open_and_run(config, kind, label, build, callbacks, stack)
     except Interrupted:
@@ -50,7 +52,9 @@ def _open_and_run(
     began = time.monotonic()
     runtime = Runtime(config.train)
     on_main = runtime.processes.on_main
-    folder = RunFolder(on_main(lambda: Path(config.run.dir).expanduser() if config.run.dir else new_folder(label)))
+    folder = RunFolder(
+        on_main(lambda: Path(config.run.dir).expanduser() if config.run.dir else make_dated_folder(label))
+    )
     values = to_dict(config) | {"run": {"dir": str(folder.path)}}
     on_main(lambda: stack.enter_context(locked(folder)))
     on_main(lambda: folder.require_same_experiment(kind, values))
@@ -116,7 +120,8 @@ class Driver:
 
     def run(self) -> None:
         progress, last_step = self.progress, self.objective.total_steps
-        if progress.step == 0 and self.objective.has_held_out:
+        # The starting model's evaluation, or one that failed before the run was resumed.
+        if self._evaluation_is_due() and not self.on_main(lambda: is_evaluated(progress.folder, progress.step)):
             self._evaluate(Phases())
 
         while progress.step < last_step:
@@ -146,7 +151,7 @@ class Driver:
         try:
             if self._evaluation_is_due():
                 metrics |= self._evaluate(phases)
-        except (UserError, TrainingError) as error:
+        except Exception as error:
             if self.processes.all_raised(error):
                 self._log(metrics | phases.seconds, records)
                 self._save_before_failing()
@@ -157,21 +162,22 @@ class Driver:
 
     def _train(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
         """If the step fails before it has changed a weight, as when a judge is down, the steps before it are saved."""
-        state, counts = copy.deepcopy(self.objective.state), self._update_counts()
+        state = copy.deepcopy(self.objective.state)
+        learner_states = {learner: learner.state() for learner in self.objective.learners.values()}
         try:
             return self.objective.step(step, phases)
-        except (UserError, TrainingError) as error:
-            if self.processes.all_raised(error) and self._update_counts() == counts:
+        except Exception as error:
+            is_unchanged = all(one.counts["updates"] == was["updates"] for one, was in learner_states.items())
+            if is_unchanged and self.processes.all_raised(error):
                 self.objective.state = state
+                for learner, was in learner_states.items():
+                    learner.load_state(was)
                 self._save_before_failing()
             raise
 
-    def _update_counts(self) -> list[Record]:
-        return [learner.state() for learner in self.objective.learners.values()]
-
     def _evaluation_is_due(self) -> bool:
         step = self.progress.step
-        is_regular = self.eval_every > 0 and step % self.eval_every == 0
+        is_regular = step == 0 or (self.eval_every > 0 and step % self.eval_every == 0)
         return self.objective.has_held_out and (is_regular or step == self.objective.total_steps)
 
     def _evaluate(self, phases: Phases) -> Metrics:
@@ -193,7 +199,12 @@ class Driver:
             answers = [callback(self.progress.step, dict(metrics)) for callback in self.callbacks]
             return any(answer is True for answer in answers)
 
-        return self.on_main(call_all)
+        try:
+            return self.on_main(call_all)
+        except Exception as error:
+            if self.processes.all_raised(error):
+                self._save_before_failing()
+            raise
 
     def _save(self) -> None:
         self._write(lambda: self.tracker.sync())
@@ -204,7 +215,7 @@ class Driver:
             return
         try:
             self._save()
-        except TrainingError as error:  # The first failure is the one to report.
+        except Exception as error:  # The first failure is the one to report.
             logger.warning("Step %d was not saved. %s", self.progress.step, error)
         else:
             logger.info(

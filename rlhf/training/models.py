@@ -76,7 +76,7 @@ class Models:
                 self.critic, lr=config.critic.lr, total_updates=total_steps * per_step
             )
 
-    def annotate(self, batch: Batch) -> Batch:
+    def add_reference_and_values(self, batch: Batch) -> Batch:
         """Adds what the reference and the critic say of each token, and the trainer's own figure if asked."""
         examples = examples_of(batch)
         if self.algo.recompute_logprobs:

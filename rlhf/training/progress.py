@@ -13,6 +13,7 @@ from rlhf.errors import TrainingError, UserError
 from rlhf.runs import checkpoint
 from rlhf.runs.export import write_model
 from rlhf.runs.folder import RunFolder
+from rlhf.runs.jsonl import read_records
 from rlhf.runs.manifest import Best, CheckpointState, read_state
 from rlhf.runs.rescue import rescue
 from rlhf.runtime.allocator import return_kept_memory
@@ -31,6 +32,10 @@ def is_finished(folder: RunFolder, wanted_steps: int | None) -> bool:
         return False
     logger.info("%s has finished its %d steps. A higher train.steps continues it.", folder.path, summary["steps"])
     return True
+
+
+def is_evaluated(folder: RunFolder, step: int) -> bool:
+    return any(record.get("step") == step for record in read_records(folder.eval_metrics_file))
 
 
 def starting_checkpoint(folder: RunFolder) -> Path | None:
@@ -109,11 +114,7 @@ class Progress:
 
     def finish(self) -> None:
         """Writes the last checkpoint, the model and the summary. A run that has not trained a model fails here."""
-        if not any(learner.counts["updates"] for learner in self.objective.learners.values()):
-            raise TrainingError(
-                f"None of the {self.step} steps changed the model, so none was written: no completion had a score, or "
-                "no gradient was finite. The warnings above give the cause, and `rlhf check` shows a batch's scores."
-            )
+        self._require_a_changed_model()
         self._require_finite_weights()
         with self.rescuing_weights():
             if self.schedule.every and self.saved_step != self.step:
@@ -137,6 +138,19 @@ class Progress:
     @property
     def _best_step(self) -> int | None:
         return self.best["step"] if self.best else None
+
+    def _require_a_changed_model(self) -> None:
+        updates = {role: learner.counts["updates"] for role, learner in self.objective.learners.items()}
+        if updates["model"]:
+            return
+        cause = "no completion had a score, or no gradient was finite. `rlhf check` shows a batch's scores"
+        if updates.get("critic"):
+            cause = (
+                f"all fell within critic.warmup_steps. `rlhf resume {self.folder.path}` with more train.steps goes on"
+            )
+            if self.saved_step != self.step:
+                self.save()
+        raise TrainingError(f"None of the {self.step} steps changed the model, so none was written: {cause}.")
 
     def _require_finite_weights(self) -> None:
         if not all(learner.has_finite_weights() for learner in self.objective.learners.values()):

@@ -31,6 +31,12 @@ logger = logging.getLogger(__name__)
 class PolicyTraining:
     """The objective of `rlhf train`. `step` comes first, because it is the part to read."""
 
+    models: Models
+    """The policy, which is the model being trained, with its sampler, the reference and the critic."""
+    estimator: Estimator
+    state: Record
+    """The place in the data, and the KL coefficient."""
+
     def step(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
         algo, train, kl_coef = self.config.algo, self.config.train, self.state["kl_coef"]
 
@@ -39,15 +45,17 @@ class PolicyTraining:
 
         # Ask the reference model and the critic about each token, and then wait for the scores.
         with phases("forward"):
-            batch = self.models.annotate(Batch.of(rollout.groups))
+            batch = self.models.add_reference_and_values(Batch.of(rollout.groups))
         with phases("reward"):
-            scored = rollout.await_scores()
+            scored_groups = rollout.await_scores()
 
         # Take the KL penalty off the scores, and turn them into an advantage for each token.
-        shaped = shape_rewards(batch, scored, algo, kl_coef)
-        experience, estimator_metrics = estimate(self.estimator, batch, shaped, algo.estimator)
+        estimator_input = shape_rewards(batch, scored_groups, algo, kl_coef)
+        experience, estimator_metrics = self.processes.on_each(
+            lambda: estimate(self.estimator, batch, estimator_input, algo.estimator)
+        )
 
-        # Take an optimiser step on each minibatch.
+        # Take an optimiser step on each minibatch. With `algo.whiten`, the buffer first normalises the advantages.
         buffer = ReplayBuffer(experience, algo)
         updates = Updates(self.models, buffer.experience, algo, kl_coef, self.config.rollout.max_new_tokens)
         with phases("update"):
@@ -57,12 +65,16 @@ class PolicyTraining:
                 if self.models.critic:
                     updates.update_critic(rows)
 
-        metrics = rollout.metrics | estimator_metrics | rollout_metrics(scored) | experience_metrics(experience)
+        metrics = rollout.metrics | estimator_metrics | rollout_metrics(scored_groups) | experience_metrics(experience)
         metrics |= {"kl/coef": kl_coef} | updates.metrics()
         metrics["speed/trained_tokens_per_second"] = updates.trained_tokens / phases.seconds["time/update"]
-        self._react_to(step, metrics, len(batch.rows))
+        if algo.kl.target and "kl/mean" in metrics:
+            completions = len(batch.rows)
+            self.state["kl_coef"] = kl.adapt(kl_coef, metrics["kl/mean"], algo.kl.target, completions, algo.kl.horizon)
+        if self.processes.is_main:
+            self.watchdog.observe(step, metrics)
 
-        records = completion_records(scored)
+        records = completion_records(scored_groups)
         if self.config.log.tokens:
             for record, details in zip(records, token_details(buffer.experience, self.tokenizer), strict=True):
                 record |= details
@@ -78,7 +90,8 @@ class PolicyTraining:
         functions: Mapping[str, RewardFunction] | None = None,
     ) -> None:
         """The rewards come before the models, because a mistake in them shows sooner."""
-        self.config, self.estimator, rollout = config, estimator, config.rollout
+        self.config, self.estimator, self.processes = config, estimator, runtime.processes
+        rollout = config.rollout
         self.tokenizer, self.prompts, self.held_out = prompts.tokenizer, prompts.training, prompts.data.eval
         self.has_held_out = self.held_out is not None
         self.total_steps = config.train.steps or math.ceil(len(self.prompts) / rollout.prompts_per_step)
@@ -102,7 +115,7 @@ class PolicyTraining:
         self.watchdog = Watchdog(config, runtime.device.type)
         self.sampler_name: str | None = self.models.sampler.name
         self.learners = self.models.learners
-        self.state: Record = {"cursor": 0, "kl_coef": config.algo.kl.coef}
+        self.state = {"cursor": 0, "kl_coef": config.algo.kl.coef}
         self.fingerprints = {"data.train": self.prompts.fingerprint, **self.models.fingerprints, **rewards.fingerprints}
 
     def evaluate(self) -> tuple[Metrics, list[Record]]:
@@ -140,16 +153,6 @@ class PolicyTraining:
             )
 
         return sample_with_refills(sample_next_prompts, settings.max_refills, phases)
-
-    def _react_to(self, step: int, metrics: Metrics, completions: int) -> None:
-        """Adapts the KL coefficient if it has a target, and warns of what will stop the run from learning."""
-        settings = self.config.algo.kl
-        if settings.target and "kl/mean" in metrics:
-            self.state["kl_coef"] = kl.adapt(
-                self.state["kl_coef"], metrics["kl/mean"], settings.target, completions, settings.horizon
-            )
-        if self.collector.processes.is_main:
-            self.watchdog.observe(step, metrics)
 
 
 def _point_out_surprises(rollout: RolloutConfig, prompts: int) -> None:

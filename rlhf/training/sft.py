@@ -37,7 +37,7 @@ class FineTuning(SupervisedTraining[Demonstration]):
         self.state["stop_ids"] = data.stop_ids  # The exported model must stop where it was taught to.
 
     def step(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
-        examples = examples_of(self.next_batch())
+        examples = _examples(self.next_batch())
         tokens = sum(len(example.targets) for example in examples)
         loss = TokenLoss(lambda logprobs, _entropy, _span: -logprobs.sum() / tokens)
         with phases("update"):
@@ -46,14 +46,14 @@ class FineTuning(SupervisedTraining[Demonstration]):
         return metrics | {"train/tokens": tokens, "speed/trained_tokens_per_second": speed}, []
 
     def evaluate(self) -> tuple[Metrics, list[Record]]:
-        logprobs = torch.cat(infer(self.model, examples_of(self.held_out), self.runtime))
+        logprobs = torch.cat(infer(self.model, _examples(self.held_out), self.runtime))
         return {"eval/loss": -logprobs.double().mean().item()}, []
 
     def prepare_to_save(self) -> None:
         pass
 
 
-def examples_of(demonstrations: Sequence[Demonstration]) -> list[Example]:
+def _examples(demonstrations: Sequence[Demonstration]) -> list[Example]:
     return [
         Example(one.ids[: one.prompt_length], one.ids[one.prompt_length :], one.read, one.targets)
         for demonstration in demonstrations

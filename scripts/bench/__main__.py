@@ -96,7 +96,9 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--gsm8k", help="GSM8K's train.jsonl, in place of the hub data set")
     parser.add_argument("--steps", type=int, help="for every run, in place of the 2 to 4 that keep a sitting short")
-    parser.add_argument("--quick", action="store_true", help="one run each, one step of TRL, and no PPO or larger batch")
+    parser.add_argument(
+        "--quick", action="store_true", help="one run each, one step of TRL, and no PPO or larger batch"
+    )
     parser.add_argument("--baseline", type=Path, help="another checkout of this project, to time in the same sitting")
     parser.add_argument(
         "--results",

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,20 @@ def test_resume_export_and_eval_work_from_elsewhere(run_dir, project, tmp_path, 
         assert main(["resume", str(run.relative_to(tmp_path)), f"train.steps={steps}"]) == 0
     assert len(untimed(run)) == 3 and Path.cwd() == tmp_path
     assert main(["export", str(run), "out"]) == main(["eval", str(run), "run.dir=scores"]) == 0
+    assert main(["eval", str(run / "checkpoints/step-000003"), "run.dir=more scores"]) == 0
     assert (tmp_path / "out/model.safetensors").exists() and (tmp_path / "scores/eval.json").exists()
+
+
+@pytest.mark.parametrize("path", ["reward.py:score", "reward:score"])
+def test_another_project_s_files_of_the_same_names_are_not_taken(path, project, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    assert main(["train", *SETTINGS, f"reward.mine.path={path}", "run.dir=../run"]) == 0
+    monkeypatch.chdir(shutil.copytree(project, tmp_path / "other"))
+    Path("reward.py").write_text("raise SystemExit")
+    assert main(["resume", "../run", "train.steps=2"]) == 0
+    sys.modules.pop("reward", None)
+    assert (tmp_path / "run/code/reward.mine/step-000001.py").read_text() == REWARD
+    assert "has changed" not in caplog.text
 
 
 def test_a_project_that_has_moved_is_found_without_a_record(project, tmp_path, monkeypatch):

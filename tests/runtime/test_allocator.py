@@ -1,6 +1,7 @@
 import ctypes
 
 import pytest
+import torch
 
 from rlhf.runtime import allocator
 
@@ -30,5 +31,5 @@ def test_spare_blocks_stay_apart_until_the_run_ends():
 def test_without_glibc_nothing_is_asked_of_the_allocator(monkeypatch):
     monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("", ""))
     monkeypatch.setattr(allocator.ctypes, "CDLL", lambda _: pytest.fail("the C library was opened"))
-    with allocator.reused_memory(), allocator.spare_small_blocks():
+    with allocator.reused_memory(torch.device("cpu")), allocator.spare_small_blocks():
         allocator.return_kept_memory()

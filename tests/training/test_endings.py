@@ -13,6 +13,8 @@ import pytest
 import rlhf
 from rlhf.cli.main import main
 from rlhf.runs import checkpoint
+from rlhf.runs.history import read_run
+from rlhf.runs.manifest import read_state
 from rlhf.runtime.signals import StopRequest
 from tests.small_runs import checksum, train, untimed
 from tests.training.test_resume import assert_same_run, kept, signal_after
@@ -94,6 +96,34 @@ def test_an_evaluation_that_fails_saves_its_own_step(tiny_llama, tmp_path):
     with pytest.raises(rlhf.UserError, match="pop from empty list"):
         train(tiny_llama, tmp_path / "run", judge, data__eval=str(tmp_path / "eval.txt"), checkpoint__every=0)
     assert kept(tmp_path / "run") == ["step-000002"] and len(untimed(tmp_path / "run")) == 2
+    held_out_scores.append([0.5])
+    train(tiny_llama, tmp_path / "run", judge, data__eval=str(tmp_path / "eval.txt"), checkpoint__every=0)
+    assert read_run(tmp_path / "run").series("eval/reward/mean") == {0: 1.0, 2: 0.5}
+
+
+@pytest.mark.parametrize("failing", ["callback", "estimator", "gradient"])
+def test_other_failures_save_the_steps_before_too(failing, tiny_llama, tmp_path, monkeypatch):
+    def break_something(step, _):
+        if failing == "callback":
+            raise KeyError("mine")
+        if failing == "estimator":
+            monkeypatch.setattr("rlhf.training.advantages.run_estimator", lambda *_: {}["mine"])
+        else:
+            monkeypatch.setattr("rlhf.training.updates.kl_loss", lambda logprobs, *_: logprobs * float("nan"))
+
+    with pytest.raises((KeyError, rlhf.TrainingError), match=r"mine|not finite 3 times"):
+        train(tiny_llama, tmp_path, callbacks=[break_something], train__minibatches=4, checkpoint__every=0)
+    state = read_state(tmp_path / "checkpoints/step-000001")
+    assert state["stage"]["cursor"] == 4
+    assert state["learners"]["model"] == {"updates": 4, "skipped": 0, "skipped_in_a_row": 0}
+
+
+def test_a_run_that_only_warms_up_its_critic_fails_and_can_go_on(tiny_llama, tmp_path):
+    settings = {"algo": "ppo", "critic__warmup_steps": 2, "checkpoint__every": 0}
+    with pytest.raises(rlhf.TrainingError, match=r"critic\.warmup_steps"):
+        train(tiny_llama, tmp_path, **settings)
+    assert kept(tmp_path) == ["step-000002"] and not (tmp_path / "model").exists()
+    assert "policy/loss" in train(tiny_llama, tmp_path, train__steps=3, **settings).metrics[2]
 
 
 def test_a_hangup_saves_unless_the_run_is_under_nohup(tiny_llama, tmp_path):
