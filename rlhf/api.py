@@ -11,6 +11,7 @@ from rlhf.config.files import read_file, values_layer
 from rlhf.config.layers import Layer, Selection
 from rlhf.config.overrides import parse_overrides
 from rlhf.config.schema import TrainConfig
+from rlhf.data.formats import source_names
 from rlhf.errors import UserError
 from rlhf.tracking.console import notes_for_a_caller
 from rlhf.types import Callback, RewardFunction
@@ -32,7 +33,7 @@ def train(
 
     Args:
         config: a nested or dotted dict, a list of `key=value` overrides, or the path of a YAML file.
-        data: a list of prompts or rows, a `datasets.Dataset`, or what `data.train` takes as text.
+        data: a list of prompts or rows, a `datasets.Dataset`, or what `data.train` takes: a name or several.
         rewards: reward functions. Each is a source under its own name, or under its key in a dict.
         estimator: an advantage estimator, in place of the algo's.
         callbacks: called as `callback(step, metrics)` after each step. Returning True ends the run and saves the model.
@@ -44,8 +45,9 @@ def train(
     listeners = [callbacks] if callable(callbacks) else list(callbacks)
     _require_callable({"estimator": estimator} if estimator is not None else {})
     _require_callable({f"callbacks[{index}]": listener for index, listener in enumerate(listeners)})
-    rows = None if isinstance(data, str | os.PathLike) else data
-    arguments = _arguments_layer(data, rows, functions, estimator)
+    names = source_names(data)
+    rows = None if names or isinstance(data, str | os.PathLike) else data
+    arguments = _arguments_layer(names or data, rows, functions, estimator)
     request = _request(config, functions).then(arguments)
     with notes_for_a_caller():
         resolved = resolve(compose(TrainConfig, request))

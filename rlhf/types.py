@@ -29,7 +29,10 @@ class Message(TypedDict):
 
     role: str
     content: str
+    reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[Record]]
+    available_tools: NotRequired[list[Record]]
+    """On a conversation's first message: the schemas that the template gets as `tools`."""
 
 
 Messages = list[Message]

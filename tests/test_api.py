@@ -52,6 +52,11 @@ def test_objects_reach_the_command_and_mark_the_config(train):
     assert missing_inputs(call.config) == ["reward.brevity.path", "data.train", "algo.estimator.path"]
 
 
+def test_a_list_of_files_is_sources_and_not_prompts(train):
+    call = train(MODEL, data=["a.csv", Path("b.jsonl")], rewards=brevity)
+    assert (call.config.data.train, call.rows) == (["a.csv", "b.jsonl"], None)
+
+
 def test_functions_get_distinct_names(train):
     functions = [brevity, functools.partial(brevity, scale=2), lambda **_: [], lambda **_: []]
     call = train(MODEL, data=["a"], rewards=functions)

@@ -20,6 +20,8 @@ class SourceConfig:
     """This source's own `data.split`."""
     eval_split: str | None = None
     """This source's own `data.eval_split`."""
+    encoding: str | None = None
+    """This source's own `data.encoding`."""
     columns: dict[str, str] = field(default_factory=dict)
     """This source's own column names. `{prompt: question}` stands for `data.prompt_column=question`."""
 
@@ -47,6 +49,15 @@ class SourcesConfig:
     cannot be combined with `data.eval`."""
     shuffle: bool = True
     """Draw the rows in a new order on each pass. False keeps the file's order."""
+    encoding: str | None = None
+    """The encoding of text files, such as `cp1250` or `shift_jis`. With null they are UTF-8, UTF-16 or UTF-32, and a
+    file that is none of these is read as Windows-1252, with a warning."""
+    ignore_columns: list[str] = field(default_factory=list)
+    """Columns that are not what their names suggest, such as a `system`, `history`, `tools`, `input`, `image` or
+    `label` that is not meant for the model. They then neither shape the prompt nor exclude a row. Rewards still get
+    them."""
+    control_tokens: bool = False
+    """Whether `<|im_end|>` and its like inside a message are the model's control tokens. False keeps them as text."""
 
 
 @dataclass
@@ -55,6 +66,9 @@ class DataConfig(SourcesConfig):
     """The column that holds the prompts; null finds it by its name."""
     answer_column: str | None = None
     """The column that rewards get as `answer`; null finds it by its name. `a.b` is the field `b` inside column `a`."""
+    decimal_mark: Literal["auto", "comma", "point", "none"] = "auto"
+    """The decimal mark of the answer column. With `comma`, rewards get `1.234,5` as `1234.5`. `auto` decides by the
+    whole column, and `none` leaves every answer as it is written."""
     prompt_template: str | None = None
     """Text to wrap each prompt in, with `{prompt}` and other columns in braces. In a conversation it wraps the last
     user message."""

@@ -34,14 +34,17 @@ FREE_KEYS = (
     "run.*",
 )
 FREE_SOURCE_KEYS = ("timeout", "in_process", "concurrency", "retries")
+# A run from before these `data` keys may need them to go on reading its data as it did.
+READING_KEYS = ("encoding", "ignore_columns", "control_tokens", "decimal_mark")
 
 
 def differences(stored: Record, given: Record) -> list[str]:
     """One line for each key that makes `given` another experiment than the run's own config."""
     cls = _class_of(given)
+    unset = [f"data.{key}" for key in READING_KEYS if key not in stored.get("data", {})]
     # Built again, an earlier release's config gains the keys that were added since, at their defaults.
     stored, given = to_dict(build(cls, stored)), to_dict(build(cls, given))
-    changes = changed_keys(stored, given)
+    changes = {key: change for key, change in changed_keys(stored, given).items() if key not in unset}
     return [f"{key}: {_show(old)} in the run, {_show(new)} now" for key, (old, new) in changes.items()]
 
 

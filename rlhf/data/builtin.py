@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from itertools import combinations, product
 
-from rlhf.data.table import Row
 from rlhf.seeds import derive_seed
+from rlhf.types import Row
 
 _TOPICS = {
     "movie": "plot, acting, ending, script, cast, soundtrack, dialogue, opening scene, pacing, camera work",
@@ -38,9 +38,11 @@ _ABOUT_THE_WHOLE = [
 def _review_openings(held_out: bool) -> list[Row]:
     openings = [frame.format(topic=topic) for frame, topic in product(_ABOUT_THE_WHOLE, _TOPICS)]
     for topic, parts in _TOPICS.items():
-        openings += [frame.format(topic=topic, part=part) for frame, part in product(_ABOUT_A_PART, parts.split(", "))]
+        for frame, part in product(_ABOUT_A_PART, parts.split(", ")):
+            openings.append(frame.format(topic=topic, part=part))
     openings.sort(key=derive_seed)
-    return [{"prompt": opening} for opening in (openings[:64] if held_out else openings[64:])]
+    chosen = openings[:64] if held_out else openings[64:]
+    return [{"prompt": opening} for opening in chosen]
 
 
 def _sums(held_out: bool) -> list[Row]:

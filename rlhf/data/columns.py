@@ -2,15 +2,16 @@
 
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from rlhf.data.table import Row, Table
+from rlhf.data.table import Table
 from rlhf.errors import UserError
+from rlhf.types import Row
 
 
 def plain_name(name: str) -> str:
     """`Final Answer `, `final-answer` and `FinalAnswer` are one name."""
-    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").replace("-", " ").split())
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return "".join(folded.replace("_", " ").replace("-", " ").split())
 
 
 def match_column(table: Table, name: str) -> str | None:
@@ -29,7 +30,8 @@ def match_column(table: Table, name: str) -> str | None:
 def find_column(table: Table, role: str, usual_names: Sequence[str], chosen: str | None = None) -> str | None:
     """The column that the user chose, which must exist, or else the first of the usual ones."""
     if chosen is None:
-        return next(filter(None, (match_column(table, name) for name in usual_names)), None)
+        matches = (match_column(table, name) for name in usual_names)
+        return next(filter(None, matches), None)
     if column := match_column(table, chosen):
         return column
     raise UserError(
@@ -44,17 +46,19 @@ def missing_column(table: Table, role: str) -> UserError:
     )
 
 
-def cell(row: Row, column: str) -> Any:
+def cell(row: Row, column: str | None) -> object:
     """A row's value in a column that `match_column` gave, or None."""
+    if column is None:
+        return None
     if column in row:
         return row[column]
-    value: Any = row
+    value: object = row
     for key in column.split("."):
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and value != value)  # pandas writes NaN for a missing value.
@@ -62,4 +66,5 @@ def is_blank(value: Any) -> bool:
 
 def quoted(names: Iterable[str], limit: int = 30) -> str:
     shown = [repr(name[:60]) for name in names]
-    return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if len(shown) > limit else "")
+    more = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + more

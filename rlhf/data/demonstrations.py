@@ -1,23 +1,30 @@
 """The data of `rlhf sft`: prompts with their completions, or whole conversations."""
 
 import logging
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rlhf.config.supervised import DemonstrationsConfig
-from rlhf.data.columns import missing_column
-from rlhf.data.framing import Framing, as_reply, split_started_reply, table_template, text_or_messages
+from rlhf.data.cells import text_or_messages
+from rlhf.data.columns import cell, is_blank, missing_column, plain_name, quoted
+from rlhf.data.framing import Framing, split_started_reply
+from rlhf.data.marks import Marks
+from rlhf.data.messages import REASONING_FIELDS, Content, as_question, as_reply, follows
 from rlhf.data.mixture import Examples, Mixture
 from rlhf.data.prompts import CONVERSATION_COLUMNS, PROMPT_COLUMNS
 from rlhf.data.rendering import Renderer
-from rlhf.data.splits import Found, RowFormat, load_splits, report_dropped
-from rlhf.data.table import Row, Table
+from rlhf.data.splits import FoundColumns, RowFormat, load_splits, report_dropped
+from rlhf.data.table import Table
 from rlhf.data.template import placeholder_names
-from rlhf.data.turns import Turn, TurnEncoder, follows
+from rlhf.data.turns import Turn, TurnEncoder
 from rlhf.errors import UserError
-from rlhf.types import Messages
+from rlhf.types import Message, Messages, Record, Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +36,7 @@ ROLES = {
 
 
 @dataclass
-class Labelled:
+class LabelledSequence:
     """Tokens to feed, of which the positions `read` are to predict `targets`."""
 
     ids: list[int]
@@ -38,117 +45,215 @@ class Labelled:
     targets: list[int] = field(default_factory=list)
 
 
-Demonstration = list[Labelled]
+Demonstration = list[LabelledSequence]
 """One sequence, unless the chat template writes a turn differently once it is in the past."""
 
 
 class Demonstrations:
     def __init__(
-        self, data: DemonstrationsConfig, tokenizer: Any, *, max_tokens: int, seed: int, template_kwargs: dict[str, Any]
+        self,
+        data: DemonstrationsConfig,
+        tokenizer: "PreTrainedTokenizerBase",
+        *,
+        max_tokens: int,
+        seed: int,
+        template_kwargs: Record,
     ) -> None:
         """Reads and checks every row."""
-        renderer = Renderer(tokenizer, template_kwargs)
-        self._data, self._max_tokens, self._chat = data, max_tokens, renderer.uses_chat(data.chat)
+        renderer = Renderer(tokenizer, template_kwargs, control_tokens=data.control_tokens)
+        self._data = data
+        self._max_tokens = max_tokens
+        self._chat = renderer.uses_chat(data.chat)
         self._encoder = TurnEncoder(tokenizer, renderer)
         self.longest = 0
-        train, held_out = load_splits(
-            data, RowFormat(ROLES, self._usable, placeholder_names(data.prompt_template or ""))
-        )
+        row_format = RowFormat(ROLES, self._examples, placeholder_names(data.prompt_template or ""))
+        train, held_out = load_splits(data, row_format)
         self.train = Mixture(train, seed, data.shuffle)
         self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None
         self.stop_ids = sorted(self._encoder.stop_ids)
 
-    def _usable(self, table: Table, found: Found) -> Examples[Demonstration]:
-        self._choose_columns(table, found)
-        template = table_template(self._data.prompt_template, table, found["prompt"] or found["messages"])
-        framing, limit = Framing(template, self._data.system_prompt, self._chat), self._max_tokens
-        rows, keys, empty, no_room, cut = [], [], [], [], []
-        for index, row in enumerate(table):
-            try:
-                raw, turns = self._turns(row, found, framing)
-            except UserError as error:
-                raise UserError(f"{table.where(index)}: {error}") from None
-            if not turns:
-                empty.append(index)
-                continue
-            if not (sequences := label(turns, limit)):
-                no_room.append(index)
-                continue
-            rows.append(index)
-            keys.append(framing.key(raw, row))
-            self.longest = max(self.longest, *(len(sequence.ids) for sequence in sequences))
-            if any(len(turn.prompt) + len(turn.reply) > limit for turn in turns):
-                cut.append(index)
-        too_long = f"have no answer within {limit} tokens, the limit from data.max_tokens and the model's context"
-        dropped = report_dropped(table, {"have no prompt or no answer": empty, too_long: no_room})
-        if cut:
-            logger.warning(
-                "Rows that lose their end at %d tokens: %d (first: %s).", limit, len(cut), table.where(cut[0])
-            )
-
-        def build(index: int) -> Demonstration:
-            return label(self._turns(table[index], found, framing)[1], limit)
-
-        return Examples(table, build, np.array(rows), np.array(keys), dropped)
-
-    def _choose_columns(self, table: Table, found: Found) -> None:
-        """Leaves in `found` only what is read: the conversations if there are any, unless completions are meant."""
-        if not found["completion"] and not found["messages"] and isinstance(table[0].get(found["prompt"] or ""), list):
-            found.update(messages=found["prompt"], prompt=None)
-        elif found["messages"] and not self._reads_completions(table, found):
-            found.update(prompt=None, completion=None)
-        else:
-            found.update(prompt=found["prompt"] or found["messages"], messages=None)
-            if not found["completion"]:
-                raise missing_column(table, "completion")
-            if not found["prompt"] and not self._data.prompt_template:
-                raise missing_column(table, "prompt")
-
-    def _reads_completions(self, table: Table, found: Found) -> bool:
-        """Conversations that all wait for an answer are the prompts of a completion column."""
-        if found.named & {"prompt", "completion"}:
-            return True
-        if "messages" in found.named or not found["completion"]:
-            return False
-        return all(_awaits_answer(row, found["messages"]) for row in table)
-
-    def _turns(self, row: Row, found: Found, framing: Framing) -> tuple[str | Messages, list[Turn]]:
-        """What the row asks, and the turns to learn."""
-        answer = text_or_messages(row, found["messages"] or found["completion"])
-        if not answer:
-            return "", []
-        if found["messages"] and isinstance(answer, str):
-            raise UserError(f"{found['messages']!r} must be a list of messages, but is {answer!r:.60}.")
-        raw = text_or_messages(row, found["prompt"])
-        if isinstance(answer, list) and (found["messages"] or not follows(raw, answer)):
-            messages = framing.apply(answer, row)
-            return ("", []) if isinstance(messages, str) else (answer[:-1], self._encoder.replies(messages, 0))
-
-        prompt = framing.apply(raw, row)
-        if not prompt:
-            return "", []
-        if isinstance(answer, str) and (isinstance(prompt, str) or split_started_reply(prompt)[1]):
-            return raw, [self._encoder.continuation(prompt, answer)]
-        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return raw, self._encoder.replies([*asked, *as_reply(answer)], len(asked))
+    def _examples(self, table: Table, found: FoundColumns) -> Examples[Demonstration]:
+        _choose_columns(table, found, has_template=bool(self._data.prompt_template))
+        framing = Framing.for_table(
+            table,
+            found["prompt"] or found["messages"],
+            found.spare,
+            prompt_template=self._data.prompt_template,
+            system_prompt=self._data.system_prompt,
+            chat=self._chat,
+        )
+        reader = _TableDemonstrations(table, found, framing, self._encoder, self._max_tokens)
+        examples = reader.examples()
+        self.longest = max(self.longest, reader.longest)
+        return examples
 
 
-def _awaits_answer(row: Row, column: str | None) -> bool:
-    try:
-        messages = text_or_messages(row, column)
-    except UserError:  # Reading the row reports it, with its place.
+def _choose_columns(table: Table, found: FoundColumns, has_template: bool) -> None:
+    """Leaves in `found` only what is read: the conversations if there are any, unless completions are meant."""
+    if not found["completion"] and not found["messages"] and _holds_messages(table, found["prompt"]):
+        found.update(messages=found["prompt"], prompt=None)
+    elif found["messages"] and not _reads_completions(table, found):
+        found.update(prompt=None, completion=None)
+    else:
+        found.update(prompt=found["prompt"] or found["messages"], messages=None)
+        if not found["completion"]:
+            raise missing_column(table, "completion")
+        if not found["prompt"] and not has_template:
+            raise missing_column(table, "prompt")
+
+
+def _holds_messages(table: Table, column: str | None) -> bool:
+    with table.naming_row(0):
+        return isinstance(text_or_messages(table, table[0], column), list)
+
+
+def _reads_completions(table: Table, found: FoundColumns) -> bool:
+    """Conversations that all wait for an answer are the prompts of a completion column."""
+    if found.named & {"prompt", "completion"}:
         return True
-    return isinstance(messages, str) or not messages or messages[-1]["role"] != "assistant"
+    if "messages" in found.named or not found["completion"]:
+        return False
+    for index, row in enumerate(table):
+        with table.naming_row(index):
+            messages = text_or_messages(table, row, found["messages"])
+        if isinstance(messages, list) and messages and messages[-1]["role"] == "assistant":
+            return False
+    return True
+
+
+class _TableDemonstrations:
+    """Turns the rows of one table into demonstrations."""
+
+    def __init__(
+        self, table: Table, found: FoundColumns, framing: Framing, encoder: TurnEncoder, max_tokens: int
+    ) -> None:
+        self._table = table
+        self._prompt_column = found["prompt"]
+        self._answer_column = found["messages"] or found["completion"]
+        self._whole_conversations = bool(found["messages"])
+        self._framing = framing
+        self._encoder = encoder
+        self._max_tokens = max_tokens
+        in_template = framing.template.other_columns if framing.template else []
+        spare = [column for column in found.spare if column not in in_template]
+        self._marks = Marks(table, spare)
+        reasoning_names = set(map(plain_name, REASONING_FIELDS))
+        self._reasoning_column = next((column for column in spare if plain_name(column) in reasoning_names), None)
+        self.longest = 0
+
+    def build(self, index: int) -> Demonstration:
+        return label(self._turns(self._table[index], self._framing, self._marks), self._max_tokens)
+
+    def examples(self) -> Examples[Demonstration]:
+        rows, keys, skipped, cut = [], [], [], []
+        unusable: dict[str, list[int]] = defaultdict(list)
+        for index, row in enumerate(self._table):
+            with self._table.naming_row(index):
+                turns = self._turns(row, self._framing, self._marks)
+                sequences = label(turns, self._max_tokens)
+                if sequences:
+                    self.longest = max(self.longest, *(len(sequence.ids) for sequence in sequences))
+                    if any(len(turn.prompt) + len(turn.reply) > self._max_tokens for turn in turns):
+                        cut.append(index)
+                else:
+                    bare_turns = self._turns(row, self._framing.without_context(), marks=None)
+                    unusable[self._reason(turns, bare_turns)].append(index)
+                    if not label(bare_turns, self._max_tokens):
+                        continue
+                    skipped.append(index)
+                rows.append(index)
+                keys.append(self._key(row))
+        dropped = report_dropped(self._table, unusable)
+        if cut:
+            first = self._table.where(cut[0])
+            logger.warning("Rows that lose their end at %d tokens: %d (first: %s).", self._max_tokens, len(cut), first)
+        return Examples(self._table, self.build, np.array(rows), np.array(keys), dropped, skipped)
+
+    def _reason(self, turns: list[Turn], unmarked_turns: list[Turn]) -> str:
+        """Why a row has nothing to learn."""
+        if any(turn.prompt for turn in turns):
+            limit = f"{self._max_tokens} tokens, the limit from data.max_tokens and the model's context"
+            return f"have no answer within {limit}"
+        if turns or not unmarked_turns:
+            return "have no prompt or no answer"
+        if not self._marks.columns:
+            return "have only turns that are marked as not to be learned"
+        return f"are marked as not to be learned (data.ignore_columns turns off {quoted(self._marks.columns)})"
+
+    def _read(self, row: Row) -> tuple[Content, Content]:
+        """The prompt, which is empty if the answer is a whole conversation, and the answer."""
+        answer = text_or_messages(self._table, row, self._answer_column)
+        if self._whole_conversations and answer and isinstance(answer, str):
+            raise UserError(f"{self._answer_column!r} must be a list of messages, but is {answer!r:.60}.")
+        return text_or_messages(self._table, row, self._prompt_column), answer
+
+    def _is_conversation(self, prompt: Content, answer: Messages) -> bool:
+        return self._whole_conversations or not follows(prompt, answer)
+
+    def _key(self, row: Row) -> int:
+        prompt, answer = self._read(row)
+        if isinstance(answer, list) and self._is_conversation(prompt, answer):
+            stored = cell(row, self._answer_column)
+            return self._framing.key(answer if isinstance(stored, str) else stored, answer[:-1], row)
+        return self._framing.key(cell(row, self._prompt_column), prompt, row)
+
+    def _turns(self, row: Row, framing: Framing, marks: Marks | None) -> list[Turn]:
+        """The turns to learn."""
+        if marks and marks.exclude_row(row):
+            return []
+        raw, answer = self._read(row)
+        if not answer:
+            return []
+        replies = self._with_reasoning_column(as_reply(answer), row)
+        if isinstance(answer, list) and self._is_conversation(raw, answer):
+            conversation = framing.apply(replies, row)
+            if isinstance(conversation, str):
+                return []
+            first = len(conversation) - len(replies)  # The turns of a history column are context only.
+            has_own_system = replies[0]["role"] == "system"  # It stands before the history.
+            return self._replies(conversation, first + has_own_system, marks)
+
+        prompt = framing.apply(framing.context.with_input(raw, row), row)
+        if not prompt:
+            return []
+        goes_on = isinstance(prompt, str) or split_started_reply(prompt)[1]
+        if isinstance(answer, str) and goes_on:
+            return [self._encoder.continuation(prompt, replies[0])]
+        question = as_question(prompt)
+        return self._replies([*question, *replies], len(question), marks)
+
+    def _with_reasoning_column(self, replies: Messages, row: Row) -> Messages:
+        reasoning = cell(row, self._reasoning_column)
+        last = replies[-1]
+        if not isinstance(reasoning, str) or is_blank(reasoning) or "reasoning_content" in last:
+            return replies
+        return [*replies[:-1], last | {"reasoning_content": reasoning}]
+
+    def _replies(self, messages: Messages, first: int, marks: Marks | None) -> list[Turn]:
+        """The assistant's turns from message `first` on. One that opens the conversation answers nothing."""
+        turns = []
+        for place in range(max(first, 1), len(messages)):
+            message = messages[place]
+            if _is_reply(message) and not (marks and marks.exclude_turn(message)):
+                turns.append(self._encoder.reply(messages[:place], message))
+        return turns
+
+
+def _is_reply(message: Message) -> bool:
+    return message["role"] == "assistant" and ("tool_calls" in message or not is_blank(message["content"]))
 
 
 def label(turns: list[Turn], max_tokens: int) -> Demonstration:
     """Turns share a sequence for as long as each one's prompt goes on from the turn before."""
     sequences: Demonstration = []
     for turn in turns:
-        if not turn.prompt or not (reply := turn.reply[: max(max_tokens - len(turn.prompt), 0)]):
+        room = max(max_tokens - len(turn.prompt), 0)
+        reply = turn.reply[:room]
+        if not turn.prompt or not reply:
             continue
-        if not sequences or turn.prompt[: len(sequences[-1].ids)] != sequences[-1].ids:
-            sequences.append(Labelled([], len(turn.prompt)))
+        goes_on = bool(sequences) and turn.prompt[: len(sequences[-1].ids)] == sequences[-1].ids
+        if not goes_on:
+            sequences.append(LabelledSequence([], len(turn.prompt)))
         sequence = sequences[-1]
         sequence.ids = turn.prompt + reply[:-1]
         sequence.read += range(len(turn.prompt) - 1, len(sequence.ids))

@@ -1,44 +1,15 @@
-"""From a row's cells to text or messages, under `data.prompt_template`, `data.system_prompt` and `data.chat`."""
+"""From a row's prompt to what is asked: under the row's context columns and the `data` keys that shape a prompt."""
 
-import hashlib
-import logging
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
-from rlhf.data.columns import cell, is_blank, match_column, plain_name
-from rlhf.data.messages import as_messages, with_system_prompt
-from rlhf.data.table import Row, Table
+from rlhf.data.cells import prompt_key
+from rlhf.data.columns import is_blank
+from rlhf.data.context import ContextColumns, refuse_media
+from rlhf.data.messages import Content, as_paragraphs, as_question, has_started_reply
+from rlhf.data.table import Table
 from rlhf.data.template import PromptTemplate
-from rlhf.types import Messages
-
-logger = logging.getLogger(__name__)
-
-
-def text_or_messages(row: Row, column: str | None) -> str | Messages:
-    """Empty for a missing or blank cell."""
-    value: Any = cell(row, column) if column else None
-    if is_blank(value):
-        return ""
-    if isinstance(value, list | dict):
-        return as_messages(value if isinstance(value, list) else [value])
-    return str(value)
-
-
-def as_reply(answer: str | Messages) -> Messages:
-    return [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
-
-
-def split_started_reply(prompt: str | Messages) -> tuple[str | Messages, str]:
-    """A prompt's last message, if it is the assistant's, is the start of the answer."""
-    if isinstance(prompt, str) or not prompt or prompt[-1]["role"] != "assistant":
-        return prompt, ""
-    return prompt[:-1], prompt[-1]["content"]
-
-
-def table_template(template: str | None, table: Table, prompt_column: str | None) -> PromptTemplate | None:
-    if not template and plain_name(prompt_column or "") == "instruction" and match_column(table, "input"):
-        logger.warning("%s: the model sees 'input' only if data.prompt_template has {input}.", table.name)
-    return PromptTemplate(template, table, prompt_column) if template else None
+from rlhf.types import Messages, Row
 
 
 @dataclass(frozen=True)
@@ -46,26 +17,75 @@ class Framing:
     template: PromptTemplate | None
     system_prompt: str | None
     chat: bool
+    context: ContextColumns = field(default_factory=ContextColumns)
 
-    def apply(self, raw: str | Messages, row: Row) -> str | Messages:
+    @classmethod
+    def for_table(
+        cls,
+        table: Table,
+        prompt_column: str | None,
+        spare_columns: Collection[str],
+        *,
+        prompt_template: str | None,
+        system_prompt: str | None,
+        chat: bool,
+    ) -> "Framing":
+        """`spare_columns` have no role, and are not ignored. Those that the template names are left to it."""
+        template = PromptTemplate(prompt_template, table, prompt_column) if prompt_template else None
+        candidates = [column for column in spare_columns if not template or column not in template.other_columns]
+        refuse_media(table, candidates)
+        return cls(template, system_prompt, chat, ContextColumns.find(table, candidates, prompt_column))
+
+    def without_context(self) -> "Framing":
+        return replace(self, context=ContextColumns())
+
+    def apply(self, raw: Content, row: Row) -> Content:
         """Empty if the row has nothing to ask."""
-        if isinstance(raw, str):
-            text = self.template.fill(row, raw) if self.template else raw
-            if text and self.chat:
-                return with_system_prompt([{"role": "user", "content": text}], self.system_prompt)
-            return f"{self.system_prompt}\n\n{text}" if text and self.system_prompt else text
-        messages = list(raw)
-        asked = [place for place, message in enumerate(messages) if message["role"] == "user"]
-        if self.template and asked:
-            last = messages[asked[-1]]
-            messages[asked[-1]] = last | {"content": self.template.fill(row, last["content"])}
-        if all(is_blank(message["content"]) for message in ([messages[place] for place in asked] or messages)):
+        asked = self._filled_text(raw, row) if isinstance(raw, str) else self._filled_messages(raw, row)
+        if not asked:
             return ""
-        return with_system_prompt(messages, self.system_prompt)
+        messages = as_question(asked)
+        if self.context.columns:
+            messages = self._with_context(messages, row)
+        if self.system_prompt and messages[0]["role"] not in ("system", "developer"):  # A row's own one wins.
+            messages = [{"role": "system", "content": self.system_prompt}, *messages]
+        if "tools" in self.context.columns and (tools := self.context.tools(row)):
+            messages = [messages[0] | {"available_tools": tools}, *messages[1:]]
+        return as_paragraphs(messages) if isinstance(raw, str) and not self.chat else messages
 
-    def key(self, raw: str | Messages, row: Row) -> int:
-        """Equal for rows that ask the same, as text or as messages, under any system prompt and template wording."""
-        parts = [raw] if isinstance(raw, str) else [turn["content"] for turn in raw if turn["role"] != "system"]
-        parts += self.template.other_values(row) if self.template else []
-        text = "\n".join(part.strip() for part in parts).strip()
-        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
+    def key(self, stored: object, raw: Content, row: Row) -> int:
+        """The `prompt_key` of `raw`, which was read from the cell `stored`."""
+        return prompt_key(stored, raw, self.template.other_values(row) if self.template else [])
+
+    def _filled_text(self, text: str, row: Row) -> str:
+        return self.template.fill(row, text) if self.template else text
+
+    def _filled_messages(self, raw: Messages, row: Row) -> Messages:
+        """The template wraps the last question."""
+        messages = list(raw)
+        places = [place for place, message in enumerate(messages) if message["role"] == "user"]
+        if places and self.template:
+            last = messages[places[-1]]
+            messages[places[-1]] = last | {"content": self.template.fill(row, last["content"])}
+        questions = [messages[place] for place in places] or messages
+        return [] if all(is_blank(message["content"]) for message in questions) else messages
+
+    def _with_context(self, messages: Messages, row: Row) -> Messages:
+        own_system = messages[:1] if messages[0]["role"] == "system" else []
+        messages = [*own_system, *self.context.history(row), *messages[len(own_system) :]]
+        system = self.context.system(row)
+        if not system:
+            return messages
+        first = messages[0]
+        if first["role"] != "system":
+            return [{"role": "system", "content": system}, *messages]
+        if system.strip() in first["content"]:
+            return messages
+        return [first | {"content": f"{system}\n\n{first['content']}"}, *messages[1:]]
+
+
+def split_started_reply(prompt: Content) -> tuple[Content, str]:
+    """The prompt without the start of the answer, and that start."""
+    if isinstance(prompt, str) or not has_started_reply(prompt):
+        return prompt, ""
+    return prompt[:-1], prompt[-1]["content"]

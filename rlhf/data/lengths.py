@@ -2,9 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from rlhf.data.messages import Content
 from rlhf.data.rendering import Renderer
+from rlhf.errors import UserError
 from rlhf.types import Messages
 
 _MARGIN = 8  # Tokens for each text: a tokenizer may add a space, and merge otherwise where the text meets the template.
@@ -14,15 +16,18 @@ _MAX_WORDS = 200_000
 
 class LengthFilter:
     def __init__(self, renderer: Renderer, max_tokens: int) -> None:
-        self._renderer, self._max_tokens = renderer, max_tokens
+        self._renderer = renderer
+        self.max_tokens = max_tokens
+        self.longest_counted = 0
         self._overheads: dict[tuple[str, ...], int | None] = {}
-        self._words, self._words_add_up = _WordTokens(), True
-        self._waiting: list[tuple[int, str | Messages, str]] = []
+        self._words = _WordTokens()
+        self._words_add_up = True
+        self._waiting: list[tuple[int, Content, str]] = []
         self._waiting_chars = 0
         self._too_long: list[int] = []
 
-    def add(self, index: int, content: str | Messages) -> None:
-        """Raises if the chat template refuses the content."""
+    def add(self, index: int, content: Content) -> None:
+        """Raises if the chat template refuses the content, or leaves out a part of it."""
         if self._fits(content, _size) or (self._words and self._fits(content, self._words.bound)):
             return
         text = self._renderer.prompt_text(content)
@@ -36,44 +41,71 @@ class LengthFilter:
             self._count_waiting()
         return self._too_long
 
-    def _fits(self, content: str | Messages, bound: Callable[[str], int]) -> bool:
+    def _fits(self, content: Content, bound: Callable[[str], int]) -> bool:
         """False means only that the tokens must be counted."""
         if isinstance(content, str):
-            return len(self._renderer.start_ids) + bound(content) + _MARGIN <= self._max_tokens
+            return len(self._renderer.start_ids) + bound(content) + _MARGIN <= self.max_tokens
         if max(map(len, content)) > 2:  # Tool calls and the like.
             return False
         roles = tuple([message["role"] for message in content])
         if roles not in self._overheads:
             self._overheads[roles] = self._overhead(roles)
         overhead = self._overheads[roles]
-        return overhead is not None and overhead + sum([bound(turn["content"]) for turn in content]) <= self._max_tokens
+        if overhead is None:
+            return False
+        return overhead + sum([bound(message["content"]) for message in content]) <= self.max_tokens
 
     def _overhead(self, roles: tuple[str, ...]) -> int | None:
         """The most tokens that the template adds around such messages; None if it repeats or escapes their text."""
         probes = [f'probe {index}: "<é>"\n\\ & end' for index in range(len(roles))]
-        text = self._renderer.prompt_text([{"role": r, "content": p} for r, p in zip(roles, probes, strict=True)])
-        if any(text.count(probe) != 1 or text.count(probe.partition('"')[0]) != 1 for probe in probes):
+        messages: Messages = [{"role": role, "content": probe} for role, probe in zip(roles, probes, strict=True)]
+        try:
+            text = self._renderer.prompt_text(messages)
+        except UserError:  # The real messages give a better message, or none if what is left out is blank.
             return None
+        for probe in probes:
+            unescapable_start = probe.partition('"')[0]
+            if text.count(probe) != 1 or text.count(unescapable_start) != 1:
+                return None
         around = re.split("|".join(map(re.escape, probes)), text)
         return sum(map(len, self._renderer.encode(around))) + _MARGIN * len(roles)
 
     def _count_waiting(self) -> tuple[list[str], list[int]]:
-        waiting, self._waiting, self._waiting_chars = self._waiting, [], 0
+        waiting = self._waiting
+        self._waiting = []
+        self._waiting_chars = 0
         texts = [text for _, _, text in waiting]
         encoded = self._renderer.encode(texts)
         for (index, content, _), ids in zip(waiting, encoded, strict=True):
-            if len(self._renderer.missing_start(content, ids)) + len(ids) > self._max_tokens:
+            length = len(self._renderer.missing_start(content, ids)) + len(ids)
+            self.longest_counted = max(self.longest_counted, length)
+            if length > self.max_tokens:
                 self._too_long.append(index)
         return texts, list(map(len, encoded))
 
     def _learn_words(self, texts: list[str], counts: list[int]) -> None:
         """Tokenizers split at spaces, so a text takes no more tokens than its words. Every batch checks that anew."""
         if self._words_add_up and len(self._words) < _MAX_WORDS:
-            new = [word for word in set(" ".join(texts).split(" ")) if len(word) < 30 and word not in self._words]
+            new = [word for word in set(" ".join(texts).split(" ")) if self._is_worth_learning(word)]
             encoded = self._renderer.encode([f" {word}" for word in new]) if new else []
             self._words.update(zip(new, map(len, encoded), strict=True))
         if any(self._words.bound(text) < count for text, count in zip(texts, counts, strict=True)):
-            self._words, self._words_add_up = _WordTokens(), False
+            self._words = _WordTokens()
+            self._words_add_up = False
+
+    def _is_worth_learning(self, word: str) -> bool:
+        """The template's control tokens are one token each, but the same text in a message is several."""
+        return len(word) < 30 and word not in self._words and not self._renderer.control_tokens.occur_in(word)
+
+
+def longest_length(renderer: Renderer, contents: Iterable[Content]) -> int:
+    """The tokens of the longest prompt. Only those that may be longer than all before them are tokenised."""
+    lengths = LengthFilter(renderer, max_tokens=0)
+    for index, content in enumerate(contents):
+        lengths.add(index, content)
+        lengths.max_tokens = lengths.longest_counted
+    lengths.too_long()
+    return lengths.longest_counted
 
 
 class _WordTokens(dict[str, int]):
@@ -89,4 +121,6 @@ class _WordTokens(dict[str, int]):
 
 def _size(text: str) -> int:
     """A token covers at least one byte. A tokenizer may normalise first, which can turn one character into many."""
-    return len(text) if text.isascii() else max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode()))
+    if text.isascii():
+        return len(text)
+    return max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode()))

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -18,18 +18,25 @@ _ROUND = 55440  # Draws in one round of a weighted mix. Every total of whole wei
 
 @dataclass(frozen=True)
 class Examples(Generic[T]):
-    """The rows of one table that a stage can use."""
+    """The rows of one table that a run can use."""
 
     table: Table
     build: Callable[[int], T]
     """Makes the example of a row of the table, when it is needed."""
     rows: np.ndarray
     keys: np.ndarray
-    """For each of `rows`, the `Framing.key` of its prompt."""
+    """For each of `rows`, the `prompt_key` of its prompt."""
     dropped: int = 0
+    skipped: Sequence[int] = ()
+    """Those of `rows` that are never drawn. They still count for the fingerprint and `data.holdout`, as they did in
+    runs that drew them, so that those runs resume and keep their held-out rows."""
     columns: Sequence[str] = ()
     """What the examples pass on to rewards."""
     weight: float | None = None
+
+    @cached_property
+    def usable(self) -> np.ndarray:
+        return self.rows[~np.isin(self.rows, self.skipped)]
 
     def select(self, mask: np.ndarray) -> "Examples[T]":
         return replace(self, rows=self.rows[mask], keys=self.keys[mask])
@@ -38,15 +45,12 @@ class Examples(Generic[T]):
 class Mixture(Generic[T]):
     def __init__(self, parts: Sequence[Examples[T]], seed: int, shuffle: bool) -> None:
         self.dropped = sum(part.dropped for part in parts)
-        self._parts = [part for part in parts if len(part.rows)]
-        self._seed, self._shuffle = seed, shuffle
-        self._starts = np.cumsum([0, *(len(part.rows) for part in self._parts)])
-        weighted = len(self._parts) > 1 and any(part.weight for part in self._parts)
-        self._turns = _turns([part.weight or 1.0 for part in self._parts]) if weighted else None
-        digest = hashlib.sha256(repr(self._turns).encode())
-        for part in self._parts:
-            digest.update(part.table.fingerprint.encode() + part.rows.astype("<i8").tobytes())
-        self.fingerprint = digest.hexdigest()[:32]
+        self.fingerprint = _fingerprint([part for part in parts if len(part.rows)])
+        self._parts = [part for part in parts if len(part.usable)]
+        self._seed = seed
+        self._shuffle = shuffle
+        self._starts = np.cumsum([0, *(len(part.usable) for part in self._parts)])
+        self._schedule = _schedule(self._parts)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -55,7 +59,7 @@ class Mixture(Generic[T]):
         index = range(len(self))[index]
         source = int(np.searchsorted(self._starts, index, side="right")) - 1
         part = self._parts[source]
-        return part.build(int(part.rows[index - self._starts[source]]))
+        return part.build(int(part.usable[index - self._starts[source]]))
 
     def __iter__(self) -> Iterator[T]:
         return (self[index] for index in range(len(self)))
@@ -66,24 +70,38 @@ class Mixture(Generic[T]):
 
     def _index_at(self, position: int) -> int:
         source, start, size = 0, 0, len(self)
-        if self._turns:  # Each source then makes passes of its own.
-            rounds, turn = divmod(position, len(self._turns))
-            source, earlier, share = self._turns[turn]
-            start, size, position = int(self._starts[source]), len(self._parts[source].rows), rounds * share + earlier
+        if self._schedule:  # Each source then makes passes of its own.
+            rounds, place_in_round = divmod(position, len(self._schedule))
+            source, earlier, share = self._schedule[place_in_round]
+            start = int(self._starts[source])
+            size = len(self._parts[source].usable)
+            position = rounds * share + earlier
         passes, place = divmod(position, size)
         if self._shuffle:
-            place = int(_permutation(derive_seed(self._seed, "data", source, passes), size)[place])
+            order = _permutation(derive_seed(self._seed, "data", source, passes), size)
+            place = int(order[place])
         return start + place
 
 
-def _turns(weights: list[float]) -> list[tuple[int, int, int]]:
+def _fingerprint(parts: Sequence[Examples[T]]) -> str:
+    digest = hashlib.sha256(repr(_schedule(parts)).encode())
+    for part in parts:
+        digest.update(part.table.identity(part.rows))
+    return digest.hexdigest()[:32]
+
+
+def _schedule(parts: Sequence[Examples[T]]) -> list[tuple[int, int, int]] | None:
     """For each draw of a round: its source, that source's earlier draws in the round, and its draws in all.
 
     A source's draws are evenly spaced, so that every step has close to the weights' proportions.
+    Without weights there is no schedule.
     """
+    if len(parts) < 2 or not any(part.weight for part in parts):
+        return None
+    weights = [part.weight or 1.0 for part in parts]
     shares = [max(1, round(weight / sum(weights) * _ROUND)) for weight in weights]
-    turns = [(source, earlier, share) for source, share in enumerate(shares) for earlier in range(share)]
-    return sorted(turns, key=lambda turn: (turn[1] + 0.5) / turn[2])
+    draws = [(source, earlier, share) for source, share in enumerate(shares) for earlier in range(share)]
+    return sorted(draws, key=lambda draw: (draw[1] + 0.5) / draw[2])
 
 
 @lru_cache(maxsize=64)

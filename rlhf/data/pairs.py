@@ -2,25 +2,30 @@
 
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rlhf.config.supervised import PairsConfig
-from rlhf.data.columns import missing_column
-from rlhf.data.framing import Framing, split_started_reply, text_or_messages
+from rlhf.data.cells import text_or_messages
+from rlhf.data.columns import cell, missing_column
+from rlhf.data.framing import Framing, split_started_reply
+from rlhf.data.messages import Content, as_paragraphs, follows
 from rlhf.data.mixture import Examples, Mixture
 from rlhf.data.prompts import PROMPT_COLUMNS
 from rlhf.data.rendering import Renderer
-from rlhf.data.scoring_text import ScoringFormat, ScoringText, default_separator, flat
-from rlhf.data.splits import Found, RowFormat, load_splits, report_dropped
+from rlhf.data.scoring_text import ScoringFormat, ScoringText, default_separator
+from rlhf.data.splits import FoundColumns, RowFormat, load_splits, report_dropped
 from rlhf.data.table import Table
 from rlhf.data.template import placeholder_names
-from rlhf.data.turns import follows
 from rlhf.errors import UserError
-from rlhf.types import Messages
+from rlhf.types import Record, Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +34,6 @@ ROLES = {
     "chosen": ("chosen", "chosen_response", "response_chosen", "preferred", "winner"),
     "rejected": ("rejected", "rejected_response", "response_rejected", "dispreferred", "loser"),
 }
-Content = str | Messages
 
 
 @dataclass(frozen=True)
@@ -43,144 +47,204 @@ class Pair:
     key: int
 
 
+@dataclass(frozen=True)
+class _Parts:
+    """A row, split where its answers part."""
+
+    prompt: Content
+    chosen: Content
+    rejected: Content
+    stored_prompt: object
+    """The cell, or the part of one, that the prompt was read from."""
+
+
 class Pairs:
     def __init__(
-        self, data: PairsConfig, tokenizer: Any, *, max_tokens: int, seed: int, template_kwargs: dict[str, Any]
+        self,
+        data: PairsConfig,
+        tokenizer: "PreTrainedTokenizerBase",
+        *,
+        max_tokens: int,
+        seed: int,
+        template_kwargs: Record,
     ) -> None:
         """Reads and checks every row."""
-        self._data, self._tokenizer, self._template_kwargs = data, tokenizer, template_kwargs
-        self._max_tokens, self.longest = max_tokens, 0
+        self._data = data
+        self._tokenizer = tokenizer
+        self._template_kwargs = template_kwargs
+        self._max_tokens = max_tokens
+        self.longest = 0
         self.text: ScoringText
-        train, held_out = load_splits(
-            data, RowFormat(ROLES, self._usable, placeholder_names(data.prompt_template or ""))
-        )
+        row_format = RowFormat(ROLES, self._examples, placeholder_names(data.prompt_template or ""))
+        train, held_out = load_splits(data, row_format)
         self.train = Mixture(train, seed, data.shuffle)
         self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None
 
-    def _usable(self, table: Table, found: Found) -> Examples[Pair]:
+    def _examples(self, table: Table, found: FoundColumns) -> Examples[Pair]:
         for role in ("chosen", "rejected"):
             if not found[role]:
                 raise missing_column(table, role)
-        if not hasattr(self, "text"):  # A model has one format, so the first source decides it.
-            self.text = ScoringText(self._tokenizer, self._format(table, found))
-        # The template calls a transcript's shared start {prompt}.
-        framing = self.text.format.framing(table, found["prompt"] or "prompt")
-        rows, keys, empty, equal, equal_once_cut, cut = [], [], [], [], [], []
-        unprompted, repeating = [], []
-        for index in range(len(table)):
-            pair = self._pair(table, index, found, framing)
-            if pair is None:
-                empty.append(index)
-            elif pair.ids[0] == pair.ids[1] and pair.was_cut and pair.answers[0] != pair.answers[1]:
-                equal_once_cut.append(index)
-            elif pair.ids[0] == pair.ids[1]:
-                equal.append(index)
-            else:
-                rows.append(index)
-                keys.append(pair.key)
-                cut += [index] * pair.was_cut
-                unprompted += [index] * (not pair.prompt)
-                repeating += [index] * _repeats_prompt(pair)
-                self.longest = max(self.longest, *map(len, pair.ids))
-        limit = f"{self._max_tokens} tokens, the limit from data.max_tokens and the model's context"
-        reasons = {
-            "lack an answer": empty,
-            "have equal answers": equal,
-            f"are equal once cut to {limit}": equal_once_cut,
-        }
-        dropped = report_dropped(table, reasons)
-        if cut:
-            logger.warning("Pairs that lose their start at %s: %d (first: %s).", limit, len(cut), table.where(cut[0]))
-        if unprompted and (found["prompt"] or not self._has_prompts(found)):  # Or else the template makes the prompts.
-            logger.warning(
-                "Pairs with no prompt, whose answers are scored alone: %d (first: %s). If a column holds it, name that "
-                "with data.prompt_column.",
-                *(len(unprompted), table.where(unprompted[0])),
-            )
+        reader = _PairReader(table, found, self._data.prompt_template)
+        is_first_source = not hasattr(self, "text")  # A model has one format, so the first source decides it.
+        framing = Framing.for_table(
+            table,
+            found["prompt"] or "prompt",  # The template calls a transcript's shared start {prompt}.
+            found.spare,
+            prompt_template=self._data.prompt_template,
+            system_prompt=self._data.system_prompt,
+            chat=self._uses_chat(reader) if is_first_source else self.text.format.chat,
+        )
+        if is_first_source:
+            self.text = ScoringText(self._tokenizer, self._format(reader, framing), strict=True)
+        return self._checked_rows(table, reader, framing)
+
+    def _uses_chat(self, reader: "_PairReader") -> bool:
+        # Whole transcripts as text are formatted already.
+        is_transcript = isinstance(reader.first_prompt(), str) and not reader.has_prompts
+        if self._data.chat == "auto" and is_transcript:
+            return False
+        return Renderer(self._tokenizer).uses_chat(self._data.chat)
+
+    def _format(self, reader: "_PairReader", framing: Framing) -> ScoringFormat:
+        data = self._data
+        return ScoringFormat(
+            chat=framing.chat,
+            max_tokens=self._max_tokens,
+            separator=default_separator(reader.first_prompt()) if data.separator is None else data.separator,
+            template_kwargs=self._template_kwargs,
+            prompt_template=data.prompt_template,
+            prompt_column=reader.prompt_column,
+            system_prompt=data.system_prompt,
+            context_columns=framing.context.columns,
+            control_tokens=data.control_tokens,
+        )
+
+    def _checked_rows(self, table: Table, reader: "_PairReader", framing: Framing) -> Examples[Pair]:
+        rows, keys = [], []
+        unusable: dict[str, list[int]] = defaultdict(list)
+        cut, unprompted, repeating = [], [], []
+        for index, row in enumerate(table):
+            with table.naming_row(index):
+                pair = self._pair(reader, framing, row)
+            reason = self._reason_to_drop(pair)
+            if reason or not pair:
+                unusable[reason].append(index)
+                continue
+            rows.append(index)
+            keys.append(pair.key)
+            self.longest = max(self.longest, *map(len, pair.ids))
+            if pair.was_cut:
+                cut.append(index)
+            if not pair.prompt and not reader.template_makes_prompts:
+                unprompted.append(index)
+            if _repeats_prompt(pair):
+                repeating.append(index)
+
+        dropped = report_dropped(table, unusable)
+        _warn(table, cut, f"Pairs that lose their start at {self._limit}")
+        advice = "If a column holds it, name that with data.prompt_column."
+        _warn(table, unprompted, "Pairs with no prompt, whose answers are scored alone", advice)
         if len(repeating) > len(rows) / 2:
-            logger.warning(
-                "Pairs whose answers start with their prompt, which is then read twice: %d (first: %s). If they are "
-                "whole texts, remove the prompt column.",
-                *(len(repeating), table.where(repeating[0])),
-            )
+            advice = "If they are whole texts, remove the prompt column."
+            _warn(table, repeating, "Pairs whose answers start with their prompt, which is then read twice", advice)
 
         def build(index: int) -> Pair:
-            pair = self._pair(table, index, found, framing)
+            pair = self._pair(reader, framing, table[index])
             assert pair
             return pair
 
         return Examples(table, build, np.array(rows), np.array(keys), dropped)
 
-    def _format(self, table: Table, found: Found) -> ScoringFormat:
-        data = self._data
-        prompt = next((parts[0] for index in range(len(table)) if (parts := self._read(table, index, found))), "")
-        # Whole transcripts as text are formatted already.
-        is_formatted = data.chat == "auto" and isinstance(prompt, str) and not self._has_prompts(found)
-        return ScoringFormat(
-            chat=Renderer(self._tokenizer).uses_chat(data.chat) and not is_formatted,
-            max_tokens=self._max_tokens,
-            separator=default_separator(prompt) if data.separator is None else data.separator,
-            template_kwargs=self._template_kwargs,
-            prompt_template=data.prompt_template,
-            prompt_column=found["prompt"],
-            system_prompt=data.system_prompt,
-        )
+    @property
+    def _limit(self) -> str:
+        return f"{self._max_tokens} tokens, the limit from data.max_tokens and the model's context"
 
-    def _pair(self, table: Table, index: int, found: Found, framing: Framing) -> Pair | None:
-        if not (parts := self._read(table, index, found)):
+    def _reason_to_drop(self, pair: Pair | None) -> str:
+        """Empty for a pair that says something."""
+        if pair is None:
+            return "lack an answer"
+        if pair.ids[0] != pair.ids[1]:
+            return ""
+        if pair.was_cut and pair.answers[0] != pair.answers[1]:
+            return f"are equal once cut to {self._limit}"
+        return "have equal answers"
+
+    def _pair(self, reader: "_PairReader", framing: Framing, row: Row) -> Pair | None:
+        parts = reader.read(row)
+        if parts is None:
             return None
-        raw, chosen, rejected = parts
-        try:
-            prompt = raw if raw == [] else framing.apply(raw, table[index])
-            (first, first_cut), (second, second_cut) = (self.text.encode(prompt, one) for one in (chosen, rejected))
-        except UserError as error:
-            raise UserError(f"{table.where(index)}: {error}") from None
+        raw = framing.context.with_input(parts.prompt, row)
+        prompt = raw if raw == [] else framing.apply(raw, row)
+        chosen_ids, chosen_was_cut = self.text.encode(prompt, parts.chosen)
+        rejected_ids, rejected_was_cut = self.text.encode(prompt, parts.rejected)
+        chosen, rejected = as_paragraphs(parts.chosen), as_paragraphs(parts.rejected)
         # Pairs with no prompt are not all about one thing.
-        key = framing.key(raw if prompt else flat(chosen), table[index])
-        return Pair(raw, (flat(chosen), flat(rejected)), (first, second), first_cut or second_cut, key)
+        key = framing.key(parts.stored_prompt if prompt else chosen, parts.prompt, row)
+        return Pair(raw, (chosen, rejected), (chosen_ids, rejected_ids), chosen_was_cut or rejected_was_cut, key)
 
-    def _has_prompts(self, found: Found) -> bool:
-        """In a column, or put together from several by the template."""
-        template = self._data.prompt_template
-        return bool(found["prompt"] or (template and "prompt" not in placeholder_names(template)))
 
-    def _read(self, table: Table, index: int, found: Found) -> tuple[Content, Content, Content] | None:
-        """The prompt and the two answers, or None if an answer is missing."""
-        row = table[index]
-        try:
-            prompt, chosen, rejected = (text_or_messages(row, found[role]) for role in ROLES)
-        except UserError as error:
-            raise UserError(f"{table.where(index)}: {error}") from None
+class _PairReader:
+    def __init__(self, table: Table, found: FoundColumns, prompt_template: str | None) -> None:
+        self._table = table
+        self._columns = [found[role] for role in ROLES]
+        self.prompt_column = found["prompt"]
+        names_other_columns = bool(prompt_template) and "prompt" not in placeholder_names(prompt_template or "")
+        self.template_makes_prompts = names_other_columns and not self.prompt_column
+        self.has_prompts = bool(self.prompt_column) or self.template_makes_prompts
+
+    def first_prompt(self) -> Content:
+        for index, row in enumerate(self._table):
+            with self._table.naming_row(index):
+                parts = self.read(row)
+            if parts:
+                return parts.prompt
+        return ""
+
+    def read(self, row: Row) -> _Parts | None:
+        """None if an answer is missing."""
+        prompt, chosen, rejected = (text_or_messages(self._table, row, column) for column in self._columns)
         if not chosen or not rejected:
             return None
+        stored, stored_chosen, stored_rejected = (cell(row, column) for column in self._columns)
+        are_stored_as_text = not isinstance(stored_chosen, list | dict)
+        if are_stored_as_text and not self.has_prompts:
+            stored = _shared_start(str(stored_chosen), str(stored_rejected))
+
         if isinstance(chosen, str) and isinstance(rejected, str):
-            if not self._has_prompts(found):
-                return _split_texts(chosen, rejected)
+            if not self.has_prompts:
+                start = _shared_start(chosen, rejected)
+                return _Parts(start, chosen[len(start) :], rejected[len(start) :], stored)
             prompt, started = split_started_reply(prompt)
-            return prompt, started + chosen, started + rejected
+            return _Parts(prompt, started + chosen, started + rejected, stored)
         if isinstance(chosen, str) or isinstance(rejected, str):
-            raise UserError(
-                f"{table.where(index)}: one answer is text and the other is messages. Give both in one form."
-            )
-        if follows(prompt, chosen) and self._has_prompts(found):
-            return prompt, chosen, rejected
+            raise UserError("one answer is text and the other is messages. Give both in one form.")
+        if self.has_prompts and follows(prompt, chosen):
+            return _Parts(prompt, chosen, rejected, stored)
         shared = common_length(chosen[:-1], rejected[:-1])  # Whole conversations make a prompt column redundant.
-        return chosen[:shared], chosen[shared:], rejected[shared:]
+        stored = stored if are_stored_as_text else stored_chosen
+        return _Parts(chosen[:shared], chosen[shared:], rejected[shared:], stored)
+
+
+def _warn(table: Table, rows: list[int], what: str, advice: str = "") -> None:
+    if rows:
+        logger.warning("%s", f"{what}: {len(rows)} (first: {table.where(rows[0])}). {advice}".rstrip())
 
 
 def _repeats_prompt(pair: Pair) -> bool:
-    prompt = flat(pair.prompt).strip()
+    prompt = as_paragraphs(pair.prompt).strip()
     return bool(prompt) and all(answer.lstrip().startswith(prompt) for answer in pair.answers)
 
 
-def _split_texts(chosen: str, rejected: str) -> tuple[str, str, str]:
+def _shared_start(chosen: str, rejected: str) -> str:
     """Answers often open alike, so the prompt ends at the last speaker's name if there is one, and else at a word."""
     shared = chosen[: common_length(chosen, rejected)]
-    ends = [match.end() for match in re.finditer(r"\nAssistant:", shared)]
-    end = max(ends or [match.start() for match in re.finditer(r"\s+", shared)], default=0)
-    return chosen[:end], chosen[end:], rejected[end:]
+    speaker_ends = [match.end() for match in re.finditer(r"\nAssistant:", shared)]
+    word_ends = [match.start() for match in re.finditer(r"\s+", shared)]
+    return shared[: max(speaker_ends or word_ends, default=0)]
 
 
-def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))

@@ -2,24 +2,29 @@
 
 import logging
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rlhf.config.data import DataConfig
+from rlhf.data.cells import text_or_messages
 from rlhf.data.columns import cell, is_blank, missing_column, plain_name
-from rlhf.data.framing import Framing, table_template
-from rlhf.data.lengths import LengthFilter
-from rlhf.data.messages import as_messages
+from rlhf.data.decimals import AnswerNumbers
+from rlhf.data.framing import Framing
+from rlhf.data.lengths import LengthFilter, longest_length
+from rlhf.data.messages import Content, as_paragraphs
 from rlhf.data.mixture import Examples, Mixture
 from rlhf.data.rendering import Renderer, opening
-from rlhf.data.splits import Found, RowFormat, load_splits, report_dropped
-from rlhf.data.table import Row, Table
+from rlhf.data.splits import FoundColumns, RowFormat, load_splits, report_dropped
+from rlhf.data.table import Table
 from rlhf.data.template import placeholder_names
 from rlhf.errors import UserError
-from rlhf.types import Messages, Prompt
+from rlhf.types import Prompt, Record, Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -49,36 +54,58 @@ class PromptSet(Mixture[Prompt]):
 class PromptData:
     train: PromptSet | None
     eval: PromptSet | None
+    longest: Callable[[], int]
+    """Finds the tokens of the longest prompt, which takes a pass over all of them."""
 
 
 def load_prompts(
-    data: DataConfig, tokenizer: Any, *, max_tokens: int, seed: int, template_kwargs: dict[str, Any], rows: Any = None
+    data: DataConfig,
+    tokenizer: "PreTrainedTokenizerBase",
+    *,
+    max_tokens: int,
+    seed: int,
+    template_kwargs: Record,
+    rows: object = None,
 ) -> PromptData:
     """Reads and checks every row. `rows` is a `Dataset` or a list that stands in for `data.train`."""
-    renderer = Renderer(tokenizer, template_kwargs)
-    chat = renderer.uses_chat(data.chat)
-    row_format = RowFormat(
-        roles={"prompt": PROMPT_COLUMNS, "answer": ANSWER_COLUMNS},
-        prepare=lambda table, found: _TablePrompts(table, found, data, renderer, chat).usable(max_tokens),
-        other_names=placeholder_names(data.prompt_template or ""),
-    )
+    renderer = Renderer(tokenizer, template_kwargs, control_tokens=data.control_tokens)
+    readers: dict[Table, _TablePrompts] = {}
+
+    def examples(table: Table, found: FoundColumns) -> Examples[Prompt]:
+        readers[table] = _TablePrompts(table, found, data, renderer)
+        return readers[table].examples(max_tokens)
+
+    def contents() -> Iterator[Content]:
+        for part in (*train, *held_out):
+            yield from map(readers[part.table].content, part.usable.tolist())
+
+    roles = {"prompt": PROMPT_COLUMNS, "answer": ANSWER_COLUMNS}
+    row_format = RowFormat(roles, examples, placeholder_names(data.prompt_template or ""))
     train, held_out = load_splits(data, row_format, rows)
     _point_out_mismatches(train, held_out)
     return PromptData(
         train=PromptSet(train, seed, data.shuffle) if train else None,
         eval=PromptSet(held_out, 0, data.shuffle) if held_out else None,  # Every seed is evaluated alike.
+        longest=lambda: longest_length(renderer, contents()),
     )
 
 
 def _point_out_mismatches(train: list[Examples[Prompt]], held_out: list[Examples[Prompt]]) -> None:
     """Rewards are written with one source in mind, and may fail on another or misread it without a word."""
-    parts = [part for part in (*train, *held_out) if len(part.rows)]
-    names = {isinstance(part.build(int(part.rows[0])).raw, str): part.table.name for part in parts}
-    if len(names) > 1:
+    parts = [part for part in (*train, *held_out) if len(part.usable)]
+    with_text, with_messages = [], []
+    for part in parts:
+        first = part.build(int(part.usable[0]))
+        if isinstance(first.raw, str):
+            with_text.append(part.table.name)
+        else:
+            with_messages.append(part.table.name)
+    if with_text and with_messages:
         logger.warning(
             "%s has text prompts and %s has messages, and a reward function gets each row in its own form. "
             "reward.<name>.input=text or messages gives it one form.",
-            *(names[True], names[False]),
+            with_text[-1],
+            with_messages[-1],
         )
     if any("answer" in part.columns for part in train):
         for name in dict.fromkeys(part.table.name for part in parts if "answer" not in part.columns):
@@ -88,64 +115,112 @@ def _point_out_mismatches(train: list[Examples[Prompt]], held_out: list[Examples
 class _TablePrompts:
     """Turns the rows of one table into prompts."""
 
-    def __init__(self, table: Table, found: Found, data: DataConfig, renderer: Renderer, chat: bool) -> None:
-        self._table, self._renderer = table, renderer
-        self._column, self._answer_column = found["prompt"], found["answer"]
-        self._framing = Framing(table_template(data.prompt_template, table, self._column), data.system_prompt, chat)
-        if not self._framing.template and not self._column:
+    def __init__(self, table: Table, found: FoundColumns, data: DataConfig, renderer: Renderer) -> None:
+        self._table = table
+        self._renderer = renderer
+        self._column = found["prompt"]
+        self._answer_column = found["answer"]
+        if not self._column and not data.prompt_template:
             raise missing_column(table, "prompt")
+        self._framing = Framing.for_table(
+            table,
+            self._column,
+            found.spare,
+            prompt_template=data.prompt_template,
+            system_prompt=data.system_prompt,
+            chat=renderer.uses_chat(data.chat),
+        )
         self._whole_conversations = plain_name(self._column or "") in CONVERSATION_COLUMNS
+        self._numbers = AnswerNumbers(data.decimal_mark, in_semicolon_table=table.separator == ";")
         # A reward function can name a column as the file does, or in lower case with underscores.
         others = [column for column in table.columns if column != self._column]
-        self._passed = {"_".join(column.lower().split()): column for column in others} | {c: c for c in others}
+        self._passed = {"_".join(column.lower().split()): column for column in others}
+        self._passed |= {column: column for column in others}
         if self._answer_column:
             self._passed["answer"] = self._answer_column
 
     def build(self, index: int) -> Prompt:
         row = self._table[index]
-        raw, reply = self._raw(row)
+        asked, reference = self._read(row)
+        raw = self._framing.context.with_input(asked, row)
         content = self._framing.apply(raw, row)
         text, ids = self._renderer.prompt(content)
-        columns = {name: cell(row, column) for name, column in self._passed.items()}
+        columns = {name: self._value(row, column) for name, column in self._passed.items()}
         if self._whole_conversations:
-            columns.setdefault("answer", reply)
+            columns.setdefault("answer", reference)
         if not raw and self._framing.template:
             raw = self._framing.template.fill(row, "")
         return Prompt(raw, content, text, ids, columns, opening(content, text))
 
-    def usable(self, max_tokens: int) -> Examples[Prompt]:
+    def content(self, index: int) -> Content:
+        row = self._table[index]
+        return _framed(self._framing, self._read(row)[0], row)
+
+    def examples(self, max_tokens: int) -> Examples[Prompt]:
+        table = self._table
         keys, empty, unanswered = array("q"), array("q"), array("q")
+        without_tokens = []
         lengths = LengthFilter(self._renderer, max_tokens)
-        for index, row in enumerate(self._table):
+        for index, row in enumerate(table):
             try:
-                raw = self._raw(row)[0]
-                if content := self._framing.apply(raw, row):
+                asked, _ = self._read(row)
+                content = _framed(self._framing, asked, row)
+                if content:
                     lengths.add(index, content)
             except UserError as error:
-                raise UserError(f"{self._table.where(index)}: {error}") from None
-            keys.append(self._framing.key(raw, row))
+                raise UserError(f"{table.where(index)}: {error}") from None
+            keys.append(self._framing.key(cell(row, self._column), asked, row))
+            answer = cell(row, self._answer_column)
+            self._numbers.add(answer)
             if not content:
                 empty.append(index)
-            elif self._answer_column and is_blank(cell(row, self._answer_column)):
+            elif not self._renderer.has_tokens(content):
+                without_tokens.append(index)
+            elif self._answer_column and is_blank(answer):
                 unanswered.append(index)
+
+        self._numbers.decide(f"Column {self._answer_column!r} of {table.name}")
         if unanswered:
-            first = self._table.where(unanswered[0])
+            first = table.where(unanswered[0])
             logger.warning("Rows with nothing in %r: %d (first: %s).", self._answer_column, len(unanswered), first)
         too_long = lengths.too_long()
-        limit = f"have over {max_tokens} tokens, the limit from data.max_prompt_tokens and rollout.max_new_tokens"
-        dropped = report_dropped(self._table, {"have an empty prompt": empty, limit: too_long})
-        rows = np.delete(np.arange(len(self._table)), [*empty, *too_long])
+        limit = f"{max_tokens} tokens, the limit from data.max_prompt_tokens and rollout.max_new_tokens"
+        reasons = {
+            "have an empty prompt": empty,
+            "have a prompt that the tokenizer makes no token of": without_tokens,
+            f"have over {limit}": too_long,
+        }
+        dropped = report_dropped(table, reasons)
+        too_long_alone = self._too_long_without_context(too_long, max_tokens)
+        rows = np.delete(np.arange(len(table)), [*empty, *too_long_alone])
         columns = [*self._passed, "answer"] if self._whole_conversations else list(self._passed)
-        return Examples(self._table, self.build, rows, np.asarray(keys)[rows], dropped, columns)
+        return Examples(table, self.build, rows, np.asarray(keys)[rows], dropped, without_tokens + too_long, columns)
 
-    def _raw(self, row: Row) -> tuple[str | Messages, str | None]:
+    def _too_long_without_context(self, too_long: list[int], max_tokens: int) -> list[int]:
+        """The others are only skipped; `Examples.skipped` says why."""
+        if not self._framing.context.columns:
+            return too_long
+        framing = self._framing.without_context()
+        lengths = LengthFilter(self._renderer, max_tokens)
+        for index in too_long:
+            row = self._table[index]
+            lengths.add(index, framing.apply(self._read(row)[0], row))
+        return lengths.too_long()
+
+    def _read(self, row: Row) -> tuple[Content, str | None]:
         """The prompt, and the last reply if the column holds whole conversations."""
-        value = cell(row, self._column) if self._column else None
-        if is_blank(value):
-            return "", None
-        if isinstance(value, str):
-            return value, None
-        messages = as_messages(value)
-        if self._whole_conversations and messages and messages[-1]["role"] == "assistant":
-            return messages[:-1], messages[-1]["content"]
-        return messages, None
+        stored = cell(row, self._column)
+        if not isinstance(stored, str | list | dict) and not is_blank(stored):
+            raise UserError(f"expected text or a list of messages, but found {stored!r:.60}.")
+        asked = text_or_messages(self._table, row, self._column)
+        if self._whole_conversations and isinstance(asked, list) and asked and asked[-1]["role"] == "assistant":
+            return asked[:-1], as_paragraphs(asked[-1:])
+        return asked, None
+
+    def _value(self, row: Row, column: str) -> object:
+        value = cell(row, column)
+        return self._numbers.rewrite(value) if column == self._answer_column else value
+
+
+def _framed(framing: Framing, asked: Content, row: Row) -> Content:
+    return framing.apply(framing.context.with_input(asked, row), row)

@@ -1,12 +1,23 @@
 """How a prompt and an answer become a reward model's tokens: the same in `rlhf rm` and as a reward source."""
 
+import logging
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from rlhf.data.framing import Framing, as_reply, table_template
-from rlhf.data.rendering import Renderer
+from rlhf.data.context import ContextColumns
+from rlhf.data.control_tokens import without_breaks
+from rlhf.data.framing import Framing
+from rlhf.data.messages import Content, as_paragraphs, as_question, as_reply
+from rlhf.data.rendering import Renderer, without_trailing
 from rlhf.data.table import Table
-from rlhf.types import Messages
+from rlhf.data.template import PromptTemplate
+from rlhf.types import Record
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
 
 RECORD = "rlhf_scoring_format"
 """A key of tokenizer_config.json, which an adapter's folder has too."""
@@ -18,51 +29,76 @@ class ScoringFormat:
     max_tokens: int
     separator: str | None = None
     """Without `chat`, what stands before the answer. None: nothing after text, and a blank line after messages."""
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    template_kwargs: Record = field(default_factory=dict)
     prompt_template: str | None = None
     prompt_column: str | None = None
     """The name by which `prompt_template` may call the prompt."""
     system_prompt: str | None = None
+    context_columns: dict[str, str] = field(default_factory=dict)
+    """The columns that gave the system message, the history and the tools."""
+    control_tokens: bool = False
 
     @classmethod
-    def recorded_in(cls, tokenizer: Any) -> "ScoringFormat | None":
+    def recorded_in(cls, tokenizer: "PreTrainedTokenizerBase") -> "ScoringFormat | None":
         """None for a model that `rlhf rm` did not train."""
         record = tokenizer.init_kwargs.get(RECORD)
         return cls(**record) if record else None
 
-    def record_in(self, tokenizer: Any) -> None:
+    def record_in(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         tokenizer.init_kwargs[RECORD] = asdict(self)
 
     def framing(self, table: Table, prompt_column: str | None) -> Framing:
-        return Framing(table_template(self.prompt_template, table, prompt_column), self.system_prompt, self.chat)
+        """For another run's prompts, whose columns `table` has."""
+        template = PromptTemplate(self.prompt_template, table, prompt_column) if self.prompt_template else None
+        return Framing(template, self.system_prompt, self.chat, ContextColumns(self.context_columns))
 
 
 class ScoringText:
-    def __init__(self, tokenizer: Any, text_format: ScoringFormat) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", text_format: ScoringFormat, strict: bool = False) -> None:
+        """With `strict`, a message that the chat template leaves out is an error, and otherwise a warning."""
         self.format = text_format
-        self._tokenizer, self._renderer = tokenizer, Renderer(tokenizer, text_format.template_kwargs)
+        self._tokenizer = tokenizer
+        self._renderer = Renderer(
+            tokenizer, text_format.template_kwargs, control_tokens=text_format.control_tokens, strict=strict
+        )
+        self._has_warned = False
         tokenizer.truncation_side = "left"
 
-    def encode(self, prompt: str | Messages, answer: str | Messages) -> tuple[list[int], bool]:
+    def encode(self, prompt: Content, answer: Content) -> tuple[list[int], bool]:
         """The ids, and whether they were cut. The start goes first, since the answer is what is judged."""
-        text, limit = self._text(prompt, answer), self.format.max_tokens
-        options = {"add_special_tokens": not self.format.chat, "verbose": False}
-        ids = self._tokenizer(text, **options)["input_ids"]
-        if len(ids) <= limit:
-            return ids or [self._tokenizer.eos_token_id], False
-        return self._tokenizer(text, truncation=True, max_length=limit, **options)["input_ids"], True
+        ids, was_cut = self._chat_ids(prompt, answer) if self.format.chat else self._plain_ids(prompt, answer)
+        return ids or [self._tokenizer.eos_token_id], was_cut
 
-    def _text(self, prompt: str | Messages, answer: str | Messages) -> str:
-        if self.format.chat:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            return self._renderer.chat([*messages, *as_reply(answer)], add_generation_prompt=False)
+    def _chat_ids(self, prompt: Content, answer: Content) -> tuple[list[int], bool]:
+        text = self._renderer.chat([*as_question(prompt), *as_reply(answer)], add_generation_prompt=False)
+        self._point_out_lost_reasoning(answer, text)
+        (ids,) = self._renderer.encode([text])
+        limit = self.format.max_tokens
+        return ids[max(len(ids) - limit, 0) :], len(ids) > limit
+
+    def _plain_ids(self, prompt: Content, answer: Content) -> tuple[list[int], bool]:
         separator = default_separator(prompt) if self.format.separator is None else self.format.separator
-        return flat(prompt) + (separator if prompt else "") + flat(answer)
+        text = as_paragraphs(prompt) + (separator if prompt else "") + as_paragraphs(answer)
+        self._point_out_lost_reasoning(answer, text)
+        if self._adds_end_token:
+            text = without_trailing(text, [self._tokenizer.eos_token])
+        ids = self._tokenizer(text, verbose=False)["input_ids"]
+        if len(ids) <= self.format.max_tokens:
+            return ids, False
+        return self._tokenizer(text, truncation=True, max_length=self.format.max_tokens)["input_ids"], True
+
+    @cached_property
+    def _adds_end_token(self) -> bool:
+        return self._tokenizer("a")["input_ids"][-1:] == [self._tokenizer.eos_token_id]
+
+    def _point_out_lost_reasoning(self, answer: Content, text: str) -> None:
+        reasoning = as_reply(answer)[-1].get("reasoning_content", "").strip()
+        if reasoning and not self._has_warned and reasoning not in without_breaks(text):
+            self._has_warned = True
+            logger.warning(
+                "The model's format has no place for an answer's reasoning (%.40r), so that is not scored.", reasoning
+            )
 
 
-def default_separator(prompt: str | Messages) -> str:
+def default_separator(prompt: Content) -> str:
     return "" if isinstance(prompt, str) else "\n\n"
-
-
-def flat(content: str | Messages) -> str:
-    return content if isinstance(content, str) else "\n\n".join(message["content"] for message in content)

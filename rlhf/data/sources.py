@@ -2,84 +2,75 @@
 
 import difflib
 import os
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlhf.data.builtin import BUILTIN
 from rlhf.data.columns import quoted
-from rlhf.data.csv_files import read_csv
-from rlhf.data.json_files import read_json
-from rlhf.data.table import Row, Table
-from rlhf.data.text_files import read_text
+from rlhf.data.files import BATCH_ROWS, read_file, summary
+from rlhf.data.formats import HUB_ID, SUFFIXES, TEXT_SUFFIXES, suffix_of
+from rlhf.data.table import Table
 from rlhf.errors import UserError
 from rlhf.hub import cache_if_hub_is_unreachable
+from rlhf.types import Row
 
-_JSON, _CSV = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab")
-_TEXT = (*_JSON, *_CSV, ".txt")
-_FORMATS = (*_TEXT, ".parquet", ".arrow")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_BATCH_ROWS = 1024
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 
-def open_source(key: str, name: str, config: str | None, split: str | None) -> Any:
+def open_source(key: str, name: str, config: str | None, split: str | None) -> object:
     """A file's path, rows, or a mapping from the names of splits to either. `key` is for messages."""
     if name.startswith("builtin:"):
-        if generate := BUILTIN.get(name.removeprefix("builtin:")):
-            return generate()
-        raise UserError(f"{key}: there is no {name!r}. Choose from {quoted(f'builtin:{known}' for known in BUILTIN)}.")
+        return _generate(key, name)
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return _open_folder(key, path, config, split)
     if os.path.exists(path):
         return path
-    missing = f"{key}: there is no file or folder {name!r}" + ("" if path.is_absolute() else f" in {Path.cwd()}")
-    if similar := _similar_file(path):
+
+    missing = f"{key}: there is no file or folder {name!r}"
+    if not path.is_absolute():
+        missing += f" in {Path.cwd()}"
+    similar = _similar_file(path)
+    if similar:
         missing += f" (did you mean {similar!r}?)"
-    if not _HUB_ID.fullmatch(name) or _suffix(path) in _FORMATS:
-        raise UserError(missing + ("." if path.suffix or similar else ". A hub id has the form owner/name."))
+    if not HUB_ID.fullmatch(name) or suffix_of(path) in SUFFIXES:
+        hint = "" if path.suffix or similar else " A hub id has the form owner/name."
+        raise UserError(f"{missing}.{hint}")
     return _load_dataset(f"{missing}, and the hub did not give it", name, config, split)
 
 
-def pick_split(key: str, name: str, splits: Mapping[str, Any], chosen: str | None, usual: Iterable[str]) -> str:
+def pick_split(key: str, name: str, splits: Collection[str], chosen: str | None, usual: Sequence[str]) -> str:
     if chosen is None and len(splits) == 1:
         return next(iter(splits))
-    for split in [chosen] if chosen else usual:
+    wanted = [chosen] if chosen else usual
+    for split in wanted:
         if split in splits:
             return split
-    raise UserError(f"{name} has no split {chosen or next(iter(usual))!r}. Set {key} to one of {quoted(splits)}.")
+    raise UserError(f"{name} has no split {wanted[0]!r}. Set {key} to one of {quoted(splits)}.")
 
 
-def read_table(name: str, source: Any, expected: Collection[str] = ()) -> Table:
-    """`source` is a file's path, a `Dataset` or any rows. `expected` helps to find a CSV file's header."""
+def read_table(name: str, source: object, expected: Collection[str] = (), encoding: str | None = None) -> Table:
+    """`source` is a file's path, a `Dataset` or any rows. `expected` helps to find a file's header."""
     if isinstance(source, Path):
         try:
-            return _read_file(source, expected)
+            return read_file(source, expected, encoding)
         except OSError as error:
             raise UserError(f"{source} cannot be read: {error.strerror or error}.") from None
     if hasattr(source, "with_format"):
-        source = _dataset_rows(source)
-    elif hasattr(source, "columns") or isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
+        return Table(name, enumerate(_dataset_rows(source), 1), unit="row", from_arrow=True)
+    is_data_frame = hasattr(source, "columns")
+    if is_data_frame or isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
         raise UserError(f"{name} must be a Dataset or a list of rows, not a {type(source).__name__}.")
     return Table(name, enumerate(source, 1), unit="row")
 
 
-def _read_file(path: Path, expected: Collection[str]) -> Table:
-    suffix = _suffix(path)
-    if suffix in _JSON:
-        return Table(str(path), read_json(path))
-    if suffix in _CSV:
-        return Table(str(path), read_csv(path, expected))
-    if suffix == ".txt":
-        return Table(str(path), read_text(path))
-    if suffix in _FORMATS:
-        return Table(str(path), enumerate(_arrow_rows(path), 1), unit="row")
-    raise UserError(f"{path}: the name must end in one of {' '.join(_FORMATS)}. Rename it, or export it as CSV.")
-
-
-def _suffix(path: Path) -> str:
-    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
+def _generate(key: str, name: str) -> list[Row]:
+    generators = {f"builtin:{known}": generate for known, generate in BUILTIN.items()}
+    if name not in generators:
+        raise UserError(f"{key}: there is no {name!r}. Choose from {quoted(generators)}.")
+    return generators[name]()
 
 
 def _similar_file(path: Path) -> str | None:
@@ -90,7 +81,7 @@ def _similar_file(path: Path) -> str | None:
     return str(path.with_name(matches[0])) if matches else None
 
 
-def _open_folder(key: str, folder: Path, config: str | None, split: str | None) -> Any:
+def _open_folder(key: str, folder: Path, config: str | None, split: str | None) -> object:
     failure = f"{key}: the folder {folder} cannot be read as a data set"
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
         import datasets
@@ -98,18 +89,18 @@ def _open_folder(key: str, folder: Path, config: str | None, split: str | None) 
         try:
             return datasets.load_from_disk(str(folder))
         except Exception as error:
-            raise UserError(f"{failure}: {_summary(error)}") from None
+            raise UserError(f"{failure}: {summary(error)}") from None
     if any(folder.rglob("*.parquet")):
         return _load_dataset(failure, str(folder), config, split)
     # `datasets` would change the values in text files, so each is a split that our own readers take.
-    files = [file for file in sorted(folder.glob("[!.]*")) if _suffix(file) in _TEXT]
+    files = [file for file in sorted(folder.glob("[!.]*")) if suffix_of(file) in TEXT_SUFFIXES]
     splits = {file.name.partition(".")[0]: file for file in files}
     if not files or len(splits) < len(files):
         raise UserError(f"{failure}. Name a file in it, or a list of files.")
     return splits
 
 
-def _load_dataset(failure: str, name: str, config: str | None, split: str | None) -> Any:
+def _load_dataset(failure: str, name: str, config: str | None, split: str | None) -> object:
     import datasets
 
     try:
@@ -119,34 +110,14 @@ def _load_dataset(failure: str, name: str, config: str | None, split: str | None
             return datasets.load_dataset(name, config)
     except Exception as error:  # The network, the hub and each format have error types of their own.
         hint = " Check data.config." if "config" in str(error).lower() else ""
-        raise UserError(f"{failure}: {_summary(error)}{hint}") from None
+        raise UserError(f"{failure}: {summary(error)}{hint}") from None
 
 
-def _dataset_rows(dataset: Any) -> Iterator[Row]:
+def _dataset_rows(dataset: "Dataset") -> Iterator[Row]:
     if not hasattr(dataset, "__len__"):
         raise UserError("A streamed data set may never end. Pass a part of it: list(dataset.take(100_000)).")
     if dataset.format["type"] != "custom":  # A transform is kept, but not a conversion to tensors.
         dataset = dataset.with_format(None)
-    for batch in dataset.iter(_BATCH_ROWS):
+    for batch in dataset.iter(BATCH_ROWS):
         for values in zip(*batch.values(), strict=True):
             yield dict(zip(batch, values, strict=True))
-
-
-def _arrow_rows(path: Path) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with path.open("rb") as file:
-            if _suffix(path) == ".parquet":
-                batches = pyarrow.parquet.ParquetFile(file).iter_batches(_BATCH_ROWS)
-            else:
-                batches = pyarrow.ipc.open_stream(file)
-            for batch in batches:
-                yield from batch.to_pylist()
-    except (pyarrow.ArrowException, ValueError) as error:
-        raise UserError(f"{path} is damaged, or not in the format of its name: {_summary(error)}") from None
-
-
-def _summary(error: Exception) -> str:
-    return " ".join(str(error).split())[:400] or type(error).__name__

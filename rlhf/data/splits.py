@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic
+from typing import Generic
 
 import numpy as np
 
 from rlhf.config.data import SourceConfig, SourcesConfig
-from rlhf.data.columns import find_column, plain_name, quoted
+from rlhf.data.columns import find_column, match_column, plain_name, quoted
 from rlhf.data.mixture import Examples, T
 from rlhf.data.sources import open_source, pick_split, read_table
 from rlhf.data.table import Table
@@ -17,37 +17,45 @@ from rlhf.errors import UserError
 logger = logging.getLogger(__name__)
 
 
-class Found(dict[str, str | None]):
-    """The column for each role."""
+class FoundColumns(dict[str, str | None]):
+    """A table's column for each role, such as `prompt`."""
 
     named: frozenset[str] = frozenset()
     """The roles whose column the user named."""
+    not_ignored: Sequence[str] = ()
+    """The table's columns, apart from `data.ignore_columns`."""
+
+    @property
+    def spare(self) -> list[str]:
+        """The columns that have no role, and so may add to the prompt."""
+        return [column for column in self.not_ignored if column not in self.values()]
 
 
 @dataclass(frozen=True)
 class RowFormat(Generic[T]):
-    """What a stage wants from a table."""
+    """What a kind of run wants from a table."""
 
     roles: Mapping[str, Sequence[str]]
     """The usual column names for each role, best first. The key `data.<role>_column` overrides them."""
-    prepare: Callable[[Table, Found], Examples[T]]
+    prepare: Callable[[Table, FoundColumns], Examples[T]]
     """Checks a table's rows, given the column found for each role."""
     other_names: Sequence[str] = ()
+    """Further columns that a header may have."""
 
 
 def load_splits(
-    data: SourcesConfig, row_format: RowFormat[T], rows: Any = None
+    data: SourcesConfig, row_format: RowFormat[T], rows: object = None
 ) -> tuple[list[Examples[T]], list[Examples[T]]]:
     """The training and the evaluation examples of each source. `rows` stands in for `data.train`."""
     if data.holdout and data.eval:
         raise UserError("data.holdout and data.eval both give evaluation data. Set one of them to null.")
-    sources = _sources("data.train", data.train, data) if rows is None else _sources("data", "data", data)
     train, held_out = [], []
-    for source, weight in zip(sources, _weights(data, sources) if rows is None else [None], strict=True):
+    for source in _training_sources(data, rows):
         opened = open_source("data.train", source.path, source.config, source.split) if rows is None else rows
-        train.append(replace(_load(data, row_format, source, opened, training=True), weight=weight))
-        if _has_splits(opened) and source.eval_split and not (data.eval or data.holdout):
-            if rows is None and source.eval_split not in opened:
+        examples = _load(data, row_format, source, opened, training=True)
+        train.append(replace(examples, weight=source.weight))
+        if isinstance(opened, Mapping) and source.eval_split and not data.eval and not data.holdout:
+            if rows is None and source.eval_split not in opened:  # Only a slice was opened.
                 opened = open_source("data.train", source.path, source.config, source.eval_split)
             held_out.append(_load(data, row_format, source, opened, training=False))
     for source in _sources("data.eval", data.eval, data):
@@ -55,8 +63,11 @@ def load_splits(
         held_out.append(_load(data, row_format, source, opened, training=False))
     if data.holdout and train:
         return _hold_out(train, data.holdout)
-    if train and held_out and (shared := np.isin(_keys(held_out), _keys(train)).sum()):
-        logger.warning("%d of the %d evaluation prompts are also in the training data.", shared, len(_keys(held_out)))
+    if train and held_out:
+        is_shared = np.isin(_keys(held_out), _keys(train))
+        if is_shared.any():
+            shared = is_shared.sum()
+            logger.warning("%d of the %d evaluation prompts are also in the training data.", shared, len(is_shared))
     return train, held_out
 
 
@@ -75,50 +86,67 @@ def report_dropped(table: Table, reasons: Mapping[str, Sequence[int]]) -> int:
     return dropped
 
 
+def _training_sources(data: SourcesConfig, rows: object) -> list[SourceConfig]:
+    if rows is not None:
+        return _sources("data", "data", data)
+    sources = _sources("data.train", data.train, data)
+    if not data.weights or not sources:
+        return sources
+    if len(data.weights) != len(sources):
+        raise UserError(f"data.weights needs one weight for each of the {len(sources)} sources in data.train.")
+    return [replace(source, weight=weight) for source, weight in zip(sources, data.weights, strict=True)]
+
+
 def _sources(key: str, given: str | list[str | SourceConfig] | None, data: SourcesConfig) -> list[SourceConfig]:
-    sources: list[SourceConfig] = []
-    for item in [given] if given and isinstance(given, str) else given or []:
+    """Each source, with what it leaves out taken from `data`."""
+    if not given:
+        return []
+    items = [given] if isinstance(given, str) else given
+    sources = []
+    for number, item in enumerate(items, 1):
         source = SourceConfig(item) if isinstance(item, str) else item
         if not source.path:
-            raise UserError(f"{key}: source {len(sources) + 1} needs a `path`.")
+            raise UserError(f"{key}: source {number} needs a `path`.")
         own_eval_split = source.eval_split or (source.split if key == "data.eval" else None)
-        config, split = source.config or data.config, source.split or data.split
-        sources.append(replace(source, config=config, split=split, eval_split=own_eval_split or data.eval_split))
+        completed = replace(
+            source,
+            config=source.config or data.config,
+            split=source.split or data.split,
+            eval_split=own_eval_split or data.eval_split,
+            encoding=source.encoding or data.encoding,
+        )
+        sources.append(completed)
     return sources
 
 
-def _weights(data: SourcesConfig, sources: list[SourceConfig]) -> Sequence[float | None]:
-    if not data.weights or not sources:
-        return [source.weight for source in sources]
-    if len(data.weights) != len(sources):
-        raise UserError(f"data.weights needs one weight for each of the {len(sources)} sources in data.train.")
-    return data.weights
-
-
-def _has_splits(opened: Any) -> bool:
-    return isinstance(opened, Mapping)
-
-
 def _load(
-    data: SourcesConfig, row_format: RowFormat[T], source: SourceConfig, opened: Any, training: bool
+    data: SourcesConfig, row_format: RowFormat[T], source: SourceConfig, opened: object, training: bool
 ) -> Examples[T]:
-    name, roles = source.path, row_format.roles
-    if unknown := source.columns.keys() - roles.keys():
+    name = source.path
+    roles = row_format.roles
+    unknown = source.columns.keys() - roles.keys()
+    if unknown:
         raise UserError(f"{name}: `columns` takes {quoted(roles)}, not {quoted(sorted(unknown))}.")
-    if _has_splits(opened):
+    if isinstance(opened, Mapping):
         if training:
             split = pick_split("data.split", name, opened, source.split, ["train"])
         else:
             split = pick_split("data.eval_split", name, opened, source.eval_split, ["test", "validation"])
-        name, opened = f"{name} ({split})", opened[split]
+        name = f"{name} ({split})"
+        opened = opened[split]
+
     chosen = {role: source.columns.get(role) or getattr(data, f"{role}_column") for role in roles}
-    names = [*(usual for role in roles.values() for usual in role), *chosen.values(), *row_format.other_names]
-    table = read_table(name, opened, {plain_name(name) for name in names if name})
-    found = Found({role: find_column(table, role, usual, chosen[role]) for role, usual in roles.items()})
+    usual_names = [usual for names in roles.values() for usual in names]
+    expected = {plain_name(column) for column in [*usual_names, *chosen.values(), *row_format.other_names] if column}
+    table = read_table(name, opened, expected, source.encoding)
+
+    found = FoundColumns({role: find_column(table, role, usual, chosen[role]) for role, usual in roles.items()})
     found.named = frozenset(role for role in roles if chosen[role])
+    ignored = {match_column(table, column) for column in data.ignore_columns}
+    found.not_ignored = [column for column in table.columns if column not in ignored]
     examples = row_format.prepare(table, found)
     taken = "".join(f", {role} from {column!r}" for role, column in found.items() if column)
-    logger.info("%s: %s rows%s.", table.name, f"{len(examples.rows):,}", taken)
+    logger.info("%s: %s rows%s.", table.name, f"{len(examples.usable):,}", taken)
     return examples
 
 
@@ -134,8 +162,14 @@ def _hold_out(parts: list[Examples[T]], holdout: float) -> tuple[list[Examples[T
     if last == keys[-1]:
         raise UserError(
             f"data.holdout={holdout} leaves nothing to train on: there are {len(np.unique(keys)):,} different prompts. "
-            "Lower it."
+            "Lower it. If the prompts differ in another column, name that in data.prompt_template."
         )
-    logger.info("Held out %d of %d rows for evaluation.", (keys <= last).sum(), len(keys))
+    train = [part.select(part.keys > last) for part in parts]
     held_out = [replace(part.select(part.keys <= last), dropped=0, weight=None) for part in parts]
-    return [part.select(part.keys > last) for part in parts], held_out
+    train_count, held_out_count = (sum(len(part.usable) for part in side) for side in (train, held_out))
+    if not train_count or not held_out_count:
+        raise UserError(
+            f"data.holdout={holdout} leaves only dropped rows on one side. Change it, or remove those rows."
+        )
+    logger.info("Held out %d of %d rows for evaluation.", held_out_count, train_count + held_out_count)
+    return train, held_out

@@ -5,26 +5,40 @@ import json
 import pickle
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import Any
+from contextlib import contextmanager
+
+import numpy as np
 
 from rlhf.errors import UserError
+from rlhf.types import Row
 
-Row = dict[str, Any]
-NumberedRows = Iterable[tuple[int, Any]]
+NumberedRows = Iterable[tuple[int, object]]
 
 MAX_ROW_CHARS = 10_000_000
 MAX_DEPTH = 100
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARS:,} characters. Shorten or remove it."
 TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels. Flatten or remove it."
 
-_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=lambda v: pickle.dumps(v, 4).hex()).encode
+
+def _pickled(value: object) -> str:
+    return pickle.dumps(value, protocol=4).hex()
+
+
+_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=_pickled).encode
 
 
 class Table:
     """Rows are kept pickled: that takes a fraction of the memory, and nobody can change them through a reference."""
 
-    def __init__(self, name: str, rows: NumberedRows, unit: str = "line") -> None:
-        self.name, self._unit = name, unit
+    def __init__(
+        self, name: str, rows: NumberedRows, unit: str = "line", separator: str = "", from_arrow: bool = False
+    ) -> None:
+        self.name = name
+        self.separator = separator
+        """Of a CSV file."""
+        self.from_arrow = from_arrow
+        """Arrow gives every object in a column the keys of all the others, as nulls."""
+        self._unit = unit
         self._rows: list[bytes] = []
         self._numbers = array("q")
         columns: Row = {}
@@ -40,7 +54,8 @@ class Table:
         if not all(isinstance(column, str) for column in columns):
             raise UserError(f"{name}: column names must be text, but they are {list(columns)}.")
         self.columns = list(columns)
-        self.fingerprint = digest.hexdigest()
+        self._digest = digest.hexdigest()
+        self._fixed_identity: bytes | None = None
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -51,10 +66,27 @@ class Table:
     def __iter__(self) -> Iterator[Row]:
         return map(pickle.loads, self._rows)
 
+    def identity(self, rows: np.ndarray) -> bytes:
+        """What a run checks when it resumes. It is made of the rows as stored, so cells are interpreted only in use."""
+        return self._fixed_identity or self._digest.encode() + rows.astype("<i8").tobytes()
+
+    def known_by(self, lines: "Table") -> "Table":
+        """A `.txt` file is identified by its lines, however they are read."""
+        self._fixed_identity = lines.identity(np.arange(len(lines)))
+        return self
+
     def where(self, index: int) -> str:
         return f"{self.name}, {self._unit} {self._numbers[index]}"
 
-    def _bare_prompt(self, value: Any) -> Row:
+    @contextmanager
+    def naming_row(self, index: int) -> Iterator[None]:
+        """Puts the row's place before any error about it."""
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{self.where(index)}: {error}") from None
+
+    def _bare_prompt(self, value: object) -> Row:
         if not isinstance(value, str | list):
             raise UserError(f"{self.where(-1)}: a row is an object, a text or a list of messages, not {value!r:.40}.")
         return {"prompt": value}
@@ -77,9 +109,11 @@ class Table:
 
 
 def _too_deep(row: Row) -> bool:
-    level: list[Any] = [row]
+    level: list[Iterable[object]] = [row]
     for _ in range(MAX_DEPTH):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        children: list[object] = []
+        for item in level:
+            children += item.values() if isinstance(item, dict) else item
         level = [child for child in children if isinstance(child, dict | list | tuple)]
         if not level:
             return False

@@ -3,11 +3,11 @@
 import json
 import logging
 import re
-from typing import Any
 
 from rlhf.data.columns import cell, is_blank, match_column, missing_column, quoted
-from rlhf.data.table import Row, Table
+from rlhf.data.table import Table
 from rlhf.errors import UserError
+from rlhf.types import Row
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +21,15 @@ def placeholder_names(template: str) -> list[str]:
 
 class PromptTemplate:
     def __init__(self, template: str, table: Table, prompt_column: str | None) -> None:
-        self._template, self._prompt_column = template, prompt_column
+        self._template = template
+        self._prompt_column = prompt_column
         self._columns: dict[str, str] = {}
         names = placeholder_names(template)
         if "prompt" in names and prompt_column is None:
             raise missing_column(table, "prompt")
         for name in names:
-            if column := prompt_column if name == "prompt" else match_column(table, name):
+            column = prompt_column if name == "prompt" else match_column(table, name)
+            if column:
                 self._columns[name] = column
         if not self._columns:
             raise UserError(
@@ -37,25 +39,30 @@ class PromptTemplate:
         for name in names:
             if name.isidentifier() and name not in self._columns:
                 logger.warning("data.prompt_template: {%s} is no column of %s, and stays as it is.", name, table.name)
+        self.other_columns = sorted({column for column in self._columns.values() if column != prompt_column})
 
     def fill(self, row: Row, prompt: str) -> str:
         """`prompt` is the text that stands for the prompt column. Gives "" if there is nothing to fill in."""
         values = {
-            name: prompt if column == self._prompt_column else _as_text(cell(row, column))
+            name: prompt if column == self._prompt_column else as_text(cell(row, column))
             for name, column in self._columns.items()
         }
         if all(map(is_blank, values.values())):
             return ""
-        return _BRACES.sub(lambda match: match["escaped"] or values.get(match["name"], match[0]), self._template)
+
+        def filled(braces: re.Match[str]) -> str:
+            return braces["escaped"] or values.get(braces["name"], braces[0])
+
+        return _BRACES.sub(filled, self._template)
 
     def other_values(self, row: Row) -> list[str]:
         """What it fills in beside the prompt, in the order of the columns' names."""
-        return [
-            _as_text(cell(row, name)) for name in sorted(set(self._columns.values())) if name != self._prompt_column
-        ]
+        return [as_text(cell(row, column)) for column in self.other_columns]
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
-    return value if isinstance(value, str) else "" if is_blank(value) else str(value)
+    if isinstance(value, str):
+        return value
+    return "" if is_blank(value) else str(value)

@@ -3,17 +3,21 @@
 No marks in the chat template are needed: a turn is what the template writes after the generation prompt.
 """
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
-from rlhf.data.columns import is_blank
-from rlhf.data.framing import as_reply
-from rlhf.data.rendering import Renderer, opening
+from rlhf.data.messages import Content, as_reply
+from rlhf.data.rendering import PROBE_ANSWER, Renderer, without_trailing
+from rlhf.data.thoughts import finish_thought, has_closing_tag, open_thought, split_thought, without_opening_tag
 from rlhf.errors import UserError
-from rlhf.types import Messages
+from rlhf.types import Message, Messages
 
-_PROBE = "A probe's answer"
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,67 +35,87 @@ class _Ending:
     stop_id: int
 
 
-def follows(prompt: str | Messages, answer: Messages) -> bool:
-    """Whether `answer` goes on from the prompt, perhaps with a tool's result, and is not a whole conversation."""
-    if answer[0]["role"] == "assistant":
-        return True
-    if isinstance(prompt, str) or not prompt or prompt[-1]["role"] == "user":
-        return False
-    return next((message for message in reversed(prompt) if message["role"] == "user"), prompt[-1]) not in answer
-
-
 class TurnEncoder:
-    def __init__(self, tokenizer: Any, renderer: Renderer) -> None:
-        self._tokenizer, self._renderer = tokenizer, renderer
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", renderer: Renderer) -> None:
+        self._tokenizer = tokenizer
+        self._renderer = renderer
+        self._has_warned = False
         self.stop_ids: set[int] = set()
         """Those that the turns so far were ended with."""
 
-    def continuation(self, prompt: str | Messages, text: str) -> Turn:
-        """`text` goes on from plain text, or from a reply that the prompt has started."""
+    def continuation(self, prompt: Content, reply: Message) -> Turn:
+        """`reply` goes on from plain text, or from a reply that the prompt has started."""
         if isinstance(prompt, str):
             ending = self._plain_ending
-            text = text.removesuffix(self._tokenizer.eos_token)
+            text = without_trailing(reply["content"], [self._tokenizer.eos_token])
         else:
             ending = self._chat_ending
-        return self._turn(prompt, self._renderer.prompt_text(prompt), text + ending.written, ending)
+            reply = self._renderer.prepare(reply)
+            text = reply["content"]
+        prompt_text = self._renderer.prompt_text(prompt)
+        text = self._with_reasoning(prompt_text, text, reply.get("reasoning_content", ""), may_open=False)
+        return self._turn(prompt, prompt_text, text + ending.written, ending)
 
-    def replies(self, messages: Messages, first: int) -> list[Turn]:
-        """The assistant's turns from message `first` on. One that opens the conversation answers nothing."""
-        return [
-            self._reply(messages[:place], message)
-            for place, message in enumerate(messages)
-            if place >= max(first, 1) and message["role"] == "assistant"
-            if message.get("tool_calls") or not is_blank(message["content"])
-        ]
-
-    def _reply(self, before: Messages, message: dict[str, Any]) -> Turn:
+    def reply(self, before: Messages, message: Message) -> Turn:
+        message = self._renderer.prepare(message)
         prompt = self._renderer.chat(before, add_generation_prompt=True)
-        whole = self._renderer.chat([*before, message], add_generation_prompt=False)
-        if whole.startswith(prompt):
-            return self._turn(before, prompt, whole[len(prompt) :], self._chat_ending)
-        # Some templates open `<think>` for generation, and strip the reasoning from a finished turn.
-        if message.get("tool_calls"):
-            raise UserError("the chat template's tool call does not follow its generation prompt. Fix the template.")
-        text, opened = message["content"], opening([{"role": "user"}], prompt).strip()
-        if opened and text.startswith(opened):
-            text = text.removeprefix(opened).lstrip()
-        return self._turn(before, prompt, text + self._chat_ending.written, self._chat_ending)
+        text = self._reply_text(before, message, prompt)
+        may_open = "</think>" in self._renderer.template.source
+        text = self._with_reasoning(prompt, text, message.get("reasoning_content", ""), may_open)
+        return self._turn(before, prompt, text, self._chat_ending)
 
-    def _turn(self, content: str | Messages, prompt: str, reply: str, ending: _Ending) -> Turn:
+    def _reply_text(self, before: Messages, message: Message, prompt: str) -> str:
+        """What the template writes for the message, with any reasoning that is part of its content."""
+        thought, closing, answer = split_thought(message["content"])
+        whole = self._renderer.chat([*before, message], add_generation_prompt=False)
+        text = whole[len(prompt) :]
+        if whole.startswith(prompt) and without_opening_tag(thought).strip() in text:
+            return text
+        # The template writes a finished turn otherwise than one to be generated, such as without its reasoning.
+        if "tool_calls" not in message:
+            return message["content"] + self._chat_ending.written
+        calling: Message = {"role": "assistant", "content": answer, "tool_calls": message["tool_calls"]}
+        return thought + closing + self._after_header(before, calling)
+
+    def _after_header(self, before: Messages, message: Message) -> str:
+        """The message's text from where a plain answer would start."""
+        with_probe = self._renderer.chat([*before, *as_reply(PROBE_ANSWER)], add_generation_prompt=False)
+        header = with_probe.rpartition(PROBE_ANSWER)[0]
+        whole = self._renderer.chat([*before, message], add_generation_prompt=False)
+        if not whole.startswith(header):
+            raise UserError("the chat template's tool call does not follow its generation prompt. Fix the template.")
+        return whole[len(header) :]
+
+    def _with_reasoning(self, prompt: str, text: str, reasoning: str, may_open: bool) -> str:
+        """Closes a thought that the prompt opens, and puts in reasoning that the template has left out."""
+        reasoning = reasoning.strip()
+        opened = open_thought(prompt)
+        is_closed = has_closing_tag(prompt.rstrip()[-20:]) or has_closing_tag(text)
+        if opened:
+            text = finish_thought(opened, reasoning, text)
+        elif reasoning not in text and may_open and not is_closed:
+            text = "<think>\n" + finish_thought("<think>\n", reasoning, text)
+        if reasoning not in text and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The model's prompt format has no place for the data's reasoning (%.40r), so that is not trained. "
+                "Turn thinking on in model.chat_template_kwargs, or write the reasoning into the answer.",
+                reasoning,
+            )
+        return text
+
+    def _turn(self, content: Content, prompt: str, reply: str, ending: _Ending) -> Turn:
         stop = []
         if reply.endswith(ending.written):  # Otherwise the template ended this turn in another way, as for a tool call.
-            reply, stop = reply.removesuffix(ending.written) + ending.before_stop, [ending.stop_id]
+            reply = reply.removesuffix(ending.written) + ending.before_stop
+            stop = [ending.stop_id]
         self.stop_ids.update(stop)
         prompt_ids, joined = self._renderer.encode([prompt, prompt + reply])
-        keeps_prompt = joined[: len(prompt_ids)] == prompt_ids
-        reply_ids = joined[len(prompt_ids) :] if keeps_prompt else self._encode_alone(reply)
+        if joined[: len(prompt_ids)] == prompt_ids:
+            reply_ids = joined[len(prompt_ids) :]
+        else:  # The reply's first token would merge with the prompt's last, as no sampled one can.
+            reply_ids = self._renderer.encode_inside_text(reply)
         return Turn(self._renderer.missing_start(content, prompt_ids) + prompt_ids, reply_ids + stop)
-
-    def _encode_alone(self, reply: str) -> list[int]:
-        """For a reply whose first token would merge with the prompt's last, as no sampled one can."""
-        # Some tokenizers add a space at the start of a text, so it is put behind a line break.
-        anchor, behind, bare = self._renderer.encode(["\n", "\n" + reply, reply])
-        return behind[len(anchor) :] if behind[: len(anchor)] == anchor else bare
 
     @cached_property
     def _plain_ending(self) -> _Ending:
@@ -102,10 +126,7 @@ class TurnEncoder:
     @cached_property
     def _chat_ending(self) -> _Ending:
         """The first special token after an answer stops it. Where the template has none, the end-of-text token does."""
-        text = self._renderer.chat([{"role": "user", "content": "Hi"}, *as_reply(_PROBE)], add_generation_prompt=False)
-        _, found, written = text.rpartition(_PROBE)
-        if not found:
-            raise UserError("the chat template leaves out the assistant's messages. Fix model.chat_template.")
+        written = self._renderer.reply_ending
         added = self._tokenizer.added_tokens_decoder
         for token in self._renderer.encode([written])[0]:
             if token in added and added[token].special:

@@ -37,8 +37,7 @@ class Prompts:
 
     @cached_property
     def _longest_prompt(self) -> int:
-        sets = filter(None, (self.data.train, self.data.eval))
-        return max(len(prompt.ids) for prompts in sets for prompt in prompts)
+        return self.data.longest()
 
 
 def read_prompts(model: ModelConfig, data: DataConfig, max_new_tokens: int, seed: int, rows: object = None) -> Prompts:

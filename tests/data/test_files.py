@@ -4,11 +4,13 @@ import io
 import json
 import re
 
+import pandas
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rlhf.data import csv_files, json_files, table, text_files
+from rlhf.data.formats import source_names
 from rlhf.data.sources import read_table
 from rlhf.errors import UserError
 
@@ -44,11 +46,15 @@ seeded = settings(
 )
 
 
+def named(name, way):
+    return name + ".gz" * way.startswith("gzip")
+
+
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content):
+    def read(name, content, encoding=None):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(name, tmp_path / name, EXPECTED)
+        return read_table(name, tmp_path / name, EXPECTED, encoding)
 
     return read
 
@@ -56,7 +62,55 @@ def read(tmp_path):
 @pytest.mark.parametrize("way", SAVED_AS)
 @pytest.mark.parametrize("name", CLEAN)
 def test_a_file_reads_the_same_however_it_was_saved(read, name, way):
-    assert list(read(name + ".gz" * way.startswith("gzip"), SAVED_AS[way](CLEAN[name]))) == ROWS
+    assert list(read(named(name, way), SAVED_AS[way](CLEAN[name]))) == ROWS
+
+
+@pytest.mark.parametrize("way", ["clean", "utf-16", "crlf"])
+@pytest.mark.parametrize("name", CLEAN)
+def test_a_table_or_json_that_was_saved_as_plain_text_reads_the_same(read, name, way):
+    assert list(read("a.txt", SAVED_AS[way](CLEAN[name]))) == ROWS
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['{"a": 1} is valid?', "Why"],
+        ["[INST] Hi [/INST]", "[1, 2]"],
+        ['"Hi",', '"Ho"'],
+        ["Is it a statement, question, or order?", "Go", "Why?", "So"],
+        ["Why?", "question", "How?"],
+    ],
+)
+def test_prompts_that_only_resemble_a_table_or_json_stay_prompts(read, lines):
+    assert [row["prompt"] for row in read("a.txt", "\n".join(lines))] == lines
+
+
+def test_the_header_of_a_single_column_is_no_prompt(read):
+    assert list(read("a.txt", "Question\nWhy, then?\n")) == [{"Question": "Why, then?"}]
+
+
+def test_plain_text_with_a_tab_on_every_line_is_pointed_out(read, caplog):
+    assert len(read("a.txt", "2+2\t4\n3+3\t6\n")) == 2
+    assert "has a tab" in caplog.text
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("cp1250", "jabłka"), ("cp1251", "яблоки"), ("shift_jis", "林檎")])
+@pytest.mark.parametrize(("name", "text"), [("a.csv", "prompt\n{}"), ("a.txt", "{}"), ("a.json", '["{}"]')])
+def test_a_named_encoding(read, caplog, name, text, encoding, word):
+    assert list(read(name, text.format(word).encode(encoding), encoding)) == [{"prompt": word}]
+    assert not caplog.text
+
+
+def test_an_encoding_that_is_guessed_or_does_not_fit_is_pointed_out(read, caplog):
+    read("a.tsv", "prompt\tanswer\nTrzy jabłka\t3".encode("cp1250"))
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and re.search(r"line 2 has 'jab³ka'.*data\.encoding", record.message)
+    read("a.txt", "jabłka", "cp1250")
+    assert "looks like UTF-8" in caplog.text
+    with pytest.raises(UserError, match=r"line 1: the text is damaged.*not utf-8"):
+        read("a.txt", "thé".encode("cp1252"), "UTF8")
+    with pytest.raises(UserError, match=r"data\.encoding: 'polish' is no encoding"):
+        read("a.txt", "a", "polish")
 
 
 @pytest.mark.parametrize(
@@ -91,6 +145,57 @@ def test_csv_layouts(read, text):
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 def test_json_layouts(read, name, text):
     assert list(read(name, text)) == ROWS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps({"version": 1, "data": ROWS}),
+        json.dumps({"about": {"by": "me"}, "tags": ["a"], "quiz": ROWS}, indent=1),
+        json.dumps({column: [row[column] for row in ROWS] for column in ROWS[0]}),
+        json.dumps({"version": 1, **{column: [row[column] for row in ROWS] for column in ROWS[0]}}),
+        json.dumps({f"id-{number}": row for number, row in enumerate(ROWS)}),
+        pandas.DataFrame(ROWS, index=[9, 2, 5]).to_json(),
+        *(pandas.DataFrame(ROWS).to_json(orient=orient) for orient in ("index", "split")),
+        pandas.DataFrame(ROWS).to_json(orient="table", index=False),
+    ],
+)
+def test_one_object_that_holds_all_the_rows(read, text):
+    rows = read("a.json", text)
+    assert list(rows) == ROWS
+    assert rows.where(1).endswith("a.json, row 2")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "a", "data": [{"x": 1}]},
+        {"question": "a", "answer": ["1", "2"]},
+        {"prompt": [{"role": "user", "content": "a"}], "answer": ["1"]},
+        {"a": "x", "b": [1]},
+    ],
+)
+def test_one_object_that_is_a_row(read, row):
+    assert list(read("a.json", json.dumps(row))) == [row]
+
+
+def test_one_object_may_be_larger_than_a_row_up_to_a_limit(read, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_ROW_CHARS", 100)
+    text = json.dumps({"version": 1, "data": ROWS * 20}, indent=1)
+    assert list(read("a.json", text)) == ROWS * 20
+    monkeypatch.setattr(json_files, "MAX_OBJECT_CHARS", 1000)
+    with pytest.raises(UserError, match=r"over the limit of 1,000 characters\. Save the rows as JSONL"):
+        read("a.json", text)
+
+
+def test_a_list_from_python_is_told_from_prompts(tmp_path):
+    spaced = tmp_path / "my data.csv"
+    spaced.touch()
+    for names in (["a.csv"], ["a.JSONL.gz", "owner/name", "builtin:sentiment"], [str(spaced)], [str(tmp_path)]):
+        assert source_names(names) == names
+    assert source_names((spaced,)) == [str(spaced)]
+    for rows in (["Open a.csv"], ["a.csv", "Why?"], ["1/2"], [{"prompt": "a.csv"}], [], "a.csv"):
+        assert source_names(rows) is None
 
 
 def test_json_values_keep_their_types(read):
@@ -159,6 +264,11 @@ BROKEN = [
     ("a.json", JSON[:-1], "ends before its closing"),
     ("a.json", JSON + "\n" + JSON, "line 15: there is a stray"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "gzip data is cut short"),
+    ("a.jsonl", gzip.compress(JSONL.encode()), "Add .gz to its name"),
+    ("a.jsonl.gz", JSONL, "take .gz off its name"),
+    ("a.txt", "林檎 a".encode("utf-16-le"), "has zero bytes"),
+    ("a.json", '{"question": ["a", "b"], "answer": [1]}', "lengths differ: 'question' has 2, 'answer' has 1"),
+    ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists of rows: 'train', 'test'"),
     ("a.parquet", "prompt\n", "is damaged"),
     ("a.xlsx", "", "export it as CSV"),
 ]
@@ -217,14 +327,14 @@ def test_any_written_table_reads_back(read, rows, separator, quoting, order, abo
     writer.writerows(rows)
     written = above.format(separator) + text.getvalue()
     content = written[:-1].encode() if way == "no-last-newline" else SAVED_AS[way](written)
-    assert list(read("a.csv", content)) == rows
+    assert list(read(named("a.csv", way), content)) == rows
 
 
 @seeded
 @given(rows=row_lists, array=st.booleans(), indent=st.sampled_from([None, 1]), way=st.sampled_from(list(SAVED_AS)))
 def test_any_written_json_reads_back(read, rows, array, indent, way):
     text = "\n".join(json.dumps(value, indent=indent, ensure_ascii=False) for value in ([rows] if array else rows))
-    assert list(read("a.json", SAVED_AS[way](text))) == rows
+    assert list(read(named("a.json", way), SAVED_AS[way](text))) == rows
 
 
 @seeded
@@ -234,6 +344,6 @@ def test_a_damaged_file_gives_rows_or_a_message_that_names_it(read, name, way, d
     start = data.draw(st.integers(0, len(content)))
     damaged = content[:start] + data.draw(st.binary(max_size=4)) + content[start + data.draw(st.integers(0, 200)) :]
     try:
-        assert all(isinstance(row, dict) for row in read(name, damaged))
+        assert all(isinstance(row, dict) for row in read(named(name, way), damaged))
     except UserError as error:
         assert name in str(error)

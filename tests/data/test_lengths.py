@@ -53,3 +53,8 @@ def test_the_bounds_drop_what_counting_every_row_drops(monkeypatch, chat, splitt
     assert length_filter.too_long() == too_long
     if words_help is not None:
         assert (len(rendered) < 230) == words_help
+
+    rendered.clear()
+    assert lengths.longest_length(renderer, contents) == max(counts)
+    if words_help:
+        assert len(rendered) < 100

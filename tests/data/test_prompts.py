@@ -192,13 +192,23 @@ class TestDropping:
         prompts = load(rows, CHAT, system_prompt="Be brief", prompt_template="Q: {prompt}").train
         assert (raws(prompts), prompts.dropped) == (["Hi"], 7)
 
+    def test_a_prompt_with_no_tokens_is_dropped(self, caplog):
+        tokenizer = tiny_tokenizer()
+        tokenizer.backend_tokenizer.normalizer = normalizers.Replace("\x04", "")
+        prompts = load(["\x04", "\x04a", "b"], tokenizer).train
+        assert (raws(prompts), prompts.dropped) == (["\x04a", "b"], 1)
+        assert "the tokenizer makes no token of (first: data, row 1)" in caplog.text
+
+    def test_the_longest_prompt_is_that_of_the_rows_that_are_kept(self, write):
+        assert load(["ab", "x" * 99], eval=write("a.txt", "abcde"), max_tokens=50).longest() == 5
+
     def test_dropping_all_is_an_error(self):
         with pytest.raises(UserError, match=r"No row is left.*data\.max_prompt_tokens"):
             load(["Hello"], max_tokens=4)
 
     @pytest.mark.parametrize(
         "template",
-        [None, CHAT_TEMPLATE, CHAT_TEMPLATE * 2, "{{ messages | tojson }}", "{{ 'x' * 30 }}{{ messages[-1].content }}"],
+        [None, CHAT_TEMPLATE, CHAT_TEMPLATE * 2, "{{ messages | tojson }}", "{{ 'x' * 30 }}" + CHAT_TEMPLATE],
     )
     def test_exactly_the_long_prompts_are_dropped(self, template):
         tokenizer, rng = with_template(template), random.Random(0)

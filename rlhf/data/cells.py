@@ -1,0 +1,80 @@
+"""A cell as text or as messages."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+
+from rlhf.data.columns import cell, is_blank
+from rlhf.data.literals import parse_literal, without_nulls
+from rlhf.data.messages import Content, as_messages
+from rlhf.data.table import Table
+from rlhf.errors import UserError
+from rlhf.types import Row
+
+_STARTS_AS_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*['"]""")
+_MESSAGE_KEYS = (("role", "content"), ("role", "tool_calls"), ("from", "value"))
+_TEXT_AFTER_LIST = re.compile(r"\}\s*\]\s*[^\s,\]})]")
+
+
+def text_or_messages(table: Table, row: Row, column: str | None) -> Content:
+    """Empty for a missing or blank cell."""
+    value = cell(row, column)
+    if is_blank(value):
+        return ""
+    if isinstance(value, str):
+        value = _written_messages(value) or value
+    if not isinstance(value, list | dict):
+        return str(value)
+    items = value if isinstance(value, list) else [value]
+    if table.from_arrow:
+        items = [_without_padded_arguments(item) for item in items]
+    return as_messages(items)
+
+
+def prompt_key(stored: object, prompt: Content, other_values: Sequence[str]) -> int:
+    """Equal for rows that ask the same, as text or as messages, under any system prompt and template wording.
+
+    `data.holdout` chooses by it. So it is made from the `stored` cell that `prompt` was read from, and a run's
+    held-out rows do not depend on how cells are interpreted.
+    """
+    if isinstance(stored, list | dict) and not isinstance(prompt, str):
+        items = stored if isinstance(stored, list) else [stored]
+        pairs = zip(items, prompt, strict=False)  # The prompt may be only the cell's start.
+        parts = [_stored_text(item, message["content"]) for item, message in pairs if message["role"] != "system"]
+    else:
+        parts = [] if is_blank(stored) else [str(stored)]
+    text = "\n".join(part.strip() for part in [*parts, *other_values]).strip()
+    digest = hashlib.sha256(text.encode()).digest()
+    return int.from_bytes(digest[:8]) >> 1  # It must fit a signed 64-bit integer.
+
+
+def _stored_text(item: Row, read: str) -> str:
+    stored = item.get("content") if item.get("role") else item.get("value")
+    return stored if isinstance(stored, str) else read
+
+
+def _written_messages(text: str) -> list[object] | None:
+    """The messages that a text spells out, as a CSV file holds them. None for ordinary text."""
+    if not _STARTS_AS_OBJECT.match(text):
+        return None
+    parsed = parse_literal(text)
+    if not isinstance(parsed, str):
+        items = parsed if isinstance(parsed, list) else [parsed]
+        return items if _has_message_keys(items[0]) else None
+    names_message_keys = any(all(re.search(f"['\"]{key}['\"]:", text) for key in keys) for keys in _MESSAGE_KEYS)
+    if names_message_keys and text.lstrip().startswith("[") and not _TEXT_AFTER_LIST.search(text):
+        raise UserError(
+            f"{text!r:.60} starts as a list of messages, but is neither JSON nor a Python list. If it was cut short "
+            "or holds NumPy arrays, save the data as JSONL."
+        )
+    return None
+
+
+def _has_message_keys(item: object) -> bool:
+    return isinstance(item, dict) and any(all(key in item for key in keys) for keys in _MESSAGE_KEYS)
+
+
+def _without_padded_arguments(item: object) -> object:
+    if isinstance(item, dict) and item.get("tool_calls"):
+        return item | {"tool_calls": without_nulls(item["tool_calls"])}
+    return item

@@ -1,0 +1,190 @@
+"""Applying a chat template, in the forms that it knows, and finding what it silently leaves out."""
+
+import json
+import logging
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from rlhf.data.columns import is_blank
+from rlhf.data.messages import REASONING_FIELDS
+from rlhf.errors import UserError
+from rlhf.types import Message, Messages, Record
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+NO_TEMPLATE = "the tokenizer has no chat template. Give one with model.chat_template, or use a chat model."
+
+_STAND_IN_ROLES = {"developer": "system", "ipython": "tool", "observation": "tool", "environment": "tool"}
+_OTHER_TEMPLATE = "Change the row, or use a model or a model.chat_template that has a place for it."
+_IGNORE_TOOLS = "Use a model or a model.chat_template that knows tools, or set 'data.ignore_columns=[tools]'."
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", keywords: Mapping[str, object], strict: bool) -> None:
+        """What the template leaves out is an error if `strict`, and otherwise a warning."""
+        self._tokenizer = tokenizer
+        self._keywords = dict(keywords)
+        self._strict = strict
+        self._checked_shapes: set[object] = set()
+        self._has_warned = False
+
+    @cached_property
+    def source(self) -> str:
+        template = self._tokenizer.chat_template or ""
+        return "\n".join(template.values()) if isinstance(template, dict) else template
+
+    def render(self, messages: Messages, **options: bool) -> str:
+        """`options` are those of `apply_chat_template`. The caller adds the row to errors."""
+        text = self.render_unchecked(messages, **options)
+        shape = (*map(_shape, messages), *options.items())
+        if shape not in self._checked_shapes:
+            self._report(self._left_out(messages, options))
+            self._checked_shapes.add(shape)
+        return text
+
+    def render_unchecked(self, messages: Messages, **options: bool) -> str:
+        if not self.source:
+            raise UserError(f"the row is a list of messages, but {NO_TEMPLATE}")
+        has_calls = any("tool_calls" in message for message in messages)
+        return self._apply(messages, options, arguments_as_text=has_calls and self._wants_arguments_as_text)
+
+    def _apply(self, messages: Messages, options: Mapping[str, bool], arguments_as_text: bool) -> str:
+        keywords = self._keywords | dict(options) | {"tokenize": False}
+        if "available_tools" in messages[0]:
+            keywords["tools"] = messages[0]["available_tools"]
+        adapted = self._with_known_roles([_with_known_fields(message, arguments_as_text) for message in messages])
+        if "tool_call_id" in self.source:
+            _add_call_ids(adapted)
+        try:
+            return self._tokenizer.apply_chat_template(adapted, **keywords)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise UserError(f"the chat template failed: {error!s:.200}. Fix the row or model.chat_template.") from None
+
+    def _with_known_roles(self, messages: list[Record]) -> list[Record]:
+        adapted: list[Record] = []
+        for message in messages:
+            role = message["role"]
+            if role in _STAND_IN_ROLES and f"'{role}'" not in self.source and f'"{role}"' not in self.source:
+                message["role"] = _STAND_IN_ROLES[role]
+            follows_system = bool(adapted) and adapted[-1]["role"] == "system"
+            if role == "developer" and follows_system:  # Many templates take only one such message.
+                adapted[-1]["content"] += "\n\n" + message["content"]
+            else:
+                adapted.append(message)
+        return adapted
+
+    @cached_property
+    def _wants_arguments_as_text(self) -> bool:
+        """Most templates take a call's arguments as an object, but some paste them in as they are."""
+        call = _call("probe", "value")
+        probe: Messages = [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+
+        def rendered(as_text: bool) -> str:
+            try:
+                return self._apply(probe, {}, as_text)
+            except UserError:
+                return ""
+
+        arguments = call["function"]["arguments"]
+        as_object = rendered(as_text=False)
+        takes_objects = "probe_key" in as_object and str(arguments) not in as_object
+        return not takes_objects and json.dumps(arguments) in rendered(as_text=True)
+
+    def _left_out(self, messages: Messages, options: Mapping[str, bool]) -> str | None:
+        """Renders the conversation with a marker for each text, since templates may trim or escape real ones."""
+        probe = _Probe(messages)
+        try:
+            text = self.render_unchecked(probe.messages, **options)
+            for marker, (place, problem) in probe.markers.items():
+                if marker in text:
+                    continue
+                # Some templates take text beside a call for reasoning, and forget it once the answer is there.
+                is_beside_call = marker == probe.messages[place]["content"] and "tool_calls" in messages[place]
+                if not is_beside_call or marker not in self.render_unchecked(probe.messages[: place + 1]):
+                    return problem
+        except UserError:  # It took the real conversation, so it depends on the texts and markers show nothing.
+            return None
+        return None
+
+    def _report(self, problem: str | None) -> None:
+        if problem and self._strict:
+            raise UserError(f"the chat template leaves out {problem}")
+        if problem and not self._has_warned:
+            self._has_warned = True
+            logger.warning("The chat template of %s leaves out %s", self._tokenizer.name_or_path, problem)
+
+
+class _Probe:
+    """A conversation of the same shape as another, made of markers."""
+
+    def __init__(self, messages: Messages) -> None:
+        self.markers: dict[str, tuple[int, str]] = {}
+        """For each, its message's place, and what to say if it is missing."""
+        self.messages = [self._marked(place, message) for place, message in enumerate(messages)]
+
+    def _marked(self, place: int, message: Message) -> Message:
+        marked = message.copy()
+        if not is_blank(message["content"]):
+            what = f"the message {message['content']!r:.40}, whose role is {message['role']!r}."
+            marked["content"] = self._marker(place, f"{what} {_OTHER_TEMPLATE}")
+        if "tool_calls" in message:
+            marked["tool_calls"] = []
+            for call in message["tool_calls"]:
+                problem = f"the call to {call['function']['name']!r}. {_OTHER_TEMPLATE}"
+                marked["tool_calls"].append(call | _call(self._marker(place, problem), self._marker(place, problem)))
+        if "available_tools" in message:
+            name = self._marker(place, f"the row's tools. {_IGNORE_TOOLS}")
+            parameters = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A text"}}}
+            function = {"name": name, "description": "A tool", "parameters": parameters}
+            marked["available_tools"] = [{"type": "function", "function": function}]
+        return marked
+
+    def _marker(self, place: int, problem: str) -> str:
+        marker = f"probe{len(self.markers)}x"
+        self.markers[marker] = (place, problem)
+        return marker
+
+
+def _shape(message: Message) -> tuple[object, ...]:
+    """All that a template is likely to branch on."""
+    return message["role"], is_blank(message["content"]), len(message.get("tool_calls", ())), *message
+
+
+def _call(name: str, value: str) -> Record:
+    return {"type": "function", "function": {"name": name, "arguments": {"probe_key": value}}}
+
+
+def _with_known_fields(message: Message, arguments_as_text: bool) -> Record:
+    """A copy, down to its calls."""
+    fields: Record = dict(message)
+    fields.pop("available_tools", None)
+    if "reasoning_content" in message:  # Each family has its own name for it.
+        fields |= dict.fromkeys(REASONING_FIELDS, message["reasoning_content"])
+    if "tool_calls" in message:
+        fields["tool_calls"] = [call | {"function": dict(call["function"])} for call in message["tool_calls"]]
+    if arguments_as_text:
+        for call in fields.get("tool_calls", []):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return fields
+
+
+def _add_call_ids(messages: list[Record]) -> None:
+    """For a template that matches results to calls by id. Results without one answer the calls in order."""
+    count = 0
+    unanswered: list[str] = []
+    for message in messages:
+        if "tool_calls" in message:
+            for call in message["tool_calls"]:
+                count += 1
+                call.setdefault("id", f"call{count:05}")  # Mistral's templates want nine letters and digits.
+            unanswered = [call["id"] for call in message["tool_calls"]]
+        elif message["role"] == "tool" and unanswered:
+            answered = message.setdefault("tool_call_id", unanswered[0])
+            unanswered = [call_id for call_id in unanswered if call_id != answered]

@@ -1,0 +1,135 @@
+"""Columns that belong to the prompt: a system message, earlier turns, tools, and Alpaca's `input`."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from rlhf.data.columns import is_blank, plain_name, quoted
+from rlhf.data.literals import parse_literal, without_nulls
+from rlhf.data.messages import MEDIA_NAMES, Content, as_messages
+from rlhf.data.table import Table
+from rlhf.data.template import as_text
+from rlhf.data.tool_calls import as_tools
+from rlhf.errors import UserError
+from rlhf.types import Messages, Record, Row
+
+logger = logging.getLogger(__name__)
+
+_USUAL_NAMES = {
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history", "chat_history"),
+    "tools": ("tools", "functions"),
+    "input": ("input", "context"),
+}
+
+
+@dataclass(frozen=True)
+class ContextColumns:
+    columns: dict[str, str] = field(default_factory=dict)
+    """The table's column for each of `system`, `history`, `tools` and `input` that it has."""
+    from_arrow: bool = False
+
+    @classmethod
+    def find(cls, table: Table, candidates: Collection[str], prompt_column: str | None) -> "ContextColumns":
+        """`candidates` are the columns that have no other use."""
+        named = {plain_name(column): column for column in candidates}
+        if "functions" in named and not _holds_schemas(table[0].get(named["functions"])):
+            del named["functions"]  # In data about code, it holds code.
+        columns = {}
+        for part, names in _USUAL_NAMES.items():
+            matches = [named[plain_name(name)] for name in names if plain_name(name) in named]
+            if matches:
+                columns[part] = matches[0]
+        if plain_name(prompt_column or "") != "instruction" and "input" in columns:
+            unseen = columns.pop("input")
+            if "instruction" not in named:  # Beside it, a prompt column is the two already put together.
+                logger.warning(
+                    "%s: the model sees %r only if data.prompt_template has {%s}. If it should not, %s",
+                    table.name,
+                    unseen,
+                    unseen,
+                    _how_to_ignore(unseen),
+                )
+        if columns:
+            logger.info("%s: the prompt also takes %s.", table.name, quoted(columns.values()))
+        return cls(columns, table.from_arrow)
+
+    def with_input(self, prompt: Content, row: Row) -> Content:
+        """An instruction is followed by its input."""
+        given = self._cell(row, "input")
+        if not prompt or not isinstance(prompt, str) or is_blank(given):
+            return prompt
+        return f"{prompt}\n\n{as_text(given)}"
+
+    def system(self, row: Row) -> str:
+        value = self._cell(row, "system")
+        if isinstance(value, list | dict):
+            raise self._refusal("system", f"it must be text, but is {value!r:.60}.")
+        return "" if is_blank(value) else str(value)
+
+    def history(self, row: Row) -> Messages:
+        """From pairs of a question and its answer, or from messages."""
+        value = parse_literal(self._cell(row, "history"))
+        if is_blank(value):
+            return []
+        if not isinstance(value, list | tuple):
+            raise self._refusal("history", f'it must be like [["Hi", "Hello"]], but is {value!r:.60}.')
+        items: list[object] = []
+        for item in value:
+            if isinstance(item, list | tuple) and len(item) == 2:
+                items += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
+            else:
+                items.append(item)
+        try:
+            return as_messages(items)
+        except UserError as error:
+            raise self._refusal("history", str(error)) from None
+
+    def tools(self, row: Row) -> list[Record]:
+        value = self._cell(row, "tools")
+        try:
+            return as_tools(without_nulls(value) if self.from_arrow else value)
+        except UserError as error:
+            raise self._refusal("tools", str(error)) from None
+
+    def _cell(self, row: Row, part: str) -> object:
+        return row.get(self.columns[part]) if part in self.columns else None
+
+    def _refusal(self, part: str, problem: str) -> UserError:
+        column = self.columns[part]
+        return UserError(f"column {column!r}: {problem} If it is not meant for the model, {_how_to_ignore(column)}")
+
+
+def refuse_media(table: Table, candidates: Collection[str]) -> None:
+    """A question about a picture makes no sense without it."""
+    media_names = set(map(plain_name, MEDIA_NAMES))
+    first_row = table[0]
+    for column in candidates:
+        if plain_name(column) not in media_names and not _is_media(first_row.get(column)):
+            continue
+        for index, row in enumerate(table):
+            value = row.get(column)
+            is_empty = is_blank(value) or (isinstance(value, str | list) and value in ([], "[]"))
+            if not is_empty:
+                raise UserError(
+                    f"{table.where(index)}: column {column!r} has images, audio or video, and only text is supported. "
+                    f"Remove such rows. If the text makes sense alone, {_how_to_ignore(column)}"
+                )
+
+
+def _is_media(value: object) -> bool:
+    """As `datasets` stores or decodes it."""
+    if isinstance(value, list) and value:
+        return _is_media(value[0])
+    if isinstance(value, dict):
+        return value.keys() == {"bytes", "path"} or "sampling_rate" in value
+    return type(value).__module__.startswith("PIL.")
+
+
+def _holds_schemas(value: object) -> bool:
+    parsed = parse_literal(value)
+    return isinstance(parsed, list) and any(isinstance(item, dict) and "parameters" in item for item in parsed)
+
+
+def _how_to_ignore(column: str) -> str:
+    return f"set 'data.ignore_columns=[{column}]'."

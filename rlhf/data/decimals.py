@@ -1,0 +1,103 @@
+"""Answers such as `0,125` and `1 250`, rewritten as rewards read numbers. The whole column decides what a comma is."""
+
+import logging
+import re
+from typing import Literal
+
+logger = logging.getLogger(__name__)
+
+_GROUPING = " \u00a0\u202f\u2009'\u2019"  # Spaces and apostrophes between thousands.
+_FORMULA_SIGNS = r"\\^()\[\]{}"
+_FORMULA = re.compile(f"[{_FORMULA_SIGNS}]")
+_ONE_NUMBER = re.compile(
+    rf"(?P<before>[^\d{_FORMULA_SIGNS}]*+)"
+    rf"(?P<number>\d++(?:[.,{_GROUPING}]\d++)*+)"
+    rf"(?P<after>(?:[eE][-+]?\d+)?[^\d{_FORMULA_SIGNS}]*)"
+)
+_WITH_POINT = re.compile(rf"(?:\d+|[1-9]\d{{0,2}}(?:[,{_GROUPING}]\d{{3}})+)(?:\.\d+)?")
+_WITH_COMMA = re.compile(rf"(?:\d+|[1-9]\d{{0,2}}(?:[.{_GROUPING}]\d{{3}})+)(?:,\d+)?")
+_WITHOUT_GROUPING = str.maketrans("", "", _GROUPING)
+
+_Kind = Literal["point", "comma", "either", "grouped", "comma list", "space list", "formula"]
+
+
+class AnswerNumbers:
+    """Show it every answer with `add`, then call `decide`, and it can `rewrite` them."""
+
+    def __init__(self, decimal_mark: str, in_semicolon_table: bool) -> None:
+        self._setting = decimal_mark
+        self._in_semicolon_table = in_semicolon_table  # As spreadsheets save where the comma is the decimal mark.
+        self._first: dict[_Kind, str] = {}
+        self._reads_commas = decimal_mark == "comma"
+        self._reads_points_as_grouping = decimal_mark == "comma"
+        self._drops_spaces = decimal_mark != "none"
+
+    def add(self, answer: object) -> None:
+        if isinstance(answer, list):
+            for accepted in answer:
+                self.add(accepted)
+        elif isinstance(answer, str) and not answer.isdigit():
+            kind = self._kind(answer)
+            if kind:
+                self._first.setdefault(kind, answer)
+
+    def decide(self, where: str) -> None:
+        if self._setting != "auto":
+            return
+        first = self._first
+        self._drops_spaces = "space list" not in first
+        # Among formulas or lists, `1,2` is two numbers.
+        commas_may_be_lists = "comma list" in first or ("formula" in first and not self._in_semicolon_table)
+        if "comma" in first and not commas_may_be_lists:
+            self._reads_points_as_grouping = "point" not in first
+            self._reads_commas = "point" not in first or self._in_semicolon_table
+
+        doubtful = first.get("comma") or (None if "point" in first else first.get("either"))
+        rewritten = first.get("comma") if self._reads_commas else first.get("grouped")
+        if doubtful and not self._reads_points_as_grouping:
+            logger.warning(
+                "%s does not show whether its decimal mark is the comma or the point, and %.40r is taken as %.40r. "
+                "Set data.decimal_mark=comma or point, or none if the answers are not single numbers.",
+                where,
+                doubtful,
+                self.rewrite(doubtful),
+            )
+        elif rewritten and self.rewrite(rewritten) != rewritten:
+            logger.info(
+                "%s: numbers such as %.40r are read as %.40r. data.decimal_mark=none keeps them as written.",
+                where,
+                rewritten,
+                self.rewrite(rewritten),
+            )
+
+    def rewrite(self, answer: object) -> object:
+        if isinstance(answer, list):
+            return [self.rewrite(accepted) for accepted in answer]
+        match = _ONE_NUMBER.fullmatch(answer) if isinstance(answer, str) else None
+        if not match:
+            return answer
+        number = match["number"]
+        fits_point, fits_comma = _WITH_POINT.fullmatch(number), _WITH_COMMA.fullmatch(number)
+        if fits_comma and self._reads_commas and (self._reads_points_as_grouping or not fits_point):
+            number = number.replace(".", "").replace(",", ".")
+        elif not fits_point:
+            return answer
+        if self._drops_spaces:
+            number = number.translate(_WITHOUT_GROUPING)
+        return match["before"] + number + match["after"]
+
+    def _kind(self, answer: str) -> _Kind | None:
+        match = _ONE_NUMBER.fullmatch(answer)
+        if not match:
+            return "formula" if _FORMULA.search(answer) else None
+        number = match["number"]
+        fits_point, fits_comma = _WITH_POINT.fullmatch(number), _WITH_COMMA.fullmatch(number)
+        if fits_point and fits_comma:
+            if "," in number or ("." in number and self._in_semicolon_table):
+                return "either"
+            return "grouped" if number.translate(_WITHOUT_GROUPING) != number else None
+        if fits_point or fits_comma:
+            return "point" if fits_point else "comma"
+        if "," in number:
+            return "comma list"
+        return "space list" if " " in number else None

@@ -1,0 +1,28 @@
+"""Lists and objects that were saved inside a text cell, as JSON or as pandas writes them."""
+
+import ast
+import json
+from contextlib import suppress
+
+
+def parse_literal(value: object) -> object:
+    """What a text spells out. Anything else, and text that spells nothing, is returned as it is."""
+    if not isinstance(value, str):
+        return value
+    # NumPy separates an array's items by line breaks alone. Inside a quoted text, a line break is written \n.
+    python_source = value.strip().replace("}\n {", "}, {").replace("]\n [", "], [")
+    for parse, text in ((json.loads, value), (ast.literal_eval, python_source)):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            parsed = parse(text)
+            json.dumps(parsed, ensure_ascii=False).encode()  # Raises for sets, bytes and halves of characters.
+            return parsed
+    return value
+
+
+def without_nulls(value: object) -> object:
+    """Drops the keys whose value is null, at every depth."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return value

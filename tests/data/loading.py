@@ -1,0 +1,34 @@
+"""The same file, loaded as each command does."""
+
+from rlhf.config.data import DataConfig
+from rlhf.config.supervised import DemonstrationsConfig, PairsConfig
+from rlhf.data.demonstrations import Demonstrations
+from rlhf.data.pairs import Pairs
+from rlhf.data.prompts import load_prompts
+
+
+def prompts(path, tokenizer, max_tokens=2000, **keys):
+    config = DataConfig(train=str(path), shuffle=False, **keys)
+    return load_prompts(config, tokenizer, max_tokens=max_tokens, seed=0, template_kwargs={})
+
+
+def demonstrations(path, tokenizer, max_tokens=2000, **keys):
+    config = DemonstrationsConfig(train=str(path), shuffle=False, **keys)
+    return Demonstrations(config, tokenizer, max_tokens=max_tokens, seed=0, template_kwargs={})
+
+
+def pairs(path, tokenizer, max_tokens=2000, **keys):
+    config = PairsConfig(train=str(path), shuffle=False, **keys)
+    return Pairs(config, tokenizer, max_tokens=max_tokens, seed=0, template_kwargs={})
+
+
+def trained_text(demonstration, tokenizer):
+    return tokenizer.decode([token for sequence in demonstration for token in sequence.targets])
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **fields):
+    return {"role": "assistant", "content": text, **fields}

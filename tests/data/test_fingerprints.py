@@ -1,0 +1,77 @@
+"""Runs of version 0.1.0 must resume, with the same held-out rows, even where their data is now read better."""
+
+import json
+
+import pytest
+
+from tests.data.families import tokenizer_for
+from tests.data.loading import assistant, demonstrations, pairs, prompts, user
+
+CALL = [{"from": "function_call", "value": '{"name": "f", "arguments": {}}'}, {"from": "observation", "value": "7"}]
+
+
+def jsonl(row):
+    return "".join(json.dumps(row(number)) + "\n" for number in range(12))
+
+
+def table(header, line):
+    return header + "\n" + "".join(line(number) + "\n" for number in range(12))
+
+
+def alpaca(n):
+    return {"instruction": f"Q{n}", "input": "x" * 20 * n, "system": "S", "history": [["a", "b"]], "output": "A"}
+
+
+def sharegpt(n):
+    return {"conversations": [{"from": "human", "value": f"Q{n}"}, *CALL, {"from": "gpt", "value": "A"}]}
+
+
+def weighted(n):
+    return {"messages": [user(f"Q{n}<|end|>"), assistant("A<|end|>", weight=n % 3)]}
+
+
+def written_pair(n):
+    return ",".join(f'"{[user(f"Q{n}"), assistant(text)]}"' for text in "AB")
+
+
+FILES = {
+    "decimal commas": (prompts, "a.csv", table("question;answer", lambda n: f"Q{n};{n},5")),
+    "windows-1250": (prompts, "a.csv", table("question", lambda n: f"jabłka {n}").encode("cp1250")),
+    "alpaca prompts": (prompts, "a.jsonl", jsonl(alpaca)),
+    "alpaca demonstrations": (demonstrations, "a.jsonl", jsonl(alpaca)),
+    "sharegpt prompts": (prompts, "a.jsonl", jsonl(sharegpt)),
+    "sharegpt demonstrations": (demonstrations, "a.jsonl", jsonl(sharegpt)),
+    "weights": (demonstrations, "a.jsonl", jsonl(weighted)),
+    "labels": (demonstrations, "a.jsonl", jsonl(lambda n: {"prompt": f"Q{n}", "output": "A", "label": n % 3 > 0})),
+    "messages in cells": (prompts, "a.csv", table("prompt", lambda n: f'"{[user(f"Q{n}")]}"')),
+    "pairs in cells": (pairs, "a.csv", table("chosen,rejected", written_pair)),
+    "pairs": (pairs, "a.jsonl", jsonl(lambda n: alpaca(n % 5) | {"chosen": f"A{n}", "rejected": "B"})),
+    "table as text": (prompts, "a.txt", table("question\tanswer", lambda n: f"Q{n}\t{n}")),
+}
+# As version 0.1.0 computes them.
+FINGERPRINTS = {
+    "decimal commas": "1322d764009fd3163a4371633d2e817b",
+    "windows-1250": "04f80447cb1f4b96b642725a61e2ca00",
+    "alpaca prompts": "1690a6434f0f3168880c9ea463517f57",
+    "alpaca demonstrations": "1690a6434f0f3168880c9ea463517f57",
+    "sharegpt prompts": "a154352ff50cdeb4aef718033c0501e6",
+    "sharegpt demonstrations": "a154352ff50cdeb4aef718033c0501e6",
+    "weights": "c036055a729ffc1fb0d87a2521e87aec",
+    "labels": "cb520b44021135e2db92117526819034",
+    "messages in cells": "f923d33416c8a392f706eda17e87eedf",
+    "pairs in cells": "2fbebba8db0009ec8b9f4c10342f2439",
+    "pairs": "8eb5bfa5a4c5d19c41ef60d18e95212d",
+    "table as text": "47af006b14cbab62c1d69499fb604857",
+}
+
+
+def fingerprint(name, folder):
+    load, file_name, content = FILES[name]
+    (folder / file_name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    holdout = None if file_name.endswith(".txt") else 4
+    return load(folder / file_name, tokenizer_for("tools"), max_tokens=150, holdout=holdout).train.fingerprint
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_corrected_reading_keeps_the_fingerprint(name, tmp_path):
+    assert fingerprint(name, tmp_path) == FINGERPRINTS[name]
