@@ -126,15 +126,15 @@ class Driver:
 
         while progress.step < last_step:
             metrics = self._step()
-            if self._callbacks_end_the_run(metrics) or progress.step == last_step:
-                break
-            # A signal may reach one process only, and their clocks differ, so they agree on it.
-            reason = next(filter(None, self.processes.gather(self.stop.reason)), None)
+            is_last = self._callbacks_end_the_run(metrics) or progress.step == last_step
+            reason = None if is_last else self._reason_to_stop()
             if reason or self.on_main(progress.checkpoint_is_due):
                 self._save()
             if reason:
                 resume = f"`rlhf resume {progress.folder.path}`"
                 raise Interrupted(f"Stopped by {reason} after step {progress.step}. Go on with {resume}.")
+            if is_last:
+                break
 
         self._write(lambda: self.tracker.sync())
         progress.finish()
@@ -205,6 +205,10 @@ class Driver:
             if self.processes.all_raised(error):
                 self._save_before_failing()
             raise
+
+    def _reason_to_stop(self) -> str | None:
+        """A signal may reach one process only, and their clocks differ, so they agree on it."""
+        return next(filter(None, self.processes.gather(self.stop.reason)), None)
 
     def _save(self) -> None:
         self._write(lambda: self.tracker.sync())
