@@ -9,6 +9,7 @@ from rlhf.config.evaluation import EvalConfig
 from rlhf.config.fields import Duration
 from rlhf.config.hints import alternatives, choices_of, marks_of
 from rlhf.config.meanings import (
+    GENERAL,
     Entry,
     by_group,
     common_reward_entries,
@@ -37,7 +38,8 @@ This page lists every key of every command. [Configuration](configuration.md) sa
 those of `algo=grpo` without a task, and nothing is counted per device. A time is a number of seconds, or is written as
 `90s`, `30m`, `12h`, `2d` or `HH:MM:SS`.
 
-The first sections are the keys of `rlhf train` and `rlhf check`. Then comes what differs in {other_commands}.
+The first sections are the keys of `rlhf train` and `rlhf check`. Then comes what differs in
+{other_commands}.
 
 `python -m scripts.key_reference` writes this page from the text beneath each field in `rlhf/config/`. Edit that text,
 not the page."""
@@ -81,7 +83,7 @@ def _command_blocks(command: str, cls: type) -> list[str]:
     shared: list[str] = []
     own: list[Entry] = []
     for name, group in by_group(cls).items():
-        is_whole_group = group == train_groups.get(name) and name != "general"
+        is_whole_group = group == train_groups.get(name) and name != GENERAL
         if is_whole_group:
             shared.append(f"all of [`{name}`](#{name})")
         else:

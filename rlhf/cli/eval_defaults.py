@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from rlhf.config.build import field_types
 from rlhf.config.compose import TASK, Request
 from rlhf.config.data import SourcesConfig
 from rlhf.config.evaluation import EvalConfig
+from rlhf.config.hints import field_types
 from rlhf.config.layers import Layer, only_known, to_layer
 from rlhf.config.schema import TrainConfig
 from rlhf.runs.directory import PATH_KEYS, directory_of, seen_from_here

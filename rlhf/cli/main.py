@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import rlhf
 from rlhf.cli.commands import COMMANDS
 from rlhf.cli.parsing import command_parser
-from rlhf.config.build import suggest
+from rlhf.config.messages import suggest
 from rlhf.errors import Interrupted, TrainingError, UserError
 from rlhf.runtime.environment import tune_process
 from rlhf.tracking.console import say, show_notes

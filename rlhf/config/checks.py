@@ -1,18 +1,22 @@
 """Defaults that depend on other keys, and the checks across keys."""
 
+import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
 
 from rlhf.config import limits
-from rlhf.config.build import Config
+from rlhf.config.build import Config, to_dict
 from rlhf.config.evaluation import EvalConfig
+from rlhf.config.keys import dotted
 from rlhf.config.messages import suggest
 from rlhf.config.rewards import FunctionSource, ModelSource, RewardSource, ScoreConfig
 from rlhf.config.schema import EstimatorConfig, StageConfig, TrainConfig
 from rlhf.config.supervised import RmConfig, SftConfig
 from rlhf.errors import UserError
 from rlhf.plugins import split_path
+
+logger = logging.getLogger(__name__)
 
 ESTIMATORS_DIR = Path(__file__).parents[1] / "algo" / "estimators"  # Listed, not imported: they need torch.
 FROM_PYTHON = "<python>"
@@ -68,6 +72,7 @@ def code_files(config: StageConfig) -> dict[str, Path]:
 
 def _resolve(config: object) -> None:
     assert isinstance(config, CommandConfig)
+    _point_out_python_none(config)
     if not config.model.name:
         lacks_reward = isinstance(config, ConfigWithRewards) and not config.reward
         also = " So is reward, such as reward=math or reward.mine.path=file.py:function." if lacks_reward else ""
@@ -81,6 +86,12 @@ def _resolve(config: object) -> None:
     if isinstance(config, ConfigWithRewards):
         limits.require_at_most("eval.samples", config.eval.samples, limits.MAX_EVAL_SAMPLES)
         _check_rewards(config.reward, config.score)
+
+
+def _point_out_python_none(config: CommandConfig) -> None:
+    for key, value in dotted(to_dict(config)).items():
+        if value == "None":
+            logger.warning("%s is the text 'None'. For no value, write null.", key)
 
 
 def _check_training(config: StageConfig) -> None:

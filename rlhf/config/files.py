@@ -1,5 +1,6 @@
 """Reads the user's experiment file, the one that `--config` names."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from rlhf.config.overrides import read_scalar
 from rlhf.config.yaml_tree import line_of, read_tree
 from rlhf.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 # A file with all of these is a run's config.yaml. It lists every reward source, where another file only adds some.
 WRITTEN_BY_A_RUN = {"task", "seed", "run", "model", "data", "reward", "score", "rollout", "checkpoint", "log"}
 
@@ -21,6 +24,7 @@ WRITTEN_BY_A_RUN = {"task", "seed", "run", "model", "data", "reward", "score", "
 def read_file(cls: type, path: Path) -> Layer:
     tree = read_tree(path)
     if tree is None:
+        logger.warning("%s is empty, so it sets no keys.", path)
         return {}
     try:
         values = _read_node(tree, cls, depth=0)

@@ -1,6 +1,7 @@
 """A layer is what one source (a preset, a file, the command line) sets. Layers are applied one over another."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
@@ -8,11 +9,13 @@ from typing import cast
 from rlhf.config.build import convert
 from rlhf.config.hints import is_group
 from rlhf.config.keys import Key, find_type, key_type
-from rlhf.config.messages import suggest
+from rlhf.config.messages import show, suggest
 from rlhf.config.rewards import RewardSource
 from rlhf.config.schema import AlgoConfig
 from rlhf.errors import UserError
 from rlhf.types import Record
+
+logger = logging.getLogger(__name__)
 
 Layer = dict[Key, object]
 
@@ -52,7 +55,9 @@ def to_layer(cls: type, value: object, key: Key = ()) -> Layer:
     layer: Layer = {}
     for name, item in value.items():
         names = [name] if hint == Record else str(name).split(".")  # A name of the user's own may hold dots.
-        layer |= to_layer(cls, item, (*key, *names))
+        settings = to_layer(cls, item, (*key, *names))
+        _point_out_repeats(layer, settings)
+        layer |= settings
     return layer
 
 
@@ -69,6 +74,13 @@ def merge(*layers: Layer) -> Record:
         for key, value in selections_first:
             _put(values, key, value)
     return values
+
+
+def _point_out_repeats(earlier: Layer, later: Layer) -> None:
+    """One map can set a key both in its dotted and in its nested form."""
+    for key, value in later.items():
+        if key in earlier and earlier[key] != value:
+            logger.warning("%s is set twice. The later value, %s, wins.", ".".join(key), show(value))
 
 
 def _selection(value: object, key: Key) -> Selection:

@@ -236,7 +236,7 @@ class PolicyUpdateConfig(OptimizationConfig):
     epochs: PositiveCount = 1
     """Passes over each step's completions."""
     minibatches: PositiveCount = 1
-    """Optimiser steps in each of those passes. A minibatch holds whole groups, so this is at most
+    """Optimiser steps in each pass over a step's completions. A minibatch holds whole groups, so this is at most
     `rollout.prompts_per_step`."""
 
 

@@ -1,5 +1,6 @@
 """A YAML file as PyYAML's tree of nodes, with limits on its size and errors that give the line and the way out."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +10,16 @@ from rlhf.config.limits import MAX_FILE_BYTES, MAX_FILE_VALUES
 from rlhf.errors import UserError
 
 NOT_FOR_DATA = "A config holds settings; rows of data go in a file that data.train names."
+NO_BREAK_SPACE = "\xa0"
+PLAIN_SPACES = "Replace the no-break spaces, which come with text copied from a web page, with plain ones."
+# By a pattern in the lines around a syntax error.
+ADVICE_BY_TEXT = {
+    r"^```": "Remove the ``` lines around the YAML.",
+    r"^\s*//": "A comment starts with #, not with //.",
+    rf"(^ *|:){NO_BREAK_SPACE}": PLAIN_SPACES,
+}
 # By a part of PyYAML's own message.
-ADVICE = {
+ADVICE_BY_PROBLEM = {
     "'\\t'": "Use spaces instead of tabs.",
     "escape": "In double quotes a backslash starts an escape. Use single quotes for a Windows path or for LaTeX.",
     "mapping values are not allowed": "Check the indentation, and put text that holds ': ' in quotes.",
@@ -55,8 +64,20 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
         if words:
             parts.append(f"{words} (line {mark.line + 1}, column {mark.column + 1})" if mark else words)
     problem = ", ".join(parts)
-    advice = next((advice for words, advice in ADVICE.items() if words in problem), GENERAL_ADVICE)
-    return f"{problem}. {advice}"
+
+    nearby = _last_lines(error.problem_mark)
+    by_text = [advice for pattern, advice in ADVICE_BY_TEXT.items() if re.search(pattern, nearby, re.MULTILINE)]
+    by_problem = [advice for words, advice in ADVICE_BY_PROBLEM.items() if words in problem]
+    best_advice = [*by_text, *by_problem, GENERAL_ADVICE][0]
+    return f"{problem}. {best_advice}"
+
+
+def _last_lines(mark: yaml.error.Mark | None) -> str:
+    """The marked line and the two before it. PyYAML often notices a mistake a line late."""
+    if mark is None or mark.buffer is None:
+        return ""
+    lines = mark.buffer.removeprefix("\ufeff").splitlines()
+    return "\n".join(lines[: mark.line + 1][-3:])
 
 
 class _Size(NamedTuple):
@@ -72,7 +93,7 @@ class _Loader(yaml.SafeLoader):
         self._total = _Size(0, 0)
         self._sizes: dict[yaml.Node, _Size] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         is_alias = self.check_event(yaml.AliasEvent)
         before = self._total
         node = super().compose_node(parent, index)
@@ -97,7 +118,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _check_node(node: yaml.Node) -> None:
-    """Refuses what PyYAML would drop without a word."""
+    """Refuses what PyYAML would drop or misplace without a word."""
     if node.tag.startswith("!"):
         raise UserError(
             f"line {line_of(node)} has the tag {node.tag}, and a config takes no tags. "
@@ -110,6 +131,8 @@ def _check_node(node: yaml.Node) -> None:
         line = line_of(name)
         if not isinstance(name, yaml.ScalarNode):
             raise UserError(f"line {line} has a list or a map for a key. Put text that holds brackets in quotes.")
+        if name.value.startswith(NO_BREAK_SPACE):
+            raise UserError(f"line {line} only looks indented. {PLAIN_SPACES}")
         if name.value in seen:
             raise UserError(f"line {line} sets {name.value} a second time. Keep its keys under one {name.value}.")
         seen.add(name.value)

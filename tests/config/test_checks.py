@@ -56,3 +56,8 @@ def test_keys_that_do_not_fit_together_are_refused(arguments, message):
     with pytest.raises(UserError) as error:
         checked(arguments)
     assert message in str(error.value)
+
+
+def test_pythons_none_stays_text_and_is_pointed_out(caplog):
+    assert checked("data.system_prompt=None").data.system_prompt == "None"
+    assert "data.system_prompt is the text 'None'. For no value, write null." in caplog.text

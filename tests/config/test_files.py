@@ -47,9 +47,15 @@ def test_a_file_as_people_save_it_gives_the_same_keys(read, form):
     assert read(SAVED_AS[form]) == VALUES
 
 
-@pytest.mark.parametrize("text", ["", "# Nothing yet.\n", "---\n"])
-def test_an_empty_file_sets_nothing(read, text):
+@pytest.mark.parametrize("text", ["", "# Nothing yet.\n"])
+def test_an_empty_file_sets_nothing_and_is_pointed_out(read, text, caplog):
     assert read(text) == {}
+    assert "exp.yaml is empty" in caplog.text
+
+
+def test_a_key_in_both_its_forms_is_pointed_out(read, caplog):
+    assert read("train.lr: 1\ntrain: {lr: 2}") == {"train": {"lr": 2}}
+    assert "train.lr is set twice" in caplog.text
 
 
 def test_a_merged_map_can_be_used_again(read):
@@ -74,6 +80,10 @@ def test_a_merged_map_can_be_used_again(read):
         ("seed=1\nalgo=ppo", ["`key: value`"]),
         ("seed: 1\n---\nalgo: ppo", ["line 2", "one document"]),
         ("seed: 1\ndata.system_prompt: !include prompt.txt", ["line 2", "!include"]),
+        ("```yaml\nseed: 1\n```", ["line 1", "Remove the ```"]),
+        ('{\n  // The seed.\n  "seed": 1\n}', ["starts with #"]),
+        ("seed:\xa01\nalgo: ppo", ["no-break spaces"]),
+        ("model:\n\xa0\xa0name: m", ["line 2", "no-break spaces"]),
         ("train: {<<: 3}", ["`<<` must name a map"]),
     ],
 )
