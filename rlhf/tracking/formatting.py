@@ -1,7 +1,9 @@
 """How metrics, numbers and prompts are worded for people, the same in the terminal and in the report."""
 
+import json
 import math
-from typing import Any
+
+from rlhf.types import Message, Messages
 
 NAMES = {
     "reward/mean": "reward",
@@ -41,7 +43,7 @@ def metric_name(key: str) -> str:
     return NAMES.get(key, key)
 
 
-def number(value: Any) -> str:
+def number(value: object) -> str:
     if value is None:
         return "-"
     if not isinstance(value, float) or not math.isfinite(value):
@@ -49,23 +51,37 @@ def number(value: Any) -> str:
     size = abs(value)
     if size >= 1e6 or 0 < size < 1e-3:
         return f"{value:.1e}"
-    return f"{value:.{3 if size < 10 else 1 if size < 1000 else 0}f}"
+    if size >= 1000:
+        return f"{value:.0f}"
+    return f"{value:.1f}" if size >= 10 else f"{value:.3f}"
 
 
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
 
 
-def prompt_text(prompt: str | list[dict[str, Any]]) -> str:
+def prompt_text(prompt: str | Messages) -> str:
     if isinstance(prompt, str):
         return prompt
-    return "\n".join(f"{message.get('role')}: {message.get('content')}" for message in prompt)
+    return "\n".join(map(_message_text, prompt))
+
+
+def _message_text(message: Message) -> str:
+    """A message that calls a tool may have no content."""
+    content = message.get("content")
+    parts = [] if content is None else [str(content)]
+    if calls := message.get("tool_calls"):
+        parts.append(json.dumps(calls, ensure_ascii=False, default=str))
+    return f"{message.get('role')}: {' '.join(filter(None, parts))}"
 
 
 def shorten(text: str, limit: int) -> str:
     """`text` without its middle if it is longer than `limit`: a question and an answer both come at the end."""
     if len(text) <= limit:
         return text
-    return f"{text[: limit // 2]} [... {len(text) - limit // 2 * 2} characters ...] {text[-(limit // 2) :]}"
+    half = limit // 2
+    return f"{text[:half]} [... {len(text) - 2 * half} characters ...] {text[-half:]}"

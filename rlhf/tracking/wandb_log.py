@@ -3,19 +3,27 @@
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlhf.config.schema import WandbConfig
 from rlhf.tracking.console import plain
 from rlhf.tracking.formatting import prompt_text
-from rlhf.types import Record
+from rlhf.types import Kind, Metrics, Record
+
+if TYPE_CHECKING:
+    import wandb
 
 logger = logging.getLogger(__name__)
 
 TABLE_ROWS = 64
 PATIENCE_SECONDS = 60
+OPTIONAL_COLUMNS = ("finish_reason", "chosen", "score")
+"""Sampled completions have a reason for ending. The answers in `rlhf rm`'s pairs are chosen or not."""
+SERVICE_VARIABLE = "WANDB_SERVICE"
+"""wandb sets this when it starts its background process."""
 
 
 def _logged_in() -> bool:
@@ -38,17 +46,17 @@ def choose_mode(mode: str) -> str:
 
 
 class WandbLog:
-    def __init__(self, settings: WandbConfig, folder: Path, config: dict[str, Any], kind: str, run_id: str) -> None:
-        self._run: Any = None
+    def __init__(self, settings: WandbConfig, folder: Path, config: Record, kind: Kind, run_id: str) -> None:
+        self._run: wandb.Run | None = None
         self._broken = False
+        self._service_was_running = SERVICE_VARIABLE in os.environ
+        self._exit_hooks = (sys.exit, sys.excepthook)
         with self._surviving_failure():
             mode = choose_mode(settings.mode)
             if mode != "disabled":
                 self._start(mode, settings, folder, config, kind, run_id)
 
-    def _start(
-        self, mode: Any, settings: WandbConfig, folder: Path, config: dict[str, Any], kind: str, run_id: str
-    ) -> None:
+    def _start(self, mode: str, settings: WandbConfig, folder: Path, config: Record, kind: Kind, run_id: str) -> None:
         import wandb
 
         self._run = wandb.init(
@@ -70,10 +78,12 @@ class WandbLog:
         # wandb drops steps that go backwards, as they do after resuming, so its charts use a step of our own.
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
-        where = self._run.url if mode == "online" else f"offline; upload with `wandb sync {Path(self._run.dir).parent}`"
-        logger.info("wandb: %s", where)
+        if mode == "online":
+            logger.info("wandb: %s", self._run.url)
+        else:
+            logger.info("wandb: offline; upload with `wandb sync %s`", Path(self._run.dir).parent)
 
-    def log(self, step: int, metrics: Mapping[str, Any], completions: Mapping[str, Sequence[Record]]) -> None:
+    def log(self, step: int, metrics: Metrics, completions: Mapping[str, Sequence[Record]]) -> None:
         """`completions` holds records by the name of their table."""
         if self._run is None or self._broken:
             return
@@ -85,6 +95,19 @@ class WandbLog:
         if self._run is not None:
             with self._surviving_failure():
                 self._run.finish(exit_code=int(failed))
+        if SERVICE_VARIABLE in os.environ and not self._service_was_running:
+            with self._surviving_failure():
+                self._stop_service()
+
+    def _stop_service(self) -> None:
+        """It would outlive the run, and so would its variable and the hooks that wandb puts on the process's exit."""
+        import wandb
+
+        if wandb.run is not None:  # The caller has opened a run of their own since, which needs it.
+            return
+        sys.exit, sys.excepthook = self._exit_hooks
+        with contextlib.suppress(SystemExit):  # wandb exits if its service had failed.
+            wandb.teardown()
 
     @contextlib.contextmanager
     def _surviving_failure(self) -> Iterator[None]:
@@ -96,22 +119,23 @@ class WandbLog:
             self._broken = True
 
 
-def _table(step: int, records: Sequence[Record]) -> Any:
+def _table(step: int, records: Sequence[Record]) -> "wandb.Table":
+    """It has the columns that these records have."""
     import wandb
 
-    records = records[:TABLE_ROWS]
-    sources = sorted({source for record in records for source in record["rewards"]})
-    columns = ["step", "group", "prompt", "completion", "finish_reason", "score", *(f"reward/{s}" for s in sources)]
-    rows = [
-        [
-            step,
-            record["group"],
-            plain(prompt_text(record["prompt"])),
-            plain(record["completion"]),
-            record["finish_reason"],
-            record["score"],
-            *(record["rewards"].get(source) for source in sources),
-        ]
-        for record in records
-    ]
-    return wandb.Table(columns=columns, data=rows)
+    rows = [_row(step, record) for record in records[:TABLE_ROWS]]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    return wandb.Table(columns=columns, data=[[row.get(column) for column in columns] for row in rows])
+
+
+def _row(step: int, record: Record) -> Record:
+    row = {
+        "step": step,
+        "group": record["group"],
+        "prompt": plain(prompt_text(record["prompt"])),
+        "completion": plain(record["completion"]),
+    }
+    row |= {column: record[column] for column in OPTIONAL_COLUMNS if column in record}
+    for source, reward in sorted(record.get("rewards", {}).items()):
+        row[f"reward/{source}"] = reward
+    return row

@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+import sys
 
 import pytest
 import wandb
@@ -11,6 +12,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 from rlhf.runs.history import read_run
 from rlhf.tracking import tracker as tracker_module
 from rlhf.tracking.wandb_log import choose_mode
+from tests import supervised
 from tests.tracking.runs import AWKWARD_TEXTS, make_tracker, record, step_metrics
 
 
@@ -41,6 +43,11 @@ def read_records(path):
             pieces = b""
 
 
+def read_table(path):
+    table = json.loads(path.read_text(encoding="utf-8"))
+    return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+
+
 def test_metrics_and_completions_reach_one_run_across_a_resume(tmp_path, caplog):
     folder = tmp_path / "my-run"
     completions = [record(completion=text) for text in AWKWARD_TEXTS] + [record(score=None)]
@@ -68,9 +75,50 @@ def test_metrics_and_completions_reach_one_run_across_a_resume(tmp_path, caplog)
     assert logged == [(0, 0.25), (1, 0.1), (2, 0.2), (2, 0.2), (3, 0.3)]
 
     (path,) = folder.glob("first/offline-run-*/files/media/table/completions*.json")
-    table = json.loads(path.read_text(encoding="utf-8"))
-    rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    rows = read_table(path)
     assert (rows[0]["completion"], rows[0]["reward/liked"], rows[-1]["score"]) == (AWKWARD_TEXTS[0], 1.0, None)
+
+
+def test_a_reward_model_s_held_out_pairs_reach_a_table(tiny_llama, tmp_path, caplog):
+    folder = supervised.run("rm", tiny_llama, tmp_path / "run", log__wandb__mode="offline")
+    assert "wandb failed" not in caplog.text
+    tables = [read_table(path) for path in folder.glob("wandb/offline-run-*/files/media/table/eval/*.json")]
+    assert sorted(rows[0]["step"] for rows in tables) == [0, 2]
+    for rows in tables:
+        answers = {(row["prompt"], row["completion"], row["chosen"]) for row in rows}
+        assert {("b", " more of it", True), ("b", " more", False)} <= answers
+        assert all(isinstance(row["score"], float) for row in rows)
+
+
+def test_a_table_takes_unlike_records_and_a_prompt_with_a_tool_call(tmp_path, caplog):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "look"}]}
+    records = [record(prompt=[call]) | {"rewards": {}}, record(score=None) | {"rewards": {"judge": 0.5}}]
+    with make_tracker(tmp_path, mode="offline") as tracker:
+        tracker.step(1, step_metrics(1) | {"eval/accuracy_low": None}, records)
+    assert "wandb failed" not in caplog.text
+    (path,) = tmp_path.glob("wandb/offline-run-*/files/media/table/completions*.json")
+    first, second = read_table(path)
+    assert first["prompt"] == 'assistant: [{"name": "look"}]'
+    assert (first["reward/judge"], second["reward/judge"]) == (None, 0.5)
+
+
+def test_the_process_is_left_as_it_was(tmp_path):
+    before = (dict(os.environ), sys.exit, sys.excepthook)
+    with make_tracker(tmp_path, mode="offline"):
+        assert "WANDB_SERVICE" in os.environ
+    assert (dict(os.environ), sys.exit, sys.excepthook) == before
+
+
+@pytest.mark.parametrize("opened", ["before", "during"])
+def test_the_caller_s_own_run_stays_open(tmp_path, opened):
+    if opened == "before":
+        wandb.init(mode="offline", dir=tmp_path)
+    with make_tracker(tmp_path / "run", mode="offline"):
+        if opened == "during":
+            wandb.init(mode="offline", dir=tmp_path, reinit="finish_previous")
+    wandb.run.log({"own": 1})
+    assert wandb.run.summary["own"] == 1
+    wandb.finish()
 
 
 def test_without_a_login_wandb_is_off_and_never_prompts(caplog, capsys):
