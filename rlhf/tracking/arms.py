@@ -2,11 +2,15 @@
 
 import functools
 import json
+import pkgutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from rlhf.config.build import build, to_dict
+from rlhf.config.experiment import CONFIG_CLASSES
+from rlhf.errors import UserError
 from rlhf.runs.history import RunHistory
+from rlhf.types import Record
 
 # Keys, and groups of keys, that change where a run is kept, what it records or how fast it goes, not what it learns.
 HOUSEKEEPING = (
@@ -28,8 +32,8 @@ HOUSEKEEPING = (
     "train.activation_checkpointing",
     "train.check_memory",
 )
-# A run from before these keys existed is the same experiment as one that leaves them at their defaults.
-ADDED_KEYS = {"model.lora.dropout": "0.0", "rollout.min_p": "0.0", "train.betas": "[0.9, 0.999]", "train.eps": "1e-08"}
+LEADING_KEYS = ("command", "algo.name", "task", "model.name")
+"""A label tries these first, and gives their values without their names."""
 UNSET = "-"
 
 
@@ -42,11 +46,22 @@ class Arm:
     def settings(self) -> dict[str, str]:
         """Runs that were given one label may still disagree; then all their values are listed."""
         experiments = [settings(run) for run in self.runs]
-        keys = dict.fromkeys(key for experiment in experiments for key in experiment)
-        return {key: " | ".join(dict.fromkeys(each.get(key, UNSET) for each in experiments)) for key in keys}
+        merged = {}
+        for key in _all_keys(experiments):
+            distinct_values = dict.fromkeys(experiment.get(key, UNSET) for experiment in experiments)
+            merged[key] = " | ".join(distinct_values)
+        return merged
 
 
-def _flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def all_runs(arms: Sequence[Arm]) -> list[RunHistory]:
+    return [run for arm in arms for run in arm.runs]
+
+
+def _all_keys(experiments: Sequence[dict[str, str]]) -> list[str]:
+    return list(dict.fromkeys(key for experiment in experiments for key in experiment))
+
+
+def _flatten(config: Record, prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in config.items():
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{name}.")
@@ -58,28 +73,37 @@ def _flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, st
 def settings(run: RunHistory) -> dict[str, str]:
     """What defines a run's experiment, as text by dotted key."""
     housekeeping = tuple(f"{key}." for key in HOUSEKEEPING)
-    config = {key: value for key, value in _flatten(run.config) if not f"{key}.".startswith(housekeeping)}
-    groups = {key.rpartition(".")[0] for key in config}
-    for key, default in ADDED_KEYS.items():
-        if key.rpartition(".")[0] in groups:
-            config.setdefault(key, default)
-    return {"command": run.kind, **config}
+    config = dict(_flatten(_with_added_keys(run)))
+    kept = {key: value for key, value in config.items() if not f"{key}.".startswith(housekeeping)}
+    return {"command": run.kind, **kept}
+
+
+def _with_added_keys(run: RunHistory) -> Record:
+    """A run from before a key existed is the same experiment as one that leaves the key at its default."""
+    if not run.config:
+        return {}
+    try:
+        return to_dict(build(pkgutil.resolve_name(CONFIG_CLASSES[run.kind]), run.config))
+    except UserError:  # A later release's config, or an edited one, is shown as it stands.
+        return run.config
 
 
 def _labels(runs: Sequence[RunHistory]) -> list[str]:
     """Names each run by few keys that tell the experiments apart: `algo=ppo` changes many, but one says it all."""
     experiments = [settings(run) for run in runs]
-    leading = ("command", "algo.name", "task", "model.name")
     labels: list[tuple[str, ...]] = [() for _ in runs]
-    for key in dict.fromkeys([*leading, *(key for experiment in experiments for key in experiment)]):
-        prefix = "" if key in leading else f"{key}="
-        longer = [(*label, prefix + each.get(key, UNSET)) for label, each in zip(labels, experiments, strict=True)]
-        if len(set(longer)) > len(set(labels)):
+    for key in dict.fromkeys([*LEADING_KEYS, *_all_keys(experiments)]):
+        prefix = "" if key in LEADING_KEYS else f"{key}="
+        parts = [prefix + experiment.get(key, UNSET) for experiment in experiments]
+        longer = [(*label, part) for label, part in zip(labels, parts, strict=True)]
+        if len(set(longer)) > len(set(labels)):  # This key tells more of them apart.
             labels = longer
-    return [
-        ", ".join(part for part in label if part != UNSET) or experiment.get("algo.name", experiment["command"])
-        for label, experiment in zip(labels, experiments, strict=True)
-    ]
+
+    names = []
+    for label, experiment in zip(labels, experiments, strict=True):
+        name = ", ".join(part for part in label if part != UNSET)
+        names.append(name or experiment.get("algo.name", experiment["command"]))
+    return names
 
 
 def group_into_arms(runs: Sequence[RunHistory], labels: Sequence[str] | None = None) -> list[Arm]:

@@ -2,10 +2,9 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
 from rich.console import Group
 from rich.live import Live
@@ -18,22 +17,29 @@ from rlhf.runs.jsonl import read_records
 from rlhf.runs.logs import dumps_by_step
 from rlhf.tracking.console import print_table, say, stderr_console
 from rlhf.tracking.formatting import HEADLINES, HELD_OUT_HEADLINES, duration, metric_name, number, prompt_text, shorten
-from rlhf.types import Record
+from rlhf.types import Kind, Metrics, Record
 
 LINES_IN_A_TERMINAL = 20
 EXAMPLES = 3
 EXAMPLE_CHARACTERS = 240
 
 
-def _figures(metrics: Mapping[str, Any], keys: Iterable[str]) -> str:
+def is_milestone(step: int, total_steps: int, count: int) -> bool:
+    """True of the first step, the last, and about `count` that are evenly spread."""
+    interval = max(total_steps // count, 1)
+    return step in (1, total_steps) or step % interval == 0
+
+
+def _metrics_line(metrics: Metrics, keys: Iterable[str]) -> str:
     return "  ".join(f"{metric_name(key)} {number(metrics[key])}" for key in keys if key in metrics)
 
 
 class Display:
-    """In a terminal, a bar with the latest figures, and a line now and then. Anywhere else, a line for every step."""
+    """In a terminal, a bar with the latest metrics, and a line now and then. Anywhere else, a line for every step."""
 
-    def __init__(self, kind: str, total_steps: int, start_step: int) -> None:
-        self.kind, self.total_steps = kind, total_steps
+    def __init__(self, kind: Kind, total_steps: int, start_step: int) -> None:
+        self.kind = kind
+        self.total_steps = total_steps
         self._step_ends = deque([monotonic()], maxlen=100)
         console = stderr_console()
         self._has_bar = console.is_terminal and not console.is_dumb_terminal
@@ -56,57 +62,75 @@ class Display:
     def stop(self) -> None:
         self._live.stop()
 
-    def evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def evaluation(self, step: int, metrics: Metrics) -> None:
         if step == 0:
             self._step_ends[0] = monotonic()  # The first evaluation is no part of a step's time.
-        if figures := _figures(metrics, HELD_OUT_HEADLINES[self.kind]):
-            say(f"{self._position(step)}  {figures}", "cyan")
+        if line := _metrics_line(metrics, HELD_OUT_HEADLINES[self.kind]):
+            say(f"{self._position(step)}  {line}", "cyan")
 
-    def step(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def step(self, step: int, metrics: Metrics) -> None:
         self._step_ends.append(monotonic())
         pace = (self._step_ends[-1] - self._step_ends[0]) / (len(self._step_ends) - 1)
-        timing = f"{pace:.1f} s/step  {duration(pace * max(self.total_steps - step, 0))} left"
-        figures = _figures(metrics, HEADLINES[self.kind])
+        steps_left = max(self.total_steps - step, 0)
+        timing = f"{pace:.1f} s/step  {duration(pace * steps_left)} left"
+        line = _metrics_line(metrics, HEADLINES[self.kind])
         if not self._has_bar:
-            say(f"{self._position(step)}  {figures}  {timing}")
+            say(f"{self._position(step)}  {line}  {timing}")
             return
         self._bar.update(self._task, completed=step, description=timing)
-        self._live.update(Group(self._bar, Text(figures, "bold")), refresh=True)
-        if step in (1, self.total_steps) or step % max(self.total_steps // LINES_IN_A_TERMINAL, 1) == 0:
-            say(f"{self._position(step)}  {figures}")
+        self._live.update(Group(self._bar, Text(line, "bold")), refresh=True)
+        if is_milestone(step, self.total_steps, LINES_IN_A_TERMINAL):
+            say(f"{self._position(step)}  {line}")
 
     def _position(self, step: int) -> str:
-        return f"step {step:>{len(str(self.total_steps))}}/{self.total_steps}"
+        width = len(str(self.total_steps))
+        return f"step {step:>{width}}/{self.total_steps}"
 
 
 def show_summary(run: RunHistory) -> None:
     """Before and after, read from the run's folder so that a resumed run still knows how it began."""
     say("")
     if run.evals:
-        title, rows = "Held-out", run.evals
-        keys = [key for key in {**rows[0], **rows[-1]} if key.startswith("eval/")]
-        headlines = HELD_OUT_HEADLINES[run.kind]
-        # Counts of mishaps that never happened would bury the rest.
-        keys = [key for key in keys if key in headlines or rows[0].get(key) or rows[-1].get(key)]
-        keys.sort(key=lambda key: key not in headlines)
-    else:
-        title, rows = "Training (there was no evaluation)", run.metrics
-        keys = [key for key in HEADLINES[run.kind] if rows and key in rows[-1]]
-    if keys:
-        ends = [rows[0], rows[-1]] if len(rows) > 1 else rows
-        table = [[metric_name(key.removeprefix("eval/")), *(number(row.get(key)) for row in ends)] for key in keys]
-        print_table(title, ["", *(_moment(row["step"], rows[-1]["step"]) for row in ends)], table, sys.stderr)
-    _show_examples(run.folder)
+        _show_ends("Held-out", run.evals, _held_out_keys(run))
+    elif run.metrics:
+        keys = [key for key in HEADLINES[run.kind] if key in run.metrics[-1]]
+        _show_ends("Training (there was no evaluation)", run.metrics, keys)
+    _show_examples(RunFolder(run.folder))
+
+
+def _held_out_keys(run: RunHistory) -> list[str]:
+    """The headlines first."""
+    first, last = run.evals[0], run.evals[-1]
+    headlines = HELD_OUT_HEADLINES[run.kind]
+    keys = [key for key in first | last if key.startswith("eval/")]
+    # Counts of mishaps that never happened would bury the rest.
+    keys = [key for key in keys if key in headlines or first.get(key) or last.get(key)]
+    return sorted(keys, key=lambda key: key not in headlines)
+
+
+def _show_ends(title: str, rows: list[Record], keys: list[str]) -> None:
+    """A table of these metrics in the first row and the last."""
+    if not keys:
+        return
+    ends = [rows[0], rows[-1]] if len(rows) > 1 else rows
+    headers = ["", *(_moment(end["step"], rows[-1]["step"]) for end in ends)]
+    table = []
+    for key in keys:
+        name = metric_name(key.removeprefix("eval/"))
+        table.append([name, *(number(end.get(key)) for end in ends)])
+    print_table(title, headers, table, sys.stderr)
 
 
 def _moment(step: int, last_step: int) -> str:
-    return "before" if step == 0 else f"after (step {step})" if step == last_step else f"step {step}"
+    if step == 0:
+        return "before"
+    return f"after (step {step})" if step == last_step else f"step {step}"
 
 
-def _show_examples(folder: Path) -> None:
+def _show_examples(folder: RunFolder) -> None:
     """The first few prompts, so that nothing is picked for looking good."""
-    held_out = dumps_by_step(RunFolder(folder).evals)
-    dumps = held_out if len(held_out) > 1 else dumps_by_step(RunFolder(folder).rollouts)
+    held_out = dumps_by_step(folder.evals)
+    dumps = held_out if len(held_out) > 1 else dumps_by_step(folder.rollouts)
     if len(dumps) < 2:
         return
     first, last = min(dumps), max(dumps)

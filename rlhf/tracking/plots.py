@@ -4,10 +4,11 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.style
 import numpy as np
@@ -60,42 +61,58 @@ def colour(arm_index: int) -> str:
     return COLOURS[arm_index % len(COLOURS)]
 
 
-def _points(run: RunHistory, key: str, against: str) -> np.ndarray:
-    """[points, 3]: step, x and y."""
+class Points(NamedTuple):
+    """One run's, on the steps that have both values."""
+
+    steps: np.ndarray
+    x: np.ndarray
+    y: np.ndarray
+
+
+def _points(run: RunHistory, key: str, against: str) -> Points:
     ys = run.series(key)
+    xs: Mapping[int, float]
     if against == "step":
-        xs: dict[int, float] = {step: step for step in ys}
+        xs = {step: step for step in ys}
     elif against == "time":
         seconds = run.series("time/step")
-        xs = {step: total / 60 for step, total in zip(seconds, itertools.accumulate(seconds.values()), strict=True)}
+        elapsed = itertools.accumulate(seconds.values())
+        xs = {step: total / 60 for step, total in zip(seconds, elapsed, strict=True)}
     else:
         xs = run.series(against)
-    return np.array([(step, xs[step], y) for step, y in ys.items() if step in xs], dtype=float).reshape(-1, 3)
+    steps = [step for step in ys if step in xs]
+    return Points(np.array(steps), np.array([xs[step] for step in steps]), np.array([ys[step] for step in steps]))
 
 
 def curve(runs: Sequence[RunHistory], key: str, against: str = "step", limit: int = POINTS) -> Curve | None:
     """A run with more than `limit` points is averaged in windows of steps. A window counts the runs that reach it."""
-    tables = [table for run in runs if len(table := _points(run, key, against))]
-    if not tables:
+    by_run = [_points(run, key, against) for run in runs]
+    by_run = [points for points in by_run if len(points.steps)]
+    if not by_run:
         return None
-    last_step = max(table[:, 0].max() for table in tables)
-    width = math.ceil(last_step / limit) if max(map(len, tables)) > limit else 1
-    windows = [np.ceil(table[:, 0] / width) for table in tables]
-    occupied = np.unique(np.concatenate(windows))
-    means = np.full((2, len(tables), len(occupied)), np.nan)
-    for run, (table, window) in enumerate(zip(tables, windows, strict=True)):
-        own, index, counts = np.unique(window, return_inverse=True, return_counts=True)
-        for axis in range(2):
-            means[axis, run, np.searchsorted(occupied, own)] = np.bincount(index, table[:, axis + 1]) / counts
-    x = np.nanmean(means[0], axis=0)
-    order = np.argsort(x, kind="stable")
-    y = means[1][:, order]
-    return Curve(x[order], np.nanmean(y, axis=0), np.nanmin(y, axis=0), np.nanmax(y, axis=0))
+    window_steps = 1
+    if any(len(points.steps) > limit for points in by_run):
+        last_step = max(points.steps.max() for points in by_run)
+        window_steps = math.ceil(last_step / limit)
+
+    # For each window, the means of each run that reaches it.
+    xs, ys = defaultdict(list), defaultdict(list)
+    for points in by_run:
+        windows = np.ceil(points.steps / window_steps)
+        for window in np.unique(windows):
+            xs[window].append(points.x[windows == window].mean())
+            ys[window].append(points.y[windows == window].mean())
+
+    rows = [(np.mean(xs[window]), np.mean(ys[window]), min(ys[window]), max(ys[window])) for window in sorted(xs)]
+    rows.sort(key=lambda row: row[0])
+    return Curve(*np.array(rows).T)
 
 
 def _curves(arms: Sequence[Arm], key: str, against: str) -> dict[int, Curve]:
+    """By the arm's index, for those that have the metric."""
     limit = POINTS_AGAINST_KL if against == "kl/mean" else POINTS
-    return {index: found for index, arm in enumerate(arms) if (found := curve(arm.runs, key, against, limit))}
+    curves = [curve(arm.runs, key, against, limit) for arm in arms]
+    return {index: line for index, line in enumerate(curves) if line}
 
 
 def _draw(axes: Axes, curves: dict[int, Curve], against: str) -> None:
@@ -118,17 +135,21 @@ def inline_chart(arms: Sequence[Arm], key: str, against: str, size: tuple[float,
     with matplotlib.style.context(["default", STYLE]):
         figure = Figure(figsize=size)
         # Margins in inches: a layout engine would draw every chart twice.
-        _draw(figure.add_axes((0.58 / width, 0.42 / height, 1 - 0.76 / width, 1 - 0.6 / height)), curves, against)
+        axes = figure.add_axes((0.58 / width, 0.42 / height, 1 - 0.76 / width, 1 - 0.6 / height))
+        _draw(axes, curves, against)
         buffer = io.StringIO()
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(buffer, format="svg", transparent=True, metadata=no_metadata)
     svg = buffer.getvalue()
-    return re.sub(r' xmlns(:xlink)?="[^"]*"| id="\w+[_.][\w.]*\d"', "", svg[svg.index("<svg") :])
+    element = svg[svg.index("<svg") :]
+    # Inside HTML it needs no namespaces, and matplotlib's numbered ids would repeat from chart to chart.
+    return re.sub(r' xmlns(:xlink)?="[^"]*"| id="\w+[_.][\w.]*\d"', "", element)
 
 
 def save_reward_figure(arms: Sequence[Arm], output: Path) -> None:
     """Reward against steps and, where a reference ran, against KL."""
-    panels = {against: curves for against in ("step", "kl/mean") if (curves := _curves(arms, "reward/mean", against))}
+    panels = {against: _curves(arms, "reward/mean", against) for against in ("step", "kl/mean")}
+    panels = {against: curves for against, curves in panels.items() if curves}
     with matplotlib.style.context(["default", STYLE, {"svg.fonttype": "path", "font.size": 10}]):
         figure = Figure(figsize=(4.6 * len(panels), 3.4), layout="constrained")
         row = figure.subplots(1, len(panels), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.06})[0]

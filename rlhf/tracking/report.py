@@ -3,39 +3,47 @@
 import base64
 import hashlib
 import os
-import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
 from rlhf.errors import UserError
 from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.history import RunHistory, find_runs, read_run
+from rlhf.runs.history import RunHistory, read_run
 from rlhf.runs.jsonl import to_json
-from rlhf.tracking.arms import UNSET, Arm, group_into_arms, settings
+from rlhf.tracking import overview
+from rlhf.tracking.arms import Arm, all_runs, group_into_arms
 from rlhf.tracking.console import plain
-from rlhf.tracking.formatting import HEADLINES, HELD_OUT_HEADLINES, duration, metric_name, number
+from rlhf.tracking.formatting import metric_name
+from rlhf.tracking.overview import Table
 from rlhf.tracking.samples import choose_samples
 from rlhf.types import Record
 
-__all__ = ["PLOT_SUFFIXES", "find_runs", "save_reward_plot", "write_report"]
 
-Table = tuple[list[str], list[list[str]]]
+class Chart(NamedTuple):
+    key: str
+    title: str
+    against: str = "step"
+
 
 SAMPLE_CHARACTERS = 4_000_000
-END_STEPS = 5
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+MAIN_CHART_INCHES = (5.8, 2.7)
+FURTHER_CHART_INCHES = (3.75, 2.0)
 MAIN_CHARTS = (
-    ("reward/mean", "step", "reward"),
-    ("eval/reward/mean", "step", "held-out reward"),
-    ("reward/mean", "time", "reward against time"),
-    ("reward/mean", "kl/mean", "reward against KL"),
-    *((key, "step", metric_name(key)) for key in ("train/loss", "eval/loss", "train/accuracy", "eval/accuracy")),
+    Chart("reward/mean", "reward"),
+    Chart("eval/reward/mean", "held-out reward"),
+    Chart("reward/mean", "reward against time", against="time"),
+    Chart("reward/mean", "reward against KL", against="kl/mean"),
+    Chart("train/loss", "loss"),
+    Chart("eval/loss", "held-out loss"),
+    Chart("train/accuracy", "accuracy"),
+    Chart("eval/accuracy", "held-out accuracy"),
 )
-FURTHER_CHARTS = (
+FURTHER_METRICS = (
     "kl/mean",
     "policy/entropy",
     "completion/length",
@@ -60,31 +68,33 @@ def write_report(
     verdict: str | None = None,
 ) -> Path:
     """`labels` has one for each folder. `table` (headers and rows) and `verdict` are a study's results."""
-    from rlhf.tracking.plots import colour
+    from rlhf.tracking.plots import colour  # matplotlib is slow to import, so it waits until something is drawn.
 
     arms = group_into_arms([read_run(folder) for folder in folders], labels)
-    runs = [run for arm in arms for run in arm.runs]
+    runs = all_runs(arms)
+    is_single = len(runs) == 1
     root = Path(os.path.commonpath([run.folder.resolve() for run in runs]))
+    differing, shared = overview.settings_tables(arms)
     page = _render(
         title=root.name or "Runs",
-        about=_about(arms),
+        about=overview.common_facts(runs),
         arms=arms,
         colours=[colour(index) for index in range(len(arms))],
         has_bands=len(runs) > len(arms),
         verdict=verdict,
         table=table,
-        tiles=_tiles(runs[0]) if len(runs) == 1 else [],
-        overview=_overview(arms) if len(runs) > 1 and table is None else None,
-        command=_command(runs[0]) if len(runs) == 1 else "",
-        last_values=_last_values(arms),
+        tiles=overview.headline_tiles(runs[0]) if is_single else [],
+        overview=overview.headline_table(arms) if not is_single and table is None else None,
+        command=overview.command_line(runs[0]) if is_single else "",
+        last_values=overview.final_values_table(arms),
         samples=_samples(arms, root),
-        **_charts(arms),
-        **_settings(arms),
+        main_charts=_drawn(arms, MAIN_CHARTS, MAIN_CHART_INCHES),
+        further_charts=_drawn(arms, _further_charts(runs), FURTHER_CHART_INCHES),
+        differing=differing,
+        shared=shared,
     )
-    try:
+    with _explaining_failure(output):
         atomic.write_text(output, page)
-    except OSError as error:
-        raise UserError(f"Could not write {output}: {error.strerror}. Choose another file.") from error
     return output
 
 
@@ -97,139 +107,74 @@ def save_reward_plot(folders: Sequence[Path], output: Path, labels: Sequence[str
     runs = [read_run(folder) for folder in folders]
     if not any(run.series("reward/mean") for run in runs):
         raise UserError("None of these runs has a reward to plot. Give runs of `rlhf train` that have done a step.")
-    try:
+    with _explaining_failure(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         save_reward_figure(group_into_arms(runs, labels), output)
-    except OSError as error:
-        raise UserError(f"Could not write {output}: {error.strerror}. Choose another file.") from error
     return output
 
 
-def _render(samples: list[Record], **content: Any) -> str:
+@contextmanager
+def _explaining_failure(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Could not write {output}: {error.strerror}. Choose another file.") from error
+
+
+def _render(**content: object) -> str:
+    """Jinja escapes all that the template does not mark as safe."""
     import jinja2
     from markupsafe import Markup
 
-    def asset(name: str) -> str:
-        return (resources.files("rlhf.tracking") / "assets" / name).read_text(encoding="utf-8")
+    def without_control_characters(value: object) -> str:
+        return value if isinstance(value, Markup) else plain(str(value))
 
     environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: value if isinstance(value, Markup) else plain(str(value)),
+        autoescape=True, undefined=jinja2.StrictUndefined, finalize=without_control_characters
     )
-    script = asset("report.js")
-    return environment.from_string(asset("report.html")).render(
-        style=Markup(asset("report.css")),
-        script=Markup(script),
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        samples=Markup(to_json(samples).replace("<", "\\u003c")) if samples else None,
-        **content,
-    )
+    environment.policies |= {"json.dumps_function": to_json, "json.dumps_kwargs": {}}
+    script = _asset("report.js")
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    template = environment.from_string(_asset("report.html"))
+    return template.render(style=_asset("report.css"), script=script, script_hash=script_hash, **content)
 
 
-def _about(arms: Sequence[Arm]) -> list[str]:
-    runs = [run for arm in arms for run in arm.runs]
-    facts = []
-    for key in ("command", "algo.name", "model.name", "task"):
-        values = {settings(run).get(key, "null") for run in runs}
-        if len(values) == 1 and (value := values.pop()) != "null":
-            facts.append({"command": f"rlhf {value}", "task": f"task {value}"}.get(key, value))
-    if len(runs) > 1:
-        return [*facts, f"{len(runs)} runs"]
-    return [*facts, f"seed {runs[0].config.get('seed', 0)}", f"{_steps(runs[0])} steps"]
+def _asset(name: str) -> str:
+    return (resources.files("rlhf.tracking") / "assets" / name).read_text(encoding="utf-8")
 
 
-def _command(run: RunHistory) -> str:
-    return run.command if isinstance(run.command, str) else shlex.join(run.command)
+def _further_charts(runs: Sequence[RunHistory]) -> list[Chart]:
+    keys = list(FURTHER_METRICS)
+    kl_coefficient_moves = any(len(set(run.series("kl/coef").values())) > 1 for run in runs)
+    if kl_coefficient_moves:
+        keys.append("kl/coef")
+    charts = [Chart(key, metric_name(key)) for key in keys]
+    sources = dict.fromkeys(source for run in runs for source in run.config.get("reward") or {})
+    return charts + [Chart(f"reward/{source}", f"reward source: {source}") for source in sources]
 
 
-def _steps(run: RunHistory) -> int:
-    return run.metrics[-1]["step"] if run.metrics else 0
-
-
-def _seconds(run: RunHistory) -> float:
-    """A summary from before a resume is out of date."""
-    if run.summary.get("steps") == _steps(run) and run.summary.get("seconds"):
-        return run.summary["seconds"]
-    return sum(run.series("time/step").values())
-
-
-def _start_and_end(runs: Sequence[RunHistory], key: str) -> tuple[float, float] | tuple[None, None]:
-    """Means over the runs. One training step is noisy, so the end is the mean of the last few."""
-    series = [list(values.values()) for run in runs if (values := run.series(key))]
-    if not series:
-        return None, None
-    counts = [1 if key.startswith("eval/") else min(END_STEPS, max(len(values) // 2, 1)) for values in series]
-    ends = [fmean(values[-count:]) for values, count in zip(series, counts, strict=True)]
-    return fmean(values[0] for values in series), fmean(ends)
-
-
-def _headline_keys(runs: Sequence[RunHistory]) -> list[str]:
-    keys = dict.fromkeys(key for run in runs for key in (*HELD_OUT_HEADLINES[run.kind], *HEADLINES[run.kind]))
-    return [key for key in keys if not key.endswith("grad_norm") and any(run.series(key) for run in runs)]
-
-
-def _tiles(run: RunHistory) -> list[tuple[str, str, str]]:
-    tiles = []
-    for key in _headline_keys([run]):
-        start, end = _start_and_end([run], key)
-        first_step, *later_steps = run.series(key)
-        origin = f"at step {first_step}" if first_step else "before training"
-        tiles.append((metric_name(key), number(end), f"from {number(start)} {origin}" if later_steps else origin))
-    memory = run.summary.get("peak_memory_gb")
-    return [*tiles, ("time", duration(_seconds(run)), f"peak memory {memory:.1f} GB" if memory else "")]
-
-
-def _overview(arms: Sequence[Arm]) -> Table:
-    keys = _headline_keys([run for arm in arms for run in arm.runs])
-    rows = []
-    for arm in arms:
-        steps = sorted(map(_steps, arm.runs))
-        span = " to ".join(map(str, dict.fromkeys((steps[0], steps[-1]))))
-        ends = [number(_start_and_end(arm.runs, key)[1]) for key in keys]
-        rows.append([arm.label, str(len(arm.runs)), span, *ends, duration(fmean(map(_seconds, arm.runs)))])
-    return ["arm", "runs", "steps", *map(metric_name, keys), "time"], rows
-
-
-def _last_values(arms: Sequence[Arm]) -> Table:
-    """Every metric, also those of a user's own reward or estimator, which have no chart."""
-    keys = {key for arm in arms for run in arm.runs for row in (*run.metrics, *run.evals) for key in row} - {"step"}
-    rows = [[key, *(number(_start_and_end(arm.runs, key)[1]) for arm in arms)] for key in sorted(keys)]
-    return ["metric", *(arm.label for arm in arms)], rows
-
-
-def _charts(arms: Sequence[Arm]) -> dict[str, list[tuple[str, str]]]:
+def _drawn(arms: Sequence[Arm], charts: Sequence[Chart], inches: tuple[float, float]) -> list[tuple[str, str]]:
+    """The title and the SVG of each chart for which there is data."""
     from rlhf.tracking.plots import inline_chart
 
-    def drawn(charts: Sequence[tuple[str, str, str]], size: tuple[float, float]) -> list[tuple[str, str]]:
-        return [(title, svg) for key, against, title in charts if (svg := inline_chart(arms, key, against, size))]
-
-    runs = [run for arm in arms for run in arm.runs]
-    adaptive_kl = any(len(set(run.series("kl/coef").values())) > 1 for run in runs)
-    further = [(key, "step", metric_name(key)) for key in (*FURTHER_CHARTS, *["kl/coef"] * adaptive_kl)]
-    sources = dict.fromkeys(source for run in runs for source in run.config.get("reward") or {})
-    further += [(f"reward/{source}", "step", f"reward source: {source}") for source in sources]
-    return {"main_charts": drawn(MAIN_CHARTS, (5.8, 2.7)), "further_charts": drawn(further, (3.75, 2.0))}
-
-
-def _settings(arms: Sequence[Arm]) -> dict[str, Table]:
-    keys = dict.fromkeys(key for arm in arms for key in arm.settings)
-    values = {key: [arm.settings.get(key, UNSET) for arm in arms] for key in keys}
-    differing = [[key, *row] for key, row in values.items() if len(set(row)) > 1]
-    shared = [[key, row[0]] for key, row in values.items() if len(set(row)) == 1 and key != "command"]
-    return {"differing": (["key", *(arm.label for arm in arms)], differing), "shared": (["key", "value"], shared)}
+    drawn = [(chart.title, inline_chart(arms, chart.key, chart.against, inches)) for chart in charts]
+    return [(title, svg) for title, svg in drawn if svg]
 
 
 def _samples(arms: Sequence[Arm], root: Path) -> list[Record]:
-    budget = SAMPLE_CHARACTERS // sum(len(arm.runs) for arm in arms)
+    """The completions that the page's browser shows, for each run that has any."""
+    budget = SAMPLE_CHARACTERS // len(all_runs(arms))
     chosen = []
     for arm in arms:
         for run in arm.runs:
+            folder = RunFolder(run.folder)
             sets = {
-                "training": choose_samples(RunFolder(run.folder).rollouts, budget * 3 // 4),
-                "held-out": choose_samples(RunFolder(run.folder).evals, budget // 4),
+                "training": choose_samples(folder.rollouts, budget * 3 // 4),
+                "held-out": choose_samples(folder.evals, budget // 4),
             }
-            name = f"{arm.label}, seed {run.config.get('seed', 0)} ({run.folder.resolve().relative_to(root)})"
-            if any(sets.values()):
-                chosen.append({"name": plain(name), "sets": {key: steps for key, steps in sets.items() if steps}})
+            sets = {name: steps for name, steps in sets.items() if steps}
+            if sets:
+                place = run.folder.resolve().relative_to(root)
+                name = f"{arm.label}, seed {run.config.get('seed', 0)} ({place})"
+                chosen.append({"name": plain(name), "sets": sets})
     return chosen

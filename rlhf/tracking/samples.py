@@ -19,6 +19,7 @@ STEPS_PER_BUDGET = 16  # One step gets this share of the budget.
 COMPLETIONS_PER_GROUP = 16
 TEXT_CHARACTERS = 6000
 TOKENS = 1500
+NEEDED_FIELDS = {"group", "prompt", "completion"}
 
 
 def choose_samples(folder: Path, budget: int) -> list[Record]:
@@ -28,7 +29,8 @@ def choose_samples(folder: Path, budget: int) -> list[Record]:
     for step, path in _coarse_to_fine(list(dumps_by_step(folder).items())):
         if len(chosen) >= MOST_STEPS or (len(chosen) >= 2 and spent >= budget):
             break
-        if records := [record for record in read_records(path) if {"group", "prompt", "completion"} <= record.keys()]:
+        records = [record for record in read_records(path) if record.keys() >= NEEDED_FIELDS]
+        if records:
             chosen.append({"step": step, **_choose_groups(records, budget // STEPS_PER_BUDGET)})
             spent += len(to_json(chosen[-1]))
     return sorted(chosen, key=lambda entry: entry["step"])
@@ -48,6 +50,7 @@ def _coarse_to_fine(items: Sequence[T]) -> Iterator[T]:
 
 
 def _outside_in(count: int) -> list[int]:
+    """The first index, the last, the second, the last but one, and so on."""
     return [index // 2 if index % 2 == 0 else count - 1 - index // 2 for index in range(count)]
 
 
@@ -72,16 +75,18 @@ def _choose_groups(records: Sequence[Record], budget: int) -> Record:
             break
         kept[rank] = _group(ranked[rank])
         budget -= len(to_json(kept[rank]))
-    return {"mean": _mean_score(records), "count": len(ranked), "groups": [kept[rank] for rank in sorted(kept)]}
+    groups = [kept[rank] for rank in sorted(kept)]
+    return {"mean": _mean_score(records), "count": len(ranked), "groups": groups}
 
 
 def _group(records: list[Record]) -> Record:
     ranked = sorted(records, key=lambda record: _best_first(record.get("score")))
+    kept_ranks = sorted(_outside_in(len(ranked))[:COMPLETIONS_PER_GROUP])
     return {
         "prompt": plain(shorten(prompt_text(records[0]["prompt"]), TEXT_CHARACTERS)),
         "mean": _mean_score(records),
         "count": len(records),
-        "completions": [_completion(ranked[rank]) for rank in sorted(_outside_in(len(ranked))[:COMPLETIONS_PER_GROUP])],
+        "completions": [_completion(ranked[rank]) for rank in kept_ranks],
     }
 
 
@@ -97,8 +102,13 @@ def _completion(record: Record) -> Record:
         completion["tokens"] = [plain(token) for token in _without_middle(tokens, left_out)]
         for name, values in {"advantage": record.get("advantages"), "kl": _log_ratios(record)}.items():
             if values:
-                completion[name] = [value and float(f"{value:.3g}") for value in _without_middle(values, None)]
+                completion[name] = [_rounded(value) for value in _without_middle(values, None)]
     return completion
+
+
+def _rounded(value: float | None) -> float | None:
+    """To three digits, which keeps the page small."""
+    return None if value is None else float(f"{value:.3g}")
 
 
 def _log_ratios(record: Record) -> list[float | None]:
@@ -107,4 +117,7 @@ def _log_ratios(record: Record) -> list[float | None]:
 
 
 def _without_middle(items: list[T], filler: T) -> list[T]:
-    return items if len(items) <= TOKENS else [*items[: TOKENS // 2], filler, *items[-TOKENS // 2 :]]
+    if len(items) <= TOKENS:
+        return items
+    half = TOKENS // 2
+    return [*items[:half], filler, *items[-half:]]

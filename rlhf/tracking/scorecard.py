@@ -15,7 +15,8 @@ def show_examples(results: Sequence[ScoredGroups]) -> None:
     """The first few prompts, so that nothing is picked for looking good."""
     rows = []
     for answers in zip(*(scored[:EXAMPLES] for scored in results), strict=True):
-        row = [shorten(prompt_text(answers[0][0].prompt.raw), EXAMPLE_CHARACTERS)]
+        first_group, _ = answers[0]
+        row = [shorten(prompt_text(first_group.prompt.raw), EXAMPLE_CHARACTERS)]
         for group, scores in answers:
             text = shorten(group.completions[0].text.strip(), EXAMPLE_CHARACTERS)
             row.append(f"({number(scores[0].total)}) {text}")
@@ -25,24 +26,27 @@ def show_examples(results: Sequence[ScoredGroups]) -> None:
 
 def show_scorecard(summary: Record, confidence: float) -> None:
     columns = [column for column in (*ROLES, "difference") if column in summary]
-    rows = [
-        [metric_name(name), *(_with_interval(summary[column][name]) for column in columns)]
-        for name in summary["model"]
-        if name != "unscored" or any(summary[column][name]["mean"] for column in columns)
-    ]
+    rows = []
+    for name in summary["model"]:
+        estimates = [summary[column][name] for column in columns]
+        if name == "unscored" and not any(estimate["mean"] for estimate in estimates):
+            continue
+        rows.append([metric_name(name), *map(_with_interval, estimates)])
     if "difference" in summary:
         rows.append(["win rate", "", "", _with_interval(summary["win_rate"])])
         rows.append(["KL", "", "", _with_interval(summary["kl"])])
-    how = (
-        f"{summary['samples']} sampled at temperature {summary['temperature']:g}"
-        if summary["temperature"]
-        else "greedy"
-    )
-    title = (
-        f"{' against '.join(filter(None, summary['names'].values()))}\n{summary['prompts']} prompts, {how}; "
+    print_table(_title(summary, confidence), ["", *columns], rows)
+
+
+def _title(summary: Record, confidence: float) -> str:
+    models = " against ".join(name for name in summary["names"].values() if name)
+    sampling = "greedy"
+    if summary["temperature"]:
+        sampling = f"{summary['samples']} sampled at temperature {summary['temperature']:g}"
+    return (
+        f"{models}\n{summary['prompts']} prompts, {sampling}; "
         f"{confidence:.0%} intervals over prompts; a score of {summary['pass_score']:g} or more passes"
     )
-    print_table(title, ["", *columns], rows)
 
 
 def _with_interval(estimate: dict[str, float | None]) -> str:

@@ -29,6 +29,16 @@ def test_a_run_from_before_a_key_existed_joins_those_that_leave_it_alone(tmp_pat
     assert arms_of(tmp_path, [new, old, other]) == {"rollout.min_p=0.0": [0, 1], "rollout.min_p=0.1": [2]}
 
 
+def test_any_added_key_counts_at_its_default(tmp_path):
+    new, old = to_dict(TrainConfig()), to_dict(TrainConfig())
+    del old["rollout"]["top_p"], old["algo"]["loss"]
+    assert arms_of(tmp_path, [new, old]) == {"grpo": [0, 1]}
+
+
+def test_a_config_with_unknown_keys_is_taken_as_it_stands(tmp_path):
+    assert arms_of(tmp_path, [config(later=1), config(later=2)]) == {"later=1": [0], "later=2": [1]}
+
+
 def test_labels_name_only_the_keys_needed(tmp_path):
     configs = [config(), config(lr=0.2), config("ppo")]
     assert list(arms_of(tmp_path, configs)) == ["grpo, train.lr=0.1", "grpo, train.lr=0.2", "ppo, train.lr=0.1"]
