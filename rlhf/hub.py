@@ -25,7 +25,8 @@ def cache_if_hub_is_unreachable(name: str) -> Iterator[None]:
     if is_local or constants.HF_HUB_OFFLINE:
         yield
         return
-    problem = _connection_problem(constants.ENDPOINT, int(time.monotonic() // SECONDS_AN_ANSWER_HOLDS))
+    period = int(time.monotonic() // SECONDS_AN_ANSWER_HOLDS)
+    problem = _connection_problem(constants.ENDPOINT, period)
     if problem is None:
         yield
         return
@@ -44,7 +45,7 @@ def cache_if_hub_is_unreachable(name: str) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=1)
 def _connection_problem(endpoint: str, _period: int) -> str | None:
-    """Any answer will do, even a refusal: the client explains those itself."""
+    """Asks once in each period. Any answer will do, even a refusal: the client explains those itself."""
     from huggingface_hub import constants, get_session
 
     try:

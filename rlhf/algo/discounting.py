@@ -15,11 +15,13 @@ def discounted_sum(terms: Tensor, mask: Tensor, discount: float) -> Tensor:
     terms = terms.where(mask, 0)
     if discount == 1:
         return terms.flip(1).cumsum(1).flip(1).where(mask, 0)
-    return _scan(terms, torch.ones_like(terms).masked_fill(mask, discount)).where(mask, 0)
+    decay = torch.ones_like(terms).masked_fill(mask, discount)  # A hole discounts nothing.
+    return _scan(terms, decay).where(mask, 0)
 
 
 def next_values(values: Tensor, mask: Tensor) -> Tensor:
     """The value at the next unmasked position, and 0 after the last."""
+    # Each hole takes the value that follows it.
     filled = _scan(values.where(mask, 0), (~mask).to(values.dtype))
     return pad(filled[:, 1:], (0, 1))
 

@@ -24,18 +24,23 @@ def mean(values: Tensor, included: Tensor, groups: Tensor) -> Tensor:
 def center(values: Tensor, included: Tensor, groups: Tensor) -> Tensor:
     """Each value less its group's mean; 0 where not included."""
     # The rounded mean of equal values need not equal them, but their distance from the largest is exactly 0.
-    below_top = values.double() - _reduce(values.where(included, -torch.inf), groups, "amax")
-    return (below_top - mean(below_top, included, groups)).where(included, 0).to(values.dtype)
+    largest = _reduce(values.where(included, -torch.inf), groups, "amax")
+    below_largest = values.double() - largest
+    centered = below_largest - mean(below_largest, included, groups)
+    return centered.where(included, 0).to(values.dtype)
 
 
 def standardize(values: Tensor, included: Tensor, groups: Tensor, eps: float, correction: int) -> Tensor:
     """`center`, over the group's standard deviation plus `eps`. Equal values, or fewer than two, give 0."""
     centered = center(values.double(), included, groups)
-    variance = _reduce(centered.square(), groups, "sum") / (count(included, groups) - correction).clamp(min=1)
-    return (centered / (variance.sqrt() + eps)).where(variance != 0, 0).to(values.dtype)
+    degrees_of_freedom = (count(included, groups) - correction).clamp(min=1)
+    variance = _reduce(centered.square(), groups, "sum") / degrees_of_freedom
+    standardized = centered / (variance.sqrt() + eps)
+    return standardized.where(variance != 0, 0).to(values.dtype)
 
 
 def _reduce(values: Tensor, groups: Tensor, how: str) -> Tensor:
     """Gives each entry its group's sum or maximum."""
-    index = groups.unique(return_inverse=True)[1]
-    return torch.zeros_like(values).scatter_reduce(0, index, values, how, include_self=False)[index]
+    _, index = groups.unique(return_inverse=True)
+    by_group = torch.zeros_like(values).scatter_reduce(0, index, values, how, include_self=False)
+    return by_group[index]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 MAX_ERROR = 0.2
+"""The controller takes the KL to be at most this far from its target, as a share of it."""
 MIN_FACTOR = 0.1
 
 

@@ -37,7 +37,8 @@ def clipped_policy_loss(
         ratio.clamp(max=1 + settings.clip_high),
         ratio.clamp(min=1 - settings.clip_low, max=settings.dual_clip),
     )
-    return -advantages * limited, (limited != ratio) & (advantages != 0)
+    is_clipped = (limited != ratio) & (advantages != 0)
+    return -advantages * limited, is_clipped
 
 
 def kl_loss(logprobs: Tensor, ref: Tensor, old: Tensor, estimator: str) -> Tensor:
@@ -87,8 +88,10 @@ def _sequence_log_ratio(log_ratio: Tensor, sequences: Tensor, average: bool) -> 
     fixed = log_ratio.detach()
     totals = torch.zeros_like(fixed).index_add(0, sequences, fixed)[sequences]
     lengths = sequences.bincount()[sequences]
-    own = log_ratio - fixed
-    return totals / lengths + own if average else totals + lengths * own
+    own = log_ratio - fixed  # Its value is 0, and it carries the token's gradient.
+    if average:
+        return totals / lengths + own
+    return totals + lengths * own
 
 
 def _bounded(log_ratio: Tensor) -> Tensor:
