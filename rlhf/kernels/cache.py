@@ -1,5 +1,6 @@
 """Keys and values in pages, and the plan that says which rows attend to which of them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +18,7 @@ MAX_PARTS = 8
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+    return math.ceil(tokens / PAGE)
 
 
 class Span(NamedTuple):
@@ -45,12 +46,18 @@ class Plan:
     last: list[Span]
     """Every row is in one. It merges the row's early results with its own by log-sum-exp."""
 
+    @property
+    def has_one_row_per_sequence(self) -> bool:
+        return len(self.owners) == len(self.table)
+
 
 class Cache:
     """Each layer's keys and values, as [kv_heads, pages * PAGE, dim]."""
 
     def __init__(self, shapes: Mapping[int, AttentionShape], dtype: torch.dtype, device: torch.device) -> None:
-        self.shapes, self.dtype, self.device = shapes, dtype, device
+        self.shapes = shapes
+        self.dtype = dtype
+        self.device = device
         self.keys = {layer: self._blank(shape.kv_heads, 0, shape.key_dim) for layer, shape in shapes.items()}
         self.values = {layer: self._blank(shape.kv_heads, 0, shape.value_dim) for layer, shape in shapes.items()}
         self.pages = 0

@@ -7,24 +7,35 @@ from torch import Tensor
 
 from rlhf.kernels import drawing, layers, paged_attention
 from rlhf.kernels.cache import Cache, Plan
+from rlhf.kernels.types import Attend, Norm, Scaling
 
 
 class Attention(Protocol):
-    """`PagedAttention` says what these mean."""
+    """Attention over a cache's pages."""
 
     span_rows: int
+    """The most rows in a span."""
     parallel_spans: int
+    """How many spans it takes to keep the device busy. 0 if cutting long ones gains nothing."""
 
-    def load(self, plan: Plan) -> None: ...
+    def load(self, plan: Plan) -> None:
+        """The plan of the passes that follow."""
 
-    def at(self, positions: Tensor) -> Callable[..., Tensor]: ...
+    def at(self, positions: Tensor) -> Attend:
+        """The attention function of one pass, whose rows stand at these positions."""
+
+
+class RmsNorm(Protocol):
+    def __call__(self, hidden: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor: ...
 
 
 class Kernels(NamedTuple):
-    rms_norm: Callable[..., Tensor]
-    gated: Callable[..., Tensor]
+    """The plain versions say what each one does."""
+
+    rms_norm: RmsNorm
+    gated: Callable[[Tensor, layers.Activation], Tensor]
     attention: Callable[[Cache], Attention]
-    draw_rows: Callable[..., Tensor]
+    draw_rows: Callable[[Tensor, Scaling, Tensor, Tensor, Tensor], Tensor]
 
 
 def torch_kernels() -> Kernels:

@@ -13,15 +13,19 @@ from rlhf.kernels.types import Drawing, Scaling
 BLOCK = 256
 IMPOSSIBLE = -1e4  # A logit whose probability is exactly 0 in float32, yet whose product with it is not NaN.
 USUAL_NUCLEUS = 256
+"""Top-p seldom keeps more tokens than this."""
 
 
 def draw_rows(products: Tensor, scaling: Scaling, keys: Tensor, positions: Tensor, settings: Tensor) -> Tensor:
     """`draw` from an output layer's products, where `settings` holds each row's own `Drawing`."""
     drawn = products.new_empty(3, len(products))
-    kinds = set(map(tuple, settings.tolist()))
-    for kind in kinds:
-        rows = slice(None) if len(kinds) == 1 else (settings == settings.new_tensor(kind)).all(1)
-        drawing = Drawing(kind[0], int(kind[1]), *kind[2:])
+    distinct_settings = set(map(tuple, settings.tolist()))
+    for values in distinct_settings:
+        rows: slice | Tensor = slice(None)  # Usually all rows are alike, and a slice copies nothing.
+        if len(distinct_settings) > 1:
+            rows = (settings == settings.new_tensor(values)).all(1)
+        temperature, top_k, top_p, min_p = values
+        drawing = Drawing(temperature, int(top_k), top_p, min_p)
         logits = logits_in_place(products[rows], scaling, drawing.temperature or 1.0)
         drawn[:, rows] = draw(logits, keys[rows], positions[rows], drawing)
     return drawn
@@ -46,47 +50,53 @@ def draw(logits: Tensor, keys: Tensor, positions: Tensor, drawing: Drawing) -> T
 
 def _gumbel_max(mass: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
     vocabulary = mass.shape[1]
-    whole = vocabulary - vocabulary % BLOCK
-    blocks = mass[:, :whole].unflatten(1, (whole // BLOCK, BLOCK)).sum(-1)
-    if whole < vocabulary:
-        blocks = torch.cat([blocks, mass[:, whole:].sum(-1, keepdim=True)], dim=1)
-    noise = gumbel_noise(keys, positions, BLOCK + blocks.shape[1])
-    block = (blocks.log() + noise[:, BLOCK:]).argmax(-1)
+    in_full_blocks = vocabulary - vocabulary % BLOCK
+    block_mass = mass[:, :in_full_blocks].unflatten(1, (in_full_blocks // BLOCK, BLOCK)).sum(-1)
+    if in_full_blocks < vocabulary:
+        rest = mass[:, in_full_blocks:].sum(-1, keepdim=True)
+        block_mass = torch.cat([block_mass, rest], dim=1)
+    noise = gumbel_noise(keys, positions, BLOCK + block_mass.shape[1])
+    token_noise, block_noise = noise[:, :BLOCK], noise[:, BLOCK:]
+
+    block = (block_mass.log() + block_noise).argmax(-1)
     tokens = block[:, None] * BLOCK + torch.arange(BLOCK, device=mass.device)
-    inside = mass.gather(1, tokens.clamp(max=vocabulary - 1)) * (tokens < vocabulary)
-    return block * BLOCK + (inside.log() + noise[:, :BLOCK]).argmax(-1)
+    token_mass = mass.gather(1, tokens.clamp(max=vocabulary - 1)) * (tokens < vocabulary)
+    return block * BLOCK + (token_mass.log() + token_noise).argmax(-1)
 
 
 def gumbel_noise(keys: Tensor, positions: Tensor, count: int) -> Tensor:
     """[rows, count], from the SplitMix64 sequence that starts at each key. int64 products wrap around."""
     counter = positions[:, None] * count + torch.arange(1, count + 1, device=keys.device)
-    bits = keys[:, None] + counter * _signed(0x9E3779B97F4A7C15)
-    bits = (bits ^ _shift_right(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
-    bits = (bits ^ _shift_right(bits, 27)) * _signed(0x94D049BB133111EB)
+    bits = keys[:, None] + counter * _as_int64(0x9E3779B97F4A7C15)
+    bits = (bits ^ _shift_right(bits, 30)) * _as_int64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ _shift_right(bits, 27)) * _as_int64(0x94D049BB133111EB)
     uniform = (_shift_right(bits, 41).float() + 0.5) / 2**23  # 23 bits, so that it is never rounded to 0 or 1.
     return -(-uniform.log()).log()
 
 
-def _signed(constant: int) -> int:
+def _as_int64(constant: int) -> int:
     return constant - 2**64
 
 
 def _shift_right(bits: Tensor, by: int) -> Tensor:
+    """As for unsigned numbers, which torch cannot shift."""
     return (bits >> by) & ((1 << (64 - by)) - 1)
 
 
 def _truncated(mass: Tensor, drawing: Drawing) -> Tensor:
     """Top-k, then top-p over what is left, then min-p. Tokens tied with the last one kept stay too."""
     if 0 < drawing.top_k < mass.shape[1]:
-        mass = _from(mass, mass.topk(drawing.top_k, sorted=False).values.amin(-1))
+        likeliest = mass.topk(drawing.top_k, sorted=False).values
+        mass = _at_least(mass, likeliest.amin(-1))
     if drawing.top_p < 1:
-        mass = _from(mass, _nucleus_floor(mass, mass.sum(-1) * drawing.top_p))
+        wanted = mass.sum(-1) * drawing.top_p
+        mass = _at_least(mass, _nucleus_floor(mass, wanted))
     if drawing.min_p:
-        mass = _from(mass, mass.amax(-1) * drawing.min_p)
+        mass = _at_least(mass, mass.amax(-1) * drawing.min_p)
     return mass
 
 
-def _from(mass: Tensor, floor: Tensor) -> Tensor:
+def _at_least(mass: Tensor, floor: Tensor) -> Tensor:
     return mass.where(mass >= floor[:, None], 0)
 
 
@@ -95,7 +105,8 @@ def _nucleus_floor(mass: Tensor, wanted: Tensor) -> Tensor:
     top = mass.topk(min(USUAL_NUCLEUS, mass.shape[1])).values
     needed = (top.cumsum(-1) < wanted[:, None]).sum(-1)
     floor = top.gather(1, needed.clamp(max=top.shape[1] - 1)[:, None]).squeeze(1)
-    if (is_wider := needed == top.shape[1]).any():
+    is_wider = needed == top.shape[1]
+    if is_wider.any():
         floor[is_wider] = _bisect(mass[is_wider], wanted[is_wider], floor[is_wider])
     return floor
 
@@ -105,6 +116,7 @@ def _bisect(mass: Tensor, wanted: Tensor, high: Tensor) -> Tensor:
     low, high = torch.zeros_like(high, dtype=torch.int32), high.view(torch.int32)
     while (low < high).any():
         middle = low + (high - low + 1) // 2
-        is_enough = _from(mass, middle.view(torch.float32)).sum(-1) >= wanted
-        low, high = middle.where(is_enough, low), high.where(is_enough, middle - 1)
+        is_enough = _at_least(mass, middle.view(torch.float32)).sum(-1) >= wanted
+        low = torch.where(is_enough, middle, low)
+        high = torch.where(is_enough, high, middle - 1)
     return low.view(torch.float32)

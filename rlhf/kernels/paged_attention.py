@@ -1,7 +1,6 @@
 """Attention over a cache's pages in plain torch, on any device."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from rlhf.kernels.cache import PAGE, Cache, Plan, Span, pages_for
 from rlhf.kernels.layers import rotated
-from rlhf.kernels.types import AttentionCall, Rotary
+from rlhf.kernels.types import Attend, AttentionCall, Rotary
 
 HIDDEN = -1e30  # Finite, so that a span which lies wholly outside a window yields no NaN.
 MOST_BATCHED_ROWS = 32
@@ -18,10 +17,8 @@ MOST_PADDING_PAGES = 16
 
 
 class PagedAttention:
-    span_rows = 256
-    """The most rows in a span. It bounds a prefill's scores, and lets it skip most of what is hidden."""
+    span_rows = 256  # It bounds a prefill's scores, and lets it skip most of what is hidden.
     parallel_spans = 0
-    """How many spans it takes to keep the device busy. Here cutting them gains nothing."""
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
@@ -32,13 +29,12 @@ class PagedAttention:
         self._parts = 1 + max(span.part for span in plan.last)
         alike: dict[object, list[Span]] = defaultdict(list)
         for span in (*plan.early, *plan.last):
-            size = (span.rows.bit_length(), pages_for(span.end - span.start) // MOST_PADDING_PAGES)
-            alike[span if span.rows > MOST_BATCHED_ROWS else (span.part, size)].append(span)
+            alike[_batch_key(span)].append(span)
         self._batches = [_SpanBatch(spans, plan, self.cache.device) for spans in alike.values()]
 
-    def at(self, positions: Tensor) -> Callable[..., Tensor]:
-        """The attention function of one pass, whose rows stand at these positions."""
-        slots = self._table[self._owners, positions // PAGE] * PAGE + positions % PAGE
+    def at(self, positions: Tensor) -> Attend:
+        pages = self._table[self._owners, positions // PAGE]
+        slots = pages * PAGE + positions % PAGE
         for batch in self._batches:
             batch.move_to(positions)
         return partial(self._attend, slots)
@@ -49,34 +45,53 @@ class PagedAttention:
         keys.index_copy_(1, slots, call.key.to(keys.dtype))
         values.index_copy_(1, slots, call.value.to(values.dtype))
 
-        query = call.query.to(keys.dtype).unflatten(0, (len(keys), -1)).transpose(1, 2)  # [kv_heads, rows, group, dim]
+        # [kv_heads, rows, group, dim], where a group is the query heads that share a key head.
+        query = call.query.to(keys.dtype).unflatten(0, (len(keys), -1)).transpose(1, 2)
         outputs = values.new_zeros(self._parts, *query.shape[:-1], values.shape[-1])
         totals = torch.full(outputs.shape[:-1], -torch.inf, device=keys.device)
         for batch in self._batches:
             output, total = batch.attend(query, keys, values, call)
             outputs[batch.part].index_copy_(1, batch.rows, output)
             totals[batch.part].index_copy_(1, batch.rows, total)
-        merged = outputs[0] if self._parts == 1 else (outputs * totals.softmax(0)[..., None]).sum(0)
+        if self._parts == 1:
+            merged = outputs[0]
+        else:
+            shares = totals.softmax(0)
+            merged = (outputs * shares[..., None]).sum(0)
         return merged.transpose(0, 1).flatten(1, 2).to(values.dtype)
+
+
+def _batch_key(span: Span) -> object:
+    """Spans with the same key go through one product. A large one goes alone."""
+    if span.rows > MOST_BATCHED_ROWS:
+        return span
+    length_class = pages_for(span.end - span.start) // MOST_PADDING_PAGES
+    return span.part, span.rows.bit_length(), length_class
 
 
 class _SpanBatch:
     """Spans of about one size, padded so that they go through one product. A padding row repeats its span's last."""
 
     def __init__(self, spans: list[Span], plan: Plan, device: torch.device) -> None:
-        first_row, rows, start, end, _ = np.array(spans).T[:, :, None]
-        offsets = np.arange(pages_for((end - start).max()) * PAGE)
-        columns = np.minimum(start + offsets[::PAGE], end - 1) // PAGE
-        pages = plan.table[plan.owners[first_row], columns].flatten().astype(np.int64)
-        key_positions = np.where(start + offsets < end, start + offsets, np.iinfo(np.int32).max)
+        self.part = spans[0].part
+        self.spans = len(spans)
+        first_row, rows, start, end, _ = np.array(spans).T[:, :, None]  # Each is [spans, 1].
 
-        self.part, self.spans = spans[0].part, len(spans)
-        self.rows = torch.from_numpy(first_row + np.minimum(np.arange(rows.max()), rows - 1)).flatten().to(device)
-        self._pages = torch.from_numpy(pages).to(device)
+        padded_rows = first_row + np.minimum(np.arange(rows.max()), rows - 1)
+        self.rows = torch.from_numpy(padded_rows).flatten().to(device)
+
+        # A padding key stands after every query, which hides it.
+        positions = start + np.arange(pages_for((end - start).max()) * PAGE)
+        key_positions = np.where(positions < end, positions, np.iinfo(np.int32).max)
         self._key_positions = torch.from_numpy(key_positions).to(device)
-        # Pages that lie in a row, as a long prompt's do, are read where they are.
-        self._slots = slice(pages[0] * PAGE, (pages[-1] + 1) * PAGE) if (np.diff(pages) == 1).all() else None
+
+        table_columns = np.minimum(positions[:, ::PAGE], end - 1) // PAGE
+        pages = plan.table[plan.owners[first_row], table_columns].flatten().astype(np.int64)
+        self._pages = torch.from_numpy(pages).to(device)
         self._pages_by_head: dict[int, Tensor] = {}
+        # Consecutive pages, such as a long prompt's, are read where they are.
+        are_consecutive = (np.diff(pages) == 1).all()
+        self._slots = slice(pages[0] * PAGE, (pages[-1] + 1) * PAGE) if are_consecutive else None
 
     def move_to(self, positions: Tensor) -> None:
         self._positions = positions[self.rows].view(self.spans, -1)
@@ -97,13 +112,17 @@ class _SpanBatch:
         if heads not in self._pages_by_head:  # Selecting whole rows of a matrix is the fastest way to gather.
             firsts = torch.arange(heads, device=cached.device) * (slots // PAGE)
             self._pages_by_head[heads] = (firsts[:, None] + self._pages).flatten()
-        return cached.view(-1, PAGE * dim).index_select(0, self._pages_by_head[heads]).view(heads, self.spans, -1, dim)
+        gathered = cached.view(-1, PAGE * dim).index_select(0, self._pages_by_head[heads])
+        return gathered.view(heads, self.spans, -1, dim)
 
     def _bias(self, window: int | None, group: int) -> Tensor:
         if (window, group) not in self._biases:
-            distance = self._positions.repeat_interleave(group, dim=1)[:, :, None] - self._key_positions[:, None]
-            hidden = (distance < 0) | (distance >= window) if window else distance < 0
-            self._biases[window, group] = (hidden * HIDDEN)[None]
+            query_positions = self._positions.repeat_interleave(group, dim=1)
+            distance = query_positions[:, :, None] - self._key_positions[:, None]
+            is_hidden = distance < 0
+            if window:
+                is_hidden |= distance >= window
+            self._biases[window, group] = (is_hidden * HIDDEN)[None]
         return self._biases[window, group]
 
 

@@ -16,15 +16,22 @@ SLAB_ROWS = 2048
 def prefers_onednn() -> bool:
     """MKL is slower on AMD's processors with AVX-512. Timing both could make a resumed run round differently."""
     with suppress(OSError, AttributeError, RuntimeError):
-        if torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
-            left, right = torch.arange(12.0).view(3, 4), torch.arange(20.0).view(4, 5)
-            return all(torch.equal(_onednn(left, one, None), left @ right) for one in (right, right.T.contiguous().T))
+        has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return has_avx512 and "AuthenticAMD" in Path("/proc/cpuinfo").read_text() and _onednn_is_right()
     return False
+
+
+def _onednn_is_right() -> bool:
+    """The operator is not public, so it is tried on both layouts of a matrix."""
+    left, right = torch.arange(12.0).view(3, 4), torch.arange(20.0).view(4, 5)
+    layouts = (right, right.T.contiguous().T)
+    return all(torch.equal(_onednn(left, matrix, None), left @ right) for matrix in layouts)
 
 
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     dense = right.T if right.is_contiguous() else right.T.contiguous()  # Other strides get a very slow kernel.
-    return torch.ops.mkldnn._linear_pointwise(left, dense, None if bias is None else bias.contiguous(), "none", [], "")
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left, dense, bias, "none", [], "")
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -73,17 +80,19 @@ class OneDnnConv1D(Conv1D):
         return _affine(x, self.weight, self.bias)
 
 
-ONEDNN_LAYERS: dict[type, Any] = {nn.Linear: OneDnnLinear, Conv1D: OneDnnConv1D}
+ONEDNN_LAYERS: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: OneDnnLinear, Conv1D: OneDnnConv1D}
 
 
 def use_faster_products(model: nn.Module) -> None:
+    """Changes the linear layers' class, which leaves their weights and names as they are."""
     if prefers_onednn():
         for module in model.modules():
             module.__class__ = ONEDNN_LAYERS.get(type(module), type(module))
 
 
 def _affine(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    return _Affine.apply(inputs.reshape(-1, inputs.shape[-1]), matrix, bias).view(*inputs.shape[:-1], -1)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    return _Affine.apply(rows, matrix, bias).view(*inputs.shape[:-1], -1)
 
 
 class _Affine(torch.autograd.Function):
@@ -101,4 +110,5 @@ class _Affine(torch.autograd.Function):
         grad_matrix = None
         if ctx.needs_input_grad[1]:  # Laid out as the weight is, or autograd would copy it.
             grad_matrix = product(inputs.T, grad) if matrix.is_contiguous() else product(grad.T, inputs).T
-        return grad_inputs, grad_matrix, grad.sum(0) if ctx.needs_input_grad[2] else None
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return grad_inputs, grad_matrix, grad_bias

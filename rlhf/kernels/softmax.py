@@ -28,19 +28,26 @@ class Softmax:
         self, products: Tensor, scaling: Scaling, temperature: float, targets: Tensor, needs_entropy: bool
     ) -> None:
         logits = logits_in_place(products, scaling, temperature)
-        self._slope, self._targets = scaling.scale / temperature, targets
-        self._cap_slope = 1 - (logits * (temperature / scaling.softcap)).square_() if scaling.softcap else None
+        self._targets = targets
+        # The logits' derivative by the products is the product of these two.
+        self._slope = scaling.scale / temperature
+        self._cap_slope = None
+        if scaling.softcap:
+            tanh = logits * (temperature / scaling.softcap)
+            self._cap_slope = 1 - tanh.square_()
         self._distribution = torch.log_softmax(logits, -1, out=logits)
         self.logprobs, self.entropy = token_statistics(self._distribution, targets, needs_entropy)
 
     def gradient(self, slopes: list[Tensor], dtype: torch.dtype) -> Tensor:
         """By the products, given the loss's slope by each log-probability and then by each entropy. Call it once."""
         # d logprob / d logits = onehot - p, and d entropy / d logits = -p (log p + entropy).
-        slopes = [slope[:, None] * self._slope for slope in slopes]
-        factor = slopes[0]
+        by_logprob = slopes[0][:, None] * self._slope
+        factor = by_logprob
         if self.entropy is not None:
-            factor = (self._distribution + self.entropy[:, None]).mul_(slopes[1]).add_(slopes[0])
-        gradient = self._distribution.exp_().mul_(-factor).scatter_add_(1, self._targets[:, None], slopes[0])
+            by_entropy = slopes[1][:, None] * self._slope
+            factor = (self._distribution + self.entropy[:, None]).mul_(by_entropy).add_(by_logprob)
+        gradient = self._distribution.exp_().mul_(-factor)
+        gradient.scatter_add_(1, self._targets[:, None], by_logprob)
         if self._cap_slope is not None:
             gradient *= self._cap_slope
         return gradient.to(dtype)

@@ -1,13 +1,17 @@
 """Copies between the host and a device that do not make the host wait for a GPU's queue."""
 
-from typing import Any
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
-def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """From a list, an array or a tensor on the host."""
+def to_device(
+    values: Sequence[float | Sequence[float]] | np.ndarray | Tensor,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
     tensor = torch.as_tensor(values, dtype=dtype)
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)

@@ -1,6 +1,6 @@
 """What the kernels are given."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -14,7 +14,9 @@ class AttentionCall(NamedTuple):
     value: Tensor  # [kv_heads, T, value_dim]
     scale: float
     window: int | None
+    """How many tokens a query sees, itself included. None is all."""
     softcap: float | None
+    """Scores become `softcap * tanh(score / softcap)`."""
 
 
 class AttentionShape(NamedTuple):
@@ -48,6 +50,12 @@ class Rotary(NamedTuple):
     """The queries' and the keys'."""
 
 
+class Attend(Protocol):
+    """Attention over a cache, for one pass. It stores the call's keys and values, and returns [T, heads, value_dim]."""
+
+    def __call__(self, call: AttentionCall, rotary: Rotary | None = None) -> Tensor: ...
+
+
 class Scaling(NamedTuple):
     """How a model turns its output layer's products into logits."""
 
@@ -56,6 +64,8 @@ class Scaling(NamedTuple):
 
 
 class Drawing(NamedTuple):
+    """How a token is drawn from the logits."""
+
     temperature: float = 1.0
     """0 is greedy, with log-probabilities taken at temperature 1."""
     top_k: int = 0

@@ -1,6 +1,7 @@
 """Two ways to hold fewer activations between the forward and the backward pass."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from rlhf.models.fusions import normalised
 
 
-def rebuild_cheap_activations() -> Any:
+def rebuild_cheap_activations() -> AbstractContextManager[None]:
     """Keeps no elementwise product, SiLU or RMS norm whose inputs autograd keeps anyway, but computes it again.
 
     In a gated-MLP transformer these are nearly half of all activations. No matrix product is repeated.
@@ -21,6 +22,7 @@ def rebuild_cheap_activations() -> Any:
 
 
 def _pack(tensor: Tensor) -> Tensor | Callable[[], Tensor]:
+    """What autograd holds in place of the tensor: a function that makes it again, if there is a cheap one."""
     source = tensor if tensor._base is None else tensor._base
     rebuild = _recipe(source.grad_fn) if source.is_contiguous() else None
     if rebuild is None:
@@ -34,6 +36,7 @@ def _unpack(packed: Tensor | Callable[[], Tensor]) -> Tensor:
 
 
 def _recipe(node: Any) -> Callable[[], Tensor] | None:
+    """How to compute an autograd node's output from what the node saves. Each kind has attributes of its own."""
     kind = type(node).__name__
     if kind == "SiluBackward0":
         return lambda: F.silu(node._saved_self)
@@ -51,7 +54,7 @@ def checkpoint_layers(layers: Iterable[nn.Module]) -> None:
         layer.forward = partial(_checkpointed, layer.forward)
 
 
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # With the generator's state, LoRA's dropout draws the same masks the second time.

@@ -1,18 +1,18 @@
 """A transformers model run on examples: packed into one row, or padded as transformers itself would."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlhf.kernels.types import AttentionCall, AttentionShape
 from rlhf.models.activations import rebuild_cheap_activations
-from rlhf.models.attention import IMPLEMENTATION, Attend, AttentionKernel
+from rlhf.models.attention import IMPLEMENTATION, AttentionKernel
 from rlhf.models.layout import Layout
-from rlhf.models.packing import Example
+from rlhf.models.packing import Example, max_packable_length
 
 MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
 
@@ -20,72 +20,88 @@ MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
 class Backbone(nn.Module):
     """Subclasses run body and head inside one `forward`, which is what lets DDP and FSDP2 see every gradient."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
         self.eval()  # Dropout stays off for good: with it, the first ratio would not be 1.
         self.device = torch.device("cpu")
         self.compute_dtype = torch.float32
+        self.max_packable_length = max_packable_length(model.config)
         self.attention_kernel: AttentionKernel | None = None
-        self.plain_implementation: str = model.config._attn_implementation
+        """None on the plain path, where the model uses transformers' own attention."""
         self.attention_calls: list[AttentionCall] = []
         """On the fast path, what each layer asks of attention. The tensors have only shapes."""
         self.is_compiled = False
+        self._plain_implementation: str = model.config._attn_implementation
+
+    @property
+    def text_config(self) -> PreTrainedConfig:
+        return self.model.config.get_text_config()
 
     @property
     def uses_packing(self) -> bool:
+        """True on the fast path: a micro-batch is one row of tokens, with no padding and each shared prompt once."""
         return self.attention_kernel is not None
 
     def use_attention(self, kernel: AttentionKernel | None) -> None:
         """None is the plain path."""
         self.attention_kernel = kernel
-        self.model.config._attn_implementation = IMPLEMENTATION if kernel else self.plain_implementation
+        self.model.config._attn_implementation = IMPLEMENTATION if kernel else self._plain_implementation
 
     def distinct_attention_calls(self) -> list[AttentionCall]:
         """One for each shape, window and soft cap among the layers."""
-        return list(
-            {(AttentionShape.of(call), call.window, call.softcap): call for call in self.attention_calls}.values()
-        )
+        by_kind = {(AttentionShape.of(call), call.window, call.softcap): call for call in self.attention_calls}
+        return list(by_kind.values())
 
     def layers(self) -> list[nn.Module]:
         """The repeated blocks: the units of sharding and of activation checkpointing."""
         stacks = [module for module in self.model.base_model.modules() if isinstance(module, nn.ModuleList)]
-        return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[]))
+        return list(max(stacks, key=count_weights, default=[]))
 
     def mlps(self) -> list[nn.Module]:
         return [child for layer in self.layers() for name, child in layer.named_children() if name in MLP_NAMES]
 
-    def autocast(self) -> Any:
+    def autocast(self) -> AbstractContextManager[object]:
         if self.compute_dtype == torch.float32:
             return nullcontext()
         return torch.autocast(self.device.type, self.compute_dtype, cache_enabled=False)
-
-    def run_flat(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """[tokens, hidden] for one row of tokens, where `attend` decides what each one sees."""
-        with self.autocast():
-            body = self.model.base_model
-            return body(input_ids=ids[None], position_ids=positions[None], use_cache=False, rlhf_attend=attend)[0][0]
-
-    def run_padded(self, module: nn.Module, examples: Sequence[Example]) -> Tensor:
-        """The module's first output. Padding is on the right, where no real token's position or state depends on it."""
-        rows = [torch.tensor(example.prompt + example.rest) for example in examples]
-        padding = getattr(self.model.config.get_text_config(), "pad_token_id", None) or 0
-        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=max(padding, 0))
-        mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
-        no_cache = {"use_cache": False} if getattr(self.model.config.get_text_config(), "use_cache", False) else {}
-        with self.autocast():
-            return module(input_ids=ids.to(self.device), attention_mask=mask.long().to(self.device), **no_cache)[0]
-
-    def read_padded(self, module: nn.Module, examples: Sequence[Example]) -> Tensor:
-        rows = [row for row, example in enumerate(examples) for _ in example.read]
-        columns = [position for example in examples for position in example.read]
-        return self.run_padded(module, examples)[rows, columns]
 
     def hidden_states(self, examples: Sequence[Example]) -> Tensor:
         """[read positions, hidden], one example after another."""
         if self.attention_kernel is None:
             return self.read_padded(self.model.base_model, examples)
         layout = Layout(examples, self.device)
-        with nullcontext() if self.is_compiled else rebuild_cheap_activations():  # The compiler makes its own choice.
+        # The compiler makes its own choice of what to keep.
+        with nullcontext() if self.is_compiled else rebuild_cheap_activations():
             hidden = self.run_flat(layout.ids, layout.positions, partial(self.attention_kernel, layout))
         return hidden.index_select(0, layout.read)
+
+    def run_flat(self, ids: Tensor, positions: Tensor, attend: Callable[[AttentionCall], Tensor]) -> Tensor:
+        """[tokens, hidden] for one row of tokens, where `attend` decides what each one sees."""
+        body = self.model.base_model
+        with self.autocast():
+            outputs = body(input_ids=ids[None], position_ids=positions[None], use_cache=False, rlhf_attend=attend)
+        last_hidden_state = outputs[0]
+        return last_hidden_state[0]
+
+    def run_padded(self, module: nn.Module, examples: Sequence[Example]) -> Tensor:
+        """The module's first output. Padding is on the right, where no real token's position or state depends on it."""
+        rows = [torch.tensor(example.prompt + example.rest) for example in examples]
+        pad_id = getattr(self.text_config, "pad_token_id", None) or 0
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=max(pad_id, 0))
+        lengths = torch.tensor([len(row) for row in rows])
+        mask = torch.arange(ids.shape[1]) < lengths[:, None]
+        inputs = {"input_ids": ids.to(self.device), "attention_mask": mask.long().to(self.device)}
+        options = {"use_cache": False} if getattr(self.text_config, "use_cache", False) else {}  # Encoders have none.
+        with self.autocast():
+            return module(**inputs, **options)[0]
+
+    def read_padded(self, module: nn.Module, examples: Sequence[Example]) -> Tensor:
+        """`run_padded` at the positions that the examples read."""
+        rows = [row for row, example in enumerate(examples) for _ in example.read]
+        columns = [position for example in examples for position in example.read]
+        return self.run_padded(module, examples)[rows, columns]
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())

@@ -4,8 +4,9 @@ The layers share their compiled code, and the number of tokens is left open, so 
 """
 
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +28,6 @@ def compile_layers(backbone: Backbone) -> None:
     if not backbone.uses_packing:
         return
     backbone.is_compiled = True
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILE_LIMIT)
     for layer in backbone.layers():
         for name, module in layer.named_modules():
             if name.endswith(".experts"):  # Their shapes depend on the routing.
@@ -35,54 +35,76 @@ def compile_layers(backbone: Backbone) -> None:
         layer.forward = _CompiledLayer(layer, backbone)
 
 
+@contextmanager
+def _compiler_settings() -> Iterator[None]:
+    """Set around each call: torch keeps them by thread, and a GPU's backward pass repeats layers in another one."""
+    dynamo_config = torch._dynamo.config
+    limit = max(dynamo_config.recompile_limit, RECOMPILE_LIMIT)
+    with (
+        # Under DDP torch would cut a layer's graph at the gradients' buckets, though one layer is small enough.
+        dynamo_config.patch(recompile_limit=limit, optimize_ddp=False),
+        # torch would take sizes that happen to be equal now for one and the same, and compile again when they part.
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
+        yield
+
+
 class _CompiledLayer:
     """Proves itself on the first real inputs that it gets with gradients, and on the first without."""
 
     def __init__(self, layer: nn.Module, backbone: Backbone) -> None:
-        self.layer, self.backbone, self.plain = layer, backbone, layer.forward
+        self.layer = layer
+        self.backbone = backbone
+        self.plain = layer.forward
         self.compiled = torch.compile(self.plain, dynamic=True)
-        self.proven: set[bool] = set()
+        self.proven_modes: set[bool] = set()
+        """The values of `torch.is_grad_enabled()` under which it has agreed with the plain layer."""
 
-    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, hidden: Tensor, *args: object, **kwargs: object) -> object:
         with_gradients = torch.is_grad_enabled()
         if with_gradients and not hidden.requires_grad:  # Or LoRA's first layer would need code of its own.
             hidden = hidden.detach().requires_grad_()
-        if self.backbone.is_compiled and with_gradients not in self.proven:
-            if problem := find_problem(lambda: self._problem(hidden, args, kwargs)):
-                logger.warning("Going on without compiled layers, which is slower: %s.", problem)
-                self.backbone.is_compiled = False
-            else:
-                self.proven.add(with_gradients)
-        # A layer that has run compiled stays so: a backward pass may repeat it, and must find the same tensors.
-        return (self.compiled if with_gradients in self.proven else self.plain)(hidden, *args, **kwargs)
 
-    def _problem(self, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        # torch would take sizes that happen to be equal now for one and the same, and compile again when they part.
-        with shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-            found = self._results(self.compiled, hidden, args, kwargs)
-        expected = self._results(self.plain, hidden, args, kwargs)
-        error = relative_error(found, expected)
-        return None if error < TOLERANCE else f"one differs from the plain layer by {error:.2g}"
+        def run(forward: Callable[..., object], hidden: Tensor) -> object:
+            return forward(hidden, *args, **kwargs)
 
-    def _results(
-        self, forward: Callable[..., Any], hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> list[Tensor]:
+        with _compiler_settings():
+            if self.backbone.is_compiled and with_gradients not in self.proven_modes:
+                self._prove(partial(run, self.compiled), partial(run, self.plain), hidden)
+            # A layer that has run compiled stays so: a backward pass may repeat it, and must find the same tensors.
+            return run(self.compiled if with_gradients in self.proven_modes else self.plain, hidden)
+
+    def _prove(self, compiled: Callable[[Tensor], object], plain: Callable[[Tensor], object], hidden: Tensor) -> None:
+        def compare() -> str | None:
+            error = relative_error(self._results(compiled, hidden), self._results(plain, hidden))
+            return None if error < TOLERANCE else f"one differs from the plain layer by {error:.2g}"
+
+        if problem := find_problem(compare):
+            logger.warning("Going on without compiled layers, which is slower: %s.", problem)
+            self.backbone.is_compiled = False
+        else:
+            self.proven_modes.add(torch.is_grad_enabled())
+
+    def _results(self, forward: Callable[[Tensor], object], hidden: Tensor) -> list[Tensor]:
         """The output and, with gradients, those of the input and of the weights. It leaves no trace in the pass."""
         hidden = hidden.detach().requires_grad_(hidden.requires_grad)
         # With hooks of its own, activation checkpointing does not count these tensors among the pass's.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            output = tree_leaves(forward(hidden, *args, **kwargs))[0]
+            output = tree_leaves(forward(hidden))[0]
         if not output.requires_grad:
             return [output]
+
         weights = [weight for weight in self.layer.parameters() if weight.requires_grad]
         with torch.autocast(output.device.type, enabled=False):
             gradients = torch.autograd.grad(output, [hidden, *weights], _upstream(output), materialize_grads=True)
+        results = [output.detach(), *(gradient for gradient in gradients if gradient.dim() > 1)]
         # Some gradients, such as that of the keys' bias, are nearly all rounding, so the small ones go together.
-        matrices = [gradient for gradient in gradients if gradient.dim() > 1]
-        vectors = [gradient for gradient in gradients if gradient.dim() == 1]
-        return [output.detach(), *matrices, *([torch.cat(vectors)] if vectors else [])]
+        if vectors := [gradient for gradient in gradients if gradient.dim() == 1]:
+            results.append(torch.cat(vectors))
+        return results
 
 
 def _upstream(output: Tensor) -> Tensor:
-    """Small, so that fp16 can sum it over many tokens."""
-    return output.new_empty(output.shape).normal_(std=1 / 64, generator=torch.Generator(output.device).manual_seed(0))
+    """A gradient for the output. Small, so that fp16 can sum it over many tokens."""
+    generator = torch.Generator(output.device).manual_seed(0)
+    return output.new_empty(output.shape).normal_(std=1 / 64, generator=generator)

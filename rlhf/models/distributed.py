@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf.models.backbone import Backbone
-from rlhf.models.fast_path import max_packable_length
 from rlhf.models.packing import Example, MicroBatch, plan_micro_batches
 from rlhf.runtime.runtime import Runtime
 
@@ -23,7 +22,7 @@ def local_micro_batches(
         packed=backbone.uses_packing,
         processes=runtime.processes.count,
         together=together,
-        alone_past=max_packable_length(backbone.model.config),
+        alone_past=backbone.max_packable_length,
     )
     return plans[runtime.processes.rank]
 
@@ -31,15 +30,17 @@ def local_micro_batches(
 @torch.no_grad()
 def infer(backbone: Backbone, examples: Sequence[Example], runtime: Runtime) -> list[Tensor]:
     """Each example's output, on the CPU. Every process calls this with the same examples and gets all results."""
-    results: dict[int, Any] = {}
+    results: dict[int, np.ndarray] = {}
     with _on_device(backbone, runtime):
         batches = local_micro_batches(backbone, examples, runtime)
         # All passes are queued before any result is fetched, so a GPU does not wait for the host between them.
         outputs = [backbone([examples[index] for index in batch.indices]) for batch in batches]
     for batch, output in zip(batches, outputs, strict=True):
-        if not batch.filler:
-            parts = output.cpu().split([len(examples[index].read) for index in batch.indices])
-            results |= {index: part.numpy() for index, part in zip(batch.indices, parts, strict=True)}
+        if batch.filler:
+            continue
+        lengths = [len(examples[index].read) for index in batch.indices]
+        for index, part in zip(batch.indices, output.cpu().split(lengths), strict=True):
+            results[index] = part.numpy()
     for share in runtime.processes.gather(results):
         results |= share
     return [torch.from_numpy(results[index]) for index in range(len(examples))]
@@ -47,6 +48,7 @@ def infer(backbone: Backbone, examples: Sequence[Example], runtime: Runtime) -> 
 
 @contextmanager
 def _on_device(backbone: Backbone, runtime: Runtime) -> Iterator[None]:
+    """Brings a model that is offloaded to the CPU back for the while. FSDP2 does that itself."""
     offloaded = not runtime.sharded and next(backbone.parameters()).device.type != runtime.device.type
     if offloaded:
         backbone.to(runtime.device)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from inspect import signature
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,13 +19,16 @@ from rlhf.models.proofs import find_problem, kernel_disagreement
 logger = logging.getLogger(__name__)
 
 FLASH_MAX_DIM = 256
+SHORT_WINDOW = 5
+"""For the proof, whose sequences a model's own window would cover whole."""
 # Flash attention takes grouped heads as they are. Newer releases of torch want to be told.
 GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen.varlen_attn).parameters else {}
 
 
 @torch.compiler.disable
 def cpu_flash_attention(layout: Layout, call: AttentionCall) -> Tensor:
-    if call.softcap is not None or (call.window or layout.longest) < layout.longest:
+    window_hides_tokens = (call.window or layout.longest) < layout.longest
+    if call.softcap is not None or window_hides_tokens:
         return portable_attention(layout, call)
     return _BlockAttention.apply(call.query[None], call.key[None], call.value[None], layout, call.scale)
 
@@ -65,24 +68,24 @@ class _BlockAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_result: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, result, total = ctx.saved_tensors
-        grads = [torch.zeros_like(tensor) for tensor in (query, key, value)]
+        grad_query, grad_key, grad_value = (torch.zeros_like(tensor) for tensor in (query, key, value))
         # torch gives each key head one thread. With key heads as the batch, every query head gets its own.
         groups = (key.shape[1], query.shape[1] // key.shape[1])
-        query, output, grad_output, total = (
-            tensor.unflatten(0, groups)
-            for tensor in (query[0], result.transpose(0, 1), grad_result.contiguous().transpose(0, 1), total[0])
-        )
+        query = query[0].unflatten(0, groups)
+        total = total[0].unflatten(0, groups)
+        output = result.transpose(0, 1).unflatten(0, groups)
+        grad_output = grad_result.contiguous().transpose(0, 1).unflatten(0, groups)
         key, value = (tensor.transpose(0, 1).expand(*groups, -1, -1) for tensor in (key, value))
         for rows, columns, causal in _blocks(ctx.layout):
             # Given the merged output and total, a block's backward pass is its exact share of the gradient.
             inputs = (query[:, :, rows], key[:, :, columns], value[:, :, columns])
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            query_part, key_part, value_part = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 grad_output[:, :, rows], *inputs, output[:, :, rows], total[:, :, rows], 0.0, causal, scale=ctx.scale
             )
-            grads[0][0].unflatten(0, groups)[:, :, rows] += parts[0]
-            for grad, part in zip(grads[1:], parts[1:], strict=True):
-                grad[0, :, columns] += part.sum(1)
-        return (*grads, None, None)
+            grad_query[0].unflatten(0, groups)[:, :, rows] += query_part
+            grad_key[0, :, columns] += key_part.sum(1)
+            grad_value[0, :, columns] += value_part.sum(1)
+        return grad_query, grad_key, grad_value, None, None
 
 
 def varlen_flash_attention(layout: Layout, call: AttentionCall) -> Tensor:
@@ -90,24 +93,25 @@ def varlen_flash_attention(layout: Layout, call: AttentionCall) -> Tensor:
     key_dim, value_dim = call.key.shape[-1], call.value.shape[-1]
     if call.softcap is not None or key_dim > FLASH_MAX_DIM or key_dim != value_dim:
         return portable_attention(layout, call)
-    unshared = layout.unshared
-    key, value = (tensor.transpose(0, 1).index_select(0, unshared.keys) for tensor in (call.key, call.value))
-    output: Any = varlen.varlen_attn(
+    sequences = layout.as_sequences
+    key = call.key.transpose(0, 1).index_select(0, sequences.keys)
+    value = call.value.transpose(0, 1).index_select(0, sequences.keys)
+    output = varlen.varlen_attn(
         call.query.transpose(0, 1).contiguous(),
         key,
         value,
-        unshared.query_bounds,
-        unshared.key_bounds,
-        unshared.most_queries,
+        sequences.query_bounds,
+        sequences.key_bounds,
+        sequences.most_queries,
         layout.longest,
         scale=call.scale,
         window_size=(call.window - 1 if call.window else -1, 0),
         **GROUPED_HEADS,
     )
-    return output
+    return cast(Tensor, output)
 
 
-def choose_attention_kernel(layout: Layout, like: list[AttentionCall], dtype: torch.dtype) -> AttentionKernel:
+def choose_attention_kernel(layout: Layout, calls: list[AttentionCall], dtype: torch.dtype) -> AttentionKernel:
     """The device's fast kernel, if it agrees with the portable one on tensors shaped like each of these calls'."""
     kernel: AttentionKernel
     device = layout.ids.device
@@ -117,8 +121,9 @@ def choose_attention_kernel(layout: Layout, like: list[AttentionCall], dtype: to
         kernel = varlen_flash_attention
     else:
         return portable_attention
-    for call, window in product(like, (None, 5)):
-        if problem := find_problem(partial(_kernel_problem, kernel, layout, call._replace(window=window), dtype)):
+    for call, window in product(calls, (None, SHORT_WINDOW)):
+        check = partial(_kernel_problem, kernel, layout, call._replace(window=window), dtype)
+        if problem := find_problem(check):
             logger.warning("Using the slower, portable attention instead of %s: %s", kernel.__name__, problem)
             return portable_attention
     return kernel
@@ -133,10 +138,12 @@ def _kernel_problem(kernel: AttentionKernel, layout: Layout, like: AttentionCall
         return torch.randn(shape, generator=generator).to(layout.ids.device, dtype)
 
     inputs = [random(*tensor.shape).requires_grad_() for tensor in (like.query, like.key, like.value)]
-    call = like._replace(query=inputs[0], key=inputs[1], value=inputs[2], scale=like.query.shape[-1] ** -0.5)
+    query, key, value = inputs
+    call = like._replace(query=query, key=key, value=value, scale=query.shape[-1] ** -0.5)
     upstream = random(len(layout.ids), len(like.query), like.value.shape[-1])
-    found, expected = (
-        [output, *torch.autograd.grad(output, inputs, upstream)]
-        for output in (kernel(layout, call), portable_attention(layout, call))
-    )
-    return kernel_disagreement(found, expected, dtype)
+
+    def results(attention: AttentionKernel) -> list[Tensor]:
+        output = attention(layout, call)
+        return [output, *torch.autograd.grad(output, inputs, upstream)]
+
+    return kernel_disagreement(results(kernel), results(portable_attention), dtype)

@@ -1,15 +1,16 @@
 """The sizes of a model that decide its memory, read without loading a weight."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import transformers
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from rlhf.models.backbone import Backbone
-from rlhf.models.loading import Source, quiet_transformers
+from rlhf.models.backbone import Backbone, count_weights
+from rlhf.models.loading import Source, is_classifier, quiet_transformers
+from rlhf.models.lora import is_target
 
 
 @dataclass(frozen=True)
@@ -37,43 +38,45 @@ class Footprint:
     @classmethod
     def of(cls, source: Source, *, scorer: bool = False) -> "Footprint":
         config = source.config()
-        is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-        has_body_only = scorer and (is_classifier or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
+        can_generate = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        has_body_only = scorer and (is_classifier(config) or not can_generate)
         auto = transformers.AutoModelForSequenceClassification if has_body_only else transformers.AutoModelForCausalLM
         with quiet_transformers(), torch.device("meta"):
             model = auto.from_config(config, trust_remote_code=source.trust_remote_code)
         return cls._measure(model, scorer)
 
     @classmethod
-    def _measure(cls, model: Any, scorer: bool) -> "Footprint":
-        config, layers = model.config.get_text_config(), Backbone(model).layers() or [model.base_model]
+    def _measure(cls, model: PreTrainedModel, scorer: bool) -> "Footprint":
+        backbone = Backbone(model)
+        config = backbone.text_config
+        layers = backbone.layers() or [model.base_model]
         vocabulary = 0 if scorer else config.vocab_size
         if getattr(config, "is_heterogeneous", False):  # The first layer's widths then stand for all.
             config = config.per_layer_config[0]
         hidden = config.hidden_size
         heads = getattr(config, "num_attention_heads", None) or 1
         head_dim = getattr(config, "head_dim", None) or hidden // heads
-        inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-        linear = {name: m for name, m in model.base_model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        mlp_width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+        if not isinstance(mlp_width, int):
+            mlp_width = 4 * hidden
+        experts_per_token = getattr(config, "num_experts_per_tok", 0) or 1
+        modules = model.base_model.named_modules()
+        linear = {name: module for name, module in modules if isinstance(module, nn.Linear | Conv1D)}
         return cls(
-            weights=_count(model.base_model if scorer else model),
+            weights=count_weights(model.base_model if scorer else model),
             layers=len(layers),
-            layer_weights=max(map(_count, layers)),
+            layer_weights=max(map(count_weights, layers)),
             linear={name: sum(layer.get_parameter("weight").shape) for name, layer in linear.items()},
             hidden=hidden,
-            inner=(inner if isinstance(inner, int) else 4 * hidden) * (getattr(config, "num_experts_per_tok", 0) or 1),
+            inner=mlp_width * experts_per_token,
             is_gated=any("gate" in name for name, _ in layers[0].named_parameters()),
-            has_mlp_modules=bool(Backbone(model).mlps()),
+            has_mlp_modules=bool(backbone.mlps()),
             norms=sum("Norm" in type(module).__name__ for module in layers[0].modules()),
             query=heads * head_dim,
-            key_value=2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim,
+            key_value=2 * kv_heads * head_dim,
             vocabulary=vocabulary,
         )
 
     def adapter_weights(self, rank: int, targets: list[str] | None) -> int:
-        suffixes = tuple(f".{target}" for target in targets or ())
-        return rank * sum(size for name, size in self.linear.items() if not suffixes or f".{name}".endswith(suffixes))
-
-
-def _count(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+        return rank * sum(size for name, size in self.linear.items() if is_target(name, targets))

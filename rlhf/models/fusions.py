@@ -14,7 +14,8 @@ def fuse_layers(model: nn.Module, *, norms: bool) -> None:
         for name, child in module.named_children():
             if isinstance(child, NewGELUActivation):
                 setattr(module, name, nn.GELU(approximate="tanh"))
-            elif norms and (formula := norm_formula(child)) and not formula.offset:
+            formula = norm_formula(child) if norms else None
+            if formula and not formula.offset:
                 setattr(module, name, RmsNorm(child.get_parameter("weight"), formula.eps))
 
 
@@ -36,7 +37,8 @@ def norm_formula(module: nn.Module) -> NormFormula | None:
         return None
     if weights["weight"].dim() != 1 or len(signature(module.forward).parameters) != 1:
         return None
-    generator, width = torch.Generator().manual_seed(0), len(weights["weight"])
+    generator = torch.Generator().manual_seed(0)
+    width = len(weights["weight"])
     weight = torch.rand(width, generator=generator) + 0.5
     # The small row shows where epsilon goes, and the large one any clamp.
     sizes = torch.tensor([eps**0.5, 1.0, 1e4])[:, None]
@@ -44,7 +46,8 @@ def norm_formula(module: nn.Module) -> NormFormula | None:
     with suppress(RuntimeError, ValueError):
         output = torch.func.functional_call(module, {"weight": weight}, probe.clone())
         for offset in (0.0, 1.0):
-            if torch.allclose(normalised(probe, offset + weight, _inverse_rms(probe, eps)), output, rtol=1e-5, atol=0):
+            ours = normalised(probe, offset + weight, _inverse_rms(probe, eps))
+            if torch.allclose(ours, output, rtol=1e-5, atol=0):
                 return NormFormula(eps, offset)
     return None
 

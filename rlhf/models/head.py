@@ -1,20 +1,17 @@
 """Log-probabilities from hidden states, in chunks, so that memory never holds tokens x vocabulary."""
 
-import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from rlhf.kernels.products import add_product, float_product
 from rlhf.kernels.softmax import Softmax
 from rlhf.kernels.types import Scaling
-from rlhf.models.proofs import find_problem, kernel_disagreement
-
-logger = logging.getLogger(__name__)
 
 # Logits per chunk. Large enough for efficient products; on a CPU, small enough to matter little beside the weights.
 CPU_CHUNK_LOGITS = 2**24
@@ -38,14 +35,16 @@ class Head:
     """A model's output layer with its logit scale and soft cap, for one pass at the current weights."""
 
     def __init__(
-        self, model: Any, dtype: torch.dtype, temperature: float = 1.0, softmax: type[Softmax] = Softmax
+        self, model: PreTrainedModel, dtype: torch.dtype, temperature: float = 1.0, softmax: type[Softmax] = Softmax
     ) -> None:
         config = model.config.get_text_config()
         self.linear: nn.Linear = model.get_output_embeddings()
         self.weight = self.linear.weight.detach().to(dtype)
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self.scaling = Scaling(scale, getattr(config, "final_logit_softcapping", None))
-        self.temperature, self._softmax = temperature, softmax
+        multiplier = getattr(config, "logit_scale", None) or 1
+        divisor = getattr(config, "logits_scaling", None) or 1
+        self.scaling = Scaling(multiplier / divisor, getattr(config, "final_logit_softcapping", None))
+        self.temperature = temperature
+        self._softmax = softmax
 
     def products(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary] in float32, before any scaling. No gradient flows through this."""
@@ -58,23 +57,27 @@ class Head:
         return self._softmax(self.products(hidden), self.scaling, self.temperature, targets, needs_entropy)
 
     def chunks(self, tokens: int) -> list[slice]:
-        most = max(1, (GPU_CHUNK_LOGITS if self.weight.is_cuda else CPU_CHUNK_LOGITS) // len(self.weight))
-        count = -(-tokens // most)
+        """Of near-equal size."""
+        most_logits = GPU_CHUNK_LOGITS if self.weight.is_cuda else CPU_CHUNK_LOGITS
+        most_tokens = max(1, most_logits // len(self.weight))
+        count = math.ceil(tokens / most_tokens)
         return [slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count)]
 
-    def room_for_loss(self, tokens: int) -> list[Tensor]:
+    def reserve_memory_for_loss(self, tokens: int) -> list[Tensor]:
         """Untouched memory for the two large tensors of `loss`: a chunk of logits, and the weight's gradient."""
-        logits = torch.empty(min(tokens, CPU_CHUNK_LOGITS // len(self.weight)) + 1, len(self.weight))
+        vocabulary = len(self.weight)
+        logits = torch.empty(min(tokens, CPU_CHUNK_LOGITS // vocabulary) + 1, vocabulary)
         return [logits, torch.empty(self.weight.shape)] if self.linear.weight.requires_grad else [logits]
 
     @torch.no_grad()
     def statistics(self, hidden: Tensor, targets: Tensor, needs_entropy: bool = False) -> tuple[Tensor, Tensor | None]:
-        logprobs: list[Tensor] = []
-        entropies: list[Any] = []
+        """The targets' log-probabilities and, if asked for, the entropies."""
+        logprobs, entropies = [], []
         for span in self.chunks(len(hidden)):
             softmax = self.softmax(hidden[span], targets[span], needs_entropy)
             logprobs.append(softmax.logprobs)
-            entropies.append(softmax.entropy)
+            if softmax.entropy is not None:
+                entropies.append(softmax.entropy)
             del softmax  # Or its logits would stand beside the next chunk's.
         return torch.cat(logprobs), torch.cat(entropies) if needs_entropy else None
 
@@ -92,6 +95,7 @@ def _slopes(objective: TokenLoss, logprobs: Tensor, entropy: Tensor | None, span
 
 
 def _in_units(values: Tensor, unit: Tensor | None) -> Tensor:
+    """Undoes the scaling of the slopes in fp16."""
     return values if unit is None else values.mul_(unit)
 
 
@@ -142,32 +146,5 @@ class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        return (*(None if grad is None else grad.mul_(grad_loss) for grad in grads), None, None, None)
-
-
-def choose_softmax(device: torch.device, dtype: torch.dtype) -> type[Softmax]:
-    """Triton's on a GPU, if it agrees with torch's."""
-    if device.type != "cuda":
-        return Softmax
-    if problem := find_problem(partial(_softmax_problem, device, dtype)):
-        logger.warning("Using the slower, portable output layer instead of Triton's: %s.", problem)
-        return Softmax
-    return _triton_softmax()
-
-
-def _triton_softmax() -> type[Softmax]:
-    from rlhf.kernels.triton import softmax
-
-    return softmax.Softmax
-
-
-def _softmax_problem(device: torch.device, dtype: torch.dtype) -> str | None:
-    generator = torch.Generator().manual_seed(0)
-    products = 3 * torch.randn(4, 5008, generator=generator).to(device)
-    slopes = list(torch.randn(2, 4, generator=generator).to(device))
-
-    def results(kind: type[Softmax]) -> list[Any]:
-        softmax = kind(products.clone(), Scaling(0.5, 4.0), 0.7, torch.arange(4, device=device), True)
-        return [softmax.logprobs, softmax.entropy, softmax.gradient(slopes, dtype)]
-
-    return kernel_disagreement(results(_triton_softmax()), results(Softmax), dtype)
+        scaled = [None if grad is None else grad.mul_(grad_loss) for grad in grads]
+        return (*scaled, None, None, None)

@@ -25,7 +25,7 @@ class Segment:
     """Its descendants are exactly the tokens from `end` to here."""
 
 
-class Unshared(NamedTuple):
+class SeparateSequences(NamedTuple):
     """A layout for kernels that know only separate sequences. Each segment is one."""
 
     keys: Tensor
@@ -59,9 +59,10 @@ class Layout:
         self.ids = to_device(ids, device, torch.long)
         self.positions = to_device(positions, device, torch.long)
         self.read = to_device([at for read in reads for at in read], device, torch.long)
+        """Where in the row the examples' outputs are, one example after another."""
         self.longest = max(len(example) for example in examples)
         self.segments = _segments(branches, len(ids))
-        self.unshared = self._unshared()
+        self.as_sequences = self._separate_sequences()
 
     def lineage(self, index: int) -> list[int]:
         """The segments that this one attends to, from the root down to itself."""
@@ -70,21 +71,29 @@ class Layout:
             chain.append(parent)
         return chain[::-1]
 
-    def _unshared(self) -> Unshared:
-        spans = [np.arange(segment.start, segment.end) for segment in self.segments]
-        keys = [np.concatenate([spans[seen] for seen in self.lineage(index)]) for index in range(len(spans))]
+    def _separate_sequences(self) -> SeparateSequences:
+        queries = [np.arange(segment.start, segment.end) for segment in self.segments]
+        keys = []
+        for index in range(len(self.segments)):
+            keys.append(np.concatenate([queries[seen] for seen in self.lineage(index)]))
         device = self.ids.device
-        bounds = (to_device([0, *accumulate(map(len, parts))], device, torch.int32) for parts in (spans, keys))
-        return Unshared(to_device(np.concatenate(keys), device), next(bounds), next(bounds), max(map(len, spans)))
+
+        def bounds(sequences: list[np.ndarray]) -> Tensor:
+            return to_device([0, *accumulate(map(len, sequences))], device, torch.int32)
+
+        all_keys = to_device(np.concatenate(keys), device)
+        return SeparateSequences(all_keys, bounds(queries), bounds(keys), most_queries=max(map(len, queries)))
 
 
 def _segments(branches: dict[int, int | None], tokens: int) -> list[Segment]:
+    """Cuts the row wherever a branch starts, and after every token that a branch follows on from."""
     forks = {before + 1 for before in branches.values() if before is not None}
     cuts = sorted({*branches, *forks, tokens})
     segments = []
     for start, end in pairwise(cuts):
         before = branches.get(start, start - 1)
-        segments.append(Segment(start, end, None if before is None else bisect_right(cuts, before) - 1, end))
+        parent_index = None if before is None else bisect_right(cuts, before) - 1
+        segments.append(Segment(start, end, parent_index, subtree_end=end))
     for segment in reversed(segments):
         if segment.parent is not None:
             parent = segments[segment.parent]

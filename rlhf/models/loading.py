@@ -10,15 +10,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub.utils
 import torch
 import transformers
 from safetensors import SafetensorError
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.config.schema import ModelConfig
 from rlhf.errors import UserError
 from rlhf.hub import HubUnreachable, cache_if_hub_is_unreachable
+from rlhf.models.proofs import first_line
 from rlhf.seeds import derive_seed
+
+FINGERPRINT_VALUES = 4096
+"""About this many of each weight's values enter a fingerprint."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,8 @@ class Source:
     def of(cls, config: ModelConfig) -> "Source":
         return cls("model.name", config.name, config.revision, config.trust_remote_code)
 
-    def load(self, auto_class: Any, **options: Any) -> Any:
+    def load(self, auto_class: Any, **options: object) -> Any:
+        """Whatever `auto_class.from_pretrained` gives."""
         with self._explained():
             return auto_class.from_pretrained(
                 self.location,
@@ -56,7 +63,7 @@ class Source:
         adapter = json.loads(Path(found).read_text(encoding="utf-8"))
         return Source(self.key, adapter["base_model_name_or_path"], adapter.get("revision"), self.trust_remote_code)
 
-    def config(self) -> Any:
+    def config(self) -> PreTrainedConfig:
         return self.base().load(transformers.AutoConfig)
 
     @contextmanager
@@ -67,13 +74,13 @@ class Source:
         except HubUnreachable as error:
             raise UserError(f"{self.key}: cannot load {self.name!r}: {error}") from error
         except (OSError, ValueError, SafetensorError) as error:
-            cause = str(error).strip().partition("\n")[0][:300]
+            cause = first_line(error)[:300]
             if self.name.startswith((".", "/", "~")) and not os.path.isdir(self.location):
                 cause = "there is no such folder."
             raise UserError(
                 f"{self.key}: cannot load {self.name!r}: {cause}\n"
                 "Give a hub id such as distilbert/distilgpt2, or a folder written by save_pretrained. A gated model "
-                f"needs `hf auth login`, and one with its own code needs trust_remote_code=true beside it."
+                "needs `hf auth login`, and one with its own code needs trust_remote_code=true beside it."
             ) from error
 
 
@@ -81,15 +88,19 @@ class Source:
 def quiet_transformers() -> Iterator[None]:
     """Its progress bars and load reports would bury ours. What matters in them is checked here."""
     logs = transformers.utils.logging
-    verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    verbosity = logs.get_verbosity()
+    had_bars = logs.is_progress_bar_enabled()
+    hub_had_bars = not huggingface_hub.utils.are_progress_bars_disabled()
     logs.set_verbosity_error()
     logs.disable_progress_bar()
     try:
         yield
     finally:
         logs.set_verbosity(verbosity)
-        if bars:
+        if had_bars:
             logs.enable_progress_bar()
+        if had_bars and not hub_had_bars:  # transformers switches the hub's bars along with its own.
+            huggingface_hub.utils.disable_progress_bars()
 
 
 @contextmanager
@@ -100,33 +111,41 @@ def seeded(seed: int, purpose: str) -> Iterator[None]:
         yield
 
 
-def load_tokenizer(source: Source, chat_template: str | None = None) -> Any:
+def load_tokenizer(source: Source, chat_template: str | None = None) -> PreTrainedTokenizerBase:
     """`chat_template` is Jinja text, a file holding it, or a model to take it from."""
     folder = Path(source.location)
     has_own = not folder.is_dir() or (folder / "tokenizer_config.json").exists()
     tokenizer = (source if has_own else source.base()).load(transformers.AutoTokenizer)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{source.key}: {source.name!r} has no tokenizer. Save one there with save_pretrained.")
-    if chat_template is None:
-        return tokenizer
-    if "{{" in chat_template or "{%" in chat_template:
-        tokenizer.chat_template = chat_template
-    elif Path(chat_template).is_file():
-        tokenizer.chat_template = Path(chat_template).read_text(encoding="utf-8-sig")
-    else:
-        tokenizer.chat_template = (
-            Source("model.chat_template", chat_template).load(transformers.AutoTokenizer).chat_template
-        )
-        if not tokenizer.chat_template:
-            raise UserError(f"model.chat_template: {chat_template!r} has none. Give a chat model or a Jinja file.")
+    if chat_template is not None:
+        tokenizer.chat_template = _read_chat_template(chat_template)
     return tokenizer
 
 
-def context_length(config: Any) -> int | None:
+def _read_chat_template(setting: str) -> str:
+    if "{{" in setting or "{%" in setting:
+        return setting
+    if os.path.isfile(setting):
+        try:
+            return Path(setting).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise UserError(f"model.chat_template: {setting} is not in UTF-8. Save it in that encoding.") from None
+    template = Source("model.chat_template", setting).load(transformers.AutoTokenizer).chat_template
+    if not template:
+        raise UserError(f"model.chat_template: {setting!r} has none. Give a chat model or a Jinja file.")
+    return template
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
-def load_language_model(source: Source, dtype: torch.dtype) -> Any:
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def load_language_model(source: Source, dtype: torch.dtype) -> PreTrainedModel:
     model, missing = _load(source, transformers.AutoModelForCausalLM, dtype)
     if missing:
         raise UserError(
@@ -136,7 +155,7 @@ def load_language_model(source: Source, dtype: torch.dtype) -> Any:
     return model
 
 
-def load_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: int | None = None) -> Any:
+def load_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: int | None = None) -> PreTrainedModel:
     """With a seed, a model that has no one-label head gets a new one. Without, it must have been trained."""
     if new_head_seed is None:
         model, missing = _load(source, transformers.AutoModelForSequenceClassification, dtype)
@@ -152,7 +171,8 @@ def load_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: int | 
         one_label = {"id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}, "problem_type": None}
         model, missing = _load(source, auto_class, dtype, **one_label, ignore_mismatched_sizes=True)
     body = f"{model.base_model_prefix}."
-    if untrained := sorted(name for name in missing if name.startswith(body) and "pooler" not in name):
+    untrained = sorted(name for name in missing if name.startswith(body) and not _may_be_new(name))
+    if untrained:
         raise UserError(
             f"{source.key}: {source.name!r} has no weights that fit {untrained[0]}, so that part would start from "
             "noise. Give a whole pretrained model."
@@ -160,9 +180,9 @@ def load_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: int | 
     return model
 
 
-def load_value_model(source: Source, dtype: torch.dtype) -> Any:
+def load_value_model(source: Source, dtype: torch.dtype) -> PreTrainedModel:
     """A reward model keeps its head. A language model gets one that starts at zero."""
-    if any(name.endswith("ForSequenceClassification") for name in source.config().architectures or ()):
+    if is_classifier(source.config()):
         model = load_classifier(source, dtype)
         if not isinstance(getattr(model, "score", None), nn.Linear) or model.score.out_features != 1:
             raise UserError(
@@ -178,8 +198,8 @@ def load_value_model(source: Source, dtype: torch.dtype) -> Any:
     return model
 
 
-def _load(source: Source, auto_class: Any, dtype: torch.dtype, **options: Any) -> tuple[Any, set[str]]:
-    """An adapter is merged in, so that the starting policy, and with it the reference, includes it."""
+def _load(source: Source, auto_class: type, dtype: torch.dtype, **options: object) -> tuple[PreTrainedModel, set[str]]:
+    """The model, and the names of the weights that its files lack."""
     base, config = source.base(), source.config()
     if getattr(config, "quantization_config", None):
         raise UserError(f"{source.key}: {base.name!r} is quantised, which is not supported. Give the original model.")
@@ -188,24 +208,34 @@ def _load(source: Source, auto_class: Any, dtype: torch.dtype, **options: Any) -
     model, report = base.load(auto_class, dtype=dtype, output_loading_info=True, **options)
     missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     if base is not source:
-        from peft import PeftConfig, PeftModel
-
-        with source._explained():
-            adapter = PeftConfig.from_pretrained(source.location, revision=source.revision)
-            if adapter.task_type == "CAUSAL_LM" and not model.can_generate():
-                adapter.task_type = None  # Only the body's layers are adapted, so it fits under any head.
-            adapted = PeftModel.from_pretrained(
-                model, source.location, config=adapter, revision=source.revision, torch_device="cpu"
-            )
-        heads = adapted.peft_config["default"].modules_to_save or ()
-        missing = {name for name in missing if name.partition(".")[0] not in heads}
-        model = adapted.merge_and_unload().requires_grad_()
-    if dtype == torch.float16:
+        model, adapters_heads = _merge_adapter(model, source)
+        missing = {name for name in missing if name.partition(".")[0] not in adapters_heads}
+    if dtype == torch.float16:  # For `weights_fingerprint`.
         model.rlhf_load_in_bf16 = partial(_load, source, auto_class, torch.bfloat16, **options)
     return model, missing
 
 
-def weights_fingerprint(model: Any) -> str:
+def _merge_adapter(model: PreTrainedModel, source: Source) -> tuple[PreTrainedModel, list[str]]:
+    """So that the starting policy, and with it the reference, includes it. Also names the heads that it brought."""
+    from peft import PeftConfig, PeftModel
+
+    with source._explained():
+        adapter = PeftConfig.from_pretrained(source.location, revision=source.revision)
+        if adapter.task_type == "CAUSAL_LM" and not model.can_generate():
+            adapter.task_type = None  # Only the body's layers are adapted, so it fits under any head.
+        adapted = PeftModel.from_pretrained(
+            model, source.location, config=adapter, revision=source.revision, torch_device="cpu"
+        )
+    heads = adapted.peft_config["default"].modules_to_save or []
+    return adapted.merge_and_unload().requires_grad_(), heads
+
+
+def _may_be_new(weight_name: str) -> bool:
+    """Of a body's weights. An encoder that was trained on masked words has no pooler, and a classifier adds one."""
+    return "pooler" in weight_name
+
+
+def weights_fingerprint(model: PreTrainedModel) -> str:
     """Tells that a model was replaced. Checkpoints store it, so another method needs another tag.
 
     It is cheap, the same in every precision, and blind to names, order, and the parts that may be newly made.
@@ -216,8 +246,10 @@ def weights_fingerprint(model: Any) -> str:
             model, _ = load_in_bf16()
     digests = set()
     for name, parameter in model.base_model.named_parameters():
-        if "pooler" not in name:
-            flat = parameter.detach().flatten()
-            sample = flat[:: max(1, len(flat) // 4096)].bfloat16().float().cpu()
-            digests.add(hashlib.sha256(sample.numpy().tobytes()).digest())
+        if _may_be_new(name):
+            continue
+        values = parameter.detach().flatten()
+        stride = max(1, len(values) // FINGERPRINT_VALUES)
+        sample = values[::stride].bfloat16().float().cpu()
+        digests.add(hashlib.sha256(sample.numpy().tobytes()).digest())
     return "v1:" + hashlib.sha256(b"".join(sorted(digests))).hexdigest()

@@ -1,41 +1,55 @@
 """LoRA through peft."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import LoraConfig
 from rlhf.errors import UserError
 from rlhf.models.loading import seeded
 
+if TYPE_CHECKING:
+    from peft import PeftModel
 
-def head_names(model: Any) -> list[str]:
+
+def head_names(model: PreTrainedModel) -> list[str]:
     """The small heads of a critic or a reward model, which are trained whole. A language-model head is not one."""
     others = (model.base_model, model.get_output_embeddings())
     return [name for name, child in model.named_children() if child not in others and list(child.parameters())]
 
 
-def _is_adaptable(module: nn.Module) -> bool:
-    """Some routers inherit from `nn.Linear` but return several tensors."""
-    return isinstance(module, nn.Linear | Conv1D) and not type(module).__name__.endswith("Router")
+def is_target(name: str, targets: Sequence[str] | None) -> bool:
+    """Whether `model.lora.targets` names this layer, by the end of its dotted name. With none, every layer is one."""
+    return not targets or any(f".{name}".endswith(f".{target}") for target in targets)
 
 
-def add_lora(model: Any, config: LoraConfig, seed: int, **peft_options: Any) -> Any:
+def _adaptable_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The linear layers of the language model's body, by name. A vision tower's are left out."""
+    body = getattr(model.base_model, "language_model", model.base_model)
+    in_body = set(body.modules())
+    layers: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        is_router = type(module).__name__.endswith("Router")  # Some inherit from Linear, but return several tensors.
+        if module in in_body and isinstance(module, nn.Linear | Conv1D) and not is_router:
+            layers[name] = module
+    return layers
+
+
+def add_lora(model: PreTrainedModel, config: LoraConfig, seed: int, **peft_options: object) -> "PeftModel":
     """Changes `model` in place, and returns peft's wrapper around it, which only saving and merging need."""
     import peft
 
-    body = set(getattr(model.base_model, "language_model", model.base_model).modules())  # Not a vision tower.
-    linear = {name: module for name, module in model.named_modules() if module in body and _is_adaptable(module)}
+    linear = _adaptable_layers(model)
     for target in config.targets or ():
-        if not any(f".{name}".endswith(f".{target}") for name in linear):
+        if not any(is_target(name, [target]) for name in linear):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
             raise UserError(f"model.lora.targets: the model's body has no linear layer {target!r}. It has {known}.")
-    suffixes = tuple(f".{target}" for target in config.targets or ())
-    targets = [name for name in linear if not suffixes or f".{name}".endswith(suffixes)]
+    targets = [name for name in linear if is_target(name, config.targets)]
 
     heads = [getattr(model, name) for name in head_names(model)]
     settings = peft.LoraConfig(

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate, groupby
+
+from transformers import PreTrainedConfig
 
 # Different prompts share their start only from this length on: a segment's attention call costs more than a few tokens.
 MIN_SHARED_TOKENS = 16
@@ -17,6 +18,7 @@ class Example:
     rest: list[int]
     read: Sequence[int]
     targets: Sequence[int] = ()
+    """For a language model, the token to predict at each position that is read."""
 
     @classmethod
     def predicting(cls, prompt: list[int], completion: list[int], mask: Sequence[bool] | None = None) -> "Example":
@@ -40,9 +42,25 @@ def shared_length(first: list[int], second: list[int]) -> int:
     """How many leading tokens of two prompts are computed once."""
     if first == second:
         return len(first)
-    pairs = enumerate(zip(first, second, strict=False))
-    common = next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    common = 0
+    for token, other in zip(first, second, strict=False):
+        if token != other:
+            break
+        common += 1
     return common if common >= MIN_SHARED_TOKENS else 0
+
+
+def max_packable_length(model_config: PreTrainedConfig) -> int | None:
+    """The length past which attention is chunked or sparse, or rotary scaling depends on the whole row's length."""
+    config = model_config.get_text_config()
+    limits = [getattr(config, key, None) for key in ("attention_chunk_size", "index_topk", "keep_window_size")]
+    rope = getattr(config, "rope_parameters", None) or {}
+    rope_by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    for settings in (rope, *rope_by_layer_type):
+        kind = settings.get("rope_type", "")
+        if "dynamic" in kind or kind == "longrope" or settings.get("llama_4_scaling_beta"):
+            limits.append(settings.get("original_max_position_embeddings") or config.max_position_embeddings)
+    return min(filter(None, limits), default=None)
 
 
 def plan_micro_batches(
@@ -64,16 +82,18 @@ def plan_micro_batches(
     units = [_Unit(examples, range(start, start + together)) for start in range(0, len(examples), together)]
     smallest = min(units, key=lambda unit: unit.longest)
     units.sort(key=(lambda unit: unit.prompt) if packed else (lambda unit: unit.longest))
-    cut = _cut_packed if packed else partial(_cut_padded, alone_past=alone_past)
-    plans = [
-        [MicroBatch([index for unit in batch for index in unit.indices]) for batch in cut(share, budget)]
-        for share in _spread(units, processes, packed)
-    ]
+    plans = []
+    for share in _spread(units, processes, packed):
+        batches = _cut_packed(share, budget) if packed else _cut_padded(share, budget, alone_past)
+        plans.append([MicroBatch(_indices(batch)) for batch in batches])
     passes = max(len(plan) for plan in plans)
-    return [plan + [MicroBatch(list(smallest.indices), filler=True)] * (passes - len(plan)) for plan in plans]
+    filler = MicroBatch(list(smallest.indices), filler=True)
+    return [plan + [filler] * (passes - len(plan)) for plan in plans]
 
 
 class _Unit:
+    """Examples that always go into the same micro-batch: a single one, or a preference pair."""
+
     def __init__(self, examples: Sequence[Example], indices: range) -> None:
         members = [examples[index] for index in indices]
         self.indices = indices
@@ -83,11 +103,18 @@ class _Unit:
         self.tokens = sum(len(member) for member in members) - repeated
 
     def tokens_after(self, previous: "_Unit | None") -> int:
+        """Its tokens, less the start that it shares with the unit before it."""
         return self.tokens - (shared_length(previous.prompt, self.prompt) if previous else 0)
 
 
+def _indices(units: list[_Unit]) -> list[int]:
+    return [index for unit in units for index in unit.indices]
+
+
 def _packed_costs(units: list[_Unit], previous: _Unit | None = None) -> list[int]:
-    return [unit.tokens_after(before) for before, unit in zip([previous, *units], units, strict=False)]
+    """The tokens that each unit adds to a packed row that ends with `previous`."""
+    predecessors = [previous, *units]
+    return [unit.tokens_after(before) for before, unit in zip(predecessors, units, strict=False)]
 
 
 def _spread(units: list[_Unit], processes: int, packed: bool) -> list[list[_Unit]]:
@@ -96,7 +123,8 @@ def _spread(units: list[_Unit], processes: int, packed: bool) -> list[list[_Unit
     total = sum(costs) + 1
     shares: list[list[_Unit]] = [[] for _ in range(processes)]
     for unit, cost, end in zip(units, costs, accumulate(costs), strict=True):
-        shares[int((end - cost / 2) * processes / total)].append(unit)
+        middle = end - cost / 2
+        shares[int(middle * processes / total)].append(unit)
     return shares
 
 
@@ -106,7 +134,9 @@ def _cut_packed(units: list[_Unit], budget: int) -> list[list[_Unit]]:
     for _, members in groupby(units, key=lambda unit: unit.prompt):
         group = list(members)
         # A group that fits in a micro-batch stays whole. A larger one is split, and repeats its prompt.
-        for piece in [group] if sum(_packed_costs(group)) <= budget else [[unit] for unit in group]:
+        fits = sum(_packed_costs(group)) <= budget
+        pieces = [group] if fits else [[unit] for unit in group]
+        for piece in pieces:
             cost = sum(_packed_costs(piece, batches[-1][-1])) if batches else 0
             if not batches or used + cost > budget:
                 batches.append([])
@@ -120,7 +150,8 @@ def _cut_padded(units: list[_Unit], budget: int, alone_past: int | None) -> list
     batches: list[list[_Unit]] = []
     for unit in units:  # They come shortest first, so this one sets the padded width.
         is_alone = alone_past is not None and unit.longest > alone_past
-        if not batches or is_alone or (len(batches[-1]) + 1) * len(unit.indices) * unit.longest > budget:
+        padded_tokens = len(unit.indices) * unit.longest
+        if not batches or is_alone or (len(batches[-1]) + 1) * padded_tokens > budget:
             batches.append([])
         batches[-1].append(unit)
     return batches

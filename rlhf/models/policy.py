@@ -1,9 +1,9 @@
 """A causal language model as the log-probabilities of given tokens."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from rlhf.kernels.softmax import Softmax, token_statistics
 from rlhf.kernels.transfer import to_device
@@ -13,25 +13,41 @@ from rlhf.models.packing import Example
 
 
 class Policy(Backbone):
-    def __init__(self, model: Any, temperature: float = 1.0) -> None:
+    def __init__(self, model: PreTrainedModel, temperature: float = 1.0) -> None:
         super().__init__(model)
         self.temperature = temperature
         self.chunked_head = False
+        """Whether `Head` computes this model's logits. Otherwise the model does, all at once."""
         self.softmax = Softmax
 
-    def forward(self, examples: Sequence[Example], objective: TokenLoss | None = None) -> Any:
+    def forward(
+        self, examples: Sequence[Example], objective: TokenLoss | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """The targets' log-probabilities, flat and without gradient. With an objective: (its loss, those)."""
         targets = to_device([token for example in examples for token in example.targets], self.device)
         if self.chunked_head:
-            head = Head(self.model, self.compute_dtype, self.temperature, self.softmax)
-            # Held while the body runs, whose activations would leave a CPU's heap without gaps that large.
-            room = head.room_for_loss(len(targets)) if objective and targets.is_cpu else None
-            hidden = self.hidden_states(examples)
-            del room
-            return head.loss(hidden, targets, objective) if objective else head.statistics(hidden, targets)[0]
+            return self._in_chunks(examples, targets, objective)
+        return self._from_all_logits(examples, targets, objective)
 
-        logits: Tensor = self.read_padded(self.model, examples).float() / self.temperature
-        logprobs, entropy = token_statistics(
-            logits.log_softmax(-1), targets, bool(objective and objective.needs_entropy)
-        )
-        return (objective.loss(logprobs, entropy, slice(None)), logprobs.detach()) if objective else logprobs.detach()
+    def _in_chunks(
+        self, examples: Sequence[Example], targets: Tensor, objective: TokenLoss | None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        head = Head(self.model, self.compute_dtype, self.temperature, self.softmax)
+        if objective is None:
+            logprobs, _ = head.statistics(self.hidden_states(examples), targets)
+            return logprobs
+        # Held while the body runs, whose activations would leave a CPU's heap without gaps that large.
+        reserved = head.reserve_memory_for_loss(len(targets)) if targets.is_cpu else None
+        hidden = self.hidden_states(examples)
+        del reserved
+        return head.loss(hidden, targets, objective)
+
+    def _from_all_logits(
+        self, examples: Sequence[Example], targets: Tensor, objective: TokenLoss | None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        logits = self.read_padded(self.model, examples).float() / self.temperature
+        needs_entropy = objective is not None and objective.needs_entropy
+        logprobs, entropy = token_statistics(logits.log_softmax(-1), targets, needs_entropy)
+        if objective is None:
+            return logprobs.detach()
+        return objective.loss(logprobs, entropy, slice(None)), logprobs.detach()

@@ -15,20 +15,27 @@ def find_problem(check: Callable[[], str | None]) -> str | None:
     except NotImplementedError as refusal:
         return str(refusal)
     except Exception as error:  # An architecture, a torch or a device that we have not seen can fail in any way.
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        return f"{type(error).__name__}: {first_line(error)}"
 
 
-def disagreement(found: Tensor, expected: Tensor, exact: bool) -> str | None:
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def output_disagreement(found: Tensor, expected: Tensor, exact: bool) -> str | None:
     """In float32 every token must match. In bf16 rounding moves single tokens far, so only the mean can be judged."""
     gaps = (found.float() - expected.float()).abs()
-    gap, limit = (gaps.max().item(), 1e-3) if exact else (gaps.mean().item(), 0.25)
+    gap = (gaps.max() if exact else gaps.mean()).item()
+    limit = 1e-3 if exact else 0.25
     return None if gap <= limit else f"it differs from a plain forward pass by {gap:.2g}"
 
 
 def relative_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The largest among the pairs. A NaN counts as infinite."""
-    pairs = zip(found, expected, strict=True)
-    errors = [(a.float() - b.float()).norm() / b.float().norm().clamp(min=1e-30) for a, b in pairs]
+    errors = []
+    for result, reference in zip(found, expected, strict=True):
+        distance = (result.float() - reference.float()).norm()
+        errors.append(distance / reference.float().norm().clamp(min=1e-30))
     return torch.stack(errors).nan_to_num(nan=torch.inf).max().item()
 
 

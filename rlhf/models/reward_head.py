@@ -1,16 +1,20 @@
 """A reward model's head: what LoRA leaves whole, which token pads, and the shift that centres its scores."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.config.schema import LoraConfig
 from rlhf.models.lora import add_lora, head_names
 from rlhf.models.packing import Example
 from rlhf.models.scorer import Scorer
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 RIDGE = 1e-3
 """As a share of the features' mean variance. It keeps a shift from fitting its sample alone."""
@@ -27,40 +31,46 @@ class PairScorer(Scorer):
         return F.pad(super().forward(examples), (0, 1), value=1.0)
 
 
-def shifted_parameter(model: Any) -> nn.Parameter | None:
-    """The last layer's bias, or the weight of a decoder's, which has none."""
-    heads = (module for name in head_names(model) for module in getattr(model, name).modules())
-    last = [module for module in heads if isinstance(module, nn.Linear) and module.out_features == 1]
-    if last and last[-1].bias is not None:
-        return last[-1].bias
-    return last[-1].weight if last and last[-1] is getattr(model, "score", None) else None
+def shifted_parameter(model: PreTrainedModel) -> nn.Parameter | None:
+    """What centring changes: the last layer's bias, or the weight of a decoder's, which has none."""
+    head_modules = [module for name in head_names(model) for module in getattr(model, name).modules()]
+    output_layers = [module for module in head_modules if isinstance(module, nn.Linear) and module.out_features == 1]
+    if not output_layers:
+        return None
+    last = output_layers[-1]
+    if last.bias is not None:
+        return last.bias
+    return cast(nn.Parameter, last.weight) if last is getattr(model, "score", None) else None
 
 
 def centring_shift(scores: Tensor, features: Tensor) -> Tensor:
     """The shift s that makes the mean of `scores + features @ s` zero, while `features @ s` varies least."""
     features = features.double()
     mean = features.mean(0)
-    spread = (features - mean).T @ (features - mean) / len(features)
-    spread.diagonal().add_(RIDGE * spread.diagonal().mean() + 1e-12)
-    direction = torch.linalg.solve(spread, mean)
+    covariance = (features - mean).T @ (features - mean) / len(features)
+    covariance.diagonal().add_(RIDGE * covariance.diagonal().mean() + 1e-12)
+    direction = torch.linalg.solve(covariance, mean)
     return (-scores.double().mean() * direction / (direction @ mean)).float()
 
 
-def add_scorer_lora(model: Any, config: LoraConfig, seed: int, *, to_save: bool = False, **peft_options: Any) -> Any:
+def add_scorer_lora(
+    model: PreTrainedModel, config: LoraConfig, seed: int, *, to_save: bool = False, **peft_options: object
+) -> "PeftModel":
     """An encoder's pooler may be new, and so in no base model. It is trained whole, as the head is."""
     pooler = getattr(model.base_model, "pooler", None)
     has_pooler = isinstance(pooler, nn.Module)
     if has_pooler:
         peft_options["exclude_modules"] = r".*\bpooler\..*"
     if to_save:
-        peft_options |= {"task_type": "SEQ_CLS", "modules_to_save": head_names(model) + ["pooler"] * has_pooler}
+        trained_whole = [*head_names(model), "pooler"] if has_pooler else head_names(model)
+        peft_options |= {"task_type": "SEQ_CLS", "modules_to_save": trained_whole}
     wrapper = add_lora(model, config, seed, **peft_options)
     if isinstance(pooler, nn.Module):
         pooler.float().requires_grad_()
     return wrapper
 
 
-def choose_pad_id(model: Any, tokenizer: Any, last_id: int) -> int | None:
+def choose_pad_id(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, last_id: int) -> int | None:
     """transformers scores a batch only with a pad token, and a decoder's at the last token that is not one.
 
     A model's own stays, since its adapter could not change it. A new one is not `last_id`, which ends a text.

@@ -17,15 +17,16 @@ class Scorer(Backbone):
 
     def scoring_example(self, ids: list[int], shared: int = 0) -> Example:
         """The example that scores `ids` as transformers would: at the last token that is not the pad token."""
-        padding = getattr(self.model.config.get_text_config(), "pad_token_id", None)
-        last = next((index for index in reversed(range(len(ids))) if ids[index] != padding), 0)
-        return Example(ids[:shared], ids[shared:], [last])
+        pad_id = getattr(self.text_config, "pad_token_id", None)
+        last = len(ids) - 1
+        while last > 0 and ids[last] == pad_id:
+            last -= 1
+        return Example(ids[:shared], ids[shared:], read=[max(last, 0)])
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
         """[read positions, labels] in float32."""
         if not self.is_decoder:
             return self.run_padded(self.model, examples).float()
         head = self.model.score
-        return F.linear(
-            self.hidden_states(examples).float(), head.weight.float(), None if head.bias is None else head.bias.float()
-        )
+        bias = None if head.bias is None else head.bias.float()
+        return F.linear(self.hidden_states(examples).float(), head.weight.float(), bias)

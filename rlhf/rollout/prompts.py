@@ -9,8 +9,8 @@ from rlhf.config.data import DataConfig
 from rlhf.config.schema import ModelConfig
 from rlhf.data.prompts import PromptData, PromptSet, load_prompts
 from rlhf.errors import UserError
-from rlhf.models.fast_path import max_packable_length
 from rlhf.models.loading import Source, context_length, load_tokenizer
+from rlhf.models.packing import max_packable_length
 
 NO_LIMIT = 2**20  # For a model that names no context length.
 

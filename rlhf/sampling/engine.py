@@ -22,6 +22,9 @@ CPU_CACHE_BYTES = 2**30
 GPU_CACHE_SHARE = 0.7
 """Of the memory that is free when a rollout starts."""
 GPU_BURST = 8
+"""Decoding steps that are queued at a time."""
+UNSETTLED_ROLLOUTS = 3
+"""The optimiser's state comes after these, and would break up any large blocks that the allocator had kept."""
 
 
 class Engine:
@@ -38,12 +41,14 @@ class Engine:
         capture: Capture | None = None,
     ) -> None:
         """With a `burst` of several steps, the host reads each one's tokens while the device works on the next."""
-        self.weights, self.cache_tokens = weights, cache_tokens
+        self.weights = weights
+        self.cache_tokens = cache_tokens
         self.device = weights.policy.device
         max_rows = GPU_MAX_ROWS if self.device.type == "cuda" or capture else CPU_MAX_ROWS
         self.scheduler = Scheduler(max_rows, burst)
         self.runner = Runner(weights.policy, kernels, max_rows, prefill_tokens, capture)
         self._unread: deque[tuple[list[Sequence], Download]] = deque()
+        """The bursts that are queued on the device: their rows, and their results on the way to the host."""
         self._has_new_requests = False
         self._rollouts = 0
 
@@ -59,7 +64,8 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> Finished:
-        scheduler, finished = self.scheduler, []
+        scheduler = self.scheduler
+        finished: Finished = []
         if self._has_new_requests:
             self._make_room()
         while not scheduler.extend():
@@ -72,8 +78,8 @@ class Engine:
         batch, steps = scheduler.next_burst()
         if batch:
             self._unread.append((batch, self.runner.decode(batch, steps)))
-        left_running = 1 if batch and scheduler.burst > 1 else 0
-        while len(self._unread) > left_running:
+        bursts_left_running = 1 if batch and scheduler.burst > 1 else 0
+        while len(self._unread) > bursts_left_running:
             finished += self._read()
         return finished
 
@@ -81,14 +87,15 @@ class Engine:
         self._forget()
         self.weights.release()
         self._rollouts += 1
-        # The optimiser's state, which comes after the first rollouts, would break up the allocator's large blocks.
-        if not torch.cuda.is_initialized() or self._rollouts <= 3:
+        if not torch.cuda.is_initialized() or self._rollouts <= UNSETTLED_ROLLOUTS:
             release_cached_memory(self.device)
 
     def _read(self) -> Finished:
+        """Waits for the oldest burst, and gives its tokens to their sequences."""
         batch, download = self._unread.popleft()
+        results = download.wait().tolist()
         finished = []
-        for sequence, (tokens, logprobs, entropies) in zip(batch, download.wait().tolist(), strict=True):
+        for sequence, (tokens, logprobs, entropies) in zip(batch, results, strict=True):
             if sequence.draft.completion:  # It had ended in the burst before, unknown to the host.
                 continue
             sequence.unread -= len(tokens)
@@ -100,31 +107,39 @@ class Engine:
         return finished
 
     def _make_room(self) -> None:
-        """The cache grows to what the open requests can use, as far as its budget goes."""
-        scheduler, cache = self.scheduler, self.runner.cache
+        """The graphs come first, because the cache takes its share of whatever memory is left."""
         self._has_new_requests = False
-        least, most = scheduler.pages_wanted()
-        if most > cache.pages:
-            pages = max(least, min(max(most, 2 * cache.pages), self._budget()))
-            if pages > cache.pages:
-                cache.resize(pages)
-                scheduler.pool.grow(pages)
-        self.runner.capture_up_to(min(scheduler.max_rows, len(scheduler.running) + len(scheduler.waiting)))
+        open_requests = len(self.scheduler.running) + len(self.scheduler.waiting)
+        self.runner.capture_up_to(min(open_requests, self.scheduler.max_rows))
+        self._grow_cache()
 
-    def _budget(self) -> int:
-        """In pages."""
+    def _grow_cache(self) -> None:
+        """To what the open requests can use, as far as the budget goes."""
+        cache = self.runner.cache
+        fewest, most = self.scheduler.pages_wanted()
+        if most <= cache.pages:
+            return
+        wanted = max(most, 2 * cache.pages)  # Doubling keeps the copies few when requests trickle in.
+        pages = max(fewest, min(wanted, self._page_budget()))
+        if pages > cache.pages:
+            cache.resize(pages)
+            self.scheduler.pool.grow(pages)
+
+    def _page_budget(self) -> int:
         if self.cache_tokens:
             return pages_for(self.cache_tokens)
         cache = self.runner.cache
-        page_bytes, room = PAGE * cache.token_bytes, CPU_CACHE_BYTES
-        if self.device.type == "cuda":
-            unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-            free = torch.cuda.mem_get_info(self.device)[0] + unused + cache.pages * page_bytes
-            room = int(free * GPU_CACHE_SHARE)
-        return room // page_bytes
+        page_bytes = PAGE * cache.token_bytes
+        if self.device.type != "cuda":
+            return CPU_CACHE_BYTES // page_bytes
+        free_on_device, _ = torch.cuda.mem_get_info(self.device)
+        free_in_allocator = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        available = free_on_device + free_in_allocator + cache.pages * page_bytes
+        return int(available * GPU_CACHE_SHARE) // page_bytes
 
     @torch.inference_mode()
     def _forget(self) -> None:
+        """Drops the requests and the pages, whose keys and values are of no use under other weights."""
         self.scheduler = Scheduler(self.scheduler.max_rows, self.scheduler.burst)
         self.runner.cache.resize(0)
         self._unread.clear()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import product
-from typing import Any, get_args
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -18,87 +18,117 @@ from rlhf.models.placement import frozen_copy
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem, relative_error
 from rlhf.sampling.fused_layer import FusedLayer, LayerSpec
-from rlhf.sampling.stand_ins import load_stand_ins, mirror, stand_ins
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from rlhf.sampling.stand_ins import copy_with, load_stand_ins, stand_ins
 
 TOLERANCE = 1e-3
-MAGNIFIED = 1e3
+NORM_MAGNIFICATION = 1e3
+
+
+class _LayerInputs(NamedTuple):
+    """What the model calls a layer with."""
+
+    hidden: Tensor
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+
+class _RecordedAttention:
+    """Stands in for attention, whose softmax would magnify rounding errors in large inputs."""
+
+    def __init__(self) -> None:
+        self.calls: list[AttentionCall] = []
+
+    def __call__(self, call: AttentionCall, rotary: Rotary | None = None) -> Tensor:
+        self.calls.append(rotated(call, rotary) if rotary else call)
+        values = call.value.repeat_interleave(AttentionShape.of(call).queries_per_key, dim=0)
+        return values.transpose(0, 1).contiguous()
 
 
 @torch.no_grad()
 def fusable_layers(policy: Policy, device: torch.device) -> dict[nn.Module, LayerSpec]:
     """The comparisons run on `device`, in float32, one layer at a time."""
     layers = [layer for layer in policy.layers() if hasattr(getattr(layer, "self_attn", None), "o_proj")]
-    forms: dict[nn.Module, LayerSpec] = {}
+    if not layers:
+        return {}
+    specs: dict[nn.Module, LayerSpec] = {}
 
-    def find(layer: nn.Module, arguments: Arguments) -> None:
-        if form := _form(frozen_copy(layer, torch.float32, device), arguments, device):
-            forms[layer] = form
+    def examine(layer: nn.Module, inputs: _LayerInputs) -> None:
+        disposable = frozen_copy(layer, torch.float32, device)
+        if spec := _matching_spec(disposable, inputs, device):
+            specs[layer] = spec
 
-    for layer, arguments in _arguments(policy, layers).items():
-        find_problem(partial(find, layer, arguments))
-    return forms
+    for layer, inputs in _layer_inputs(policy, layers).items():
+        find_problem(partial(examine, layer, inputs))  # A layer that raises is of another kind, and stays as it is.
+    return specs
 
 
-def _arguments(policy: Policy, layers: list[nn.Module]) -> dict[nn.Module, Arguments]:
-    """What the model calls each of these layers with."""
-    seen: dict[nn.Module, Arguments] = {}
-    ids = torch.tensor(probe_prompts(policy.model)[0][:5], device=next(policy.parameters()).device)
-    positions = 7 * torch.arange(len(ids), device=ids.device)
+def _layer_inputs(policy: Policy, layers: list[nn.Module]) -> dict[nn.Module, _LayerInputs]:
+    seen: dict[nn.Module, _LayerInputs] = {}
 
-    def note(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        seen[layer] = (args, kwargs)
+    def note(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> None:
+        if args:
+            seen[layer] = _LayerInputs(args[0], args[1:], kwargs)
 
+    device = next(policy.parameters()).device
+    ids = torch.tensor(probe_prompts(policy.model)[0][:5], device=device)
+    positions = 7 * torch.arange(len(ids), device=device)  # Far enough apart for a rotation to show.
     with ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
-        if layers:
-            policy.run_flat(ids, positions, partial(_record, []))
+        policy.run_flat(ids, positions, _RecordedAttention())
     return seen
 
 
-def _form(layer: Any, arguments: Arguments, device: torch.device) -> LayerSpec | None:
+def _matching_spec(layer: nn.Module, inputs: _LayerInputs, device: torch.device) -> LayerSpec | None:
+    """The first spec with which a fused layer gives this one's numbers. It changes the layer's weights."""
+
     def widened(tensor: Tensor) -> Tensor:
         return tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
-    arguments = tree_map_only(Tensor, widened, arguments)
     generator = torch.Generator().manual_seed(0)
     for weight in layer.parameters():  # Weights of 1 and biases of 0 would hide where they are applied.
         if weight.dim() == 1:
             weight += 0.3 * torch.randn(weight.shape, generator=generator).to(device)
-    hidden = torch.randn(arguments[0][0].shape, generator=generator).to(device)
+    hidden = torch.randn(inputs.hidden.shape, generator=generator).to(device)
+    inputs = _LayerInputs(hidden, *tree_map_only(Tensor, widened, (inputs.args, inputs.kwargs)))
 
-    # With large outputs from the norms, any clamp shows.
-    norms = {weight: nn.Parameter(weight * MAGNIFIED) for name, weight in layer.named_parameters() if "norm" in name}
-    versions = (layer, mirror(layer, norms))
-
-    def problem(version: nn.Module, form: LayerSpec) -> str | None:
-        fused = FusedLayer(mirror(version, stand_ins(version, torch_kernels())), form, torch_kernels())
-        load_stand_ins(fused, torch.float32, device, may_share=True, packs=False)
-        found, expected = (_probe(one, hidden, arguments)[1] for one in (fused, version))
-        return None if relative_error(found, expected) < TOLERANCE else "it differs"
-
-    for form in _candidates(_probe(layer, hidden, arguments)[0]):
-        if not any(find_problem(partial(problem, version, form)) for version in versions):
-            return form
+    versions = (layer, _with_magnified_norms(layer))
+    call, _ = _run(layer, inputs)
+    for spec in _candidates(call):
+        problems = (find_problem(partial(_fusion_problem, version, spec, inputs)) for version in versions)
+        if not any(problems):
+            return spec
     return None
 
 
+def _with_magnified_norms(layer: nn.Module) -> nn.Module:
+    """With large outputs from the norms, any clamp shows."""
+    weights = [weight for name, weight in layer.named_parameters() if "norm" in name]
+    return copy_with(layer, {weight: nn.Parameter(weight * NORM_MAGNIFICATION) for weight in weights})
+
+
 def _candidates(call: AttentionCall) -> Iterator[LayerSpec]:
-    for activation, rotates in product((*get_args(Activation), None), (True, False)):
-        yield LayerSpec(call.layer, AttentionShape.of(call), call.scale, call.window, call.softcap, rotates, activation)
+    shape = AttentionShape.of(call)
+    activations = (*get_args(Activation), None)
+    for activation, rotates in product(activations, (True, False)):
+        yield LayerSpec(call.layer, shape, call.scale, call.window, call.softcap, rotates, activation)
 
 
-def _probe(layer: nn.Module, hidden: Tensor, arguments: Arguments) -> tuple[AttentionCall, list[Tensor]]:
-    """The layer's call for attention; and what it adds to `hidden`, with every query, key and value."""
-    (_, *args), kwargs = arguments
-    calls: list[AttentionCall] = []
-    output = layer(hidden.clone(), *args, **(kwargs | {"rlhf_attend": partial(_record, calls)}))
-    return calls[0], [output - hidden, *(tensor for call in calls for tensor in (call.query, call.key, call.value))]
+def _fusion_problem(layer: nn.Module, spec: LayerSpec, inputs: _LayerInputs) -> str | None:
+    kernels = torch_kernels()
+    fused = FusedLayer(copy_with(layer, stand_ins(layer, kernels)), spec, kernels)
+    load_stand_ins(fused, torch.float32, inputs.hidden.device, may_share=True, for_onednn=False)
+    _, found = _run(fused, inputs)
+    _, expected = _run(layer, inputs)
+    return None if relative_error(found, expected) < TOLERANCE else "it differs"
 
 
-def _record(calls: list[AttentionCall], call: AttentionCall, rotary: Rotary | None = None) -> Tensor:
-    """Stands in for attention, whose softmax would magnify rounding errors in large inputs."""
-    calls.append(rotated(call, rotary) if rotary else call)
-    return call.value.repeat_interleave(len(call.query) // len(call.value), dim=0).transpose(0, 1).contiguous()
+def _run(layer: nn.Module, inputs: _LayerInputs) -> tuple[AttentionCall, list[Tensor]]:
+    """The layer's call for attention, and what to compare: the change that it makes, its queries, keys and values."""
+    attention = _RecordedAttention()
+    kwargs = inputs.kwargs | {"rlhf_attend": attention}
+    output = layer(inputs.hidden.clone(), *inputs.args, **kwargs)
+    results = [output - inputs.hidden]
+    for call in attention.calls:
+        results += [call.query, call.key, call.value]
+    return attention.calls[0], results

@@ -1,14 +1,14 @@
 """The decoder layer that most families share, in ten launches instead of sixty."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from rlhf.kernels.decoding import Kernels
 from rlhf.kernels.layers import Activation
-from rlhf.kernels.types import AttentionCall, AttentionShape, Norm, Rotary
+from rlhf.kernels.types import Attend, AttentionCall, AttentionShape, Norm, Rotary
 from rlhf.models.fusions import NormFormula
 from rlhf.runtime.tensors import whole
 from rlhf.sampling.projection import Projection
@@ -21,14 +21,18 @@ class FusedNorm(nn.Module):
 
     def __init__(self, source: nn.Module, formula: NormFormula, kernels: Kernels) -> None:
         super().__init__()
-        self.sources, self.formula, self.kernels = [source], formula, kernels
+        self.sources = [source]  # A list, so that it does not become a child.
+        self.formula = formula
+        self.kernels = kernels
 
     def load(self, device: torch.device) -> None:
-        if hasattr(self, "norm") and not self.sources[0].weight.requires_grad:
+        trained_weight = self.sources[0].get_parameter("weight")
+        is_loaded = hasattr(self, "norm")
+        if is_loaded and not trained_weight.requires_grad:
             return
-        weight = whole(self.sources[0].weight).to(device, torch.float32) + self.formula.offset
-        if hasattr(self, "norm"):
-            self.norm.weight.copy_(weight)
+        weight = whole(trained_weight).to(device, torch.float32) + self.formula.offset
+        if is_loaded:
+            self.norm.weight.copy_(weight)  # A graph holds its address.
         else:
             self.norm = Norm(weight, self.formula.eps)
 
@@ -38,7 +42,7 @@ class FusedNorm(nn.Module):
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """What the shared layer leaves open."""
+    """The ways in which the families' layers differ."""
 
     layer: int
     shape: AttentionShape
@@ -51,55 +55,91 @@ class LayerSpec:
 
 
 class FusedLayer(nn.Module):
-    def __init__(self, layer: Any, form: LayerSpec, kernels: Kernels) -> None:
-        """`layer` is the model's own, with its linear layers and norms already turned into ours."""
+    def __init__(self, layer: nn.Module, spec: LayerSpec, kernels: Kernels) -> None:
+        """`layer` is the model's own, with stand-ins already in place of its linear layers and norms."""
         super().__init__()
-        self.form, self.kernels = form, kernels
-        attention, mlp = layer.self_attn, layer.mlp
-        self.attention_norm = layer.input_layernorm
-        self.qkv = _joined(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
-        self.head_norms = nn.ModuleList([attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else [])
-        self.attention_output = attention.o_proj
+        self.spec = spec
+        self.kernels = kernels
+
+        attention = layer.get_submodule("self_attn")
+        self.attention_norm = _norm(layer, "input_layernorm")
+        self.qkv = _joined(attention, "qkv_proj", ["q_proj", "k_proj", "v_proj"])
+        self.attention_output = _projection(attention, "o_proj")
+        has_head_norms = hasattr(attention, "q_norm")
+        self.query_norm = _norm(attention, "q_norm") if has_head_norms else None
+        self.key_norm = _norm(attention, "k_norm") if has_head_norms else None
 
         # Gemma has a norm after each half too, and gives the usual name to another one.
         has_four_norms = hasattr(layer, "pre_feedforward_layernorm")
-        self.after_attention = layer.post_attention_layernorm if has_four_norms else None
-        self.mlp_norm = layer.pre_feedforward_layernorm if has_four_norms else layer.post_attention_layernorm
-        self.after_mlp = layer.post_feedforward_layernorm if has_four_norms else None
-        if form.activation:
-            self.gate_and_up, self.down = _joined(mlp, "gate_up_proj", "gate_proj", "up_proj"), mlp.down_proj
+        self.after_attention = _norm(layer, "post_attention_layernorm") if has_four_norms else None
+        self.mlp_norm = _norm(layer, "pre_feedforward_layernorm" if has_four_norms else "post_attention_layernorm")
+        self.after_mlp = _norm(layer, "post_feedforward_layernorm") if has_four_norms else None
+
+        mlp = layer.get_submodule("mlp")
+        if spec.activation:
+            self.gate_and_up = _joined(mlp, "gate_up_proj", ["gate_proj", "up_proj"])
+            self.down = _projection(mlp, "down_proj")
         else:
             self.mlp = mlp
 
-    def forward(self, hidden_states: Tensor, *_: Any, position_embeddings: Any, rlhf_attend: Any, **__: Any) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        *_: object,
+        position_embeddings: tuple[Tensor, Tensor],
+        rlhf_attend: Attend,
+        **__: object,
+    ) -> Tensor:
+        """transformers calls this as it would its own layer, with a batch of one row."""
         hidden = hidden_states[0]
-        attended = rlhf_attend(self._call(self.attention_norm(hidden)), self._rotary(position_embeddings))
-        hidden = _add(hidden, attended.flatten(1), self.attention_output, self.after_attention)
+        hidden = self._add_attention(hidden, position_embeddings, rlhf_attend)
+        hidden = self._add_mlp(hidden)
+        return hidden[None]
 
-        normalised = self.mlp_norm(hidden)
-        if self.form.activation:
-            inner = self.kernels.gated(self.gate_and_up(normalised), self.form.activation)
-            return _add(hidden, inner, self.down, self.after_mlp)[None]
-        change = self.mlp(normalised[None])[0]
-        return (self.after_mlp(change, hidden) if self.after_mlp else hidden.add_(change))[None]
-
-    def _call(self, normalised: Tensor) -> AttentionCall:
-        form, shape = self.form, self.form.shape
-        heads = self.qkv(normalised).unflatten(1, (-1, shape.key_dim)).transpose(0, 1)
+    def _add_attention(self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], attend: Attend) -> Tensor:
+        spec, shape = self.spec, self.spec.shape
+        projected = self.qkv(self.attention_norm(hidden))
+        heads = projected.unflatten(1, (-1, shape.key_dim)).transpose(0, 1)
         query, key, value = heads.split([shape.heads, shape.kv_heads, shape.kv_heads])
-        return AttentionCall(form.layer, query, key, value, form.scale, form.window, form.softcap)
+        call = AttentionCall(spec.layer, query, key, value, spec.scale, spec.window, spec.softcap)
+        attended = attend(call, self._rotary(position_embeddings))
+        return _add(hidden, attended.flatten(1), self.attention_output, self.after_attention)
 
-    def _rotary(self, position_embeddings: Any) -> Rotary:
-        angles = (position_embeddings[0][0], position_embeddings[1][0]) if self.form.rotates else None
-        norms: Any = tuple(module.norm for module in self.head_norms)
-        return Rotary(angles, norms or None)
+    def _rotary(self, position_embeddings: tuple[Tensor, Tensor]) -> Rotary:
+        angles = norms = None
+        if self.spec.rotates:
+            cos, sin = position_embeddings
+            angles = (cos[0], sin[0])
+        if self.query_norm and self.key_norm:
+            norms = (self.query_norm.norm, self.key_norm.norm)
+        return Rotary(angles, norms)
+
+    def _add_mlp(self, hidden: Tensor) -> Tensor:
+        normalised = self.mlp_norm(hidden)
+        if self.spec.activation:
+            activated = self.kernels.gated(self.gate_and_up(normalised), self.spec.activation)
+            return _add(hidden, activated, self.down, self.after_mlp)
+        change = self.mlp(normalised[None])[0]
+        return self.after_mlp(change, hidden) if self.after_mlp else hidden.add_(change)
 
 
-def _joined(module: Any, whole_name: str, *names: str) -> Projection:
-    if hasattr(module, whole_name):
-        return getattr(module, whole_name)
-    return Projection([source for name in names for source in getattr(module, name).sources])
+def _norm(module: nn.Module, name: str) -> FusedNorm:
+    return cast(FusedNorm, module.get_submodule(name))
+
+
+def _projection(module: nn.Module, name: str) -> Projection:
+    return cast(Projection, module.get_submodule(name))
+
+
+def _joined(module: nn.Module, joined_name: str, separate_names: list[str]) -> Projection:
+    """One projection for several that read the same input. Some families have joined them already."""
+    if hasattr(module, joined_name):
+        return _projection(module, joined_name)
+    return Projection([source for name in separate_names for source in _projection(module, name).sources])
 
 
 def _add(residual: Tensor, inputs: Tensor, projection: Projection, norm: FusedNorm | None) -> Tensor:
-    return norm(projection(inputs), residual) if norm else projection.add_to(residual, inputs)
+    """`residual + norm(projection(inputs))`."""
+    if norm:
+        return norm(projection(inputs), residual)
+    return projection.add_to(residual, inputs)

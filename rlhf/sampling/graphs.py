@@ -23,27 +23,25 @@ class CudaGraphs:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
 
     def __call__(self, step: Step) -> Step:
         # This warms up. A model that waits for the device fails here, cleanly, and not halfway through a capture.
         with waiting_is_an_error():
             step()
         graph = torch.cuda.CUDAGraph()
-        # `torch.cuda.graph` would also empty the allocator's cache every time, which takes longer than the capture.
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                step()
-            finally:
-                graph.capture_end()
+        # torch empties the allocator's cache first, since no cached memory can be reclaimed during a capture.
+        capturing = torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local")
+        # If a capture fails, torch stays on the capture's stream. The outer context comes back to ours.
+        with torch.cuda.stream(torch.cuda.current_stream()), capturing:
+            step()
         return graph.replay
 
 
 @contextmanager
 def waiting_is_an_error() -> Iterator[None]:
+    """Any operation that makes the host wait for the GPU raises."""
     mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield

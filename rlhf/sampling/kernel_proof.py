@@ -12,33 +12,45 @@ from rlhf.models.proofs import kernel_disagreement
 from rlhf.sampling.plans import decode_plan, prefill_plan
 from rlhf.sampling.scheduler import Prefill
 
+# A compiler overlaps the rounds of a loop, and a fault in that shows only if there are several. So the sequences are
+# longer than three of attention's tiles, and the vocabulary is larger than two of drawing's.
+SHARED_PAGES = 9
+OWN_TOKENS = (3, 70)
+VOCABULARY = 9008
+LONGEST_WINDOW = 100
+"""A model's own window would hide none of these tokens."""
+
 
 @torch.no_grad()
-def kernel_problem(kernels: Kernels, like: list[AttentionCall], dtype: torch.dtype, device: torch.device) -> str | None:
-    """`like` has a call of each kind that the model makes."""
+def kernel_problem(
+    kernels: Kernels, calls: list[AttentionCall], dtype: torch.dtype, device: torch.device
+) -> str | None:
+    """`calls` has one of each kind that the model makes."""
+    calls = [call._replace(window=min(call.window, LONGEST_WINDOW)) if call.window else call for call in calls]
 
-    def results(own: Kernels) -> list[Tensor]:
-        attended = [result for call in like for result in attention_results(own, call, dtype, device)]
-        return attended + _other_results(own, dtype, device)
+    def layer_results(chosen: Kernels) -> list[Tensor]:
+        results = _norm_and_activation_results(chosen, dtype, device)
+        for call in calls:
+            results += attention_results(chosen, call, dtype, device)
+        return results
 
-    return kernel_disagreement(results(kernels), results(torch_kernels()), dtype)
+    plain = torch_kernels()
+    if problem := kernel_disagreement(layer_results(kernels), layer_results(plain), dtype):
+        return problem
+    return kernel_disagreement(_drawing_results(kernels, device), _drawing_results(plain, device), torch.float32)
 
 
 def attention_results(kernels: Kernels, like: AttentionCall, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """Of a prefill of two sequences that share two pages, and then of a step of each."""
-    shape, random = AttentionShape.of(like), _random(dtype, device)
+    """Of a prefill of two sequences that share their start, and then of a decoding step of each."""
+    shape = AttentionShape.of(like)
+    random = _random_tensors(dtype, device)
+    prefills = _two_prefills()
+    pages = [prefill.pages for prefill in prefills]
     cache = Cache({like.layer: shape}, dtype, device)
-    cache.resize(5)
-    attention, pages = kernels.attention(cache), [[1, 2, 3], [1, 2, 4]]
-    prefills = [Prefill([0] * (2 * PAGE + 3), 0, pages[0]), Prefill([0] * 5, 2 * PAGE, pages[1])]
-    fed = [start + offset for tokens, start, _ in prefills for offset in range(len(tokens))]
-    newest = [start + len(tokens) for tokens, start, _ in prefills]
-    passes = [
-        (prefill_plan(prefills, attention.span_rows), fed),
-        (decode_plan(pages, newest, len(pages), attention.span_rows, attention.parallel_spans), newest),
-    ]
-    results = []
-    for plan, positions in passes:
+    cache.resize(1 + max(pages[-1]))
+    attention = kernels.attention(cache)
+
+    def attend(positions: list[int]) -> Tensor:
         rows = len(positions)
         call = like._replace(
             query=random(rows, shape.heads, shape.key_dim).transpose(0, 1),
@@ -48,21 +60,48 @@ def attention_results(kernels: Kernels, like: AttentionCall, dtype: torch.dtype,
         )
         angles = random(rows, shape.key_dim)
         query_norm, key_norm = (Norm(1 + 0.3 * random(shape.key_dim).float(), 1e-5) for _ in range(2))
-        attention.load(plan)
-        attend = attention.at(torch.tensor(positions, device=device))
-        results.append(attend(call, Rotary((angles.cos(), angles.sin()), (query_norm, key_norm))))
-    return results
+        rotary = Rotary((angles.cos(), angles.sin()), (query_norm, key_norm))
+        return attention.at(torch.tensor(positions, device=device))(call, rotary)
+
+    attention.load(prefill_plan(prefills, attention.span_rows))
+    prefilled = attend([position for prefill in prefills for position in range(prefill.start, prefill.end)])
+
+    next_positions = [prefill.end for prefill in prefills]
+    attention.load(decode_plan(pages, next_positions, len(pages), attention.span_rows, attention.parallel_spans))
+    decoded = attend(next_positions)
+    # Apart, so that the many rows that are easy to get right cannot hide the last ones.
+    return [prefilled[:-PAGE], prefilled[-PAGE:], decoded]
 
 
-def _other_results(kernels: Kernels, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    random = _random(dtype, device)
-    hidden, norm = random(3, 96), Norm(random(96).float(), 1e-5)
+def _two_prefills() -> list[Prefill]:
+    """The first computes the shared pages too. Each has room for one more token."""
+    short, long = OWN_TOKENS
+    shared_tokens = SHARED_PAGES * PAGE
+    shared_pages = list(range(1, SHARED_PAGES + 1))
+    short_page = SHARED_PAGES + 1
+    long_pages = [short_page + 1 + index for index in range(long // PAGE + 1)]
+    return [
+        Prefill([0] * (shared_tokens + short), 0, [*shared_pages, short_page]),
+        Prefill([0] * long, shared_tokens, [*shared_pages, *long_pages]),
+    ]
+
+
+def _norm_and_activation_results(kernels: Kernels, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    random = _random_tensors(dtype, device)
+    hidden = random(3, 96)
+    norm = Norm(random(96).float(), 1e-5)
+    return [kernels.rms_norm(hidden, norm), kernels.gated(hidden, "silu")]
+
+
+def _drawing_results(kernels: Kernels, device: torch.device) -> list[Tensor]:
     drawings = [Drawing(), Drawing(0.0), Drawing(0.5, top_k=5), Drawing(top_p=0.5), Drawing(min_p=0.1)]
-    keys, settings = torch.arange(len(drawings), device=device), torch.tensor(drawings, device=device)
-    drawn = kernels.draw_rows(3 * random(len(keys), 1008).float(), Scaling(), keys, keys, settings)
-    return [kernels.rms_norm(hidden, norm), kernels.gated(hidden, "silu"), *drawn]
+    settings = torch.tensor(drawings, device=device)
+    keys = positions = torch.arange(len(drawings), device=device)
+    products = 3 * _random_tensors(torch.float32, device)(len(drawings), VOCABULARY)
+    return list(kernels.draw_rows(products, Scaling(), keys, positions, settings))
 
 
-def _random(dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]:
+def _random_tensors(dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]:
+    """A source that gives the same tensors each time that it is made."""
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)

@@ -10,6 +10,7 @@ from rlhf.kernels.cache import PAGE
 SCRATCH_PAGE = 0
 """Never handed out. The rows that only fill up a batch write here."""
 START = 0
+"""The serial number of the nothing that comes before a first page."""
 
 Content = tuple[int, tuple[int, ...]]
 """The serial number of everything before a page, and the page's own tokens."""
@@ -26,6 +27,7 @@ class PagePool:
 
     def __init__(self) -> None:
         self.references = [1]
+        """How many sequences hold each page. The scratch page counts as held."""
         self._free: OrderedDict[int, None] = OrderedDict()
         self._entries: dict[Content, Entry] = {}
         self._contents: dict[int, list[Content]] = defaultdict(list)
@@ -44,6 +46,7 @@ class PagePool:
         self.references += [0] * (size - self.size)
 
     def take(self) -> int:
+        """A page to write in. Whatever it held can no longer be found."""
         page, _ = self._free.popitem(last=False)
         for content in self._contents.pop(page, ()):
             del self._entries[content]
@@ -65,9 +68,11 @@ class PagePool:
 
     def find(self, tokens: list[int]) -> list[int]:
         """The pages that hold a start of these tokens. The last is partly filled only if that completes them."""
-        pages, serial = [], START
+        pages = []
+        serial = START
         for chunk in _chunks(tokens):
-            if (entry := self._entries.get((serial, chunk))) is None:
+            entry = self._entries.get((serial, chunk))
+            if entry is None:
                 break
             pages.append(entry.page)
             serial = entry.serial

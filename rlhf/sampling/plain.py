@@ -18,7 +18,8 @@ class PlainSampler:
     name = "plain"
 
     def __init__(self, weights: SamplerWeights, cache_tokens: int | None = None) -> None:
-        self.weights, self.cache_tokens = weights, cache_tokens or DEFAULT_CACHE_TOKENS
+        self.weights = weights
+        self.cache_tokens = cache_tokens or DEFAULT_CACHE_TOKENS
         weights.policy.use_attention(None)
         # Only prompts of one length share a batch: left padding leaks into some recurrent and convolution layers.
         self._waiting: dict[tuple[int, Sampling], list[Request]] = {}
@@ -35,17 +36,18 @@ class PlainSampler:
             return []
         (length, sampling), alike = next(iter(self._waiting.items()))
         size = max(1, self.cache_tokens // (length + sampling.stop.max_new_tokens))
-        batch, alike[:] = alike[:size], alike[size:]
+        batch = alike[:size]
+        del alike[:size]
         if not alike:
             del self._waiting[length, sampling]
-        drafts = self._write(batch, sampling)
+        drafts = self._generate(batch, sampling)
         return [(request, draft.completion) for request, draft in zip(batch, drafts, strict=True) if draft.completion]
 
     def release(self) -> None:
         self._waiting.clear()
         release_cached_memory(self.weights.policy.device)
 
-    def _write(self, batch: list[Request], sampling: Sampling) -> list[Draft]:
+    def _generate(self, batch: list[Request], sampling: Sampling) -> list[Draft]:
         policy = self.weights.policy
         model, device = policy.model, policy.device
         prompts = torch.tensor([request.prompt for request in batch], device=device)
@@ -53,11 +55,14 @@ class PlainSampler:
         drafts = [Draft(sampling.stop) for _ in batch]
 
         def force_our_draw(ids: Tensor, logits: Tensor) -> Tensor:
+            """Scores that leave `generate`, which is greedy here, no token but the one that we drew."""
             positions = torch.full_like(keys, ids.shape[1] - prompts.shape[1])
-            drawn = draw(logits.float() / (sampling.drawing.temperature or 1.0), keys, positions, sampling.drawing)
+            tempered = logits.float() / (sampling.drawing.temperature or 1.0)
+            drawn = draw(tempered, keys, positions, sampling.drawing)
             for draft, (token, logprob, entropy) in zip(drafts, drawn.T.tolist(), strict=True):
                 draft.add(int(token), logprob, entropy)
-            return torch.zeros_like(logits).scatter_(1, drawn[0].long()[:, None], 1.0)
+            tokens = drawn[0].long()
+            return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
 
         def finished(*_: Tensor, **__: object) -> Tensor:
             return torch.tensor([draft.completion is not None for draft in drafts], device=device)

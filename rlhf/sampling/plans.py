@@ -1,7 +1,9 @@
 """From sequences' pages to the spans of one pass. Pages that rows share are read once for all of them."""
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from rlhf.sampling.scheduler import Prefill
 
 MIN_SHARED_PAGES = 2  # A span of its own costs more than reading a single page again.
 MAX_SHARED_PARTS = MAX_PARTS // 2
-MIN_PIECE = 8 * PAGE
+MIN_PIECE_TOKENS = 8 * PAGE
 
 
 def prefill_passes(prefills: list[Prefill], budget: int) -> Iterator[list[Prefill]]:
@@ -22,7 +24,8 @@ def prefill_passes(prefills: list[Prefill], budget: int) -> Iterator[list[Prefil
         while tokens:
             piece, tokens = tokens[:room], tokens[room:]
             pieces.append(Prefill(piece, start, pages))
-            start, room = start + len(piece), room - len(piece)
+            start += len(piece)
+            room -= len(piece)
             if not room:
                 yield pieces
                 pieces, room = [], budget
@@ -31,14 +34,17 @@ def prefill_passes(prefills: list[Prefill], budget: int) -> Iterator[list[Prefil
 
 
 def prefill_plan(prefills: list[Prefill], span_rows: int) -> Plan:
-    spans, first_row = [], 0
+    """Each span's rows meet their sequence's tokens from the first, so there are no early spans."""
+    spans = []
+    first_row = 0
     for tokens, start, _ in prefills:
         for offset in range(0, len(tokens), span_rows):
             rows = min(span_rows, len(tokens) - offset)
-            spans.append(Span(first_row + offset, rows, 0, start + offset + rows, 0))
+            spans.append(Span(first_row + offset, rows, start=0, end=start + offset + rows, part=0))
         first_row += len(tokens)
+    table = _page_table([prefill.pages for prefill in prefills])
     owners = np.arange(len(prefills)).repeat([len(prefill.tokens) for prefill in prefills])
-    return Plan(_table([prefill.pages for prefill in prefills]), owners, [], spans)
+    return Plan(table, owners, early=[], last=spans)
 
 
 def decode_plan(pages: list[list[int]], positions: list[int], rows: int, span_rows: int, parallel_spans: int) -> Plan:
@@ -46,54 +52,74 @@ def decode_plan(pages: list[list[int]], positions: list[int], rows: int, span_ro
 
     Where there would be fewer than `parallel_spans`, long spans are cut into pieces.
     """
-    filler = rows - len(pages)
-    table = _table(pages + [[SCRATCH_PAGE]] * filler)
-    piece = max(MIN_PIECE, sum(positions) // parallel_spans) if parallel_spans else table.shape[1] * PAGE
-    covered, parts = [0] * len(pages), [0] * len(pages)
+    sequences = len(pages)
+    table = _page_table(pages + [[SCRATCH_PAGE]] * (rows - sequences))
+    piece_tokens = table.shape[1] * PAGE
+    if parallel_spans:
+        piece_tokens = max(MIN_PIECE_TOKENS, sum(positions) // parallel_spans)
+
+    # For each row: how many of its tokens its spans cover so far, and how many spans those are.
+    covered, parts = [0] * sequences, [0] * sequences
     early = []
-    for first, stop, start, end in _shared_stretches(table[: len(pages)]):
-        if parts[first] == MAX_SHARED_PARTS:
+    for shared in _shared_stretches(table[:sequences]):
+        first_part = parts[shared.rows.start]
+        if first_part == MAX_SHARED_PARTS:
             continue
-        cuts = _cuts(start, end, piece, MAX_SHARED_PARTS - parts[first])
-        for part, stretch in enumerate(pairwise(cuts), start=parts[first]):
-            early += [Span(row, min(span_rows, stop - row), *stretch, part) for row in range(first, stop, span_rows)]
-        covered[first:stop] = [end] * (stop - first)
-        parts[first:stop] = [parts[first] + len(cuts) - 1] * (stop - first)
+        pieces = _pieces(shared.start, shared.end, piece_tokens, MAX_SHARED_PARTS - first_part)
+        for part, (start, end) in enumerate(pieces, start=first_part):
+            for row in shared.rows[::span_rows]:
+                early.append(Span(row, min(span_rows, shared.rows.stop - row), start, end, part))
+        for row in shared.rows:
+            covered[row] = shared.end
+            parts[row] = first_part + len(pieces)
 
     last = []
     for row, position in enumerate(positions):
-        cuts = _cuts(covered[row], position + 1, piece, MAX_PARTS + 1 - parts[row])[:-1]
-        early += [Span(row, 1, *stretch, part) for part, stretch in enumerate(pairwise(cuts), start=parts[row])]
-        last.append(Span(row, 1, cuts[-1], len(pages[row]) * PAGE, parts[row] + len(cuts) - 1))
-    last += [Span(row, 1, 0, PAGE, 0) for row in range(len(pages), rows)]
-    return Plan(table, np.arange(rows), early, last)
+        *pieces, (last_start, _) = _pieces(covered[row], position + 1, piece_tokens, MAX_PARTS + 1 - parts[row])
+        for part, (start, end) in enumerate(pieces, start=parts[row]):
+            early.append(Span(row, 1, start, end, part))
+        # It runs to the end of the row's pages, which the steps of a burst go on to fill.
+        last.append(Span(row, 1, last_start, len(pages[row]) * PAGE, parts[row] + len(pieces)))
+    filler = [Span(row, 1, start=0, end=PAGE, part=0) for row in range(sequences, rows)]
+    return Plan(table, np.arange(rows), early, last + filler)
 
 
-def _table(pages: list[list[int]]) -> np.ndarray:
-    table = np.full((len(pages), max(map(len, pages))), SCRATCH_PAGE, dtype=np.int32)
-    for row, own in zip(table, pages, strict=True):
-        row[: len(own)] = own
+def _page_table(pages: list[list[int]]) -> np.ndarray:
+    width = max(map(len, pages))
+    table = np.full((len(pages), width), SCRATCH_PAGE, dtype=np.int32)
+    for row, own_pages in zip(table, pages, strict=True):
+        row[: len(own_pages)] = own_pages
     return table
 
 
-def _shared_stretches(table: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
-    """(first row, row after the last, first position, position after the last), each before those that follow it."""
+class _SharedStretch(NamedTuple):
+    """Positions at which neighbouring rows have the same pages."""
+
+    rows: range
+    start: int
+    end: int
+
+
+def _shared_stretches(table: np.ndarray) -> Iterator[_SharedStretch]:
+    """Walks the tree of the rows' pages from its root, so a stretch comes before those that follow on from it."""
     # Every sequence has a page of its own, so neighbours always differ somewhere.
-    common = (table[1:] != table[:-1]).argmax(1).tolist()
-    branches = [(0, len(table), 0)]
+    pages_shared_with_next = (table[1:] != table[:-1]).argmax(1).tolist()
+    branches = [(range(len(table)), 0)]
     while branches:
-        first, stop, done = branches.pop()
-        if stop - first < 2:
+        rows, pages_done = branches.pop()
+        if len(rows) < 2:
             continue
-        depth = min(common[first : stop - 1])
-        if depth - done >= MIN_SHARED_PAGES:
-            yield first, stop, done * PAGE, depth * PAGE
-            done = depth
-        forks = [row + 1 for row in range(first, stop - 1) if common[row] == depth]
-        branches += [(start, end, done) for start, end in pairwise([first, *forks, stop])]
+        depth = min(pages_shared_with_next[rows.start : rows.stop - 1])
+        if depth - pages_done >= MIN_SHARED_PAGES:
+            yield _SharedStretch(rows, pages_done * PAGE, depth * PAGE)
+            pages_done = depth
+        forks = [row + 1 for row in rows[:-1] if pages_shared_with_next[row] == depth]
+        for first, stop in pairwise([rows.start, *forks, rows.stop]):
+            branches.append((range(first, stop), pages_done))
 
 
-def _cuts(start: int, end: int, piece: int, most: int) -> list[int]:
-    """The bounds of up to `most` stretches of about `piece` tokens, each of which starts a page."""
-    count = min(most, -(-(end - start) // piece))
-    return [*range(start, end, pages_for(-(-(end - start) // count)) * PAGE), end]
+def _pieces(start: int, end: int, piece_tokens: int, most: int) -> list[tuple[int, int]]:
+    """Cuts a stretch into at most `most` pieces of about `piece_tokens`, each of which starts a page."""
+    count = min(most, math.ceil((end - start) / piece_tokens))
+    length = pages_for(math.ceil((end - start) / count)) * PAGE
+    return list(pairwise([*range(start, end, length), end]))

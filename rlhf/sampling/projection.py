@@ -1,6 +1,6 @@
 """Linear layers as the engine holds them: those that read one input joined, with any LoRA adapter merged in."""
 
-from typing import Any
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -11,20 +11,12 @@ from rlhf.kernels.products import ONEDNN_LAYERS
 from rlhf.runtime.tensors import whole
 
 LINEAR_TYPES = {*ONEDNN_LAYERS, *ONEDNN_LAYERS.values()}  # Not subclasses, whose forward pass may do more.
-PACKED_FOR_ROWS = 32
+ONEDNN_USUAL_ROWS = 32
+"""The batch size for which oneDNN lays a weight out."""
 
 
-def is_linear(module: nn.Module | None) -> bool:
-    return type(_base(module)) in LINEAR_TYPES
-
-
-def output_width(layer: nn.Module) -> int:
-    base = _base(layer)
-    return base.nf if isinstance(base, Conv1D) else base.out_features
-
-
-def _base(layer: nn.Module | None) -> Any:
-    return getattr(layer, "base_layer", layer)
+def is_linear(module: nn.Module) -> bool:
+    return type(_without_adapter(module)) in LINEAR_TYPES
 
 
 class Projection(nn.Module):
@@ -33,61 +25,90 @@ class Projection(nn.Module):
     def __init__(self, sources: list[nn.Module]) -> None:
         super().__init__()
         self.sources = sources  # A list, so that they do not become its children.
-        self.weight: Any = None
+        self.weight: Tensor | None = None
         self.bias: Tensor | None = None
 
-    def load(self, dtype: torch.dtype, device: torch.device, *, may_share: bool, packs: bool) -> None:
-        """Later calls write to the same addresses, unless it `packs`: oneDNN's own layout is faster on a CPU."""
+    def load(self, dtype: torch.dtype, device: torch.device, *, may_share: bool, for_onednn: bool) -> None:
+        """Later calls write to the same addresses, unless the weight is laid out for oneDNN, as is faster on a CPU."""
         is_trained = any(weight.requires_grad for source in self.sources for weight in source.parameters())
         if self.weight is not None and not is_trained:
             return
         self.release()
-        first = self.sources[0]
-        is_as_wanted = len(self.sources) == 1 and first is _base(first) and _base(first).weight.dtype == dtype
-        if may_share and is_as_wanted:
-            self.weight, self.bias = _matrix(first), None if _base(first).bias is None else whole(first.bias)
+        if may_share and self._is_usable_as_it_is(dtype):
+            self.weight, self.bias = _matrix(self.sources[0]), _bias(self.sources[0])
         else:
-            self._copy(dtype, device)
-        if packs:
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), PACKED_FOR_ROWS)
+            self.weight = self._copy_sources(dtype, device)
+        if for_onednn:
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), ONEDNN_USUAL_ROWS)
 
     def release(self) -> None:
-        """A packed copy is made anew for every rollout, so the update can have its memory."""
+        """oneDNN's copy is made anew for every rollout, so the update can have its memory."""
         if self.weight is not None and self.weight.is_mkldnn:
             self.weight = self.bias = None
 
     def forward(self, inputs: Tensor) -> Tensor:
+        assert self.weight is not None
         if self.weight.is_mkldnn:
             return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
         return F.linear(inputs, self.weight, self.bias)
 
     def add_to(self, residual: Tensor, inputs: Tensor) -> Tensor:
         """In place, and if it can in the product's own launch."""
+        assert self.weight is not None
         if self.weight.is_mkldnn or self.bias is not None:
             return residual.add_(self(inputs))
         return residual.addmm_(inputs, self.weight.T)
 
-    def _copy(self, dtype: torch.dtype, device: torch.device) -> None:
-        start, outputs = 0, sum(map(output_width, self.sources))
+    def _is_usable_as_it_is(self, dtype: torch.dtype) -> bool:
+        first, *others = self.sources
+        return not others and not _has_adapter(first) and _without_adapter(first).weight.dtype == dtype
+
+    def _copy_sources(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Writes the sources' weights, one below another, into ours, and returns that. Biases go to `bias`."""
+        shapes = [_matrix_shape(source) for source in self.sources]
+        outputs, inputs = sum(shape[0] for shape in shapes), shapes[0][1]
+        joined = torch.empty(outputs, inputs, dtype=dtype, device=device) if self.weight is None else self.weight
+        start = 0
         for source in self.sources:
-            matrix, bias = _matrix(source), _base(source).bias
-            if self.weight is None:
-                self.weight = torch.empty(outputs, matrix.shape[1], dtype=dtype, device=device)
-            own = slice(start, start + len(matrix))
-            self.weight[own] = matrix if source is _base(source) else _merged(matrix.to(device), source)
+            matrix, bias = _matrix(source), _bias(source)
+            rows = slice(start, start + len(matrix))
+            joined[rows] = _merged(matrix.to(device), source) if _has_adapter(source) else matrix
             if bias is not None:
-                self.bias = self.weight.new_zeros(outputs) if self.bias is None else self.bias
-                self.bias[own] = whole(bias)
-            start = own.stop
+                if self.bias is None:
+                    self.bias = joined.new_zeros(outputs)
+                self.bias[rows] = bias
+            start = rows.stop
+        return joined
+
+
+def _has_adapter(layer: nn.Module) -> bool:
+    return hasattr(layer, "base_layer")
+
+
+def _without_adapter(layer: nn.Module) -> nn.Linear | Conv1D:
+    return cast(nn.Linear, getattr(layer, "base_layer", layer))
+
+
+def _matrix_shape(layer: nn.Module) -> torch.Size:
+    """That of `_matrix`, without gathering a sharded weight."""
+    base = _without_adapter(layer)
+    return base.weight.shape[::-1] if isinstance(base, Conv1D) else base.weight.shape
 
 
 def _matrix(layer: nn.Module) -> Tensor:
     """[outputs, inputs], without any adapter."""
-    base = _base(layer)
+    base = _without_adapter(layer)
     return whole(base.weight).T if isinstance(base, Conv1D) else whole(base.weight)
 
 
-def _merged(matrix: Tensor, layer: Any) -> Tensor:
-    """In float32, so that the sum is rounded once."""
-    up, down = (whole(part["default"].weight).to(matrix.device, torch.float32) for part in (layer.lora_B, layer.lora_A))
-    return matrix.to(torch.float32, copy=True).addmm_(up, down, alpha=layer.scaling["default"])
+def _bias(layer: nn.Module) -> Tensor | None:
+    bias = _without_adapter(layer).bias
+    return None if bias is None else whole(bias)
+
+
+def _merged(matrix: Tensor, layer: nn.Module) -> Tensor:
+    """The matrix with the layer's LoRA adapter added. In float32, so that the sum is rounded once."""
+    up = whole(layer.get_parameter("lora_B.default.weight")).to(matrix.device, torch.float32)
+    down = whole(layer.get_parameter("lora_A.default.weight")).to(matrix.device, torch.float32)
+    scale = cast(dict[str, float], layer.scaling)["default"]
+    return matrix.to(torch.float32, copy=True).addmm_(up, down, alpha=scale)

@@ -21,7 +21,7 @@ class Request:
 
     prompt: list[int]
     key: int
-    """A token's random numbers depend on this and on its position in the completion alone."""
+    """A seed. A token's random numbers depend on this and on its position in the completion alone."""
     sampling: Sampling
 
 

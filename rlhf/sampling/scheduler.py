@@ -8,13 +8,22 @@ from rlhf.kernels.cache import PAGE, pages_for
 from rlhf.sampling.pages import PagePool
 from rlhf.sampling.sequence import Sequence
 
+SPARE_PAGES = 2
+"""The scratch page, and one to copy from."""
+
 
 class Prefill(NamedTuple):
     """Tokens whose keys and values are to be computed."""
 
     tokens: list[int]
     start: int
+    """The first token's position."""
     pages: list[int]
+    """All of the sequence's, from its start."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
 
 
 @dataclass
@@ -29,20 +38,28 @@ class Admission:
 class Scheduler:
     def __init__(self, max_rows: int, burst: int) -> None:
         """A burst is the steps that the device takes on one plan."""
-        self.max_rows, self.burst = max_rows, burst
+        self.max_rows = max_rows
+        self.burst = burst
         self.pool = PagePool()
         self.waiting: deque[Sequence] = deque()
-        self.running: dict[Sequence, None] = {}  # The oldest first.
+        self.running: dict[Sequence, None] = {}  # An ordered set, the oldest first.
 
     def pages_wanted(self) -> tuple[int, int]:
         """The pool's size with which the longest open request can run alone, and that with which none is preempted."""
         requests = [sequence.request for sequence in (*self.running, *self.waiting)]
-        lengths = [len(request.prompt) - 1 + request.sampling.stop.max_new_tokens for request in requests]
-        own = [pages_for(length) - (len(one.prompt) - 1) // PAGE for one, length in zip(requests, lengths, strict=True)]
-        prompts = sum((len(prompt) - 1) // PAGE for prompt in {tuple(request.prompt) for request in requests})
+        longest = 0
+        shared_pages: dict[tuple[int, ...], int] = {}  # A prompt's full pages are stored once.
+        own_pages = []
+        for request in requests:
+            prefilled = len(request.prompt) - 1
+            pages = pages_for(prefilled + request.sampling.stop.max_new_tokens)
+            longest = max(longest, pages)
+            shared_pages[tuple(request.prompt)] = prefilled // PAGE
+            own_pages.append(pages - prefilled // PAGE)
         rows = min(len(requests), self.max_rows)
-        spare = 2  # The scratch page, and one to copy from.
-        return spare + pages_for(max(lengths)), spare + prompts + sum(sorted(own)[-rows:]) + rows
+        largest_batch = sum(sorted(own_pages)[-rows:])
+        headroom = rows  # `_start` leaves a page for each running sequence.
+        return SPARE_PAGES + longest, SPARE_PAGES + sum(shared_pages.values()) + largest_batch + headroom
 
     def extend(self) -> bool:
         """Gives the running sequences pages for another burst. False if there are too few."""
@@ -66,34 +83,43 @@ class Scheduler:
         sequence.pages = []
 
     def admit(self) -> Admission:
+        """Starts waiting sequences, in order, for as long as there are rows and pages."""
         admission = Admission()
-        while self.waiting and len(self.running) < self.max_rows and self._start(self.waiting[0], admission):
+        while self.waiting and len(self.running) < self.max_rows:
+            if not self._start(self.waiting[0], admission):
+                break
             self.running[self.waiting.popleft()] = None
         self.pool.give_back([source for source, _ in admission.copies])
         return admission
 
     def next_burst(self) -> tuple[list[Sequence], int]:
         """Its rows and its steps. The rows are in the order of their pages, so those that share some are neighbours."""
-        batch = sorted((sequence for sequence in self.running if sequence.remaining), key=lambda one: one.pages)
-        return batch, min([self.burst, *(sequence.remaining for sequence in batch)])
+        batch = [sequence for sequence in self.running if sequence.remaining]
+        batch.sort(key=lambda sequence: sequence.pages)
+        steps = min([self.burst, *(sequence.remaining for sequence in batch)])
+        return batch, steps
 
     def _start(self, sequence: Sequence, admission: Admission) -> bool:
+        """Gives the sequence its pages, and notes what must be put in them. False if there are too few."""
         tokens = sequence.fed_tokens()
         found = self.pool.find(tokens)
-        shared = found[: len(tokens) // PAGE]
+        shared = found[: len(tokens) // PAGE]  # Only full pages, which nobody writes to.
         missing = self._pages_needed(sequence) - len(shared)
-        revived = sum(not self.pool.references[page] for page in found)
+        found_among_free = sum(not self.pool.references[page] for page in found)
         # A page is left for each running sequence, or this one would soon be preempted.
-        if missing + revived + len(self.running) > self.pool.free:
+        if missing + found_among_free + len(self.running) > self.pool.free:
             return False
+
         self.pool.share(found)
         sequence.pages = shared + [self.pool.take() for _ in range(missing)]
+        shared_tokens = len(shared) * PAGE
         if len(found) > len(shared):
             admission.copies.append((found[-1], sequence.pages[len(shared)]))
-        elif (start := len(shared) * PAGE) < len(tokens):
-            admission.prefills.append(Prefill(tokens[start:], start, sequence.pages))
+        elif shared_tokens < len(tokens):
+            admission.prefills.append(Prefill(tokens[shared_tokens:], shared_tokens, sequence.pages))
             self.pool.remember(tokens, sequence.pages)
         return True
 
     def _pages_needed(self, sequence: Sequence) -> int:
+        """By the end of the next burst."""
         return pages_for(sequence.position + min(self.burst, sequence.remaining))

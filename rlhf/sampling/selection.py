@@ -14,7 +14,7 @@ from rlhf.models.attention import portable_attention
 from rlhf.models.fast_path import probe_prompts
 from rlhf.models.packing import Example
 from rlhf.models.policy import Policy
-from rlhf.models.proofs import disagreement, find_problem
+from rlhf.models.proofs import find_problem, output_disagreement
 from rlhf.runtime.capacity import memory_capacity
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.engine import GPU_BURST, Engine
@@ -22,7 +22,7 @@ from rlhf.sampling.graphs import CudaGraphs
 from rlhf.sampling.kernel_proof import kernel_problem
 from rlhf.sampling.plain import PlainSampler
 from rlhf.sampling.sampler import Request, Sampler, Sampling, complete_groups
-from rlhf.sampling.stand_ins import mirror
+from rlhf.sampling.stand_ins import copy_with
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
 
@@ -36,9 +36,11 @@ def build_sampler(policy: Policy, runtime: Runtime, config: SamplingConfig) -> S
     """Every process must call this together, before the policy is sharded or compiled."""
     if policy.uses_packing:
         kernels = _choose_kernels(policy, runtime)
-        for is_fused in (True, False) if _has_room_to_fuse(policy, runtime) else (False,):
+        choices = (True, False) if _has_room_to_fuse(policy, runtime) else (False,)
+        for is_fused in choices:
             build = partial(_engine, policy, runtime, config, kernels, is_fused)
-            if engine := _proven(build, policy, runtime, "fused layers" if is_fused else "the engine"):
+            engine = _proven(build, policy, runtime, "fused layers" if is_fused else "the engine")
+            if engine:
                 return engine
     return PlainSampler(SamplerWeights(policy, runtime), config.cache_tokens)
 
@@ -57,16 +59,15 @@ def _has_room_to_fuse(policy: Policy, runtime: Runtime) -> bool:
 def _choose_kernels(policy: Policy, runtime: Runtime) -> Kernels:
     if runtime.device.type != "cuda":
         return torch_kernels()
-    if problem := find_problem(
-        lambda: kernel_problem(triton_kernels(), policy.distinct_attention_calls(), runtime.dtype, runtime.device)
-    ):
+    calls = policy.distinct_attention_calls()
+    if problem := find_problem(lambda: kernel_problem(triton_kernels(), calls, runtime.dtype, runtime.device)):
         logger.warning("Sampling without Triton's kernels and CUDA graphs, which is far slower: %s.", problem)
         return torch_kernels()
     return triton_kernels()
 
 
 def _engine(policy: Policy, runtime: Runtime, config: SamplingConfig, kernels: Kernels, is_fused: bool) -> Engine:
-    never_waits = kernels != torch_kernels()
+    never_waits = kernels != torch_kernels()  # Triton's kernels read nothing back, so steps can be queued.
     return Engine(
         SamplerWeights(policy, runtime, kernels if is_fused else None),
         kernels,
@@ -78,6 +79,7 @@ def _engine(policy: Policy, runtime: Runtime, config: SamplingConfig, kernels: K
 
 
 def _proven(build: Callable[[], Engine], policy: Policy, runtime: Runtime, name: str) -> Engine | None:
+    """The engine, if it can be built and agrees with the policy. `name` is what the warning says is left out."""
     engines = []
 
     def check() -> str | None:
@@ -85,30 +87,38 @@ def _proven(build: Callable[[], Engine], policy: Policy, runtime: Runtime, name:
         return _sampler_problem(engines[0], policy, runtime)
 
     # The processes must agree, since they gather sharded weights in the order in which their sampler holds them.
-    if problem := next(filter(None, runtime.processes.gather(find_problem(check))), None):
-        logger.warning("Sampling without %s, which is slower: %s.", name, problem)
+    problems = [problem for problem in runtime.processes.gather(find_problem(check)) if problem]
+    if problems:
+        logger.warning("Sampling without %s, which is slower: %s.", name, problems[0])
         return None
     return engines[0]
 
 
 @torch.no_grad()
 def _sampler_problem(engine: Engine, policy: Policy, runtime: Runtime) -> str | None:
+    """Samples two short groups, and compares their log-probabilities with the policy's."""
     sampling = Sampling(StopRule(3), Drawing(policy.temperature))
     prompts = probe_prompts(policy.model)[:2]
     groups = [[Request(prompt, 2 * index + key, sampling) for key in (0, 1)] for index, prompt in enumerate(prompts)]
-    written = [(prompts[index], one) for index, group in complete_groups(engine, groups) for one in group]
-    expected = _where_it_stands(policy)([Example.predicting(prompt, one.ids) for prompt, one in written])
-    found = torch.tensor([logprob for _, completion in written for logprob in completion.logprobs])
+    examples, logprobs = [], []
+    for index, completions in complete_groups(engine, groups):
+        for completion in completions:
+            examples.append(Example.predicting(prompts[index], completion.ids))
+            logprobs += completion.logprobs
+    found = torch.tensor(logprobs)
+    expected = _runnable_in_place(policy)(examples).cpu()
     # A low temperature magnifies rounding errors along with the logits.
     scale = min(policy.temperature, 1.0)
-    return disagreement(found * scale, expected.cpu() * scale, exact=runtime.dtype == torch.float32)
+    return output_disagreement(found * scale, expected * scale, exact=runtime.dtype == torch.float32)
 
 
-def _where_it_stands(policy: Policy) -> Policy:
+def _runnable_in_place(policy: Policy) -> Policy:
     """A model that is going to be sharded is still on the CPU, and may not fit beside the sampler's copy."""
-    if not next(policy.parameters()).is_cpu or policy.device.type == "cpu":
+    is_waiting_on_cpu = next(policy.parameters()).is_cpu and policy.device.type != "cpu"
+    if not is_waiting_on_cpu:
         return policy
-    on_host = mirror(policy, {})
-    on_host.device, on_host.softmax = torch.device("cpu"), Softmax
-    on_host.use_attention(portable_attention)
-    return on_host
+    on_cpu = copy_with(policy, {})
+    on_cpu.device = torch.device("cpu")
+    on_cpu.softmax = Softmax
+    on_cpu.use_attention(portable_attention)
+    return on_cpu

@@ -16,6 +16,7 @@ class Sequence:
 
     @property
     def drawn(self) -> int:
+        """The completion's length once the queued bursts have run."""
         return len(self.draft.ids) + self.unread
 
     @property

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -12,7 +12,8 @@ from rlhf.models.fusions import norm_formula
 from rlhf.sampling.fused_layer import FusedNorm
 from rlhf.sampling.projection import Projection, is_linear
 
-M = TypeVar("M", bound=nn.Module)
+Module = TypeVar("Module", bound=nn.Module)
+Part = TypeVar("Part", nn.Module, nn.Parameter)
 
 
 def stand_ins(module: nn.Module, kernels: Kernels) -> dict[nn.Module, nn.Module]:
@@ -28,17 +29,19 @@ def stand_ins(module: nn.Module, kernels: Kernels) -> dict[nn.Module, nn.Module]
     return found
 
 
-def mirror(module: M, replacements: Mapping[Any, Any]) -> M:
-    """`replacements` is by module or weight. All other weights are shared with the original."""
-    shared = {id(weight): weight for weight in module.parameters()}
-    return copy.deepcopy(module, shared | {id(old): new for old, new in replacements.items()})
+def copy_with(module: Module, replacements: Mapping[Part, Part]) -> Module:
+    """A copy in which these modules or weights are replaced. All other weights are shared with the original."""
+    # deepcopy takes what its memo holds for an object as that object's copy.
+    memo: dict[int, object] = {id(weight): weight for weight in module.parameters()}
+    memo |= {id(old): new for old, new in replacements.items()}
+    return copy.deepcopy(module, memo)
 
 
 def load_stand_ins(
-    module: nn.Module, dtype: torch.dtype, device: torch.device, *, may_share: bool, packs: bool
+    module: nn.Module, dtype: torch.dtype, device: torch.device, *, may_share: bool, for_onednn: bool
 ) -> None:
     for part in module.modules():
         if isinstance(part, Projection):
-            part.load(dtype, device, may_share=may_share, packs=packs)
+            part.load(dtype, device, may_share=may_share, for_onednn=for_onednn)
         elif isinstance(part, FusedNorm):
             part.load(device)

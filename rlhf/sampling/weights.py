@@ -10,7 +10,7 @@ from rlhf.runtime.tensors import whole
 from rlhf.sampling.fusable_layers import fusable_layers
 from rlhf.sampling.fused_layer import FusedLayer
 from rlhf.sampling.projection import Projection, is_linear
-from rlhf.sampling.stand_ins import load_stand_ins, mirror, stand_ins
+from rlhf.sampling.stand_ins import copy_with, load_stand_ins, stand_ins
 
 
 class SamplerWeights:
@@ -19,15 +19,17 @@ class SamplerWeights:
     @torch.no_grad()
     def __init__(self, trained: Policy, runtime: Runtime, fused_with: Kernels | None = None) -> None:
         """With kernels, LoRA is merged, and the layers that can be are fused. Without, they stay the model's own."""
-        self._trained, self._runtime = trained, runtime
+        self._trained = trained
+        self._runtime = runtime
         is_cpu_float32 = (runtime.device.type, runtime.dtype) == ("cpu", torch.float32)
-        self._packs = fused_with is not None and is_cpu_float32 and torch.backends.mkldnn.is_available()
+        self._for_onednn = fused_with is not None and is_cpu_float32 and torch.backends.mkldnn.is_available()
+
         replacements = stand_ins(trained.model.base_model, fused_with) if fused_with else {}
         head = trained.model.get_output_embeddings()
-        if self._packs and is_linear(head):
+        if self._for_onednn and is_linear(head):
             replacements[head] = Projection([head])
-        self.policy = mirror(trained, replacements)
-        self._copies = self._copy_weights()
+        self.policy = copy_with(trained, replacements)
+        self._changing_copies = self._copy_weights()
         self.policy.to(runtime.device)  # The buffers.
         if fused_with:
             self._fuse_layers(fused_with)
@@ -35,10 +37,11 @@ class SamplerWeights:
     @torch.no_grad()
     def load(self) -> None:
         """Every process must call this together."""
-        for name, copy in self._copies.items():
+        for name, copy in self._changing_copies.items():
             copy.copy_(whole(self._trained.get_parameter(name)))
         runtime = self._runtime
-        load_stand_ins(self.policy, runtime.dtype, runtime.device, may_share=not runtime.sharded, packs=self._packs)
+        may_share = not runtime.sharded
+        load_stand_ins(self.policy, runtime.dtype, runtime.device, may_share=may_share, for_onednn=self._for_onednn)
 
     def release(self) -> None:
         for module in self.policy.modules():
@@ -54,7 +57,8 @@ class SamplerWeights:
             if weight.dtype == runtime.dtype and not runtime.sharded:
                 continue
             if weight not in copies:  # Tied weights stay tied.
-                copies[weight] = nn.Parameter(weight.to(runtime.device, runtime.dtype, copy=True), requires_grad=False)
+                converted = weight.to(runtime.device, runtime.dtype, copy=True)
+                copies[weight] = nn.Parameter(converted, requires_grad=False)
                 if weight.requires_grad:
                     trained[name] = copies[weight]
             owner, _, attribute = name.rpartition(".")
@@ -63,6 +67,6 @@ class SamplerWeights:
 
     def _fuse_layers(self, kernels: Kernels) -> None:
         names = {module: name for name, module in self._trained.named_modules()}
-        for layer, form in fusable_layers(self._trained, self._runtime.device).items():
-            own = self.policy.get_submodule(names[layer])
-            self.policy.set_submodule(names[layer], FusedLayer(own, form, kernels))
+        for layer, spec in fusable_layers(self._trained, self._runtime.device).items():
+            own_layer = self.policy.get_submodule(names[layer])
+            self.policy.set_submodule(names[layer], FusedLayer(own_layer, spec, kernels))

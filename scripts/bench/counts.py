@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 from unittest.mock import patch
@@ -15,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 from rlhf.config.schema import ComputeConfig, LoraConfig
-from rlhf.kernels.cache import Plan
+from rlhf.kernels.cache import Cache, Plan
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.transfer import Download
 from rlhf.kernels.triton.addresses import Addresses
@@ -26,6 +27,7 @@ from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.engine import GPU_BURST, Engine
 from rlhf.sampling.fusable_layers import fusable_layers
+from rlhf.sampling.plans import decode_plan
 from rlhf.sampling.sampler import Request, Sampling, complete_groups
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
@@ -72,6 +74,8 @@ class Tally(TorchDispatchMode):
 class Device:
     """Stands in for the GPU. A graph is the tally of its step, and attention's bytes come from each burst's plan."""
 
+    cache: Cache
+
     def __init__(self) -> None:
         self.tally, self.waits, self.captures = Tally(), 0, 0
         self.steps: list[tuple[int, float]] = []  # Launches and bytes.
@@ -79,8 +83,9 @@ class Device:
     @contextmanager
     def installed(self) -> Iterator[None]:
         replacements: list[tuple[Any, str, Any]] = [
-            (KernelInterface, "__getitem__", lambda kernel, _: lambda *args, **__: self._launch(kernel, args)),
-            (Addresses, "load", lambda addresses, plan: self._load(addresses, plan)),
+            (KernelInterface, "__getitem__", lambda kernel, _grid: partial(self._launch, kernel)),
+            (Addresses, "load", lambda addresses, _plan: setattr(self, "cache", addresses._cache)),
+            ("rlhf.sampling.runner", "decode_plan", self._plan),
             (Download, "__init__", lambda download, tensor: setattr(download, "shape", tensor.shape)),
             (Download, "wait", lambda download: self._wait(download)),
             (Gpu, "of", lambda _: H100),
@@ -100,17 +105,36 @@ class Device:
         with Tally() as self.tally:
             step()
         launches, size = self.tally.launches, self.tally.bytes
-        return lambda: self.steps.append((launches, size + self.attention_bytes))
 
-    def _launch(self, kernel: Any, args: tuple[Any, ...]) -> None:
+        def replay() -> None:
+            self.steps.append((launches, size + self._attention_bytes()))
+            self.positions = [position + 1 for position in self.positions]
+
+        return replay
+
+    def _launch(self, kernel: Any, *args: Any, **options: Any) -> None:
+        if kernel.fn.__name__ != "_attend_spans":
+            self.tally.add(args)
+            return
         # Of its buffers for early results, attention touches only what the plan names.
-        self.tally.add([args[0], args[5]] if kernel.fn.__name__ == "_attend_spans" else args)
+        query, _, _, _, _, output, *_ = args
+        self.tally.add([query, output] if options["IS_LAST"] else [query])
 
-    def _load(self, addresses: Addresses, plan: Plan) -> None:
-        cache = addresses._cache
-        tokens = sum(span.end - span.start for span in (*plan.early, *plan.last))
-        result_bytes = sum(4 * shape.heads * (shape.value_dim + 1) for shape in cache.shapes.values())
-        self.attention_bytes = tokens * cache.token_bytes + 2 * result_bytes * sum(span.rows for span in plan.early)
+    def _plan(self, pages: list[list[int]], positions: list[int], rows: int, *sizes: int) -> Plan:
+        self.plan = decode_plan(pages, positions, rows, *sizes)
+        self.positions = positions + [0] * (rows - len(positions))
+        return self.plan
+
+    def _attention_bytes(self) -> int:
+        """The cached tokens that a step reads and writes, and the early results, which are written and read."""
+        early, last = self.plan.early, self.plan.last
+        tokens_read = sum(span.end - span.start for span in early)
+        # A last span is read up to its row's position, and not to the end of the page.
+        tokens_read += sum(position + 1 - span.start for span, position in zip(last, self.positions, strict=True))
+        tokens_written = len(last)
+        result_bytes = sum(4 * shape.heads * (shape.value_dim + 1) for shape in self.cache.shapes.values())
+        results = sum(span.rows for span in early)
+        return (tokens_read + tokens_written) * self.cache.token_bytes + 2 * results * result_bytes
 
     def _wait(self, download: Any) -> Tensor:
         self.waits += 1

@@ -7,8 +7,9 @@ import torch
 from rlhf.kernels.cache import MAX_PARTS, PAGE
 from rlhf.kernels.types import Drawing
 from rlhf.sampling import engine as engine_module
-from rlhf.sampling.plans import decode_plan
+from rlhf.sampling.plans import decode_plan, prefill_plan
 from rlhf.sampling.sampler import Request, Sampling
+from rlhf.sampling.scheduler import Prefill
 from rlhf.sampling.stopping import StopRule
 from tests.models.test_fast_path import build
 from tests.sampling.helpers import RELATED, SAMPLING, START, UNRELATED, assert_as_if_alone, engine_for, generate
@@ -145,6 +146,38 @@ def test_shared_pages_are_read_once_for_all_their_rows():
     pages = [[1, 2, 3, 4, 10], [1, 2, 3, 4, 11], [1, 2, 5, 6, 12], [1, 2, 5, 6, 13]]
     plan = decode_plan(pages, [4 * PAGE] * 4, 4, span_rows=8, parallel_spans=0)
     assert sum(span.end - span.start for span in plan.early + plan.last) == 10 * PAGE
+
+
+def test_graphs_are_captured_before_the_cache_takes_its_memory():
+    pages_at_capture = []
+
+    def capture(step):
+        pages_at_capture.append(engine.runner.cache.pages)
+        step()
+        return step
+
+    engine = engine_for(build("llama"), burst=2, capture=capture)
+    assert_as_if_alone(generate(engine, RELATED), build("llama"))
+    assert pages_at_capture == [1, 1]
+
+
+def test_a_capture_between_two_bursts_keeps_the_tokens_that_the_host_has_not_read():
+    engine = engine_for(build("llama"), burst=2, capture=lambda step: step() or step)
+    requests = [Request(START, key, Sampling(StopRule(6))) for key in range(10)]
+    engine.load_weights()
+    engine.submit(requests[0])
+    results = engine.step()
+    for request in requests[1:]:
+        engine.submit(request)
+    while len(results) < len(requests):
+        results += engine.step()
+    assert sorted(engine.runner.graphs) == [8, 16]
+    assert_as_if_alone(results, build("llama"))
+
+
+def test_a_prefill_is_no_decoding_step_even_with_one_row_in_a_span():
+    assert not prefill_plan([Prefill([1, 2, 3], 0, [1])], span_rows=1).has_one_row_per_sequence
+    assert decode_plan([[1], [2]], [3, 3], 8, span_rows=1, parallel_spans=0).has_one_row_per_sequence
 
 
 def test_garbage_in_a_reused_page_is_never_seen():

@@ -23,13 +23,18 @@ class Addresses:
         self.by_layer: dict[int, Tensor] = dict(zip(cache.shapes, self._table, strict=True))
 
     def load(self, plan: Plan) -> None:
-        starts = plan.owners * plan.table.shape[1]
-        arrays = [np.array(part, dtype=np.int32).ravel() for part in (plan.table, starts, plan.early, plan.last)]
-        self._plan = to_device(np.concatenate(arrays), self._cache.device)  # Kept, for the kernels to read.
-        table, table_starts, early, last = (part.data_ptr() for part in self._plan.split(list(map(len, arrays))))
-        shared = [self._cache.pages * PAGE, table, table_starts, early, len(plan.early), last, len(plan.last), 0]
+        table_starts = plan.owners * plan.table.shape[1]
+        parts = (plan.table, table_starts, plan.early, plan.last)
+        arrays = [np.array(part, dtype=np.int32).ravel() for part in parts]
+        # One upload for all four. It is kept, for the kernels to read.
+        self._plan = to_device(np.concatenate(arrays), self._cache.device)
+        uploaded = self._plan.split([len(array) for array in arrays])
+        table, starts, early, last = (part.data_ptr() for part in uploaded)
+
+        slots = self._cache.pages * PAGE
+        for_all_layers = [slots, table, starts, early, len(plan.early), last, len(plan.last), 0]
         keys, values = self._cache.keys, self._cache.values
-        rows = [[keys[layer].data_ptr(), values[layer].data_ptr(), *shared] for layer in self.by_layer]
+        rows = [[keys[layer].data_ptr(), values[layer].data_ptr(), *for_all_layers] for layer in self.by_layer]
         self._table.copy_(to_device(rows, self._cache.device))
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlhf.kernels import drawing
-from rlhf.kernels.triton.softmax import NOTHING, load_logits
+from rlhf.kernels.triton.softmax import MASKED, load_logits
 from rlhf.kernels.types import Scaling
 
 BLOCK = tl.constexpr(drawing.BLOCK)
@@ -27,11 +27,13 @@ def _draw(products, keys, positions, settings, drawn, scale, SOFTCAP: tl.constex
     temperature, top_k = tl.load(settings + 4 * row), tl.load(settings + 4 * row + 1)
     top_p, min_p = tl.load(settings + 4 * row + 2), tl.load(settings + 4 * row + 3)
     is_random = temperature > 0
+    # `source` and `randomness` only bundle what `_logits` and `_gumbel` need.
     source = (products + row * VOCABULARY, scale, 1 / tl.where(is_random, temperature, 1.0))
     counter = tl.load(positions + row) * (BLOCK + (VOCABULARY + BLOCK - 1) // BLOCK)
     randomness = (tl.load(keys + row), counter, is_random)
 
-    floor = tl.full([], NOTHING, tl.float32)
+    # Top-k, top-p and min-p each come to a floor, below which no logit is drawn.
+    floor = tl.full([], MASKED, tl.float32)
     block, peak, log_total, entropy = _choose_block(source, randomness, floor, SOFTCAP, VOCABULARY)
     if is_random & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
         floor = peak - UNDERFLOW
@@ -46,7 +48,7 @@ def _draw(products, keys, positions, settings, drawn, scale, SOFTCAP: tl.constex
 
     inside = tl.arange(0, BLOCK)
     logits = _logits(source, block * BLOCK + inside, SOFTCAP, VOCABULARY)
-    scores = tl.where(logits >= floor, logits - peak + _gumbel(randomness, inside), NOTHING)
+    scores = tl.where(logits >= floor, logits - peak + _gumbel(randomness, inside), MASKED)
     choice = tl.argmax(scores, 0)
     tl.store(drawn + 3 * row, tl.minimum(block * BLOCK + choice, VOCABULARY - 1).to(tl.float32))
     tl.store(drawn + 3 * row + 1, tl.sum(tl.where(inside == choice, logits, 0.0)) - log_total)
@@ -55,26 +57,29 @@ def _draw(products, keys, positions, settings, drawn, scale, SOFTCAP: tl.constex
 
 @triton.jit
 def _logits(source, tokens, SOFTCAP: tl.constexpr, VOCABULARY: tl.constexpr):
-    products, scale, coldness = source
-    return load_logits(products, tokens, scale, coldness, SOFTCAP, VOCABULARY)
+    products, scale, inverse_temperature = source
+    return load_logits(products, tokens, scale, inverse_temperature, SOFTCAP, VOCABULARY)
 
 
 @triton.jit
 def _choose_block(source, randomness, floor, SOFTCAP: tl.constexpr, VOCABULARY: tl.constexpr):
     """Among the logits from `floor` up: the drawn block, the highest logit, their log-sum-exp and the entropy."""
+    is_random = randomness[2]
     lanes = tl.arange(0, LANES)
-    best_score, best_block = tl.full([LANES], NOTHING, tl.float32), tl.zeros([LANES], tl.int32)
-    peak = tl.full([LANES], NOTHING, tl.float32)
+    best_score, best_block = tl.full([LANES], MASKED, tl.float32), tl.zeros([LANES], tl.int32)
+    peak = tl.full([LANES], MASKED, tl.float32)
     total, weighted = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
     for first in range(0, (VOCABULARY + BLOCK - 1) // BLOCK, LANES):
         blocks = first + lanes
         logits = _logits(source, blocks[:, None] * BLOCK + tl.arange(0, BLOCK), SOFTCAP, VOCABULARY)
-        logits = tl.where(logits < floor, NOTHING, logits)
+        logits = tl.where(logits < floor, MASKED, logits)
         block_peak = tl.max(logits, 1)
         mass = tl.exp(logits - block_peak[:, None])
         block_total = tl.sum(mass, 1)
 
-        score = block_peak + tl.where(randomness[2], tl.log(block_total), 0.0) + _gumbel(randomness, BLOCK + blocks)
+        # A greedy row takes the block with the highest logit, and any other row draws one by its mass.
+        log_mass = block_peak + tl.where(is_random, tl.log(block_total), 0.0)
+        score = log_mass + _gumbel(randomness, BLOCK + blocks)
         best_block = tl.where(score > best_score, blocks, best_block)
         best_score = tl.maximum(score, best_score)
 
@@ -110,7 +115,7 @@ def _weigh(source, floor, peak, BY_MASS: tl.constexpr, SOFTCAP: tl.constexpr, VO
     """The count or mass of the logits from `floor` up, and the nearest logit on either side of it."""
     WIDTH: tl.constexpr = LANES * BLOCK // 2
     kept = tl.zeros([WIDTH], tl.float32)
-    least_kept, highest_cut = kept + peak, kept + NOTHING
+    least_kept, highest_cut = kept + peak, kept + MASKED
     for start in range(0, VOCABULARY, WIDTH):
         logits = _logits(source, start + tl.arange(0, WIDTH), SOFTCAP, VOCABULARY)
         kept += tl.where(logits >= floor, tl.exp(logits - peak) if BY_MASS else 1.0, 0.0)

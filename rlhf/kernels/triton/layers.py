@@ -12,20 +12,22 @@ GATED_BLOCK = 1024
 
 
 def rms_norm(hidden: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-    hidden, width = hidden.contiguous(), hidden.shape[-1]
+    hidden = hidden.contiguous()
     residual = None if residual is None else residual.contiguous()
-    output, block = torch.empty_like(hidden), triton.next_power_of_2(width)
+    output = torch.empty_like(hidden)
+    width = hidden.shape[-1]
+    rows = hidden.numel() // width
+    block = triton.next_power_of_2(width)
     warps = min(max(block // 256, 1), 16)
-    _rms_norm[(hidden.numel() // width,)](
-        hidden, norm.weight, residual, output, norm.eps, width, block, num_warps=warps
-    )
+    _rms_norm[(rows,)](hidden, norm.weight, residual, output, norm.eps, width, block, num_warps=warps)
     return output
 
 
 @triton.jit
 def _rms_norm(hidden, weight, residual, output, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     columns = tl.arange(0, BLOCK)
-    cells, real = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    real = columns < WIDTH
     values = tl.load(hidden + cells, real, other=0).to(tl.float32)
     weights = tl.load(weight + columns, real).to(tl.float32)
     result = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * weights

@@ -1,6 +1,5 @@
 """Flash attention over a cache's pages: one launch for the early spans, and one for the last ones."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -23,40 +22,50 @@ from rlhf.kernels.triton.addresses import (
 )
 from rlhf.kernels.triton.layers import soft_capped
 from rlhf.kernels.triton.rotary import rotate_and_store
-from rlhf.kernels.triton.softmax import NOTHING
-from rlhf.kernels.triton.tiles import Gpu, block_of, tile_for
-from rlhf.kernels.types import AttentionCall, AttentionShape, Rotary
+from rlhf.kernels.triton.softmax import MASKED
+from rlhf.kernels.triton.tiles import Gpu, block_size_for, tile_for
+from rlhf.kernels.types import Attend, AttentionCall, AttentionShape, Rotary
+
+PROGRAMS_PER_PROCESSOR = 4
 
 
 class PagedAttention:
     def __init__(self, cache: Cache) -> None:
-        self.cache, self._addresses, self._card = cache, Addresses(cache), Gpu.of(cache.device)
+        self.cache = cache
+        self._addresses = Addresses(cache)
+        self._gpu = Gpu.of(cache.device)
         shapes = cache.shapes.values()
-        self.span_rows = min(
-            tile_for(shape, cache.dtype, self._card, one_row=False).queries // shape.queries_per_key for shape in shapes
-        )
-        self.parallel_spans = triton.cdiv(4 * self._card.processors, min(shape.kv_heads for shape in shapes))
+        self.span_rows = min(map(self._rows_in_a_tile, shapes))
+        fewest_kv_heads = min(shape.kv_heads for shape in shapes)
+        self.parallel_spans = triton.cdiv(PROGRAMS_PER_PROCESSOR * self._gpu.processors, fewest_kv_heads)
 
     def load(self, plan: Plan) -> None:
         self._addresses.load(plan)
         self._last_spans = len(plan.last)
+        self._is_decoding = plan.has_one_row_per_sequence
 
-    def at(self, positions: Tensor) -> Callable[..., Tensor]:
+    def at(self, positions: Tensor) -> Attend:
         return partial(self._attend, positions)
 
+    def _rows_in_a_tile(self, shape: AttentionShape) -> int:
+        tile = tile_for(shape, self.cache.dtype, self._gpu, one_row=False)
+        return tile.queries // shape.queries_per_key
+
     def _attend(self, positions: Tensor, call: AttentionCall, rotary: Rotary | None = None) -> Tensor:
-        shape, rows, addresses = AttentionShape.of(call), len(positions), self._addresses.by_layer[call.layer]
+        shape = AttentionShape.of(call)
+        rows = len(positions)
+        addresses = self._addresses.by_layer[call.layer]
         query = rotate_and_store(call, rotary or Rotary(), positions, addresses, self.cache.dtype)
         output = query.new_empty(rows, shape.heads, shape.value_dim)
-        # Only then can there be early spans. What is launched must not depend on more, since a graph repeats it.
-        is_decoding = self._last_spans == rows
+        # Only decoding has early spans. What is launched must not depend on whether it has any: a graph repeats it.
+        is_decoding = self._is_decoding
         parts = totals = None
         if is_decoding:
             parts = query.new_empty(MAX_PARTS, *output.shape, dtype=torch.float32)
             totals = query.new_empty(parts.shape[:-1], dtype=torch.float32)
 
         def launch(programs: int, is_last: bool) -> None:
-            tile = tile_for(shape, query.dtype, self._card, one_row=is_last and is_decoding)
+            tile = tile_for(shape, query.dtype, self._gpu, one_row=is_last and is_decoding)
             _attend_spans[(programs * shape.kv_heads,)](
                 query,
                 positions,
@@ -75,8 +84,8 @@ class PagedAttention:
                 IS_LAST=is_last,
                 QUERIES=tile.queries,
                 TOKENS=tile.tokens,
-                KEY_BLOCK=block_of(shape.key_dim),
-                VALUE_BLOCK=block_of(shape.value_dim),
+                KEY_BLOCK=block_size_for(shape.key_dim),
+                VALUE_BLOCK=block_size_for(shape.value_dim),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 maxnreg=255 if tile.warps > 4 else None,  # Left to itself, the assembler spills to stay at 128.
@@ -123,24 +132,27 @@ def _attend_spans(
     span_count = tl.load(addresses + SPANS + 1).to(tl.int32)
     for index in range(tl.program_id(0) // KV_HEADS, span_count, tl.num_programs(0) // KV_HEADS):
         span = integers_at(addresses, SPANS) + index * SPAN_FIELDS
-        first_row, rows, part = tl.load(span), tl.load(span + 1), tl.load(span + 4)
+        first_row, rows, part = tl.load(span), tl.load(span + 1), tl.load(span + 4)  # In the order of `Span`.
         real = members < rows * GROUP
         row = first_row + tl.minimum(members // GROUP, rows - 1)
-        cell = (row * KV_HEADS + kv_head) * GROUP + members % GROUP
+        cell = (row * KV_HEADS + kv_head) * GROUP + members % GROUP  # Each query's index in [rows, heads].
         queries = tl.load(query + cell[:, None] * KEY_DIM + key_dims, key_dims < KEY_DIM, other=0)
         position = tl.load(positions + row).to(tl.int32)
         pages = pages_of(addresses, first_row)
-        start, end = tl.load(span + 2), tl.minimum(tl.load(span + 3), tl.max(position) + 1)
+        start = tl.load(span + 2)
+        end = tl.minimum(tl.load(span + 3), tl.max(position) + 1)
         if WINDOW:
             start = tl.maximum(start, tl.min(position) - WINDOW + 1)
 
-        peak = tl.full([QUERIES], NOTHING, tl.float32)
+        # The online softmax: `total` and `result` are sums of exp(score - peak), rescaled whenever the peak rises.
+        peak = tl.full([QUERIES], MASKED, tl.float32)
         total = tl.zeros([QUERIES], tl.float32)
         result = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
         for first in range(start, end, TOKENS):
             tokens = first + tl.arange(0, TOKENS)
             page = tl.load(pages + tokens // PAGE_TOKENS, tokens < end, other=0)
-            slots, inside = (page * PAGE_TOKENS + tokens % PAGE_TOKENS).to(tl.int64)[:, None], (tokens < end)[:, None]
+            slots = (page * PAGE_TOKENS + tokens % PAGE_TOKENS).to(tl.int64)[:, None]
+            inside = (tokens < end)[:, None]
             key = tl.load(keys + slots * KEY_DIM + key_dims, inside & (key_dims < KEY_DIM), other=0)
             value = tl.load(values + slots * VALUE_DIM + value_dims, inside & (value_dims < VALUE_DIM), other=0)
 
@@ -148,8 +160,8 @@ def _attend_spans(
             visible = tokens[None, :] <= tl.minimum(position, end - 1)[:, None]
             if WINDOW:
                 visible &= tokens[None, :] > position[:, None] - WINDOW
-            # If a row sees nothing here, its peak stays at NOTHING, and whatever it gathers later gets no weight.
-            scores = tl.where(visible, scores, NOTHING)
+            # If a row sees nothing here, its peak stays at MASKED, and whatever it gathers later gets no weight.
+            scores = tl.where(visible, scores, MASKED)
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             decay, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
             total = total * decay + tl.sum(weights, 1)

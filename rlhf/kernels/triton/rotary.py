@@ -14,11 +14,12 @@ def rotate_and_store(
 ) -> Tensor:
     """Returns the queries, as [rows, heads, dim] in the cache's `dtype`."""
     shape, rows = AttentionShape.of(call), len(positions)
-    query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in (call.query, call.key, call.value))
+    query, key, value = map(_with_dense_heads, (call.query, call.key, call.value))
     cos, sin = (angles.contiguous() for angles in rotary.angles) if rotary.angles else (None, None)
     query_weight, key_weight = (norm.weight for norm in rotary.norms) if rotary.norms else (None, None)
     output = query.new_empty(rows, shape.heads, shape.key_dim, dtype=dtype)
-    group_block, key_block = triton.next_power_of_2(shape.queries_per_key), triton.next_power_of_2(shape.key_dim)
+    group_block = triton.next_power_of_2(shape.queries_per_key)
+    key_block = triton.next_power_of_2(shape.key_dim)
     _rotate_and_store[(rows, shape.kv_heads)](
         query,
         key,
@@ -44,6 +45,11 @@ def rotate_and_store(
         num_warps=min(max(group_block * key_block // 256, 1), 8),
     )
     return output
+
+
+def _with_dense_heads(heads: Tensor) -> Tensor:
+    """The kernel takes any strides between heads and between rows, but not within a head."""
+    return heads if heads.stride(2) == 1 else heads.contiguous()
 
 
 @triton.jit
@@ -80,22 +86,24 @@ def _rotate_and_store(
     slot = page.to(tl.int64) * PAGE_TOKENS + position % PAGE_TOKENS
 
     dims, members = tl.arange(0, KEY_BLOCK)[None, :], tl.arange(0, GROUP_BLOCK)[:, None]
-    heads, real = kv_head * GROUP + members, (members < GROUP) & (dims < KEY_DIM)
+    heads = kv_head * GROUP + members
+    real = (members < GROUP) & (dims < KEY_DIM)
     query += row * query_row_stride + heads * query_head_stride
-    queries = _prepared(query, dims, real, row, cos, sin, query_weight, eps, KEY_DIM, ROTATED)
+    queries = _normalised_and_rotated(query, dims, real, row, cos, sin, query_weight, eps, KEY_DIM, ROTATED)
     key += row * key_row_stride + kv_head * key_head_stride
-    keys = _prepared(key, dims, dims < KEY_DIM, row, cos, sin, key_weight, eps, KEY_DIM, ROTATED)
+    keys = _normalised_and_rotated(key, dims, dims < KEY_DIM, row, cos, sin, key_weight, eps, KEY_DIM, ROTATED)
     value_dims = tl.arange(0, VALUE_BLOCK)
     values = tl.load(value + row * value_row_stride + kv_head * value_head_stride + value_dims, value_dims < VALUE_DIM)
 
     tl.store(output + (row * tl.num_programs(1) * GROUP + heads) * KEY_DIM + dims, queries, real)
-    tl.store(cached_head(addresses, KEYS, kv_head, KEY_DIM, DTYPE) + slot * KEY_DIM + dims, keys, dims < KEY_DIM)
+    cached_keys = cached_head(addresses, KEYS, kv_head, KEY_DIM, DTYPE)
+    tl.store(cached_keys + slot * KEY_DIM + dims, keys, dims < KEY_DIM)
     cached_values = cached_head(addresses, VALUES, kv_head, VALUE_DIM, DTYPE)
     tl.store(cached_values + slot * VALUE_DIM + value_dims, values, value_dims < VALUE_DIM)
 
 
 @triton.jit
-def _prepared(heads, dims, real, row, cos, sin, weight, eps, DIM: tl.constexpr, ROTATED: tl.constexpr):
+def _normalised_and_rotated(heads, dims, real, row, cos, sin, weight, eps, DIM: tl.constexpr, ROTATED: tl.constexpr):
     """[heads, dims] in float32, normalised and rotated as far as that is asked."""
     values = tl.load(heads + dims, real, other=0).to(tl.float32)
     if weight is not None:

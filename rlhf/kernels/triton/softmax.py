@@ -10,7 +10,7 @@ from rlhf.kernels.triton.layers import soft_capped
 from rlhf.kernels.types import Scaling
 
 BLOCK = 4096
-NOTHING = tl.constexpr(-1e30)  # A logit with no mass. It is finite, so that its product with 0 is not NaN.
+MASKED = tl.constexpr(-1e30)  # A logit with no mass. It is finite, so that its product with 0 is not NaN.
 
 
 class Softmax(softmax.Softmax):
@@ -22,7 +22,8 @@ class Softmax(softmax.Softmax):
         self.entropy = self._entropy if needs_entropy else None
         self._products = products
         self._inputs = (products, targets.clone(), self._log_total, self._entropy)  # A slice may be unaligned.
-        self._settings = (float(scaling.scale), 1 / temperature, scaling.softcap or 0.0, vocabulary, BLOCK)
+        softcap = scaling.softcap or 0.0
+        self._settings = (float(scaling.scale), 1 / temperature, softcap, vocabulary, BLOCK)
         _statistics[(tokens,)](*self._inputs, self.logprobs, *self._settings, num_warps=8)
 
     def gradient(self, slopes: list[Tensor], dtype: torch.dtype) -> Tensor:
@@ -36,11 +37,11 @@ class Softmax(softmax.Softmax):
 
 
 @triton.jit
-def load_logits(products, tokens, scale, coldness, SOFTCAP: tl.constexpr, VOCABULARY: tl.constexpr):
-    """From one row of products. `coldness` is one over the temperature."""
+def load_logits(products, tokens, scale, inverse_temperature, SOFTCAP: tl.constexpr, VOCABULARY: tl.constexpr):
+    """From one row of products. A token past the vocabulary is masked."""
     real = tokens < VOCABULARY
-    logits = soft_capped(tl.load(products + tokens, real, other=0) * scale, SOFTCAP) * coldness
-    return tl.where(real, tl.maximum(logits, NOTHING, propagate_nan=tl.PropagateNan.ALL), NOTHING)
+    logits = soft_capped(tl.load(products + tokens, real, other=0) * scale, SOFTCAP) * inverse_temperature
+    return tl.where(real, tl.maximum(logits, MASKED, propagate_nan=tl.PropagateNan.ALL), MASKED)
 
 
 @triton.jit
@@ -51,25 +52,25 @@ def _statistics(
     entropies,
     logprobs,
     scale,
-    coldness,
+    inverse_temperature,
     SOFTCAP: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     products += row * VOCABULARY
-    peak = tl.full([], NOTHING, tl.float32)
+    peak = tl.full([], MASKED, tl.float32)
     total = tl.zeros([BLOCK], tl.float32)
     weighted = tl.zeros([BLOCK], tl.float32)
     for start in range(0, VOCABULARY, BLOCK):
-        logits = load_logits(products, start + tl.arange(0, BLOCK), scale, coldness, SOFTCAP, VOCABULARY)
+        logits = load_logits(products, start + tl.arange(0, BLOCK), scale, inverse_temperature, SOFTCAP, VOCABULARY)
         new_peak = tl.maximum(peak, tl.max(logits))
         decay, mass = tl.exp(peak - new_peak), tl.exp(logits - new_peak)
         total = total * decay + mass
         weighted = weighted * decay + mass * logits
         peak = new_peak
     log_total = peak + tl.log(tl.sum(total))
-    target = load_logits(products, tl.load(targets + row), scale, coldness, SOFTCAP, VOCABULARY)
+    target = load_logits(products, tl.load(targets + row), scale, inverse_temperature, SOFTCAP, VOCABULARY)
     tl.store(log_totals + row, log_total)
     tl.store(entropies + row, log_total - tl.sum(weighted) / tl.sum(total))
     tl.store(logprobs + row, target - log_total)
@@ -85,20 +86,20 @@ def _gradient(
     by_entropy,
     output,
     scale,
-    coldness,
+    inverse_temperature,
     SOFTCAP: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    logits = load_logits(products + row * VOCABULARY, tokens, scale, coldness, SOFTCAP, VOCABULARY)
+    logits = load_logits(products + row * VOCABULARY, tokens, scale, inverse_temperature, SOFTCAP, VOCABULARY)
     logprobs = logits - tl.load(log_totals + row)
     mass = tl.exp(logprobs)
     gradient = tl.load(by_logprob + row) * (tl.where(tokens == tl.load(targets + row), 1.0, 0.0) - mass)
     if by_entropy is not None:
         gradient -= tl.load(by_entropy + row) * mass * (logprobs + tl.load(entropies + row))
     if SOFTCAP > 0:
-        tanh = logits / (coldness * SOFTCAP)
+        tanh = logits / (inverse_temperature * SOFTCAP)
         gradient *= 1 - tanh * tanh
-    tl.store(output + row * VOCABULARY + tokens, gradient * (scale * coldness), tokens < VOCABULARY)
+    tl.store(output + row * VOCABULARY + tokens, gradient * (scale * inverse_temperature), tokens < VOCABULARY)

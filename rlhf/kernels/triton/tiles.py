@@ -1,4 +1,4 @@
-"""How much of an attention one program takes at a time: what fits a card's registers and shared memory."""
+"""How much of an attention one program takes at a time: what fits a GPU's registers and shared memory."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,13 @@ import triton
 
 from rlhf.kernels.types import AttentionShape
 
+TILE_VALUES = 8192
+"""The most values of queries, or of keys, that a program holds."""
+
 
 class Gpu(NamedTuple):
     capability: int
+    """As in sm90."""
     processors: int
 
     @classmethod
@@ -27,14 +31,19 @@ class Tile(NamedTuple):
     stages: int
 
 
-def block_of(size: int) -> int:
+def block_size_for(size: int) -> int:
     """A side of a product in Triton is a power of two, and at least 16."""
     return max(16, triton.next_power_of_2(size))
 
 
-def tile_for(shape: AttentionShape, dtype: torch.dtype, card: Gpu, one_row: bool) -> Tile:
-    dim, fewest = block_of(max(shape.key_dim, shape.value_dim)), block_of(shape.queries_per_key)
-    if card.capability < 80 or dtype == torch.float32:  # No tensor cores, so the operands take many registers.
-        return Tile(fewest, 16, warps=8, stages=1)
-    queries = fewest if one_row else max(fewest, min(64, 8192 // dim))
-    return Tile(queries, max(16, min(64, 8192 // dim)), warps=4 if dim <= 128 else 8, stages=3 if dim <= 128 else 2)
+def tile_for(shape: AttentionShape, dtype: torch.dtype, gpu: Gpu, one_row: bool) -> Tile:
+    dim = block_size_for(max(shape.key_dim, shape.value_dim))
+    fewest_queries = block_size_for(shape.queries_per_key)
+    if gpu.capability < 80 or dtype == torch.float32:  # No tensor cores, so the operands take many registers.
+        return Tile(fewest_queries, tokens=16, warps=8, stages=1)
+    longest_side = min(64, TILE_VALUES // dim)
+    queries = fewest_queries if one_row else max(fewest_queries, longest_side)
+    tokens = max(16, longest_side)
+    if dim <= 128:
+        return Tile(queries, tokens, warps=4, stages=3)
+    return Tile(queries, tokens, warps=8, stages=2)
