@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import importlib.util
 import os
 import sys
 import traceback
@@ -26,7 +27,7 @@ def load_object(path: str, key: str) -> Any:
     """`key` is the config key that holds `path`, for the messages."""
     location, name = split_path(path, key)
     try:
-        found: Any = _import_file(Path(location)) if _is_file(location) else _import_module(location)
+        found = _import_file(Path(location)) if _is_file(location) else _import_module(location)
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}: importing {location} failed with {_describe(error)}") from error
     for part in name.split("."):
@@ -56,12 +57,35 @@ def _import_file(file: Path) -> ModuleType:
     _search_too(file.parent)
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(file)
+    module.__package__ = _package_of(file.parent)
     try:
         exec(compile(source, file, "exec"), vars(module))
     except BaseException:
         del sys.modules[name]
         raise
     return module
+
+
+def _package_of(folder: Path) -> str:
+    """The name from which relative imports in `folder` start. Nothing is imported until one of them runs."""
+    root = folder
+    while (root / "__init__.py").is_file() and "." not in root.name and root != root.parent:
+        root = root.parent
+    parts = folder.relative_to(root).parts
+
+    if parts:
+        _search_too(root)
+        if _is_found_at(parts[0], root / parts[0]):
+            return ".".join(parts)
+    # The folder is no package, or its name belongs to another, as `datasets` would. So it gets a parent of its own.
+    parent = "rlhf_user_folder_" + hashlib.sha256(bytes(root)).hexdigest()[:16]
+    sys.modules.setdefault(parent, ModuleType(parent)).__path__ = [str(root)]
+    return ".".join([parent, *parts])
+
+
+def _is_found_at(package: str, folder: Path) -> bool:
+    spec = importlib.util.find_spec(package)
+    return spec is not None and spec.origin is not None and Path(spec.origin).resolve().parent == folder
 
 
 def _search_too(folder: Path) -> None:
@@ -78,7 +102,8 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
-def _own_names(owner: Any) -> str:
+def _own_names(owner: object) -> str:
     module = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", None)
     public = [name for name in dir(owner) if not name.startswith("_")]
-    return ", ".join(name for name in public if getattr(getattr(owner, name, None), "__module__", None) == module)
+    homes = {name: getattr(getattr(owner, name, None), "__module__", None) for name in public}
+    return ", ".join(name for name, home in homes.items() if home == module)

@@ -33,7 +33,7 @@ FREE_KEYS = (
     "log.*",
     "run.*",
 )
-FREE_SOURCE_KEYS = ("timeout", "in_process", "concurrency", "retries")
+FREE_SOURCE_KEYS = ("timeout", "in_process", "concurrency", "retries", "outage_timeout")
 # A run from before these `data` keys may need them to go on reading its data as it did.
 READING_KEYS = ("encoding", "ignore_columns", "control_tokens", "decimal_mark")
 

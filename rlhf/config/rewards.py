@@ -40,9 +40,11 @@ class FunctionSource(RewardSource):
     """The function, as `file.py:name` or `package.module:name`. A file may import its neighbours. Required, unless the
     function is handed to `rlhf.train`."""
     kwargs: Record = field(default_factory=dict)
-    """Further keyword arguments for the function. They are saved with the run as they are."""
+    """Further keyword arguments for the function, or those of the factory that makes it. They are saved with the run
+    as they are."""
     input: Literal["auto", "text", "messages"] = "auto"
-    """`text` or `messages` forces the form of `prompts` and `completions`."""
+    """`text` or `messages` forces the form of `prompts` and `completions`. `auto` gives messages where the data has
+    them or the function's annotations ask for them."""
     timeout: Seconds = 60.0
     """Seconds for each call, counted once the worker has loaded the function."""
     in_process: bool = False
@@ -139,7 +141,9 @@ class HttpSource(RewardSource):
     """Seconds for each request."""
     retries: Count = 3
     """Further tries of a request that fails. They follow a time-out, a lost connection, a reply that is not JSON, or
-    HTTP 408, 429 or 5xx."""
+    HTTP 408, 429 or 5xx. At 0 an outage is not waited out either."""
+    outage_timeout: Seconds = 600.0
+    """How long to wait for a server that is down or busy. After that, the run saves a checkpoint and stops."""
     concurrency: PositiveCount = 16
     """Requests in flight from each process."""
 
@@ -177,8 +181,8 @@ class JudgeSource(HttpSource):
     max_score: Positive = 10.0
     """The top of the scale. The reward is the rating divided by it."""
     kwargs: Record = field(default_factory=dict)
-    """Further fields of the request, such as `max_tokens`. `temperature` is 0 unless set, and null leaves a field
-    out."""
+    """Further fields of the request, such as `max_tokens`. Null leaves a field out. Unless they are set here,
+    `temperature` is 0 and `response_format` asks for a JSON rating, where the server accepts them."""
 
     def check(self, key: str) -> None:
         super().check(key)

@@ -1,181 +1,168 @@
-"""Finds the final answer in a text, and compares plain numbers. Everything here takes linear time."""
+"""Finds the final answer in a text. Everything here takes linear time."""
 
 import re
-from fractions import Fraction
-from typing import Any, NamedTuple
+
+from rlhf.rewards.marks import Span, last_answer, marked_answer
+from rlhf.rewards.numbers import LATEX_TEXT, NUMBER, plain_number, tidy, with_decimal_points
 
 LONGEST_BARE_FORMULA = 200
 
-_UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}(?!\d))?|(?<![\w.])\.\d+"
-_NUMBER = re.compile(rf"(?P<minus>(?<![\w)])-)?(?P<top>{_UNSIGNED})(?: ?/ ?(?P<bottom>\d+))?(?P<percent> ?%)?", re.A)
-_UNIT = re.compile(r"(?: (?!(?:or|and|to|pi)\b)[^\W\d_]{2,}){0,4}\.?")
-_HEDGE = r"or|and|either|maybe|perhaps|possibly|even|also"
-_BETWEEN_GUESSES = re.compile(rf"(?:[\s,;|?$*/-]|\\[()\[\]]|\\q?quad|\\text|[{{}}]|\b(?:{_HEDGE})\b)*+", re.I)
-_OPERATOR_BEFORE = re.compile(r"(?:[\d)] ?(?:\*\*|[-+*/^\u00d7\u00f7]|\\times|\\cdot) ?|\\sqrt|[\^_]|\}(?=\{))\{?$")
 _PROSE = re.compile(r"(?<![\\\w])[^\W\d_]{2,}+(?: [^\W\d_]{2}|:)")
-_LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}")
-_FORMULA = re.compile(r"\$\$?([^$]+)\$(?!\d)|\\[(\[]((?:[^\\]|\\[^()\[\]])++)\\[)\]]")
-_ANSWER_TAGS = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.S)
-_REASONING_TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning)>"  # Those that a chat template may open.
-_REASONING_START = re.compile(rf"<{_REASONING_TAG}|\[THINK\]")
-_REASONING_END = re.compile(rf"</{_REASONING_TAG}|\[/THINK\]")
-_TIDYING = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"\u2212", "-"),
-        (r"\\[dt]?frac\{(-?)(\d+)\}\{(\d+)\}", r" \1\2/\3"),
-        (r"(?<![\w)])- (?=\d+/)", "-"),
-        (_LATEX_TEXT.pattern, r" \1"),
-        (r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})", ","),
-        (r"\\?[$\u20ac\u00a3\u00a5]|\\[()\[\]]|\^\{?\\circ\}?|\u00b0|\\(?=[% ])|\\[,!]", ""),
-        (r"(?<=[a-z])\^\{?[23]\}?", ""),  # The 2 of cm^2 is no answer.
-        (r"[^\S\n]+", " "),
-    ]
-]
+_FORMULA = re.compile(r"\$\$?((?:\\\$|[^$])++)\$(?!\d)|\\[(\[]((?:[^\\]|\\[^()\[\]])++)\\[)\]]")
+_OPERATOR_BEFORE = re.compile(
+    r"(?:[\d)] ?(?:\*\*|[-+*/^\u00d7\u00f7]|\\times|\\cdot) ?|\\sqrt ?|\u221a|[\^_]|\}(?=\{))\{?$"
+)
+_OPERATOR_AFTER = re.compile(r" ?(?:\\pi|\\sqrt|[\u03c0\u221a])|\^|[\u00b2\u00b3]")
+_ARITHMETIC = re.compile(r"(?:[-+*/^\u00d7\u00f7\d\s.,(){}]|\\(?:times|cdot|div|left|right))*+")
+_BRACKETS_AROUND = re.compile(r"\s*(?:\\left)?\((.*?)(?:\\right)?\)\s*", re.DOTALL)
+
+_STATEMENT = re.compile(r"\banswer(?: is\b|\**:)[\s:*]*", re.IGNORECASE)
+_END_OF_STATEMENT = re.compile(r"[.!](?=\s)|\n|\b(?:because|since|after|which|given)\b")
+SECOND_THOUGHTS = re.compile(
+    r"\b(?:wait|actually|however|but|instead|or|maybe|perhaps|correction|mistake|wrong|incorrect)\b|\bno[,.!]",
+    re.IGNORECASE,
+)
 
 
-class Number(NamedTuple):
-    value: Fraction
-    is_percent: bool
-
-    def matches(self, other: "Number") -> bool:
-        """50% is right for 50 and for 0.5, since data sets write it both ways."""
-        if self.value == other.value:
-            return True
-        percent, plain = (self, other) if self.is_percent else (other, self)
-        return percent.is_percent and not plain.is_percent and percent.value == plain.value * 100
-
-
-class _Span(NamedTuple):
-    start: int
-    end: int
-    content: str
-
-
-def accepted_answers(answer: Any) -> list[str]:
+def accepted_answers(answer: object) -> list[str]:
     """A row's answer as texts, any of which is right. There are none where the row has no answer."""
     answers = answer if isinstance(answer, list | tuple) else [answer]
     given = [one for one in answers if one is not None and one == one]  # pandas writes NaN for a missing value.
-    return [text for one in given if (text := str(one).strip())]
+    texts = [str(one).strip() for one in given]
+    return [text for text in texts if text]
 
 
-def after_reasoning(text: str) -> str | None:
-    """What follows the last reasoning block, or None if one is still open."""
-    rest = _REASONING_END.split(text)[-1]
-    return None if _REASONING_START.search(rest) else rest
+def reference_answers(text: str) -> list[str]:
+    """The ways to read an entry of the answer column, which is a bare answer or a worked solution."""
+    as_decimal = with_decimal_points(text)
+    if as_decimal != text and NUMBER.fullmatch(as_decimal):
+        # 2,5 is a decimal or a list of two. 0,125 and 1.234,5 are no lists.
+        may_be_a_list = re.fullmatch(r"-?\d+,[1-9]\d?|-?[1-9]\d*,0", text)
+        return [as_decimal, text] if may_be_a_list else [as_decimal]
+
+    answer = marked_answer(text)
+    if answer is None:
+        answer = text.strip()
+    if _is_sentence(answer):
+        answer = _answer_in_prose(answer, numeric=False) or answer
+    return [answer]
 
 
-def without_answer_tags(text: str) -> str:
-    tagged = [_Span(*match.span(), match[1]) for match in _ANSWER_TAGS.finditer(text)]
-    return _final_run(text, tagged) if tagged else text
-
-
-def reference_answer(text: str) -> str:
-    """A bare answer as it is, and the final answer of a worked solution."""
-    answer = _inside_marks(text)[0]
-    is_sentence = _PROSE.search(_LATEX_TEXT.sub("", answer))
-    return (_last_formula(answer) or _last_number(answer) or answer) if is_sentence else answer
-
-
-def final_answer(text: str, *, numeric: bool) -> str | None:
-    """What a completion commits to. Where the reference is not `numeric`, an unmarked formula counts too."""
-    visible = after_reasoning(text)
-    if visible is None:
-        return None
-    answer, is_marked = _inside_marks(visible)
-    is_sentence = _PROSE.search(_LATEX_TEXT.sub("", answer))
-    if not is_sentence and (is_marked or (not numeric and len(answer) <= LONGEST_BARE_FORMULA)):
-        return answer
+def final_answer(reply: str, *, numeric: bool) -> str | None:
+    """What a reply commits to. Where the reference is not `numeric`, a bare formula counts too."""
     if numeric:
-        return _last_number(answer)
-    return _last_formula(answer) or _last_number(answer) or (answer if is_marked else None)
+        reply = with_decimal_points(reply)
 
+    marked = marked_answer(reply)
+    if marked is not None:
+        if not _is_sentence(marked):
+            return _later_final_number(reply, marked) or marked
+        return _answer_in_prose(marked, numeric) or (None if numeric else marked)
 
-def plain_number(text: str) -> Number | None:
-    """The value of a text that is one number, perhaps with a currency sign or a unit."""
-    text = _tidy(text).strip().strip("*").strip()
-    match = _NUMBER.match(text)
-    if not match or not _UNIT.fullmatch(text, match.end()):
-        return None
-    try:
-        value = Fraction(match["top"].replace(",", "")) / int(match["bottom"] or 1)
-    except (ValueError, ZeroDivisionError):  # Python refuses thousands of digits.
-        return None
-    return Number(-value if match["minus"] else value, bool(match["percent"]))
+    reply = reply.strip()
+    if not numeric and len(reply) <= LONGEST_BARE_FORMULA and not _is_sentence(reply):
+        return reply
+    return _answer_in_prose(reply, numeric)
 
 
 def quick_verdict(answer: str, reference: str) -> bool | None:
     """Whether they are the same, or None where that takes algebra."""
     if answer == reference:
         return True
-    ours, theirs = plain_number(answer), plain_number(reference)
-    if ours and theirs:
-        return ours.matches(theirs)
-    if theirs and _NUMBER.fullmatch(answer):  # Such as 1/0.
+    if not answer:
         return False
-    is_list = re.search(r"\d%?(?:, |[;\n]| \d++(?!/))|\b(?:or|and)\b", _tidy(answer))
-    return False if not answer or (theirs and is_list and "\\" not in _tidy(answer)) else None
+    given, expected = plain_number(answer), plain_number(reference)
+    if expected is None:
+        return None
+    if given:
+        return given.matches(expected)
+    if NUMBER.fullmatch(answer):  # Such as 1/0.
+        return False
+    tidied = tidy(answer)
+    is_list = re.search(r"\d%?(?:, |[;\n]| \d++(?!/))|\b(?:or|and)\b", tidied)
+    return False if is_list and "\\" not in tidied else None
 
 
-def _tidy(text: str) -> str:
-    for pattern, replacement in _TIDYING:
-        text = pattern.sub(replacement, text)
-    return text
+def _later_final_number(reply: str, marked: str) -> str | None:
+    """The 9 of `\\boxed{4} ... The final answer is 9.`, where the box held only a step on the way."""
+    _, found, rest = reply.rpartition("final answer is")
+    if not found or not plain_number(marked) or marked_answer(rest) is not None:
+        return None
+    statement = _last_statement(found + rest)
+    return statement if plain_number(statement) else None
 
 
-def _inside_marks(text: str) -> tuple[str, bool]:
-    is_marked = False
-    for _ in range(3):  # As deep as <answer>#### \boxed{...}</answer>.
-        if marks := _marks(text):
-            text, is_marked = _final_run(text, marks), True
-    return text.strip(), is_marked
+def _is_sentence(text: str) -> bool:
+    return _PROSE.search(LATEX_TEXT.sub("", text)) is not None
 
 
-def _marks(text: str) -> list[_Span]:
-    """The outermost stretches that are marked as an answer, in order."""
-    spans = [_Span(*match.span(), match[1]) for match in _ANSWER_TAGS.finditer(text)] + _boxes(text)
-    end = len(text.rstrip())
-    for match in re.finditer(r"####\s*([^#\n]*)", text):
-        # Further up, #### before anything but a number is a Markdown heading.
-        if match[1].strip() and (match.end() >= end or plain_number(match[1])):
-            spans.append(_Span(*match.span(), match[1]))
-    outermost: list[_Span] = []
-    for span in sorted(spans):
-        if not outermost or span.start >= outermost[-1].end:
-            outermost.append(span)
-    return outermost
+def _answer_in_prose(text: str, numeric: bool) -> str | None:
+    """What "the answer is" introduces, or else the last number or formula."""
+    statement = _last_statement(text)
+    if re.search(r"\d", statement) or (not numeric and _FORMULA.search(statement)):
+        text = statement
+    if numeric:
+        return _last_value(text)
+    return _last_formula(text) or _last_number(text)
 
 
-def _boxes(text: str) -> list[_Span]:
-    boxes, depth, opening = [], 0, None
-    for match in re.finditer(r"(\\(?:boxed|fbox) ?\{)|\\.|[{}]", text):
-        if opening is None:
-            opening, depth = (match, 1) if match[1] else (None, 0)
-            continue
-        depth += 1 if match[1] else {"{": 1, "}": -1}.get(match[0], 0)
-        if depth == 0:
-            boxes.append(_Span(opening.start(), match.end(), text[opening.end() : match.start()]))
-            opening = None
-    return boxes
+def _last_statement(text: str) -> str:
+    """The rest of the last sentence that says "the answer is", unless the text goes on to doubt it."""
+    statements = list(_STATEMENT.finditer(text))
+    if not statements:
+        return ""
+    rest = text[statements[-1].end() :]
+    end = _END_OF_STATEMENT.search(rest)
+    if end is None:
+        return rest
+    statement, afterwards = rest[: end.start()], rest[end.end() :]
+    # A heading such as "Answer: She buys 3 bags" may only begin the working.
+    works_on = "=" in afterwards and not plain_number(statement.rstrip(" ,"))
+    continues_a_list = end[0] == "\n" and re.match(r"[\s*-]*\d+[\s*]*(?:\n|\Z)", afterwards)
+    doubt = SECOND_THOUGHTS.search(afterwards)
+    offers_another = doubt and re.search(r"[\d$\\]", afterwards[doubt.end() :])
+    return "" if works_on or continues_a_list or offers_another else statement
+
+
+def _formulas(text: str) -> list[Span]:
+    return [Span(*match.span(), match[1] or match[2]) for match in _FORMULA.finditer(text)]
 
 
 def _last_formula(text: str) -> str | None:
-    formulas = [_Span(*match.span(), match[1] or match[2]) for match in _FORMULA.finditer(text)]
-    return _final_run(text, formulas) if formulas and not _NUMBER.search(text, formulas[-1].end) else None
+    formulas = _formulas(text)
+    if not formulas or NUMBER.search(text, formulas[-1].end):
+        return None
+    return last_answer(text, formulas)
+
+
+def _last_value(text: str) -> str | None:
+    """The last number, or the formula that it is only a part of, such as `$2\\pi$`."""
+    formulas = [formula for formula in _formulas(text) if re.search(r"\d", formula.content)]
+    if not formulas or NUMBER.search(text, formulas[-1].end) or _is_sentence(formulas[-1].content):
+        return _last_number(text)
+    result = re.split(r"=|\\approx", formulas[-1].content)[-1].strip(" \n.,")
+    in_brackets = _BRACKETS_AROUND.fullmatch(result)
+    if in_brackets:
+        result = in_brackets[1]
+    # Arithmetic that is left undone is no answer, or repeating the question would earn the reward.
+    if plain_number(result) or _ARITHMETIC.fullmatch(tidy(result)) or not re.search(r"\d", result):
+        return _last_number(text)
+    return result
 
 
 def _last_number(text: str) -> str | None:
-    text = _tidy(text)
-    numbers = [_Span(*match.span(), match[0]) for match in _NUMBER.finditer(text)]
-    if not numbers or _OPERATOR_BEFORE.search(text[max(numbers[-1].start - 12, 0) : numbers[-1].start]):
+    text = tidy(text)
+    numbers = [Span(*match.span(), match[0]) for match in NUMBER.finditer(text)]
+    numbers = [number for number in numbers if not _is_inside_a_name(text, number)]
+    if not numbers:
+        return None
+    last = numbers[-1]
+    before = text[max(last.start - 12, 0) : last.start]
+    if _OPERATOR_BEFORE.search(before) or _OPERATOR_AFTER.match(text, last.end):
         return None  # The 9 of an unfinished 8 * 9 is no answer.
-    return _final_run(text, numbers)
+    return last_answer(text, numbers)
 
 
-def _final_run(text: str, spans: list[_Span]) -> str:
-    """The last span's content. Different ones side by side are one answer together: a list."""
-    first = len(spans) - 1
-    while first and _BETWEEN_GUESSES.fullmatch(text, spans[first - 1].end, spans[first].start):
-        first -= 1
-    contents = [span.content.strip() for span in spans[first:]]
-    return ", ".join({plain_number(content) or content: content for content in contents}.values())
+def _is_inside_a_name(text: str, number: Span) -> bool:
+    """As the 2 of H2O and of CO2 is."""
+    return re.fullmatch("[A-Z]", text[number.start - 1 : number.start]) is not None

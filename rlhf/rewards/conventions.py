@@ -4,126 +4,218 @@ import asyncio
 import copy
 import functools
 import inspect
+import re
 import statistics
-from collections.abc import Awaitable, Callable
-from inspect import Parameter
-from types import CodeType, SimpleNamespace
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from types import SimpleNamespace
+from typing import cast
 
 from rlhf.config.rewards import FunctionSource
 from rlhf.errors import UserError
 from rlhf.rewards.event_loop import EventLoop
+from rlhf.rewards.reasoning import split_channels
 from rlhf.rewards.returns import read_batch, read_one, with_extras
-from rlhf.rewards.scorer import Outcome, Row, as_text
+from rlhf.rewards.scorer import Outcome, Sample, as_text
+from rlhf.rewards.signatures import Signature, strings_in
+from rlhf.types import Messages, Record, RewardFunction
 
 TRL_ARGUMENTS = ["prompts", "completions", "completion_ids"]
 TRL_ON_REQUEST = ["trainer_state", "log_metric", "log_extra"]
 VERL_ARGUMENTS = ["data_source", "solution_str", "ground_truth", "extra_info"]
 VERL_BATCH_ARGUMENTS = [name + "s" for name in VERL_ARGUMENTS]
+# verl calls its own scorers by position, and they have these names for `solution_str`.
+VERL_COMPLETION_NAMES = ["predict_str", "model_output", "completion"]
+# A function with none of these cannot be looking at completions.
+REWARD_PARAMETERS = {*TRL_ARGUMENTS, *VERL_ARGUMENTS, *VERL_BATCH_ARGUMENTS, *VERL_COMPLETION_NAMES, "queries"}
+
+# What Python says when code that was written for one form of completion meets the other.
+_WANTED_MESSAGES = re.compile(r"string ind(ices|ex)|'str' object has no attribute '(get|items|keys)'")
+_WANTED_TEXT = re.compile(r"'list' object has no attribute|expected string|not ['\"]?list")
 
 
-class RewardFunction:
-    def __init__(self, function: Any, key: str, config: FunctionSource, columns: list[str], total_steps: int) -> None:
-        if not callable(function) or inspect.isclass(function):
-            raise UserError(f"{key} must be a function or a callable instance, and {function!r:.80} is neither.")
-        self._function, self._config, self._columns, self._total_steps = function, config, columns, total_steps
-        parameters = _parameters(function)
-        self._takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
-        self._named = [p for p in parameters if p.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)]
-        self._names = [parameter.name for parameter in self._named]
+class RewardCaller:
+    """Scores samples with a user's function, or with the one that a user's factory makes."""
+
+    def __init__(self, target: object, key: str, config: FunctionSource, columns: list[str], total_steps: int) -> None:
+        if not callable(target):
+            raise UserError(f"{key} must be a function or a callable instance, and {target!r:.80} is neither.")
+        self._key = key
+        self._input = config.input
+        self._columns = columns
+        self._total_steps = total_steps
         self._loop: EventLoop | None = None
-        self._score, offered = self._convention()
-        self._check_arguments(key, offered)
 
-    def __call__(self, rows: list[Row]) -> list[Outcome]:
-        return self._score(rows)
+        self._function: RewardFunction = target
+        self._kwargs = config.kwargs
+        if _is_factory(target, config.kwargs):
+            self._function = _call_factory(target, key, config.kwargs)
+            self._kwargs = {}
+        self._signature = Signature(self._function)
+        self._score, offered = self._convention()
+        _check_arguments(self._signature, key, offered, self._kwargs)
+
+    def __call__(self, samples: list[Sample]) -> list[Outcome]:
+        return self._score(samples)
 
     def close(self) -> None:
         if self._loop:
             self._loop.close()
 
-    def _convention(self) -> tuple[Callable[[list[Row]], list[Outcome]], list[str]]:
+    def _convention(self) -> tuple[Callable[[list[Sample]], list[Outcome]], list[str]]:
         """How to call the function, and the names of the arguments that it can have."""
-        names, own_name = self._names, getattr(self._function, "__name__", "")
+        names = self._signature.names
+        function_name = getattr(self._function, "__name__", "")
         if "completions" not in names and "completion_ids" not in names:
             if "solution_strs" in names:
                 return self._as_verl_batch, VERL_BATCH_ARGUMENTS
-            if "solution_str" in names or (own_name == "compute_score" and set(names) <= set(VERL_ARGUMENTS)):
+            if "solution_str" in names or (function_name == "compute_score" and set(names) <= set(VERL_ARGUMENTS)):
                 return self._as_verl, VERL_ARGUMENTS
-            if names[:1] == ["queries"] or (own_name == "reward_func" and names[1:3] == ["prompts", "labels"]):
+            if "prompts" not in names and set(names) & set(VERL_COMPLETION_NAMES):
+                return self._as_verl, [*VERL_ARGUMENTS, *VERL_COMPLETION_NAMES, "test_cases"]
+            if names[:1] == ["queries"] or (function_name == "reward_func" and names[1:3] == ["prompts", "labels"]):
                 return self._as_openrlhf, names[:3]
-        return self._as_trl, [*TRL_ARGUMENTS, *self._columns, *TRL_ON_REQUEST]
+        solution = ["solution"] if self._answer_is_solution() else []
+        return self._as_trl, [*TRL_ARGUMENTS, *self._columns, *solution, *TRL_ON_REQUEST]
 
-    def _check_arguments(self, key: str, offered: list[str]) -> None:
-        for parameter in self._named:
-            if parameter.default is Parameter.empty and parameter.name not in [*offered, *self._config.kwargs]:
-                raise UserError(
-                    f"{key}: the function needs `{parameter.name}`, but it can only be given {', '.join(offered)}. "
-                    f"Rename the parameter, add the column to the data, or set {key}.kwargs.{parameter.name}."
-                )
-        for name in self._config.kwargs:
-            if name not in self._names and not self._takes_any:
-                raise UserError(f"{key}.kwargs.{name}: the function takes only {', '.join(self._names)}.")
+    def _answer_is_solution(self) -> bool:
+        """TRL's and open-r1's own functions know the answer as `solution`."""
+        return "solution" in self._signature.required and "solution" not in self._columns and "answer" in self._columns
 
-    def _as_trl(self, rows: list[Row]) -> list[Outcome]:
+    def _as_trl(self, samples: list[Sample]) -> list[Outcome]:
         metrics: dict[str, list[float]] = {}
-        table: dict[str, Any] = {}
+        table: dict[str, object] = {}
+        finished_steps = max(samples[0].step - 1, 0)
         on_request = {
-            # TRL counts the steps that are finished.
-            "trainer_state": SimpleNamespace(global_step=max(rows[0].step - 1, 0), max_steps=self._total_steps),
+            "trainer_state": SimpleNamespace(global_step=finished_steps, max_steps=self._total_steps),
             "log_metric": lambda name, value: metrics.setdefault(name, []).append(float(value)),
             "log_extra": lambda column, values: table.update({column: values}),
         }
-        mentioned = {*self._names, *_strings_in(self._function)}
-        arguments = self._trl_lists(rows) | {name: value for name, value in on_request.items() if name in mentioned}
-        [returned] = self._resolve([self._call(arguments)])
-        outcomes = read_batch(returned, rows)
-        return with_extras(outcomes, table | {name: statistics.fmean(values) for name, values in metrics.items()})
+        mentioned = {*self._signature.names, *strings_in(self._function)}
+        requested = {name: value for name, value in on_request.items() if name in mentioned}
+        lists = self._trl_lists(samples)
+        try:
+            [returned] = self._resolve([self._call(lists | requested)])
+        except (TypeError, AttributeError, IndexError) as error:
+            self._suggest_other_form(error, lists["completions"])
+            raise
+        means = {name: statistics.fmean(values) for name, values in metrics.items()}
+        return with_extras(read_batch(returned, samples), table | means)
 
-    def _trl_lists(self, rows: list[Row]) -> dict[str, Any]:
-        columns = dict.fromkeys([*self._columns, *(name for row in rows for name in row.prompt.columns)])
-        pairs = [_prompt_and_completion(row, self._config.input) for row in rows]
-        return {name: [row.prompt.columns.get(name) for row in rows] for name in columns} | {
-            "prompts": [prompt for prompt, _ in pairs],
-            "completions": [completion for _, completion in pairs],
-            "completion_ids": [list(row.completion.ids) for row in rows],
-        }
+    def _trl_lists(self, samples: list[Sample]) -> dict[str, list[object]]:
+        columns = dict.fromkeys(self._columns)
+        for sample in samples:
+            columns |= dict.fromkeys(sample.prompt.columns)
+        lists = {name: [sample.prompt.columns.get(name) for sample in samples] for name in columns}
+        if self._answer_is_solution():
+            lists["solution"] = [None if sample.answer is None else str(sample.answer) for sample in samples]
 
-    def _as_verl(self, rows: list[Row]) -> list[Outcome]:
-        returned = self._resolve(
-            [self._call(dict(zip(VERL_ARGUMENTS, _verl_values(row), strict=True))) for row in rows]
-        )
-        return [read_one(value, row) for value, row in zip(returned, rows, strict=True)]
+        prompt_form, completion_form = self._form("prompts"), self._form("completions")
+        lists["prompts"] = [_trl_prompt(sample, prompt_form) for sample in samples]
+        lists["completions"] = [_trl_completion(sample, completion_form) for sample in samples]
+        lists["completion_ids"] = [list(sample.completion.ids) for sample in samples]
+        return lists
 
-    def _as_verl_batch(self, rows: list[Row]) -> list[Outcome]:
-        lists = map(list, zip(*map(_verl_values, rows), strict=True))
-        [returned] = self._resolve([self._call(dict(zip(VERL_BATCH_ARGUMENTS, lists, strict=True)))])
-        return read_batch(returned, rows)
+    def _form(self, name: str) -> str:
+        """`text`, `messages`, or `auto` for the form that each prompt has in the data."""
+        if self._input != "auto" or self._signature.allows_text(name):
+            return self._input
+        wants_messages = any(map(self._signature.asks_for_messages, ("prompts", "completions")))
+        return "messages" if wants_messages else "auto"
 
-    def _as_openrlhf(self, rows: list[Row]) -> list[Outcome]:
+    def _suggest_other_form(self, error: Exception, completions: list[object]) -> None:
+        is_text = [isinstance(completion, str) for completion in completions]
+        if any(is_text) and _WANTED_MESSAGES.search(str(error)):
+            error.add_note(f"It was given text. If it expects lists of messages, set {self._key}.input=messages")
+        elif not all(is_text) and _WANTED_TEXT.search(str(error)):
+            error.add_note(f"It was given lists of messages. If it expects text, set {self._key}.input=text")
+
+    def _as_verl(self, samples: list[Sample]) -> list[Outcome]:
+        returned = self._resolve([self._call(self._verl_arguments(sample)) for sample in samples])
+        # verl's scorers of code and proofs return the score and then details, of which verl keeps the score.
+        scores = [value[0] if isinstance(value, tuple) and value else value for value in returned]
+        return [read_one(score, sample) for score, sample in zip(scores, samples, strict=True)]
+
+    def _verl_arguments(self, sample: Sample) -> dict[str, object]:
+        arguments = _verl_values(sample)
+        # verl's data holds answers as text. A number from a JSON file would equal nothing that a function extracts.
+        if self._signature.asks_for_a_string("ground_truth") and isinstance(arguments["ground_truth"], int | float):
+            arguments["ground_truth"] = str(arguments["ground_truth"])
+        other_names = dict.fromkeys(VERL_COMPLETION_NAMES, arguments["solution_str"])
+        other_names["test_cases"] = sample.prompt.columns.get("test_cases", arguments["ground_truth"])
+        return arguments | {name: value for name, value in other_names.items() if name in self._signature.names}
+
+    def _as_verl_batch(self, samples: list[Sample]) -> list[Outcome]:
+        values = [_verl_values(sample) for sample in samples]
+        lists = {name + "s": [one[name] for one in values] for name in VERL_ARGUMENTS}
+        [returned] = self._resolve([self._call(lists)])
+        return read_batch(returned, samples)
+
+    def _as_openrlhf(self, samples: list[Sample]) -> list[Outcome]:
         # OpenRLHF passes lists of one, by position, and some of its functions count on that.
-        function = functools.partial(self._function, **self._config.kwargs)
-        returned = self._resolve([function([row.transcript], [row.prompt.text], [row.answer]) for row in rows])
-        return [read_batch(value, [row])[0] for value, row in zip(returned, rows, strict=True)]
+        function = functools.partial(self._function, **self._kwargs)
+        calls = [function([sample.transcript], [sample.prompt.text], [sample.answer]) for sample in samples]
+        returned = self._resolve(calls)
+        return [read_batch(value, [sample])[0] for value, sample in zip(returned, samples, strict=True)]
 
-    def _call(self, offered: dict[str, Any]) -> Any:
-        taken = {name: value for name, value in offered.items() if self._takes_any or name in self._names}
-        return self._function(**(taken | self._config.kwargs))
+    def _call(self, offered: Mapping[str, object]) -> object:
+        taken = {name: value for name, value in offered.items() if self._signature.takes(name)}
+        return self._function(**(taken | self._kwargs))
 
-    def _resolve(self, returned: list[Any]) -> list[Any]:
+    def _resolve(self, returned: list[object]) -> list[object]:
+        """Awaits what an `async` function returned."""
         if not any(map(inspect.isawaitable, returned)):
             return returned
         # One loop for the whole run, since a function's clients and locks stay bound to the first that they meet.
         self._loop = self._loop or EventLoop()
-        results = self._loop.submit(_await_all(returned)).result()
+        results = self._loop.submit(_await_all(cast(list[Awaitable[object]], returned))).result()
         for result in results:
             if isinstance(result, BaseException):
                 raise result
         return results
 
 
-async def _await_all(awaitables: list[Awaitable[Any]]) -> list[Any]:
-    async def result_or_error(awaitable: Awaitable[Any]) -> Any:
+def _is_factory(target: RewardFunction, kwargs: Record) -> bool:
+    """A factory makes the reward function from `kwargs`, as `get_soft_overlong_punishment` or a class does."""
+    if inspect.isclass(target):
+        return True
+    signature = Signature(target)
+    if REWARD_PARAMETERS.intersection(signature.names):
+        return False
+    if signature.returns_a_function:
+        return True
+    return not signature.takes_any_keyword and set(signature.required) <= set(kwargs)
+
+
+def _call_factory(factory: RewardFunction, key: str, kwargs: Record) -> RewardFunction:
+    signature = Signature(factory)
+    role = f"{key}: {getattr(factory, '__name__', 'the function')} takes no completions, so it is called as a factory"
+    for name in signature.required:
+        if name not in kwargs:
+            raise UserError(f"{role}, and it needs `{name}`. Set {key}.kwargs.{name}.")
+    _check_arguments(signature, key, [], kwargs)
+    try:
+        function = factory(**kwargs)
+    except Exception as error:
+        raise UserError(f"{role}, and it raised {type(error).__name__}: {error}. Check {key}.kwargs.") from error
+    if not callable(function):
+        raise UserError(f"{role}, but it returned {function!r:.80} and no function. A reward takes `completions`.")
+    return function
+
+
+def _check_arguments(signature: Signature, key: str, offered: list[str], kwargs: Record) -> None:
+    for name in signature.required:
+        if name not in offered and name not in kwargs:
+            raise UserError(
+                f"{key}: the function needs `{name}`, but it can only be given {', '.join(offered)}. "
+                f"Rename the parameter, add the column to the data, or set {key}.kwargs.{name}."
+            )
+    for name in kwargs:
+        if not signature.takes(name):
+            raise UserError(f"{key}.kwargs.{name}: the function takes only {', '.join(signature.names)}.")
+
+
+async def _await_all(awaitables: list[Awaitable[object]]) -> list[object]:
+    async def result_or_error(awaitable: Awaitable[object]) -> object:
         try:
             return await awaitable
         except (Exception, SystemExit) as error:  # SystemExit would end the loop itself.
@@ -132,33 +224,34 @@ async def _await_all(awaitables: list[Awaitable[Any]]) -> list[Any]:
     return await asyncio.gather(*map(result_or_error, awaitables))
 
 
-def _prompt_and_completion(row: Row, form: str) -> tuple[Any, Any]:
-    raw, text = row.prompt.raw, row.completion.text
-    if form == "text" or (form == "auto" and isinstance(raw, str)):
-        return as_text(raw), text
-    prompt = [{"role": "user", "content": raw}] if isinstance(raw, str) else copy.deepcopy(raw)
-    return prompt, [{"role": "assistant", "content": text}]
+def _is_text(sample: Sample, form: str) -> bool:
+    return form == "text" or (form == "auto" and isinstance(sample.prompt.raw, str))
 
 
-def _verl_values(row: Row) -> tuple[Any, str, Any, Any]:
-    columns = row.prompt.columns
-    nested = columns.get("reward_model")
-    truth = nested.get("ground_truth", row.answer) if isinstance(nested, dict) else row.answer
-    return columns.get("data_source"), row.completion.text, truth, copy.copy(columns.get("extra_info") or {})
+def _trl_prompt(sample: Sample, form: str) -> str | Messages:
+    raw = sample.prompt.raw
+    if _is_text(sample, form):
+        return as_text(raw)
+    return [{"role": "user", "content": raw}] if isinstance(raw, str) else copy.deepcopy(raw)
 
 
-def _parameters(function: Callable[..., Any]) -> list[Parameter]:
-    try:
-        return list(inspect.signature(function).parameters.values())
-    except ValueError:  # Compiled code may have no signature.
-        return [Parameter("kwargs", Parameter.VAR_KEYWORD)]
+def _trl_completion(sample: Sample, form: str) -> str | list[dict[str, str]]:
+    if _is_text(sample, form):
+        return sample.completion.text
+    reasoning, reply = split_channels(sample.completion.text)
+    message = {"role": "assistant", "content": reply or ""}
+    if reasoning is not None:
+        message["reasoning_content"] = reasoning
+    return [message]
 
 
-def _strings_in(function: Any) -> set[str]:
-    """The string constants of its body: `kwargs["trainer_state"]` names a keyword just as a parameter does."""
-    function = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
-    constants = [getattr(function if inspect.isroutine(function) else function.__call__, "__code__", None)]
-    for constant in constants:
-        if isinstance(constant, CodeType):
-            constants.extend(constant.co_consts)
-    return {constant for constant in constants if isinstance(constant, str)}
+def _verl_values(sample: Sample) -> dict[str, object]:
+    columns = sample.prompt.columns
+    reward_model = columns.get("reward_model")
+    ground_truth = reward_model.get("ground_truth", sample.answer) if isinstance(reward_model, dict) else sample.answer
+    return {
+        "data_source": columns.get("data_source"),
+        "solution_str": sample.completion.text,
+        "ground_truth": ground_truth,
+        "extra_info": copy.copy(columns.get("extra_info") or {}),
+    }

@@ -5,40 +5,46 @@ import logging
 import pickle
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from rlhf.config.rewards import FunctionSource
 from rlhf.errors import UserError
 from rlhf.plugins import load_object
-from rlhf.rewards.conventions import RewardFunction
-from rlhf.rewards.scorer import Failure, Outcome, Pending, Row, Scorer, printable
+from rlhf.rewards.conventions import RewardCaller
+from rlhf.rewards.scorer import Failure, Outcome, Pending, Sample, Scorer, printable
 from rlhf.rewards.worker import Worker
+from rlhf.types import RewardFunction
 
 logger = logging.getLogger(__name__)
 
-# A function that hangs on everything would otherwise cost one time limit for each row of the batch.
+# A function that hangs on everything would otherwise cost one time limit for each sample of the batch.
 HOPELESS_TIMEOUTS = 16
 
 
 class FunctionScorer(Scorer):
     def __init__(
-        self, key: str, config: FunctionSource, function: Callable[..., Any] | None, columns: list[str], steps: int
+        self, key: str, config: FunctionSource, function: RewardFunction | None, columns: list[str], steps: int
     ) -> None:
         if function is None and config.path is None:
             raise UserError(f"{key}.path is required, as file.py:name, unless the function is given to rlhf.train.")
         self.label = str(config.path) if function is None else getattr(function, "__name__", type(function).__name__)
-        self._key, self._function = key, function
+        self._key = key
+        self._function = function
         self._load = functools.partial(_load, key, config, columns, steps)
-        self._local: RewardFunction | None = None
+        self._local: RewardCaller | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=key)
         self._has_warned = False
-        self._worker: Worker | None = None
+        self._worker: Worker[list[Sample], list[Outcome]] | None = None
         if config.in_process:
             self._local = self._load(function)
-        elif (sent := self._pack()) is not None or function is None:
-            self.starts = "whole_batch"
-            self._worker = Worker(key, functools.partial(self._load, sent), config.timeout)
-            self._loading = self._thread.submit(self._worker.start)
+            return
+        try:
+            pickled = None if function is None else _pickle(function)
+        except Exception as error:
+            self._keep_in_process(error)
+            return
+        self.starts = "whole_batch"
+        self._worker = Worker(key, functools.partial(self._load, pickled), config.timeout)
+        self._loading = self._thread.submit(self._worker.start)
 
     def wait_until_ready(self) -> None:
         if self._worker is None:
@@ -50,10 +56,10 @@ class FunctionScorer(Scorer):
                 raise
             self._keep_in_process(error)
 
-    def submit(self, rows: list[Row]) -> Pending:
+    def submit(self, samples: list[Sample]) -> Pending:
         if self._local:
-            return lambda: self._score(rows)
-        return self._thread.submit(self._score, rows).result
+            return lambda: self._score(samples)
+        return self._thread.submit(self._score, samples).result
 
     def close(self) -> None:
         if self._worker:
@@ -64,78 +70,82 @@ class FunctionScorer(Scorer):
         if self._local:
             self._local.close()
 
-    def _pack(self) -> bytes | None:
-        if self._function is None:
-            return None
-        try:
-            import cloudpickle
-
-            return cloudpickle.dumps(self._function)
-        except Exception as error:
-            self._keep_in_process(error)
-            return None
-
     def _keep_in_process(self, reason: Exception) -> None:
-        self._local, self.starts = self._load(self._function), "when_asked"
+        self._local = self._load(self._function)
+        self.starts = "when_asked"
         logger.warning(
             f"{self._key} runs in the trainer's process, with no time limit: it cannot be sent to a worker ({reason})."
         )
 
-    def _score(self, rows: list[Row]) -> list[Outcome]:
-        if not rows:
+    def _score(self, samples: list[Sample]) -> list[Outcome]:
+        if not samples:
             return []
-        reply = self._attempt(rows)
+        reply = self._attempt(samples)
         if not isinstance(reply, Failure):
             return reply
-        outcomes = score_in_parts(self._attempt, rows, reply)
+        outcomes = score_in_parts(self._attempt, samples, reply)
         if not self._has_warned and not any(outcome.failure for outcome in outcomes):
             self._has_warned = True
             advice = f" Raise {self._key}.timeout to save the lost time." if reply.kind == "timeout" else ""
             logger.warning(
-                f"{self._key} ({self.label}) {printable(reply.summary)} on {len(rows)} rows, "
+                f"{self._key} ({self.label}) {printable(reply.summary)} on {len(samples)} rows, "
                 f"but scored them all in smaller calls.{advice}"
             )
         return outcomes
 
-    def _attempt(self, rows: list[Row]) -> list[Outcome] | Failure:
+    def _attempt(self, samples: list[Sample]) -> list[Outcome] | Failure:
         if self._local is None:
             assert self._worker
-            return self._worker.ask(rows)
+            return self._worker.ask(samples)
         try:
-            return self._local(rows)
+            return self._local(samples)
         except (Exception, SystemExit) as error:
             return Failure.of(error)
 
 
 def score_in_parts(
-    attempt: Callable[[list[Row]], list[Outcome] | Failure], rows: list[Row], failure: Failure
+    attempt: Callable[[list[Sample]], list[Outcome] | Failure], samples: list[Sample], failure: Failure
 ) -> list[Outcome]:
-    """After `failure` on all of the rows, tries each group, and then each row of the groups that failed."""
-    groups: dict[int, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(row.draw, []).append(row)
+    """After `failure` on all of the samples, tries each group, and then each sample of the groups that failed."""
+    groups: dict[int, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(sample.draw, []).append(sample)
+
     outcomes: dict[tuple[int, int], Outcome] = {}
-    suspects: list[Row] = []
+    suspects: list[Sample] = []
     for group in groups.values():
-        reply = attempt(group) if len(group) < len(rows) else failure
+        reply = attempt(group) if len(group) < len(samples) else failure
         if isinstance(reply, Failure):
-            suspects += group if len(group) > 1 else []
+            if len(group) > 1:
+                suspects += group
             reply = [Outcome(failure=reply)] * len(group)
-        outcomes |= {(row.draw, row.index): outcome for row, outcome in zip(group, reply, strict=True)}
+        for sample, outcome in zip(group, reply, strict=True):
+            outcomes[sample.draw, sample.index] = outcome
+
     # Across the groups first, so that giving up rests on as many prompts as it can.
-    for tried, row in enumerate(sorted(suspects, key=lambda row: row.index)):
-        if tried == HOPELESS_TIMEOUTS and all(o.failure and o.failure.kind == "timeout" for o in outcomes.values()):
+    for tried, sample in enumerate(sorted(suspects, key=lambda sample: sample.index)):
+        if tried == HOPELESS_TIMEOUTS and all(map(_timed_out, outcomes.values())):
             break
-        reply = attempt([row])
-        outcomes[row.draw, row.index] = Outcome(failure=reply) if isinstance(reply, Failure) else reply[0]
-    return [outcomes[row.draw, row.index] for row in rows]
+        reply = attempt([sample])
+        outcomes[sample.draw, sample.index] = Outcome(failure=reply) if isinstance(reply, Failure) else reply[0]
+    return [outcomes[sample.draw, sample.index] for sample in samples]
+
+
+def _timed_out(outcome: Outcome) -> bool:
+    return outcome.failure is not None and outcome.failure.kind == "timeout"
+
+
+def _pickle(function: RewardFunction) -> bytes:
+    import cloudpickle
+
+    return cloudpickle.dumps(function)
 
 
 def _load(
-    key: str, config: FunctionSource, columns: list[str], steps: int, function: Callable[..., Any] | bytes | None
-) -> RewardFunction:
+    key: str, config: FunctionSource, columns: list[str], steps: int, function: RewardFunction | bytes | None
+) -> RewardCaller:
     if function is None:
         function = load_object(str(config.path), f"{key}.path")
     elif isinstance(function, bytes):
         function = pickle.loads(function)
-    return RewardFunction(function, key, config, columns, steps)
+    return RewardCaller(function, key, config, columns, steps)

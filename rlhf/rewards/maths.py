@@ -3,66 +3,89 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-from rlhf.config.rewards import MathSource
-from rlhf.rewards.answers import accepted_answers, final_answer, plain_number, quick_verdict, reference_answer
-from rlhf.rewards.scorer import Failure, Outcome, Pending, Row, Scorer
+from rlhf.rewards.answers import accepted_answers, final_answer, quick_verdict, reference_answers
+from rlhf.rewards.choices import chosen_letter, reference_choice
+from rlhf.rewards.numbers import plain_number, without_approximations
+from rlhf.rewards.reasoning import after_reasoning
+from rlhf.rewards.scorer import Failure, Outcome, Pending, Sample, Scorer
 from rlhf.rewards.worker import Worker
+
+Pair = tuple[str, str]
+"""An answer and its reference."""
 
 
 class MathScorer(Scorer):
     starts = "whole_batch"
 
-    def __init__(self, key: str, config: MathSource) -> None:
-        self._require_stop = config.require_stop
-        self._worker = Worker(key, load_algebra, config.timeout)  # Never started while all answers are plain numbers.
+    def __init__(self, key: str, require_stop: bool, timeout: float) -> None:
+        self._require_stop = require_stop
+        # Never started while all answers are plain numbers.
+        self._algebra: Worker[Pair, bool] = Worker(key, load_algebra, timeout)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=key)
+        self._compared: dict[Pair, bool | Failure] = {}
 
-    def submit(self, rows: list[Row]) -> Pending:
-        return self._thread.submit(self._score, rows).result
+    def submit(self, samples: list[Sample]) -> Pending:
+        return self._thread.submit(self._score, samples).result
 
     def close(self) -> None:
-        self._worker.interrupt()
+        self._algebra.interrupt()
         self._thread.shutdown(cancel_futures=True)
-        self._worker.close()
+        self._algebra.close()
 
-    def _score(self, rows: list[Row]) -> list[Outcome]:
-        known: dict[tuple[str, str], bool | Failure] = {}
-        outcomes = []
-        for row in rows:
-            references = [reference_answer(text) for text in accepted_answers(row.answer)]
-            verdicts = [self._verdict(row, reference, known) for reference in references]
-            # An answer that cannot be checked is wrong. Left unscored, it would be a way to dodge a low score.
-            gave_up = any(isinstance(verdict, Failure) for verdict in verdicts)
-            outcomes.append(Outcome(float(True in verdicts) if verdicts else None, {"timed_out": float(gave_up)}))
-        return outcomes
+    def _score(self, samples: list[Sample]) -> list[Outcome]:
+        self._compared.clear()
+        return [self._outcome(sample) for sample in samples]
 
-    def _verdict(self, row: Row, reference: str, known: dict[tuple[str, str], bool | Failure]) -> bool | Failure:
-        if self._require_stop and row.completion.finish_reason != "stop":
-            return False
-        answer = final_answer(row.completion.text, numeric=plain_number(reference) is not None)
+    def _outcome(self, sample: Sample) -> Outcome:
+        references = [reading for text in accepted_answers(sample.answer) for reading in reference_answers(text)]
+        if not references:
+            return Outcome(None, {"timed_out": 0.0})
+
+        reply = after_reasoning(sample.completion.text)
+        was_cut = sample.completion.finish_reason != "stop"
+        if reply is None or (self._require_stop and was_cut):
+            return Outcome(0.0, {"timed_out": 0.0})
+
+        readings = {reply, without_approximations(reply)}
+        verdicts = [self._verdict(reading, reference) for reading in readings for reference in references]
+        # An answer that cannot be checked is wrong. Left unscored, it would be a way to dodge a low score.
+        gave_up = any(isinstance(verdict, Failure) for verdict in verdicts)
+        return Outcome(float(True in verdicts), {"timed_out": float(gave_up)})
+
+    def _verdict(self, reply: str, reference: str) -> bool | Failure:
+        choice = reference_choice(reference)
+        if choice:
+            letter, option_text = choice
+            chosen = chosen_letter(reply)
+            if chosen is not None:
+                return chosen == letter
+            # The reply may give the option's text in place of its letter, or the letter may be a variable.
+            reference = option_text or reference
+
+        answer = final_answer(reply, numeric=plain_number(reference) is not None)
         if answer is None:
             return False
-        if (answer, reference) not in known:
+        pair = (answer, reference)
+        if pair not in self._compared:
             verdict = quick_verdict(answer, reference)
-            known[answer, reference] = self._worker.ask((answer, reference)) if verdict is None else verdict
-        return known[answer, reference]
+            self._compared[pair] = self._algebra.ask(pair) if verdict is None else verdict
+        return self._compared[pair]
 
 
-def load_algebra() -> Callable[[tuple[str, str]], bool]:
+def load_algebra() -> Callable[[Pair], bool]:
     """Runs in the worker, whose time limit replaces math-verify's own: an alarm cannot stop arithmetic in C."""
     import math_verify
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)
+    # LaTeX only: the parser for plain expressions hands them to Python's eval.
+    latex = math_verify.LatexExtractionConfig(boxed_match_priority=0)
 
-    def parse(text: str) -> Any:
-        # LaTeX only: the parser for plain expressions hands them to Python's eval.
-        latex = math_verify.LatexExtractionConfig(boxed_match_priority=0)
-        boxed = "\\boxed{" + text.replace("\\$", "").replace("$", "").replace("**", "^") + "}"
-        return math_verify.parse(boxed, [latex], extraction_mode="first_match", parsing_timeout=None)
+    def parse(text: str) -> list[object]:
+        formula = text.replace("\\$", "").replace("$", "").replace("**", "^")
+        return math_verify.parse(f"\\boxed{{{formula}}}", [latex], extraction_mode="first_match", parsing_timeout=None)
 
-    def are_equal(pair: tuple[str, str]) -> bool:
+    def are_equal(pair: Pair) -> bool:
         answer, reference = pair
         return bool(math_verify.verify(parse(reference), parse(answer), timeout_seconds=None))
 

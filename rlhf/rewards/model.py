@@ -1,7 +1,9 @@
 """A classifier or a reward model as a reward source. It gets text, through its own tokenizer and template."""
 
 from dataclasses import replace
-from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedConfig
 
 from rlhf.config.rewards import ModelSource
 from rlhf.data.framing import Framing, split_started_reply
@@ -13,6 +15,7 @@ from rlhf.models.loading import Source, context_length, load_classifier, load_to
 from rlhf.models.packing import Example, shared_length
 from rlhf.models.placement import freeze, prepare_model
 from rlhf.models.scorer import Scorer
+from rlhf.rewards.reasoning import shown_text
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Group, Messages, Prompt
 
@@ -20,7 +23,11 @@ from rlhf.types import Group, Messages, Prompt
 class RewardModel:
     def __init__(self, name: str, config: ModelSource, runtime: Runtime) -> None:
         source = Source(f"reward.{name}.name", config.name, config.revision, config.trust_remote_code)
-        self._key, self._config, self._runtime, tokenizer = source.key, config, runtime, load_tokenizer(source)
+        self._key = source.key
+        self._config = config
+        self._runtime = runtime
+
+        tokenizer = load_tokenizer(source)
         self._recorded = ScoringFormat.recorded_in(tokenizer)
         self._framing: Framing | None = None
         if self._recorded and source.base() is not source:  # Its base knows neither its one label nor its pad token.
@@ -28,7 +35,8 @@ class RewardModel:
             model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         else:
             model = load_classifier(source, runtime.dtype)
-        self._scorer, self.fingerprint = Scorer(model), weights_fingerprint(model)
+        self._scorer = Scorer(model)
+        self.fingerprint = weights_fingerprint(model)
         self._label = _label_index(model.config, config.label, f"reward.{name}.label")
 
         text_format = self._recorded or ScoringFormat(bool(tokenizer.chat_template), tokenizer.model_max_length)
@@ -41,14 +49,15 @@ class RewardModel:
         """Each completion's value, and whether its text was cut. Every process must call this together."""
         own = [pair for group in groups for pair in self._examples(group)]
         shares = self._runtime.processes.gather([example for example, _ in own])
-        first = sum(map(len, shares[: self._runtime.processes.rank]))
-        outputs = infer(self._scorer, [example for share in shares for example in share], self._runtime)
+        examples = [example for share in shares for example in share]
+        outputs = infer(self._scorer, examples, self._runtime)
+        first = sum(len(share) for share in shares[: self._runtime.processes.rank])
         return [(self._value(outputs[first + index][0]), was_cut) for index, (_, was_cut) in enumerate(own)]
 
     def _examples(self, group: Group) -> list[tuple[Example, bool]]:
         prompt = self._prompt(group.prompt) if self._config.include_prompt else ""
         try:
-            encoded = [self._text.encode(prompt, one.text) for one in group.completions]
+            encoded = [self._text.encode(prompt, shown_text(completion.text)) for completion in group.completions]
         except UserError as error:
             raise UserError(f"{self._key} cannot score the prompt {group.prompt.raw!r:.80}: {error}") from None
         shared = min(shared_length(encoded[0][0], ids) for ids, _ in encoded)
@@ -65,14 +74,15 @@ class RewardModel:
             self._framing = self._recorded.framing(table, column)
         return self._framing.apply(split_started_reply(prompt.raw)[0], prompt.columns)
 
-    def _value(self, logits: Any) -> float:
+    def _value(self, logits: Tensor) -> float:
         if self._config.output == "logit" or (self._config.output == "auto" and len(logits) == 1):
             return float(logits[self._label])
         independent = len(logits) == 1 or self._scorer.model.config.problem_type == "multi_label_classification"
-        return float((logits.sigmoid() if independent else logits.softmax(0))[self._label])
+        probabilities = logits.sigmoid() if independent else logits.softmax(0)
+        return float(probabilities[self._label])
 
 
-def _label_index(model_config: Any, label: str | int | None, key: str) -> int:
+def _label_index(model_config: PreTrainedConfig, label: str | int | None, key: str) -> int:
     names = {index: str(name) for index, name in model_config.id2label.items()}
     if label is None and len(names) == 1:
         return 0

@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from rlhf.types import Completion, Messages, Prompt
 
 
 @dataclass(frozen=True)
-class Row:
+class Sample:
     """One completion, with all that a source may ask about it."""
 
     step: int
@@ -22,7 +22,7 @@ class Row:
     stop_token: str = ""
 
     @property
-    def answer(self) -> Any:
+    def answer(self) -> object:
         return self.prompt.columns.get("answer")
 
     @property
@@ -31,7 +31,8 @@ class Row:
         return self.prompt.text + self.completion.text.removeprefix(self.prompt.opening) + self.stop_token
 
     def __str__(self) -> str:
-        prompt, completion = excerpt(as_text(self.prompt.raw)), excerpt(self.completion.text)
+        prompt = excerpt(as_text(self.prompt.raw))
+        completion = excerpt(self.completion.text)
         return f"row {self.index} of group {self.draw} at step {self.step} (prompt {prompt}, completion {completion})"
 
 
@@ -46,15 +47,18 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         frames = error.__traceback__
+        # The trace starts in the user's code.
         while frames and Path(frames.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
             frames = frames.tb_next
         trace = "".join(traceback.format_exception(type(error), error, frames))
-        return cls("raised " + type(error).__name__, f"raised {type(error).__name__}: {str(error)[:300]}", trace)
+        kind = f"raised {type(error).__name__}"
+        sentences = [f"{kind}: {str(error)[:300]}", *getattr(error, "__notes__", [])]
+        return cls(kind, ". ".join(sentences), trace)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one source says about one row."""
+    """What one source says about one sample."""
 
     value: float | list[float] | None = None
     """A list holds one reward for each token. None, with no failure, means that the source does not apply."""
@@ -63,19 +67,22 @@ class Outcome:
 
 
 Pending = Callable[[], list[Outcome]]
+"""Waits for the outcomes of samples that were submitted."""
+
+Start = Literal["each_group", "whole_batch", "when_asked"]
+"""When a source begins. The first two work in the background, the last on the thread that asks for the outcomes."""
 
 
 class Scorer(ABC):
-    starts: Literal["each_group", "whole_batch", "when_asked"] = "when_asked"
-    """The first two work in the background. The last works on the thread that asks for the outcomes."""
+    starts: Start = "when_asked"
     label: str = ""
     """What messages call it, beside its key."""
     fingerprint: str | None = None
     """Of a reward model's weights, so that a resumed run can tell if they were replaced."""
 
     @abstractmethod
-    def submit(self, rows: list[Row]) -> Pending:
-        """Returns at once. Calling the result gives one outcome for each row."""
+    def submit(self, samples: list[Sample]) -> Pending:
+        """Returns at once. Calling the result gives one outcome for each sample."""
 
     def wait_until_ready(self) -> None:  # noqa: B027
         """Raises UserError if the source cannot work."""
@@ -90,7 +97,7 @@ def as_text(prompt: str | Messages) -> str:
     return "\n\n".join(str(message.get("content") or "") for message in prompt)
 
 
-def excerpt(value: Any, limit: int = 60) -> str:
+def excerpt(value: object, limit: int = 60) -> str:
     """Short and quoted, with control characters escaped."""
     shown = repr(value)
     return shown if len(shown) <= limit else f"{shown[: limit // 2]}...{shown[-limit // 2 :]}"

@@ -1,10 +1,11 @@
 """Builds the scorer for each kind of reward source."""
 
+from __future__ import annotations
+
 import functools
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlhf.config import rewards as kinds
 from rlhf.errors import UserError
@@ -12,8 +13,11 @@ from rlhf.rewards import rules
 from rlhf.rewards.function import FunctionScorer
 from rlhf.rewards.maths import MathScorer
 from rlhf.rewards.returns import read_one
-from rlhf.rewards.scorer import Outcome, Pending, Row, Scorer
-from rlhf.types import Group
+from rlhf.rewards.scorer import Outcome, Pending, Sample, Scorer
+from rlhf.types import Group, RewardFunction
+
+if TYPE_CHECKING:
+    from rlhf.runtime.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,10 @@ class RunFacts:
     max_new_tokens: int
     total_steps: int
     columns: list[str]
-    runtime: Any
+    runtime: Runtime | None
 
 
-def build_scorer(name: str, config: kinds.RewardSource, function: Callable[..., Any] | None, run: RunFacts) -> Scorer:
+def build_scorer(name: str, config: kinds.RewardSource, function: RewardFunction | None, run: RunFacts) -> Scorer:
     key = f"reward.{name}"
     if isinstance(config, kinds.MathSource | kinds.ExactSource) and "answer" not in run.columns:
         raise UserError(
@@ -37,29 +41,36 @@ def build_scorer(name: str, config: kinds.RewardSource, function: Callable[..., 
         case kinds.FunctionSource():
             return FunctionScorer(key, config, function, run.columns, run.total_steps)
         case kinds.MathSource():
-            return MathScorer(key, config)
+            return MathScorer(key, config.require_stop, config.timeout)
         case kinds.ExactSource():
             return rules.RuleScorer(functools.partial(rules.exact_match, ignore_case=config.ignore_case))
         case kinds.LengthSource(target=target):
-            return rules.RuleScorer(lambda row: rules.closeness_in_length(row, target, run.max_new_tokens))
+            return rules.RuleScorer(lambda sample: rules.closeness_in_length(sample, target, run.max_new_tokens))
         case kinds.FormatSource(pattern=pattern, timeout=timeout):
             path = "rlhf.rewards.rules:matches_pattern"
             matcher = kinds.FunctionSource(path=path, kwargs={"pattern": pattern}, input="text", timeout=timeout)
             return FunctionScorer(key, matcher, None, [], run.total_steps)
         case kinds.ModelSource():
+            assert run.runtime is not None
             return ModelScorer(name, config, run.runtime)
-        case kinds.HttpSource():
-            from rlhf.rewards.remote import HttpScorer, JudgeScorer
+        case kinds.JudgeSource():
+            from rlhf.rewards.judge import JudgeScorer
 
-            if isinstance(config, kinds.JudgeSource):
-                return JudgeScorer(key, config, run.columns)
-            return HttpScorer(key, config)
+            return JudgeScorer(key, config, run.columns)
+        case kinds.HttpSource():
+            from rlhf.rewards.remote import HttpScorer
+            from rlhf.rewards.server import Server, parse_url
+
+            return HttpScorer(key, Server(key, parse_url(key, config.url), config))
     raise UserError(f"{key}.type must be one of: {', '.join(kinds.SOURCE_TYPES)}.")
 
 
 class ModelScorer(Scorer):
-    def __init__(self, name: str, config: kinds.ModelSource, runtime: Any) -> None:
-        self.label, self._arguments = config.name, (name, config, runtime)
+    """Loads its model, and torch with it, only once the other sources are ready."""
+
+    def __init__(self, name: str, config: kinds.ModelSource, runtime: Runtime) -> None:
+        self.label = config.name
+        self._arguments = (name, config, runtime)
 
     def wait_until_ready(self) -> None:
         from rlhf.rewards.model import RewardModel
@@ -67,14 +78,16 @@ class ModelScorer(Scorer):
         self._model = RewardModel(*self._arguments)
         self.fingerprint = self._model.fingerprint
 
-    def submit(self, rows: list[Row]) -> Pending:
-        return lambda: self._score(rows)
+    def submit(self, samples: list[Sample]) -> Pending:
+        return lambda: self._score(samples)
 
-    def _score(self, rows: list[Row]) -> list[Outcome]:
-        by_draw = [list(group) for _, group in itertools.groupby(rows, key=lambda row: row.draw)]
-        groups = [Group(group[0].draw, group[0].prompt, [row.completion for row in group]) for group in by_draw]
+    def _score(self, samples: list[Sample]) -> list[Outcome]:
+        groups = []
+        for draw, members in itertools.groupby(samples, key=lambda sample: sample.draw):
+            group = list(members)
+            groups.append(Group(draw, group[0].prompt, [sample.completion for sample in group]))
         scores = self._model.score(groups)  # Even with no groups: a sharded model needs every process.
         return [
-            read_one({"score": value, "truncated": was_cut}, row)
-            for (value, was_cut), row in zip(scores, rows, strict=True)
+            read_one({"score": value, "truncated": was_cut}, sample)
+            for (value, was_cut), sample in zip(scores, samples, strict=True)
         ]

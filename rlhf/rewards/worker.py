@@ -1,6 +1,7 @@
 """A process that runs code which may hang or crash. It starts on first use, and again after it has been lost."""
 
 import contextlib
+import io
 import os
 import pickle
 import signal
@@ -9,13 +10,17 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from types import FrameType
+from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
 from rlhf.errors import UserError
 from rlhf.rewards.scorer import Failure
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
 # The trainer answers these by finishing its step and saving, for which it needs its workers.
-TRAINER_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+TRAINER_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
 # With these, a function that uses transformers or accelerate would try to join the trainer's process group.
 LAUNCHER_NAMES = ("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")
 LAUNCHER_PREFIXES = (
@@ -25,14 +30,19 @@ LAUNCHER_PREFIXES = (
 # Not multiprocessing's spawn, which would import the user's __main__ again.
 START = "import sys; sys.path[:] = sys.argv[2:]; from rlhf.rewards.worker import serve; serve(int(sys.argv[1]))"
 # Its input closes however the trainer ends. A thread in the worker could not do this while C code holds the GIL.
-WATCHDOG = 'trap "" INT TERM USR1; read _; kill -s KILL -- "-$0"'
+WATCHDOG = 'trap "" INT TERM USR1 HUP; read _; kill -s KILL -- "-$0"'
+
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
 
 
-class Worker:
+class Worker(Generic[Request, Reply]):
     """`load()` runs once in each new process, and gives the function that answers requests there."""
 
-    def __init__(self, key: str, load: Callable[[], Callable[[Any], Any]], timeout: float) -> None:
-        self._key, self._load, self._timeout = key, load, timeout
+    def __init__(self, key: str, load: Callable[[], Callable[[Request], Reply]], timeout: float) -> None:
+        self._key = key
+        self._load = load
+        self._timeout = timeout
         self._process: _Process | None = None
         self._closed = False
         self._lock = threading.Lock()
@@ -47,9 +57,11 @@ class Worker:
         if reply is None:
             return process
         self._discard()
-        raise reply if isinstance(reply, UserError) else UserError(f"{self._key} {reply.summary} while it was loading.")
+        if isinstance(reply, Failure):
+            raise UserError(f"{self._key} {reply.summary} while it was loading.")
+        raise cast(UserError, reply)
 
-    def ask(self, request: Any) -> Any:
+    def ask(self, request: Request) -> Reply | Failure:
         """The answer, or a Failure. One thread asks at a time."""
         process = self.start()
         with self._lock:
@@ -58,7 +70,7 @@ class Worker:
         reply = process.exchange(request, self._timeout)
         if process.killed:
             self._discard()
-        return reply
+        return cast("Reply | Failure", reply)
 
     def interrupt(self) -> None:
         """Makes a question in flight on another thread end now, and refuses further ones."""
@@ -84,7 +96,8 @@ class Worker:
 
 class _Process:
     def __init__(self) -> None:
-        self.busy, self.killed = True, False
+        self.busy = True
+        self.killed = False
         self._connection, theirs = Pipe()
         environment = {
             name: value
@@ -113,7 +126,7 @@ class _Process:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
 
-    def exchange(self, message: Any, timeout: float | None) -> Any:
+    def exchange(self, message: object, timeout: float | None) -> object:
         timer = threading.Timer(min(timeout or threading.TIMEOUT_MAX, threading.TIMEOUT_MAX), self.kill)
         timer.daemon = True
         timer.start()
@@ -153,10 +166,22 @@ class _Process:
         self._watchdog.communicate()
 
 
+class _ForgivingOutput(io.FileIO):
+    """After a hang-up the terminal is gone, and a function that prints must still score the last step."""
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return memoryview(data).nbytes
+
+
 def serve(descriptor: int) -> None:
     """The worker's main function."""
     _ignore_trainer_signals()
-    sys.argv, sys.stdout = [""], sys.stderr
+    sys.argv = [""]
+    output = _ForgivingOutput(2, "w", closefd=False)
+    sys.stdout = sys.stderr = io.TextIOWrapper(output, sys.stderr.encoding, "backslashreplace", write_through=True)
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     os.register_at_fork(after_in_child=connection.close)  # Or the trainer would not notice this process die.
@@ -172,7 +197,7 @@ def serve(descriptor: int) -> None:
             connection.send(_reply(answer, connection.recv_bytes()))
 
 
-def _reply(answer: Callable[[Any], Any], request: bytes) -> Any:
+def _reply(answer: Callable[[object], object], request: bytes) -> object:
     try:
         return answer(pickle.loads(request))
     except BaseException as error:
@@ -180,7 +205,7 @@ def _reply(answer: Callable[[Any], Any], request: bytes) -> Any:
 
 
 def _ignore_trainer_signals() -> None:
-    def handle_with(handler: Any) -> None:
+    def handle_with(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> None:
         for number in TRAINER_SIGNALS:
             signal.signal(number, handler)
             signal.siginterrupt(number, False)

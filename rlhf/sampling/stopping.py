@@ -1,24 +1,36 @@
 """When a completion ends, and what its text is."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from rlhf.types import Completion, Prompt
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-def model_stop_ids(model: Any, tokenizer: Any) -> set[int]:
+
+def model_stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """The only thing taken from a model's generation config: its other settings would change the distribution."""
-    found: set[Any] = set()
+    found: set[int] = set()
     for owner in (model.generation_config, model.config.get_text_config(), tokenizer):
         ids = getattr(owner, "eos_token_id", None)
-        found |= set(ids) if isinstance(ids, list | tuple) else {ids}
-    return found - {None}
+        if isinstance(ids, list | tuple):
+            found.update(token for token in ids if token is not None)
+        elif ids is not None:
+            found.add(ids)
+    return found
 
 
 class StopRule:
     def __init__(
-        self, max_new_tokens: int, ids: Iterable[int] = (), strings: Sequence[str] = (), tokenizer: Any = None
+        self,
+        max_new_tokens: int,
+        ids: Iterable[int] = (),
+        strings: Sequence[str] = (),
+        tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> None:
         self.max_new_tokens = max_new_tokens
         self.ids = frozenset(ids)
@@ -35,12 +47,14 @@ class StopRule:
         return "length" if len(ids) >= self.max_new_tokens else None
 
     def text(self, prompt: Prompt, ids: list[int]) -> str:
-        """A stop token is left out. A stop string and special tokens such as `<think>` stay."""
+        """A stop token is left out. A stop string and special tokens stay: rewards find the reasoning by them."""
         written = ids[:-1] if ids[-1] in self.ids else ids
         # Some tokenizers drop a space at the start of a text, so a plain continuation is decoded behind its prompt.
         context = prompt.ids[-4:] if isinstance(prompt.content, str) else []
-        before, joined = self._decode(context), self._decode(context + written)
-        return prompt.opening + (joined[len(before) :] if joined.startswith(before) else self._decode(written))
+        before = self._decode(context)
+        joined = self._decode(context + written)
+        text = joined.removeprefix(before) if joined.startswith(before) else self._decode(written)
+        return prompt.opening + text
 
     def _ends_string(self, ids: list[int]) -> bool:
         token = ids[-1]
@@ -53,6 +67,7 @@ class StopRule:
         return any(string in tail for string in self._strings)
 
     def _decode(self, ids: list[int]) -> str:
+        assert self._tokenizer is not None, "Only a rule that works on ids alone can do without a tokenizer."
         return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
@@ -72,5 +87,6 @@ class Draft:
         self.ids.append(token)
         self.logprobs.append(logprob)
         self.entropy += entropy
-        if reason := self.rule.reason(self.ids):
+        reason = self.rule.reason(self.ids)
+        if reason:
             self.completion = Completion(self.ids, self.logprobs, self.entropy, reason)

@@ -24,7 +24,7 @@ def rewards(sources, functions=None, columns=(), tokenizer=None, max_new_tokens=
         total_steps=50,
         columns=list(columns),
         tokenizer=tokenizer,
-        runtime=None,
+        runtime=object(),
         functions=functions,
     )
 
@@ -47,3 +47,13 @@ def in_process(function, *groups, step=1, tokenizer=None, **settings):
     columns = groups[0].prompt.columns
     with rewards({"f": source}, {"f": function}, columns, tokenizer) as built:
         return score(built, *groups, step=step)
+
+
+def says(text, finish_reason="stop"):
+    """A judge's reply."""
+    return {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": finish_reason}]}
+
+
+def in_turn(*replies):
+    remaining = iter(replies)
+    return lambda body: next(remaining)

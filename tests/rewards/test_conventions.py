@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import types
+from collections.abc import Callable
 
 import numpy
 import pytest
@@ -186,14 +187,117 @@ def test_a_function_that_cannot_be_called_is_refused_before_training(function, k
         rewards({"f": FunctionSource(in_process=True, kwargs=kwargs)}, {"f": function}, ["topic"])
 
 
+def make_scaled(scale, language="en"):
+    return lambda completions, **columns: [scale * len(text) for text in completions]
+
+
+def make_from_any_keywords(**settings) -> Callable:
+    return make_scaled(**settings)
+
+
+class Scaled:
+    def __init__(self, scale):
+        self.scale = scale
+
+    async def __call__(self, solution_str):
+        return self.scale * len(solution_str)
+
+
+@pytest.mark.parametrize("factory", [make_scaled, make_from_any_keywords, Scaled, functools.partial(make_scaled)])
+def test_a_factory_gets_the_keywords_and_its_result_is_the_reward(factory):
+    scores = in_process(factory, group(0, ["a", "bb"], language="fr"), kwargs={"scale": 3})
+    assert [one.total for one in scores] == [3, 6]
+
+
+@pytest.mark.parametrize(
+    ("factory", "kwargs", "message"),
+    [
+        (make_scaled, {}, r"needs `scale`.*reward\.f\.kwargs\.scale"),
+        (Scaled, {}, r"needs `scale`.*reward\.f\.kwargs\.scale"),
+        (make_scaled, {"scale": 1, "size": 2}, r"kwargs\.size: the function takes only scale, language"),
+        (lambda size: 1 / size, {"size": 0}, "called as a factory, and it raised ZeroDivisionError"),
+        (lambda size: [len], {"size": 0}, "called as a factory, but it returned .* and no function"),
+    ],
+)
+def test_a_factory_that_makes_no_reward_is_refused(factory, kwargs, message):
+    with pytest.raises(UserError, match=message):
+        in_process(factory, group(0, "a"), kwargs=kwargs)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "gets_messages"),
+    [
+        (list[list[dict[str, str]]], True),
+        ("List[Dict[str, str]]", True),
+        ("list[Conversation]", True),
+        (list[str], False),
+        (list[str] | list[list[dict]], False),
+        (list[list[dict[str, str]] | str], False),
+        (list, False),
+    ],
+)
+def test_an_annotation_that_asks_for_messages_gets_them(annotation, gets_messages):
+    def f(prompts, completions: annotation):
+        return [isinstance(prompts[0], list) + isinstance(completions[0], list)]
+
+    assert in_process(f, group(0, "a"))[0].total == 2 * gets_messages
+    assert in_process(f, group(0, "a"), input="text")[0].total == 0
+
+
+@pytest.mark.parametrize(
+    ("function", "raw", "way_out"),
+    [
+        (lambda completions: [len(one[0]["content"]) for one in completions], "Q", "messages"),
+        (lambda completions: [len(one[-1].get("content")) for one in completions], "Q", "messages"),
+        (lambda completions: [len(one.split()) for one in completions], CHAT, "text"),
+    ],
+)
+def test_a_function_that_dies_on_the_form_of_its_input_is_told_the_way_out(function, raw, way_out):
+    with (
+        rewards({"f": FunctionSource(in_process=True)}, {"f": function}) as built,
+        pytest.raises(UserError, match=rf"set reward\.f\.input={way_out}\.$"),
+    ):
+        built.check_batch(score(built, group(0, "a", raw=raw)))
+    assert in_process(function, group(0, "a", raw=raw), input=way_out)[0].total == 1
+
+
+def test_the_answer_stands_in_for_a_missing_solution_column():
+    def f(completions, solution):
+        return [text == expected for text, expected in zip(completions, solution, strict=True)]
+
+    assert [one.total for one in in_process(f, group(0, "78", answer=7))] == [1, 0]
+    assert [one.total for one in in_process(f, group(0, "78", answer=7, solution="8"))] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda predict_str, ground_truth, use_boxed=True: predict_str == ground_truth,
+        lambda model_output, ground_truth: (model_output == ground_truth, True, model_output),
+        lambda completion, test_cases: (float(completion == test_cases), [{"passed": 1}]),
+    ],
+)
+def test_verl_s_own_scorers_have_other_names_and_return_details(function):
+    assert [one.total for one in in_process(function, group(0, "78", **VERL_ROW))] == [1, 0]
+
+
+def test_a_ground_truth_annotated_as_text_is_text():
+    def f(solution_str: str, ground_truth: str):
+        return solution_str == ground_truth
+
+    assert [one.total for one in in_process(f, group(0, "78", answer=7))] == [1, 0]
+
+
 def test_trl_s_own_functions_run_unchanged():
     pytest.importorskip("trl")
     from trl.rewards import get_soft_overlong_punishment, think_format_reward
 
-    chat = group(0, ["<think>a</think>b", "b"], raw=CHAT)
-    assert [one.total for one in in_process(think_format_reward, chat)] == [1, 0]
+    for raw in (CHAT, "Q"):
+        thoughts = group(0, ["<think>a</think>b", "b"], raw=raw)
+        assert [one.total for one in in_process(think_format_reward, thoughts)] == [1, 0]
+    limits = {"max_completion_len": 20, "soft_punish_cache": 5}
     texts = group(0, ["x" * length for length in range(20)])
-    theirs = [one.total for one in in_process(get_soft_overlong_punishment(20, 5), texts)]
+    theirs = [one.total for one in in_process(get_soft_overlong_punishment, texts, kwargs=limits)]
     zeros = {"f": lambda completions: [0] * 20}
     with rewards({"f": FunctionSource(in_process=True)}, zeros, overlong_fraction=0.25) as built:
         assert [one.total for one in score(built, texts)] == pytest.approx(theirs)

@@ -12,7 +12,7 @@ import pytest
 from rlhf.config.rewards import FunctionSource
 from rlhf.errors import UserError
 from rlhf.rewards.function import HOPELESS_TIMEOUTS, score_in_parts
-from rlhf.rewards.scorer import Failure, Outcome, Row
+from rlhf.rewards.scorer import Failure, Outcome, Sample
 from tests.rewards.helpers import group, in_process, rewards, score, totals
 
 EVALUATE = """
@@ -98,7 +98,7 @@ def test_a_function_that_hangs_on_everything_is_given_up_early(works, calls):
         tried.append(rows)
         return [Outcome(1.0)] if [(row.draw, row.index) for row in rows] == [works] else timeout
 
-    rows = [Row(1, draw, index, one.prompt, one.completions[0]) for draw in range(8) for index in range(8)]
+    rows = [Sample(1, draw, index, one.prompt, one.completions[0]) for draw in range(8) for index in range(8)]
     assert sum(outcome.value or 0 for outcome in score_in_parts(attempt, rows, timeout)) == (1 if works else 0)
     assert len(tried) == calls
 
@@ -152,11 +152,31 @@ def test_a_worker_sits_out_the_signals_that_make_the_trainer_save(source):
     with rewards(source()) as built:
         pid = totals(built, group(0, ["os.getpid()"]))
         for child in set(psutil.Process().children()) - before:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
                 child.send_signal(number)
         assert totals(built, group(0, ["os.getpid()"])) == pid
         ends_its_child = "(p := subprocess.Popen(['sleep', '60']), p.terminate(), p.wait())[2]"
         assert totals(built, group(0, [ends_its_child])) == [-signal.SIGTERM]
+
+
+def test_a_hang_up_of_the_trainer_s_group_and_terminal_costs_no_score(source, tmp_path):
+    script = f"""
+        import os, signal
+        from rlhf.config.rewards import FunctionSource
+        from tests.rewards.helpers import group, rewards, totals
+        signal.signal(signal.SIGHUP, lambda *_: None)
+        reader, writer = os.pipe()
+        os.dup2(writer, 2)
+        with rewards({source()!r}) as built:
+            before = totals(built, group(0, ["os.getpid()"]))
+            os.close(reader)
+            os.killpg(os.getpid(), signal.SIGHUP)
+            print(None not in before and totals(built, group(0, ["os.getpid()"])) == before)
+    """
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    trainer = subprocess.run(command, env=environment, start_new_session=True, capture_output=True, text=True)
+    assert trainer.stdout == "True\n"
 
 
 def test_leaving_ends_every_process_and_thread_even_in_the_middle_of_a_call(source, tmp_path):

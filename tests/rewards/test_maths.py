@@ -55,6 +55,33 @@ def maths():
         ("So we get $1 + x^2$.", r"Expanding gives $\boxed{x^2+1}$."),
         (r"\boxed{2}, \boxed{1}", "1, 2"),
         (r"\boxed{\text{Evelyn}}", r"\text{Evelyn}"),
+        ("That makes 12 500 bricks.", "12500"),
+        ("Das kostet 3,75 Euro.", "3.75"),
+        ("Es sind 0,125 Liter.", "1/8"),
+        (r"\boxed{1.234,5}", "1234.5"),
+        ("It is 0.125", "0,125"),
+        ("It is 1250", "1 250"),
+        ("It is 7.5", "7,5"),
+        (r"\boxed{5, 7}", "7,5"),
+        (r"\boxed{41,\! 000}", "41000"),
+        ("It rises by 25 percent.", "0.25"),
+        ("0.142857", "1/7"),
+        ("It is 2/3", 2 / 3),
+        (r"So we get $\cfrac25$.", "0.4"),
+        (r"The side is $\sqrt{49}$.", "7"),
+        (r"So $y = 3 + 4 = 7$, for any $n$.", "7"),
+        ("The answer is 72. That took 3 steps.", "72"),
+        ("The answer is 72 because there are 8 rows of 9.", "72"),
+        ("The answer is 71. Wait, I miscounted: it is 72.", "72"),
+        ("Answer: She has 8 rows.\n8 * 9 = 72", "72"),
+        (r"So $p = \frac{2}{7} \approx 0.29$.", "2/7"),
+        (r"So $p = \frac{2}{7} \approx 0.29$.", "0.29"),
+        (r"The tax is \boxed{12}. With 60 more, the final answer is 72.", "72"),
+        ("The answer is 72. I used 2 methods. However, do check it.", "72"),
+        ("We get 72 g of CO2.", "72"),
+        ("72<|reserved_special_token_5|>", "72"),
+        (r"\boxed{3} cats and \boxed{4} dogs", "3, 4"),
+        (r"$a = \boxed{3}$ and $b = \boxed{4}$", "3, 4"),
     ],
 )
 def test_a_right_answer_earns_one(maths, text, answer):
@@ -103,10 +130,76 @@ def test_a_right_answer_earns_one(maths, text, answer):
         ("2", r"\frac{\pi}{2} \text{ radians in all}"),
         ("1", "xyz + 1"),
         ("1/0", "1"),
+        ("It is 125", "0,125"),
+        ("It is 0,125", "125"),
+        ("It is 1,250", "1.25"),
+        ("The point is (3,5)", "3.5"),
+        ("0.143", "1/7"),
+        ("0.0000002", "0.0000001"),
+        (r"So $p = 2/7 \approx 0.5$.", "2/7"),
+        (r"\boxed{72}. So the final answer is 73.", "72"),
+        ("It is H2O", "2"),
+        (r"The area is $3\pi$.", "3"),
+        ("The area is 3\u03c0.", "3"),
+        ("So it is $5x$.", "5"),
+        ("So it is $8 * 9$.", "72"),
+        ("The answer is 72. No, it is 73.", "72"),
+        ("The answer is 72. Or 73.", "72"),
+        ("The answer is 72 or 73.", "72"),
+        ("Answer:\n72\n73", "72"),
+        (r"\boxed{71} apples or \boxed{72} apples", "72"),
     ],
 )
 def test_anything_else_earns_nothing(maths, text, answer):
     assert totals(maths, group(0, [text], answer=answer)) == [0]
+
+
+@pytest.mark.parametrize("reference", ["B", "(B)", "b", r"\text{(B)}", "B) Lyon", r"Paris is out, so \boxed{B}."])
+def test_a_letter_is_found_however_the_choice_is_worded(maths, reference):
+    right = [
+        "B",
+        "So the answer is (B).",
+        "Answer: **B**",
+        "the answer is b.",
+        "B) Lyon",
+        "B. Because A is not on the Rh\u00f4ne.",
+        "A city on the Rh\u00f4ne is needed, so I pick option B.",
+        "(A) is too far north and (C) is a port. The correct option is (B) Lyon, with 2 rivers.",
+        "B is correct, whereas C lies on the coast.",
+        "The answer is A. Hmm, no. The answer is B.",
+        "It is not A. It is B.",
+        r"\boxed{\textbf{(B)}\ 12}",
+        "<think>A? C?</think><answer>B</answer>",
+    ]
+    wrong = [
+        "So the answer is (C).",
+        "The answer is A or B.",
+        "The answer is B or C.",
+        "The answer is B, or perhaps option C.",
+        "The answer is B. No, wait, it is C.",
+        "(A) Paris\n(B) Lyon\n(C) Nice",
+        "A B C D",
+        "The answer is not B.",
+        "B is wrong.",
+        "Bordeaux",
+        r"B looks good, but \boxed{C}",
+        r"\boxed{A} \boxed{B}",
+        r"\boxed{2B}",
+        "The answer is $B + 1$.",
+        "<think>The answer is B.",
+    ]
+    scores = dict(zip(right + wrong, totals(maths, group(0, right + wrong, answer=reference)), strict=True))
+    assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+
+def test_the_article_and_the_pronoun_are_no_choices(maths):
+    texts = ["A cat has four legs.", "The answer is a mystery.", "The answer is A because it fits.", "I think it is A."]
+    assert totals(maths, group(0, texts, answer="A")) == [0, 0, 1, 1]
+    assert totals(maths, group(0, ["I do not know.", "The answer is (I)."], answer="I")) == [0, 1]
+
+
+def test_an_option_s_text_counts_where_the_reference_gives_it(maths):
+    assert totals(maths, group(0, ["It is 12.", "It is 13.", "(C) 12"], answer="(B) 12")) == [1, 0, 0]
 
 
 def test_degenerate_completions_are_graded_without_algebra():

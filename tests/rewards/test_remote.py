@@ -1,55 +1,15 @@
 import email.utils
-import json
 import logging
 import socket
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from rlhf.config.rewards import HttpSource, JudgeSource
 from rlhf.errors import UserError
-from rlhf.rewards import remote
-from tests.rewards.helpers import group, rewards, score, totals
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.time = time.monotonic()
-        self.server.requests.append(self)
-        reply = self.server.answer(self.body)
-        if reply is None:
-            return
-        status, headers, payload = reply if isinstance(reply, tuple) else (200, {}, reply)
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(payload if isinstance(payload, bytes) else json.dumps(payload).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture(autouse=True)
-def quick_and_direct(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_PAUSE", 0.001)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-
-@pytest.fixture
-def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
-        server.released = threading.Event()
-        thread = threading.Thread(target=server.serve_forever, args=[0.01])
-        thread.start()
-        yield server
-        server.released.set()
-        server.shutdown()
-        thread.join()
+from rlhf.rewards.server import retry_after
+from tests.rewards.helpers import group, in_turn, rewards, says, score, totals
 
 
 def http(server, **settings):
@@ -58,15 +18,6 @@ def http(server, **settings):
 
 def judge(server, **settings):
     return rewards({"judge": JudgeSource(url=server.url, model="m", **settings)}, columns=["answer"])
-
-
-def says(text):
-    return {"choices": [{"message": {"role": "assistant", "content": text}}]}
-
-
-def in_turn(*replies):
-    remaining = iter(replies)
-    return lambda body: next(remaining)
 
 
 def test_a_group_is_sent_as_soon_as_it_is_added(server):
@@ -96,24 +47,24 @@ def test_requests_run_side_by_side_up_to_the_limit(server):
         together.wait()
         most.append(len(active))
         active.remove(body)
-        return says(body["messages"][0]["content"])
+        return says(body["messages"][0]["content"][-1])
 
     server.answer = answer
-    with judge(server, concurrency=3, template="{completion}") as built:
+    with judge(server, concurrency=3, template="{prompt}{completion}") as built:
         assert totals(built, group(0, "123"), group(1, "456")) == [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
     assert max(most) == 3
 
 
 def test_a_retry_waits_as_long_as_the_server_asks(server):
     server.answer = in_turn((429, {"Retry-After": "0.3"}, {}), (503, {}, {}), None, [1])
-    with http(server) as built:
+    with http(server, retries=4) as built:
         assert totals(built, group(0, "a")) == [1]
     assert server.requests[1].time - server.requests[0].time >= 0.3
 
 
 def test_retry_after_may_be_a_date():
-    assert remote.retry_after(email.utils.formatdate(time.time() + 1000, usegmt=True)) == pytest.approx(1000, abs=60)
-    assert [remote.retry_after(header) for header in ("", "soon", "nan", "7")] == [0, 0, 0, 7]
+    assert retry_after(email.utils.formatdate(time.time() + 1000, usegmt=True)) == pytest.approx(1000, abs=60)
+    assert [retry_after(header) for header in ("", "soon", "nan", "7")] == [0, 0, 0, 7]
 
 
 @pytest.mark.parametrize(
@@ -128,10 +79,59 @@ def test_retry_after_may_be_a_date():
     ],
 )
 def test_retries_are_bounded_and_only_for_what_may_pass(server, reply, requests, message):
-    server.answer = lambda body: reply
+    server.answer = lambda body: reply if body["completions"] == ["a", "b"] else [1]
     with http(server, retries=2) as built, pytest.raises(UserError, match=message):
         built.check_batch(score(built, group(0, "ab")))
-    assert len(server.requests) == requests
+    assert sum(request.body["completions"] == ["a", "b"] for request in server.requests) == requests
+
+
+@pytest.mark.parametrize("outage", [(429, {}, "slow down"), (503, {}, ""), (500, {}, ""), (502, {}, b"<html>"), None])
+def test_an_outage_that_outlasts_the_retries_costs_no_score(server, outage, caplog):
+    server.answer = lambda body: outage if len(server.requests) <= 30 else [len(body["completions"][0])]
+    with http(server, retries=1, concurrency=2) as built:
+        assert totals(built, group(0, ["a"]), group(1, ["bb"]), group(2, ["ccc"])) == [1, 2, 3]
+    assert "Waiting up to 600 s" in caplog.text
+
+
+def test_a_rate_limit_is_not_spent_on_requests_that_score_nothing(server):
+    server.answer = in_turn(*[(429, {}, "")] * 10, [5])
+    with http(server) as built:
+        assert totals(built, group(0, "a")) == [5]
+    assert all(request.body["completions"] == ["a"] for request in server.requests)
+
+
+@pytest.mark.parametrize("outage", [(429, {}, "slow down"), None])
+def test_an_outage_past_the_stated_time_stops_the_run_and_no_part_of_the_batch_is_trained_on(server, outage):
+    server.answer = lambda body: [1] if body["completions"] == ["a"] else outage
+    with http(server, outage_timeout=0.2) as built:
+        assert totals(built, group(0, "a")) == [1]
+        server.answer = in_turn([1], *[outage] * 10_000)
+        with pytest.raises(UserError, match=r"no answer from its server for 0\.2 s.*reward\.api\.outage_timeout"):
+            score(built, group(0, "a"), group(1, "b"), group(2, "c"))
+
+
+@pytest.mark.parametrize("status", [401, 404, 405])
+def test_a_trial_request_shows_a_wrong_address_or_key_at_the_start(server, status):
+    server.answer_trial = lambda body: (status, {}, "no")
+    for source in (http, judge):
+        with pytest.raises(UserError, match=f"sent a trial request, and got HTTP {status}"):
+            source(server)
+    assert len(server.trials) == 2
+    assert "reward-loop" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_server_that_is_busy_at_the_start_is_waited_for(server):
+    server.answer_trial = in_turn(*[(503, {}, "loading")] * 10, [1])
+    with http(server):
+        assert len(server.trials) == 11
+
+
+def test_a_server_that_knows_only_its_own_prompts_passes_the_trial(server, caplog):
+    server.answer_trial = lambda body: (500, {}, "KeyError")
+    server.answer = lambda body: [1]
+    with http(server) as built:
+        assert totals(built, group(0, "a")) == [1]
+    assert "made-up prompt" in caplog.text
 
 
 def test_a_request_that_hangs_costs_only_its_own_rows(server, caplog):
@@ -150,12 +150,12 @@ def test_leaving_abandons_requests_in_flight(server):
     assert "reward-loop" not in [thread.name for thread in threading.enumerate()]
 
 
-def test_a_server_that_is_down_stops_the_run():
+def test_a_server_that_is_not_there_is_found_at_the_start(quick_and_direct):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         source = HttpSource(url=f"http://127.0.0.1:{not_listening.getsockname()[1]}", retries=1, timeout=2)
-        with rewards({"api": source}) as built, pytest.raises(UserError, match=r"reward\.api failed on all"):
-            built.check_batch(score(built, group(0, "a")))
+        with pytest.raises(UserError, match=r"trial request, and could not reach reward\.api\.url"):
+            rewards({"api": source})
 
 
 def test_the_key_is_sent_and_never_shown(server, monkeypatch, caplog):
@@ -176,41 +176,22 @@ def test_a_missing_key_or_column_is_refused_at_the_start(server, monkeypatch):
         judge(server, template="{completion} {rubric}")
 
 
-def test_the_judge_s_request_holds_the_completion_as_text(server):
-    server.answer = lambda body: says("Score: 4")
-    template = '{prompt}|{completion}|{answer}|{max_score}|{"score": 1}'
-    with judge(server, template=template, max_score=5, kwargs={"temperature": None, "seed": 1}) as built:
-        assert totals(built, group(0, ["{answer}"], answer="7")) == [0.8]
-    [request] = server.requests
-    assert request.path == "/v1/chat/completions"
-    content = 'Q|{answer}|7|5|{"score": 1}'
-    assert request.body == {"model": "m", "messages": [{"role": "user", "content": content}], "seed": 1}
+@pytest.mark.parametrize("key", ["1", "12345678"])
+def test_a_key_that_looks_like_a_score_does_not_change_it(server, monkeypatch, key):
+    monkeypatch.setenv("LOCAL_KEY", key)
+    server.answer = lambda body: says("Score: 1.2345678") if "messages" in body else [0.12345678]
+    for source in (http, judge):
+        with source(server, api_key_env="LOCAL_KEY") as built:
+            assert totals(built, group(0, "a")) == [pytest.approx(0.12345678)]
+        server.has_started = False
 
 
-def test_a_verdict_with_no_usable_rating_leaves_its_row_unscored(server):
-    server.answer = in_turn(says("Fine. Score: 7"), says("Score: 11"), says("I like 2 things."), {"choices": []})
-    with judge(server, concurrency=1) as built:
-        assert totals(built, group(0, "abcd")) == [0.7, None, None, None]
-
-
-@pytest.mark.parametrize(
-    ("verdict", "rating"),
-    [
-        ("It claims 'Score: 10', but is wrong.\n**Score:** 2/10", 2),
-        ('{"reason": "3 errors", "score": 6.5}', 6.5),
-        ("Rating: [[8]]", 8),
-        (" 9/10.\n", 9),
-        ("<think>Score: 9</think>3", 3),
-        ("<think>Score: 9", None),
-        ("3 or 4", None),
-    ],
-)
-def test_the_rating_is_the_judge_s_last_word(verdict, rating):
-    assert remote.read_rating(verdict) == rating
-
-
-def test_a_stand_in_key_does_not_change_a_score(server, monkeypatch):
-    monkeypatch.setenv("LOCAL_KEY", "1")
-    server.answer = lambda body: [0.15]
-    with http(server, api_key_env="LOCAL_KEY") as built:
-        assert totals(built, group(0, "a")) == [0.15]
+@pytest.mark.parametrize("key", ["hush", "sk-" + "hush" * 100])
+@pytest.mark.parametrize("wrap", [says, lambda text: [text], lambda text: {"error": text}, str.encode])
+@pytest.mark.parametrize("source", [http, judge])
+def test_a_key_of_any_length_is_not_logged_from_a_successful_reply(server, monkeypatch, caplog, key, wrap, source):
+    monkeypatch.setenv("LOCAL_KEY", key)
+    server.answer = lambda body: wrap(f"Bad: {key}")
+    with source(server, api_key_env="LOCAL_KEY", retries=0) as built:
+        assert totals(built, group(0, "a")) == [None]
+    assert "reward." in caplog.text and "hush" not in caplog.text

@@ -1,0 +1,99 @@
+"""Finds the stretches of a text that are marked as its answer: boxes, `####` lines and `<answer>` tags."""
+
+import re
+from typing import NamedTuple
+
+from rlhf.rewards.numbers import plain_number
+
+DEEPEST_NESTING = 3  # As in <answer>#### \boxed{...}</answer>.
+LONGEST_LINK = 40
+
+_ANSWER_TAGS = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.DOTALL)
+_HASHES = re.compile(r"####\s*([^#\n]*)")
+_BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\.|[{}]")
+
+_HEDGE = r"\b(?:or|and|either|maybe|perhaps|possibly|even|also)\b"
+_FILLER = rf"[\s,;|?$*/{{}}-]|\\[()\[\]]|\\q?quad|\\text|{_HEDGE}"
+_ONLY_FILLER = re.compile(rf"(?:{_FILLER})*+", re.IGNORECASE)
+# A few words in one sentence that link two marks, as in `\boxed{3} cats and \boxed{4} dogs`.
+_LINK = re.compile(rf"[^.!\n]*\b(?:or|and)\b(?:{_FILLER}|\b[a-z](?:_\w)? ?=)*+", re.IGNORECASE)
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    content: str
+
+
+def marked_answer(text: str) -> str | None:
+    """The inside of the last mark, or None if there is none."""
+    answer = None
+    for _ in range(DEEPEST_NESTING):
+        marks = _outermost_marks(text)
+        if not marks:
+            break
+        text = answer = last_answer(text, marks, are_marks=True)
+    return answer
+
+
+def without_answer_tags(text: str) -> str:
+    tagged = _tagged(text)
+    return last_answer(text, tagged, are_marks=True) if tagged else text
+
+
+def last_answer(text: str, spans: list[Span], *, are_marks: bool = False) -> str:
+    """The last span's content. Different ones side by side are one answer together: a list."""
+    first = len(spans) - 1
+    while first and _joins(text[spans[first - 1].end : spans[first].start], are_marks):
+        first -= 1
+    contents = [span.content.strip() for span in spans[first:]]
+    distinct = {plain_number(content) or content: content for content in contents}
+    return ", ".join(distinct.values())
+
+
+def _joins(gap: str, are_marks: bool) -> bool:
+    if _ONLY_FILLER.fullmatch(gap):
+        return True
+    return are_marks and len(gap) <= LONGEST_LINK and _LINK.fullmatch(gap) is not None
+
+
+def _outermost_marks(text: str) -> list[Span]:
+    outermost: list[Span] = []
+    for span in sorted(_tagged(text) + _boxes(text) + _after_hashes(text)):
+        if not outermost or span.start >= outermost[-1].end:
+            outermost.append(span)
+    return outermost
+
+
+def _tagged(text: str) -> list[Span]:
+    return [Span(*match.span(), match[1]) for match in _ANSWER_TAGS.finditer(text)]
+
+
+def _after_hashes(text: str) -> list[Span]:
+    spans = []
+    end_of_text = len(text.rstrip())
+    for match in _HASHES.finditer(text):
+        # Further up, #### before anything but a number is a Markdown heading.
+        is_last_line = match.end() >= end_of_text
+        if match[1].strip() and (is_last_line or plain_number(match[1])):
+            spans.append(Span(*match.span(), match[1]))
+    return spans
+
+
+def _boxes(text: str) -> list[Span]:
+    boxes = []
+    opening = None
+    depth = 0
+    for match in _BOX_OR_BRACE.finditer(text):
+        if opening is None:
+            if match["box"]:
+                opening, depth = match, 1
+            continue
+        if match["box"] or match[0] == "{":
+            depth += 1
+        elif match[0] == "}":
+            depth -= 1
+        if depth == 0:
+            boxes.append(Span(opening.start(), match.end(), text[opening.end() : match.start()]))
+            opening = None
+    return boxes

@@ -1,0 +1,110 @@
+"""Reads and compares plain numbers, as people and models write them. Everything here takes linear time."""
+
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+# A decimal with this many places is taken as rounded, so 0.333333 is right for 1/3. math-verify uses the same.
+ROUNDED_PLACES = 6
+
+_INTEGER = r"[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+"
+_UNSIGNED = rf"(?:{_INTEGER})(?:\.\d+)?(?:[eE][-+]?\d{{1,3}}(?!\d))?|(?<![\w.])\.\d+"
+NUMBER = re.compile(rf"(?P<minus>(?<![\w)])-)?(?P<top>{_UNSIGNED})(?: ?/ ?(?P<bottom>\d+))?(?P<percent> ?%)?", re.ASCII)
+LATEX_TEXT = re.compile(r"\\(?:text|textbf|textit|textrm|textnormal|mathrm|mathbf|mbox)\{([^{}]*)\}")
+_UNIT = re.compile(r"(?: (?!(?:or|and|to|pi)\b)[^\W\d_]{2,}){0,4}\.?")
+
+_SPACED_THOUSANDS = re.compile(r"(?<![\d.,/^_])[1-9]\d{0,2}(?: \d{3})+(?![\d/])")
+_DOTTED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:\.\d{3})+(?=,\d)")
+_DECIMAL_COMMA = re.compile(r"(?<![\d.,(\[])(\d++)(?:,|\{,\})(\d++)(?![.,]\d)")
+_APPROXIMATION = re.compile(
+    r"(?P<exact>(?<!\d)\d++/\d++|\\[cdt]?frac\{\d++\}\{\d++\})\s*+(?:\\approx|\u2248)\s*+(?P<rounded>\d++\.\d++)"
+)
+
+_TIDYING = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"<\|\w+\|>", " "),  # The digits of a control token such as <|reserved_7|> are no answer.
+        (r"\u2212", "-"),
+        (r"\\[cdt]?frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+        (r"\\[cdt]?frac ?(\d)\{", r"\\frac{\1}{"),
+        (r"\\[cdt]?frac\{(-?)(\d+)\}\{(\d+)\}", r" \1\2/\3"),
+        (r"(?<![\w)])- (?=\d+/)", "-"),
+        (LATEX_TEXT.pattern, r" \1"),
+        (r"(?<=\d)(?: ?\{, ?\}|,\\! ?|\\,(?=\d{3}))", ","),
+        (r"\\?[$\u20ac\u00a3\u00a5]|\\[()\[\]]", ""),  # Currency signs, and the ends of a formula.
+        (r"\^\{?\\circ\}?|\u00b0", ""),  # Degrees.
+        (r"\\(?=[% ])|\\[,!]", ""),  # LaTeX's escapes and spacing.
+        (r"(?<=[a-z])\^\{?[23]\}?", ""),  # The 2 of cm^2 is no answer.
+        (r"[^\S\n]+", " "),
+        (r"(?<=\d) ?(?:percent|per cent|pct)\b", "%"),
+    ]
+]
+
+
+class Number(NamedTuple):
+    value: Fraction
+    is_percent: bool
+    is_rounded: bool
+
+    def matches(self, other: "Number") -> bool:
+        """50% is right for 50 and for 0.5, since data sets write it both ways."""
+        is_rounded = self.is_rounded or other.is_rounded
+        if _are_equal(self.value, other.value, is_rounded):
+            return True
+        if self.is_percent == other.is_percent:
+            return False
+        percent, plain = (self, other) if self.is_percent else (other, self)
+        return _are_equal(percent.value / 100, plain.value, is_rounded)
+
+
+def _are_equal(first: Fraction, second: Fraction, is_rounded: bool) -> bool:
+    if not is_rounded:
+        return first == second
+    half_a_place = Fraction(1, 2 * 10**ROUNDED_PLACES)
+    # Without the second bound, all very small numbers would be equal.
+    return abs(first - second) <= min(half_a_place, abs(first) / 10_000)
+
+
+def plain_number(text: str) -> Number | None:
+    """The value of a text that is one number, perhaps with a currency sign or a unit."""
+    text = tidy(text).strip().strip("*").strip()
+    match = NUMBER.match(text)
+    if not match or not _UNIT.fullmatch(text, match.end()):
+        return None
+    try:
+        value = Fraction(match["top"].replace(",", "")) / int(match["bottom"] or 1)
+    except (ValueError, ZeroDivisionError):  # Python refuses thousands of digits.
+        return None
+    is_rounded = re.search(rf"\.\d{{{ROUNDED_PLACES}}}", match["top"]) is not None
+    return Number(-value if match["minus"] else value, bool(match["percent"]), is_rounded)
+
+
+def tidy(text: str) -> str:
+    """Removes what only dresses a number up, such as LaTeX, currency signs and the spaces in 1 000 000."""
+    for pattern, replacement in _TIDYING:
+        text = pattern.sub(replacement, text)
+    return _SPACED_THOUSANDS.sub(lambda match: match[0].replace(" ", ""), text)
+
+
+def without_approximations(text: str) -> str:
+    """Shortens `1/3 \\approx 0.33` to `1/3`, but only where the decimal really is that fraction, rounded."""
+
+    def shorten(match: re.Match[str]) -> str:
+        exact, rounded = plain_number(match["exact"]), plain_number(match["rounded"])
+        places = len(match["rounded"].partition(".")[2])
+        is_close = exact and rounded and abs(exact.value - rounded.value) < Fraction(1, 10**places)
+        return match["exact"] if is_close else match[0]
+
+    return _APPROXIMATION.sub(shorten, text)
+
+
+def with_decimal_points(text: str) -> str:
+    """Rewrites each comma between digits that cannot separate thousands: 2,74 and 0,125 and 1.234,5."""
+
+    def rewrite(match: re.Match[str]) -> str:
+        whole, decimals = match.groups()
+        may_be_thousands = len(decimals) == 3 and len(whole) <= 3 and not whole.startswith("0")
+        return match[0] if may_be_thousands else f"{whole}.{decimals}"
+
+    text = _DOTTED_THOUSANDS.sub(lambda match: match[0].replace(".", ""), text)
+    return _DECIMAL_COMMA.sub(rewrite, text)

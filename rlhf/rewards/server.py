@@ -1,0 +1,203 @@
+"""Posts JSON to a reward server or a judge: with a key, a limit on requests in flight, retries, and patience."""
+
+import asyncio
+import email.utils
+import json
+import logging
+import os
+import re
+import time
+from collections.abc import Mapping
+
+import httpx
+import tenacity
+
+from rlhf.config.rewards import HttpSource
+from rlhf.errors import UserError
+from rlhf.rewards.scorer import Failure, excerpt
+
+logger = logging.getLogger(__name__)
+
+FIRST_PAUSE = 0.5
+LONGEST_PAUSE = 30.0
+BUSY_STATUSES = (429, 503, 529)  # These say that the server is at fault, whatever the request holds.
+
+
+class RequestError(Exception):
+    def __init__(self, kind: str, summary: str, *, status: int | None = None, may_pass: bool = True) -> None:
+        super().__init__(summary)
+        self.failure = Failure(kind, summary)
+        self.status = status
+        self.may_pass = may_pass
+        self.is_outage = may_pass and status in BUSY_STATUSES
+
+
+class Server:
+    """All of its coroutines must run on one event loop."""
+
+    def __init__(self, key: str, url: httpx.URL, config: HttpSource) -> None:
+        self._key = key
+        self._url = url
+        self._config = config
+        self._secret = _read_secret(key, config.api_key_env)
+
+        headers = {"Content-Type": "application/json"}
+        if self._secret:
+            headers["Authorization"] = f"Bearer {self._secret}"
+        self._client = httpx.AsyncClient(headers=headers, timeout=None, limits=httpx.Limits(max_connections=None))
+        self._slots = asyncio.Semaphore(config.concurrency)
+
+        self._last_answered: str | None = None
+        self._quiet_until = 0.0
+        self._outage_began: float | None = None
+        self._gave_up: UserError | None = None
+
+    async def post(self, body: Mapping[str, object]) -> object:
+        """The server's JSON. Raises RequestError if this request fails, and UserError if the server stays down."""
+        content = json.dumps(body, default=str)
+        retries = self._config.retries
+        async with self._slots:
+            try:
+                retrying = self._retrying(stop=tenacity.stop_after_attempt(max(retries, 1)))
+                return await retrying(self._send, content)
+            except RequestError as error:
+                if not error.may_pass or retries == 0:
+                    raise
+                return await self._last_retry(content, error)
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    def redact(self, text: str) -> str:
+        """For text from the server that is about to be logged: servers quote a key that they refuse."""
+        if not self._secret:
+            return text
+        perhaps_escaped = r"\\?".join(map(re.escape, self._secret))
+        return re.sub(perhaps_escaped, "[key]", text)
+
+    def quote(self, text: str) -> str:
+        return excerpt(self.redact(text), 300)
+
+    def _retrying(self, stop: tenacity.stop.stop_base) -> tenacity.AsyncRetrying:
+        return tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, RequestError) and error.may_pass),
+            wait=tenacity.wait_exponential(FIRST_PAUSE, max=LONGEST_PAUSE) + tenacity.wait_random(0, FIRST_PAUSE),
+            stop=stop,
+            reraise=True,
+        )
+
+    async def _last_retry(self, content: str, last_error: RequestError) -> object:
+        """The last retry is kept until the server is up, so that an outage does not use it up."""
+
+        async def send_if_up() -> object:
+            nonlocal last_error
+            try:
+                # A busy server has said what is wrong, and a further request would only add to its load.
+                if last_error.status not in BUSY_STATUSES:
+                    await self._require_up()
+                return await self._send(content)
+            except RequestError as error:
+                last_error = error
+                if error.is_outage:
+                    self._note_outage(error.failure)
+                else:
+                    error.may_pass = False
+                    self._outage_began = None
+                raise
+
+        await asyncio.sleep(FIRST_PAUSE)
+        return await self._retrying(stop=tenacity.stop_never)(send_if_up)
+
+    async def _require_up(self) -> None:
+        """Repeats a request that has worked. That tells a server which is down from one that a completion upsets."""
+        if self._last_answered is None:
+            return
+        try:
+            await self._send(self._last_answered)
+        except RequestError as error:
+            error.is_outage = error.may_pass
+            raise
+
+    def _note_outage(self, failure: Failure) -> None:
+        limit = self._config.outage_timeout
+        if self._outage_began is None:
+            self._outage_began = time.monotonic()
+            logger.warning(f"{self._key} {failure.summary}. Waiting up to {limit:g} s for the server to recover.")
+        elif time.monotonic() - self._outage_began >= limit:
+            self._gave_up = UserError(
+                f"{self._key} has had no answer from its server for {limit:g} s. Its last request {failure.summary}. "
+                f"Start again when the server is back, or raise {self._key}.outage_timeout to wait longer."
+            )
+            raise self._gave_up
+
+    async def _send(self, content: str) -> object:
+        while time.monotonic() < self._quiet_until:
+            await asyncio.sleep(self._quiet_until - time.monotonic())
+        if self._gave_up:
+            raise self._gave_up
+
+        response = await self._exchange(content)
+        if not response.is_success:
+            raise self._refusal(response)
+        try:
+            reply = json.loads(response.text)
+        except (ValueError, RecursionError):
+            raise RequestError("json", f"got a reply that is not JSON: {self.quote(response.text)}") from None
+        self._last_answered = content
+        self._outage_began = None
+        return reply
+
+    async def _exchange(self, content: str) -> httpx.Response:
+        timeout = self._config.timeout
+        try:
+            # Over the whole exchange: httpx's own limits restart with every byte.
+            async with asyncio.timeout(timeout):
+                return await self._client.post(self._url, content=content)
+        except TimeoutError:
+            raise RequestError("timeout", f"got no reply within its timeout of {timeout:g} s") from None
+        except httpx.HTTPError as error:
+            cause = self.redact(f"{type(error).__name__}: {error}")
+            raise RequestError("connection", f"could not reach {self._key}.url ({cause})") from None
+
+    def _refusal(self, response: httpx.Response) -> RequestError:
+        status = response.status_code
+        summary = f"got HTTP {status}: {self.quote(response.text)}"
+        if status in (401, 403):
+            summary += f" (the key comes from the environment variable that {self._key}.api_key_env names)"
+
+        may_pass = status in (408, 429) or status >= 500
+        pause = retry_after(response.headers.get("Retry-After", ""))
+        if pause > self._config.outage_timeout:
+            may_pass = False
+            summary += f" (it asks for a pause of {pause:.0f} s, which is more than {self._key}.outage_timeout)"
+        if may_pass:  # The server's wish holds for all of this source's requests.
+            self._quiet_until = max(self._quiet_until, time.monotonic() + pause)
+        return RequestError(f"HTTP {status}", summary, status=status, may_pass=may_pass)
+
+
+def parse_url(key: str, url: str) -> httpx.URL:
+    try:
+        return httpx.URL(url)
+    except httpx.InvalidURL as error:
+        raise UserError(f"{key}.url is not an address: {error}") from None
+
+
+def retry_after(header: str) -> float:
+    """Seconds to wait. The header gives either those or a date."""
+    if re.fullmatch(r"\d+(\.\d+)?", header):
+        return float(header)
+    try:
+        return email.utils.parsedate_to_datetime(header).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0.0
+
+
+def _read_secret(key: str, variable: str | None) -> str:
+    if variable is None:
+        return ""
+    secret = os.environ.get(variable, "").strip()
+    if not secret:
+        raise UserError(f"{key}.api_key_env names {variable}, which is not set. Export it before the run.")
+    if not (secret.isascii() and secret.isprintable()):
+        raise UserError(f"{key}.api_key_env names {variable}, which holds characters that no key has. Set it again.")
+    return secret

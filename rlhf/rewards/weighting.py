@@ -1,0 +1,70 @@
+"""From what each source says about a completion to its score: weights, clipping and penalties."""
+
+from rlhf.config.rewards import RewardSource, ScoreConfig
+from rlhf.rewards.scorer import Outcome
+from rlhf.types import Completion, Metrics, Score
+
+
+def weighted_score(
+    outcomes: dict[str, Outcome],
+    completion: Completion,
+    sources: dict[str, RewardSource],
+    config: ScoreConfig,
+    max_new_tokens: int,
+) -> Score:
+    by_source: dict[str, float | None] = {}
+    total = 0.0
+    per_token: list[float] | None = None
+    for name, outcome in outcomes.items():
+        source = sources[name]
+        if outcome.value is None:
+            by_source[name] = None
+        elif isinstance(outcome.value, list):
+            rewards = [_clip(reward, source.clip) for reward in outcome.value]
+            by_source[name] = sum(rewards)
+            if source.weight:
+                so_far = per_token or [0.0] * len(rewards)
+                per_token = [earlier + source.weight * reward for earlier, reward in zip(so_far, rewards, strict=True)]
+        else:
+            value = _clip(outcome.value, source.clip)
+            by_source[name] = value
+            total += source.weight * value
+
+    extras = _metrics(outcomes)
+    is_left_out = completion.finish_reason == "length" and config.truncated == "unscored"
+    if is_left_out or _is_unknown(outcomes, sources):
+        return Score(None, by_source, None, extras)
+    total -= _penalty(completion, config, max_new_tokens)
+    return Score(_clip(total, config.clip), by_source, per_token, extras)
+
+
+def _metrics(outcomes: dict[str, Outcome]) -> Metrics:
+    metrics = {}
+    for source, outcome in outcomes.items():
+        for name, value in outcome.extras.items():
+            metrics[f"reward/{source}/{name}"] = value
+        metrics[f"reward/{source}/failed"] = float(outcome.failure is not None)
+    return metrics
+
+
+def _is_unknown(outcomes: dict[str, Outcome], sources: dict[str, RewardSource]) -> bool:
+    weighted = [outcome for name, outcome in outcomes.items() if sources[name].weight]
+    counted = weighted or list(outcomes.values())
+    # A failed source is not left out like one that does not apply: the rest of the sum would pass for a real score.
+    return any(outcome.failure for outcome in counted) or all(outcome.value is None for outcome in counted)
+
+
+def _penalty(completion: Completion, config: ScoreConfig, max_new_tokens: int) -> float:
+    penalty = config.truncation_penalty if completion.finish_reason == "length" else 0.0
+    soft_zone = config.overlong_fraction * max_new_tokens
+    if soft_zone:
+        excess = len(completion.ids) - (max_new_tokens - soft_zone)
+        penalty += config.overlong_penalty * _clip(excess / soft_zone, (0, 1))
+    return penalty
+
+
+def _clip(value: float, bounds: tuple[float, float] | None) -> float:
+    if bounds is None:
+        return value
+    low, high = bounds
+    return float(min(max(value, low), high))
