@@ -75,8 +75,10 @@ def _starts_as_json(file: TextFile) -> bool:
 
 def _is_surely_header(header: Header) -> bool:
     """In a `.txt` file, any line may be a prompt."""
-    if not header.has_known_name or not header.has_rows_below:
+    if not header.has_known_name:
         return False
+    if not header.has_rows_below:
+        return header.separator == "\t"
     if header.width == 1:
         return header.line == 1
     # Line breaks inside values make the lines below uneven, but no prompt has a tab beside a column's name.

@@ -48,7 +48,7 @@ class TextFile:
         is_packed = self.path.suffix.lower() == ".gz"
         try:
             with gzip.open(self.path) if is_packed else self.path.open("rb") as stream:
-                start = stream.peek(64)[:64]
+                start = stream.peek(1024)[:1024]
                 encoding = self._encoding or json.detect_encoding(start)  # UTF-8, UTF-16 or UTF-32.
                 self._require_text(start, encoding)
                 text = io.TextIOWrapper(stream, encoding, "surrogateescape")
@@ -68,8 +68,8 @@ class TextFile:
         for signatures, problem in _NOT_TEXT.items():
             if start.startswith(signatures):
                 raise UserError(f"{self.path} {problem}")
-        if b"\0" in start and not encoding.startswith(("utf-16", "utf-32")):
-            raise UserError(f"{self.path} has zero bytes, so it is not {encoding} text. {_NAME_THE_ENCODING}")
+        if start.count(0) > len(start) / 8 and not encoding.startswith(("utf-16", "utf-32")):
+            raise UserError(f"{self.path} has many zero bytes, so it is not {encoding} text. {_NAME_THE_ENCODING}")
 
     def _checked(self, piece: str, number: int, encoding: str) -> str:
         """A piece that is not all ASCII. The file's first one shows whether the encoding fits."""

@@ -79,6 +79,7 @@ def test_a_table_or_json_that_was_saved_as_plain_text_reads_the_same(read, name,
         ['"Hi",', '"Ho"'],
         ["Is it a statement, question, or order?", "Go", "Why?", "So"],
         ["Why?", "question", "How?"],
+        ["From a fixed-width export\0", "Why?"],
     ],
 )
 def test_prompts_that_only_resemble_a_table_or_json_stay_prompts(read, lines):
@@ -266,7 +267,8 @@ BROKEN = [
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "gzip data is cut short"),
     ("a.jsonl", gzip.compress(JSONL.encode()), "Add .gz to its name"),
     ("a.jsonl.gz", JSONL, "take .gz off its name"),
-    ("a.txt", "林檎 a".encode("utf-16-le"), "has zero bytes"),
+    ("a.txt", "林檎 a".encode("utf-16-le"), "has many zero bytes"),
+    ("a.txt", "question\tanswer\n", "has no rows"),
     ("a.json", '{"question": ["a", "b"], "answer": [1]}', "lengths differ: 'question' has 2, 'answer' has 1"),
     ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists of rows: 'train', 'test'"),
     ("a.parquet", "prompt\n", "is damaged"),
