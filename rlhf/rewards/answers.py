@@ -8,7 +8,7 @@ from rlhf.rewards.numbers import LATEX_TEXT, NUMBER, plain_number, tidy, with_de
 LONGEST_BARE_FORMULA = 200
 
 _PROSE = re.compile(r"(?<![\\\w])[^\W\d_]{2,}+(?: [^\W\d_]{2}|:)")
-_FORMULA = re.compile(r"\$\$?((?:\\\$|[^$])++)\$(?!\d)|\\[(\[]((?:[^\\]|\\[^()\[\]])++)\\[)\]]")
+_FORMULA = re.compile(r"(?<!\\)\$\$?((?:\\\$|[^$])++)\$(?!\d)|\\[(\[]((?:[^\\]|\\[^()\[\]])++)\\[)\]]")
 _OPERATOR_BEFORE = re.compile(
     r"(?:[\d)] ?(?:\*\*|[-+*/^\u00d7\u00f7]|\\times|\\cdot) ?|\\sqrt ?|\u221a|[\^_]|\}(?=\{))\{?$"
 )

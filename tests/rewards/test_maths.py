@@ -203,10 +203,26 @@ def test_an_option_s_text_counts_where_the_reference_gives_it(maths):
 
 
 def test_degenerate_completions_are_graded_without_algebra():
-    pieces = ["9", "9 ", "9,999", "1/", " ", "#", "$", "{", "\\boxed{", "\\(", "<answer>", "</think>", "ab", "\\text{"]
+    pieces = [
+        "9",
+        "9 ",
+        "9,999",
+        "1/",
+        " ",
+        "#",
+        "$",
+        "{",
+        "\\boxed{",
+        "\\(",
+        "<answer>",
+        "</think>",
+        "ab",
+        "\\text{",
+        "\\$",
+    ]
     before = set(psutil.Process().children())
     with rewards({"math": MathSource()}, columns=["answer"]) as built:
-        assert totals(built, group(0, [piece * 10_000 + " it is 3" for piece in pieces], answer="72")) == [0] * 14
+        assert totals(built, group(0, [piece * 10_000 + " it is 3" for piece in pieces], answer="72")) == [0] * 15
         assert set(psutil.Process().children()) == before
 
 
