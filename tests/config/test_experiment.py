@@ -19,7 +19,7 @@ def test_length_hardware_and_logging_do_not_change_the_experiment():
     free = (
         "train.steps=9 train.max_time=1h train.micro_batch_tokens=64 train.sharding=fsdp2 model.fast_path=false "
         "eval.every=1 checkpoint.keep=9 log.wandb.mode=offline run.dir=x reward.math.timeout=1 "
-        "reward.judge.concurrency=1 reward.judge.retries=0"
+        "reward.judge.concurrency=1 reward.judge.retries=0 reward.judge.outage_timeout=1h"
     )
     assert differences(values(), values(free)) == []
     assert all(matching(all_keys(TrainConfig), pattern) for pattern in FREE_KEYS)
