@@ -57,19 +57,6 @@ def require_inputs(config: object, given: Collection[str] = ()) -> None:
             raise UserError(f"{key} is required: {what}.")
 
 
-def code_files(config: StageConfig) -> dict[str, Path]:
-    """The user's own Python files that the config names, by key."""
-    if not isinstance(config, TrainConfig):
-        return {}
-    paths = {}
-    for name, source in config.reward.items():
-        if isinstance(source, FunctionSource):
-            paths[f"reward.{name}"] = source.path
-    paths["algo.estimator"] = config.algo.estimator.path
-    files = {key: Path(path.rpartition(":")[0]).expanduser() for key, path in paths.items() if path}
-    return {key: file for key, file in files.items() if file.suffix == ".py"}
-
-
 def _resolve(config: object) -> None:
     assert isinstance(config, CommandConfig)
     _point_out_python_none(config)
