@@ -88,7 +88,7 @@ def _matching_spec(layer: nn.Module, inputs: _LayerInputs, device: torch.device)
     generator = torch.Generator().manual_seed(0)
     for weight in layer.parameters():  # Weights of 1 and biases of 0 would hide where they are applied.
         if weight.dim() == 1:
-            weight += 0.3 * torch.randn(weight.shape, generator=generator).to(device)
+            weight.add_(0.3 * torch.randn(weight.shape, generator=generator).to(device))
     hidden = torch.randn(inputs.hidden.shape, generator=generator).to(device)
     inputs = _LayerInputs(hidden, *tree_map_only(Tensor, widened, (inputs.args, inputs.kwargs)))
 

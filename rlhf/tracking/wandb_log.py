@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from rlhf.config.schema import WandbConfig
 from rlhf.tracking.console import plain
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import wandb
 
 logger = logging.getLogger(__name__)
+
+Mode = Literal["online", "offline", "disabled"]
 
 TABLE_ROWS = 64
 PATIENCE_SECONDS = 60
@@ -32,11 +34,12 @@ def _logged_in() -> bool:
     return wandb.run is not None or wandb.login(prompt=False, verify=False)
 
 
-def choose_mode(mode: str) -> str:
-    if mode == "auto" and os.environ.get("WANDB_MODE") in ("offline", "disabled"):
-        return os.environ["WANDB_MODE"]
-    if mode in ("offline", "disabled"):
-        return mode
+def choose_mode(mode: str) -> Mode:
+    wanted = os.environ.get("WANDB_MODE") if mode == "auto" else mode
+    if wanted == "offline":
+        return "offline"
+    if wanted == "disabled":
+        return "disabled"
     with contextlib.suppress(ImportError):
         if _logged_in():
             return "online"
@@ -56,7 +59,7 @@ class WandbLog:
             if mode != "disabled":
                 self._start(mode, settings, folder, config, kind, run_id)
 
-    def _start(self, mode: str, settings: WandbConfig, folder: Path, config: Record, kind: Kind, run_id: str) -> None:
+    def _start(self, mode: Mode, settings: WandbConfig, folder: Path, config: Record, kind: Kind, run_id: str) -> None:
         import wandb
 
         self._run = wandb.init(

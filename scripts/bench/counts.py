@@ -75,6 +75,8 @@ class Device:
     """Stands in for the GPU. A graph is the tally of its step, and attention's bytes come from each burst's plan."""
 
     cache: Cache
+    plan: Plan
+    positions: list[int]
 
     def __init__(self) -> None:
         self.tally, self.waits, self.captures = Tally(), 0, 0
