@@ -9,14 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 from rlhf.kernels.decoding import triton_kernels
+from rlhf.kernels.layers import Activation
 from rlhf.kernels.triton.softmax import Softmax
 from rlhf.kernels.triton.tiles import Gpu
 from rlhf.kernels.types import AttentionCall, Norm, Scaling
@@ -34,13 +36,24 @@ ATTENTIONS = {
 }
 
 
-def launch_everything(attentions: list[str], dtype: torch.dtype) -> None:
+class Variant(NamedTuple):
+    """What the kernels other than attention are compiled for."""
+
+    has_residual: bool
+    activation: Activation
+    vocabulary: int
+    scaling: Scaling
+
+
+VARIANTS = [Variant(False, "silu", 151936, Scaling()), Variant(True, "gelu_tanh", 50257, Scaling(softcap=30.0))]
+
+
+def launch_everything(variants: list[Variant], attentions: list[str], dtype: torch.dtype) -> None:
     kernels, hidden = triton_kernels(), torch.empty(8, 4096, dtype=dtype, device=META)
     floats, integers = torch.empty(8, device=META), torch.empty(8, dtype=torch.long, device=META)
-    for residual, activation in ((None, "silu"), (hidden, "gelu_tanh")):
-        kernels.rms_norm(hidden, Norm(torch.empty(4096, device=META), 1e-6), residual)
+    for has_residual, activation, vocabulary, scaling in variants:
+        kernels.rms_norm(hidden, Norm(torch.empty(4096, device=META), 1e-6), hidden if has_residual else None)
         kernels.gated(hidden, activation)
-    for vocabulary, scaling in ((151936, Scaling()), (50257, Scaling(softcap=30.0))):
         products = torch.empty(8, vocabulary, device=META)
         kernels.draw_rows(products, scaling, integers, integers, torch.empty(8, 4, device=META))
         Softmax(products, scaling, 1.0, integers, bool(scaling.softcap)).gradient([floats, floats], dtype)
@@ -51,11 +64,11 @@ def launch_everything(attentions: list[str], dtype: torch.dtype) -> None:
 
 
 @contextmanager
-def compiling_for(capability: int) -> Iterator[dict[str, Any]]:
+def compiling_for(capability: int) -> Iterator[dict[str, CompiledKernel]]:
     """A launch only compiles. Yields the compiled kernels, by their hash."""
     compiled, run = {}, triton.JITFunction.run
 
-    def compile_only(function: Any, *args: Any, warmup: bool, **kwargs: Any) -> None:
+    def compile_only(function: triton.JITFunction, *args: object, warmup: bool, **kwargs: object) -> None:
         kernel = run(function, *args, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
 
@@ -72,7 +85,7 @@ def compiling_for(capability: int) -> Iterator[dict[str, Any]]:
         yield compiled
 
 
-def resources(kernel: Any) -> tuple[int, int, float]:
+def resources(kernel: CompiledKernel) -> tuple[int, int, float]:
     """Registers, bytes of stack, which is where registers spill to, and KB of shared memory."""
     with TemporaryDirectory() as folder:
         (file := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
@@ -86,13 +99,15 @@ def main() -> int:
     parser.add_argument("attentions", nargs="*", default=list(ATTENTIONS), help=", ".join(ATTENTIONS))
     parser.add_argument("--sm", type=int, nargs="+", choices=SHARED_MEMORY_KB, default=list(SHARED_MEMORY_KB))
     parser.add_argument("--fp32", action="store_true", help="in place of bf16, or of fp16 on sm75")
+    parser.add_argument("--quick", action="store_true", help="one variant of a kernel for each GPU, taken in turn")
     args = parser.parse_args()
     faults = 0
     print("| GPU | kernel | registers | spilled bytes | shared KB |\n|---|---|---|---|---|")
-    for capability in args.sm:
+    for index, capability in enumerate(args.sm):
+        variants = [VARIANTS[index % len(VARIANTS)]] if args.quick else VARIANTS
         narrow = torch.float16 if capability < 80 else torch.bfloat16
         with compiling_for(capability) as compiled:
-            launch_everything(args.attentions, torch.float32 if args.fp32 else narrow)
+            launch_everything(variants, args.attentions, torch.float32 if args.fp32 else narrow)
         for kernel in compiled.values():
             registers, spilled, shared = resources(kernel)
             faults += spilled > 0 or shared > SHARED_MEMORY_KB[capability]

@@ -16,10 +16,32 @@ from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true"}  # A fork is only safe before threads start.
 
-import rlhf.commands.train  # noqa: F401 (Imported once, so that each attempt starts at once.)
+import tests.preload  # noqa: F401 (So that each attempt starts at once.)
 from rlhf.cli.main import main as rlhf_main
 from tests.small_runs import untimed
 from tests.tiny import save_tiny
+
+SETTINGS = [
+    "algo=ppo",
+    "algo.kl.target=0.1",
+    "algo.kl.horizon=100",
+    "data.train=builtin:sentiment",
+    "data.holdout=4",
+    "reward=function",
+    "reward.function.path=tests.small_runs:checksum",
+    "reward.function.in_process=true",
+    "rollout.prompts_per_step=4",
+    "rollout.group_size=2",
+    "rollout.max_new_tokens=8",
+    "train.lr=1e-3",
+    "train.schedule=cosine",
+    "train.minibatches=2",
+    "train.epochs=2",
+    "eval.every=3",
+    "checkpoint.every=2",
+    "log.tokens=true",
+    "log.wandb.mode=disabled",
+]
 
 
 def launch(arguments: list[str], log: Path) -> BaseProcess:
@@ -75,35 +97,8 @@ def main() -> None:
     rng = random.Random(args.seed)
     with tempfile.TemporaryDirectory() as scratch:
         whole, broken, log = (Path(scratch, name) for name in ("whole", "broken", "log"))
-        command = [
-            *(
-                "train",
-                "algo=ppo",
-                "algo.kl.target=0.1",
-                "algo.kl.horizon=100",
-                f"model.name={save_tiny(scratch + '/tiny')}",
-            ),
-            *(
-                "data.train=builtin:sentiment",
-                "data.holdout=4",
-                "reward=function",
-                "reward.function.path=tests.small_runs:checksum",
-            ),
-            *(
-                "reward.function.in_process=true",
-                "rollout.prompts_per_step=4",
-                "rollout.group_size=2",
-                "rollout.max_new_tokens=8",
-            ),
-            *(
-                f"train.steps={args.steps}",
-                "train.lr=1e-3",
-                "train.schedule=cosine",
-                "train.minibatches=2",
-                "train.epochs=2",
-            ),
-            *("eval.every=3", "checkpoint.every=2", "log.tokens=true", "log.wandb.mode=disabled"),
-        ]
+        model = save_tiny(Path(scratch, "tiny"))
+        command = ["train", *SETTINGS, f"model.name={model}", f"train.steps={args.steps}"]
         during_saves = 0
         for kill, step in enumerate(sorted(rng.choices(range(1, args.steps - 2), k=args.kills))):
             process = launch([*command, f"run.dir={broken}"], log)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,37 @@ import pytest
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true", "HF_HUB_OFFLINE": "1"}
 os.environ["TRITON_INTERPRET"] = "1"  # Triton's kernels then run on the CPU.
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and test processes share cores.
+
+# These take longest, so they start first, and the short files fill the gaps between parallel workers.
+LONG_FILES = ("test_triton.py", "test_processes.py", "test_gpu_check.py", "test_resume.py", "test_compiling.py")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing torch and transformers makes a million objects that last, so there is no garbage to look for."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports its frozen objects as leaks.
+
+
+def pytest_collection_modifyitems(config, items):
+    is_parallel = hasattr(config, "workerinput")
+    if is_parallel:
+        items.sort(key=lambda item: item.path.name not in LONG_FILES)
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Every run ends with a garbage collection. This keeps it to the objects that the test itself has made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,22 @@
-"""Real processes over gloo. Starting one is slow, so a launch runs a list of commands, one after another."""
+"""Real processes over gloo. Most are forked from one that has imported everything, which takes longer than a run."""
 
 import json
+import multiprocessing
 import os
+import runpy
 import socket
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from unittest.mock import patch
 
 ROOT = Path(__file__).parent.parent
+# torchrun, and Accelerate through it, then fork their workers too. These take a script's path, not a module.
+FORKED_WORKERS = {"PET_START_METHOD": "fork", "PET_RUN_PATH": "1"}
+RUN_COMMANDS = __file__
+"""A script that takes a JSON list of `rlhf` commands, and runs one after another."""
 
 
 def free_port():
@@ -17,13 +25,57 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def users_environment():
+    """With nothing in it that says to use the CPU."""
+    return {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
+
+
 def start(*arguments):
-    """Starts a Python module as a user would, with nothing in the environment that says to use the CPU."""
-    environment = {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
+    """Starts a Python module in a fresh interpreter, as a user would. Prefer `Fork` where that proves as much."""
     command = [sys.executable, "-m", *map(str, arguments)]
     return subprocess.Popen(
-        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command, cwd=ROOT, env=users_environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
+
+
+class Fork:
+    """Like `start`, without the wait for imports. It has the parts of `Popen` that the tests use."""
+
+    def __init__(self, *arguments):
+        self._log = NamedTemporaryFile("r")  # noqa: SIM115 (It lives as long as this object.)
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tests.preload"])
+        environment = users_environment() | FORKED_WORKERS
+        self._process = context.Process(target=_run_module, args=([*map(str, arguments)], environment, self._log.name))
+        with chdir(ROOT):
+            self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def communicate(self, timeout):
+        self._process.join(timeout)
+        if self.returncode is None:
+            raise TimeoutError(self._log.read())
+        return self._log.read(), None
+
+    def terminate(self):
+        self._process.terminate()
+
+
+def _run_module(arguments, environment, log):
+    os.environ.clear()
+    os.environ.update(environment)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    sys.argv = arguments
+    runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
 
 
 def finish(process, code=0):
@@ -36,14 +88,16 @@ def finish(process, code=0):
     return output
 
 
-def torchrun(*arguments, processes, port=None):
+def launch_commands(commands, *options, processes, port=None):
+    """Each command is the argument list of one `rlhf` call. The options are torchrun's."""
     address = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
-    return start("torch.distributed.run", "--nproc-per-node", processes, *address, *arguments)
+    options = ["--nproc-per-node", processes, *address, *options]
+    return Fork("torch.distributed.run", *options, RUN_COMMANDS, json.dumps(commands))
 
 
 def run_commands(processes, commands):
-    """Each command is the argument list of one `rlhf` call, and must succeed."""
-    return finish(torchrun("-m", "tests.launch", json.dumps(commands), processes=processes))
+    """Every command must succeed. Returns what they printed."""
+    return finish(launch_commands(commands, processes=processes))
 
 
 def overrides(settings):

@@ -1,4 +1,3 @@
-import gc
 import logging
 import re
 
@@ -8,14 +7,6 @@ import torch
 from rlhf.models import fast_path, flash_attention
 from rlhf.runs import checkpoint
 from scripts.gpu_check import __main__ as gpu_check
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """Every run ends with a garbage collection, which takes longer than a tiny run if it walks all of torch."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def verdicts(output):

@@ -108,17 +108,27 @@ def test_paged_attention_is_causal_attention_over_each_whole_sequence(kind, shap
 
     cache = Cache({0: shape}, dtype, CPU)
     cache.resize(31)
-    attention, expected = kind(cache), [plain(owner) for owner in range(3)]
-    prefills = [Prefill([0] * (lengths[owner] - 1 - shared[owner]), shared[owner], pages[owner]) for owner in range(3)]
-    fed = [(owner, position) for owner in range(3) for position in range(shared[owner], lengths[owner] - 1)]
-    newest = [(owner, length - 1) for owner, length in enumerate(lengths)]
-    step = decode_plan(pages, [position for _, position in newest], 3, attention.span_rows, parallel_spans=100)
-    assert max(span.part for span in step.last) == 3
-    for plan, rows in ((prefill_plan(prefills, attention.span_rows), fed), (step, newest)):
+    expected = [plain(owner) for owner in range(3)]
+
+    def check_pass(attention, plan, rows):
         positions, call, rotary = inputs(rows)
         attention.load(plan)
         found = attention.at(positions)(call, rotary)
         assert oracle.relative_error(found, [expected[owner][position] for owner, position in rows]) < LIMITS[dtype]
+
+    def check_prefill(attention, starts, ends):
+        prefills = [Prefill([0] * (ends[owner] - starts[owner]), starts[owner], pages[owner]) for owner in range(3)]
+        rows = [(owner, position) for owner in range(3) for position in range(starts[owner], ends[owner])]
+        check_pass(attention, prefill_plan(prefills, attention.span_rows), rows)
+
+    # The interpreter is slow for each row, so plain torch feeds most. The last sequence's rest fills a span and more.
+    attention, newest = kind(cache), [length - 1 for length in lengths]
+    handover = [newest[0] - 3, shared[1], max(shared[2], newest[2] - attention.span_rows - 3)]
+    check_prefill(PagedAttention(cache), shared, handover)
+    check_prefill(attention, handover, newest)
+    step = decode_plan(pages, newest, 3, attention.span_rows, parallel_spans=100)
+    assert max(span.part for span in step.last) == 3
+    check_pass(attention, step, list(enumerate(newest)))
 
 
 def test_the_proof_at_the_start_passes_these_kernels_and_finds_a_wrong_one():
@@ -129,8 +139,9 @@ def test_the_proof_at_the_start_passes_these_kernels_and_finds_a_wrong_one():
 
 
 def test_every_kernel_compiles_for_four_generations_of_gpu_without_spills():
+    """`make kernels` compiles every variant for every generation, and more shapes of attention."""
     compiling = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "scripts.kernel_resources", "qwen3"]
+    command = [sys.executable, "-m", "scripts.kernel_resources", "--quick", "qwen3"]
     result = subprocess.run(command, env=compiling, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     names = ("_rms_norm", "_gated", "_draw", "_statistics", "_gradient", "_rotate_and_store", "_attend_spans")

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import time
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -14,7 +15,7 @@ from rlhf.cli.main import main
 from rlhf.runs.checkpoint import read_tensors
 from rlhf.runtime.processes import Processes
 from tests import oracle
-from tests.launch import ROOT, finish, free_port, overrides, run_commands, start, torchrun
+from tests.launch import ROOT, RUN_COMMANDS, Fork, finish, free_port, launch_commands, overrides, run_commands, start
 from tests.small_runs import PROMPTS, checksum, dump, settings, untimed
 from tests.tiny import save_tiny
 
@@ -87,8 +88,9 @@ class Lab:
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("processes"))
-    for name in EXPERIMENTS:
-        assert main(lab.command(name, name)) == 0
+    with patch("rlhf.tracking.tracker.write_report"):
+        for name in EXPERIMENTS:
+            assert main(lab.command(name, name)) == 0
     return lab
 
 
@@ -139,17 +141,8 @@ def count_shards(completion_ids, **_):
 def test_accelerate_launch_shards_as_its_config_says(lab):
     command = lab.command("ppo", "accelerate", reward__mine__path=f"{HERE}:count_shards")
     options = ["--num_processes", 2, "--mixed_precision", "no", "--main_process_port", free_port()]
-    finish(
-        start(
-            "accelerate.commands.launch",
-            "--config_file",
-            ROOT / "configs/accelerate/fsdp2.yaml",
-            *options,
-            "-m",
-            "rlhf",
-            *command,
-        )
-    )
+    options += ["--config_file", ROOT / "configs/accelerate/fsdp2.yaml"]
+    finish(Fork("accelerate.commands.launch", *options, RUN_COMMANDS, json.dumps([command])))
     for found, expected in zip(untimed(lab.root / "accelerate"), untimed(lab.root / "ppo"), strict=True):
         assert found.pop("reward/mine/share") == pytest.approx(0.5, abs=0.01)
         assert found == pytest.approx(expected, abs=1e-4, rel=1e-4)
@@ -164,43 +157,45 @@ def test_processes_that_read_different_content_are_refused(lab, monkeypatch, cap
     assert "model.name: the processes did not all read the same content" in caplog.text
 
 
+def launch_two_nodes(commands):
+    port = free_port()
+    return [launch_commands(commands, "--nnodes", 2, "--node-rank", node, processes=1, port=port) for node in (0, 1)]
+
+
 def test_two_nodes_run_the_same_experiment(lab):
     commands = [
-        lab.command(name, f"nodes-{name}", train__sharding=kind) for name, kind in (("ppo", "fsdp2"), ("grpo", "ddp"))
+        lab.command("ppo", "nodes-ppo", train__sharding="fsdp2"),
+        lab.command("grpo", "nodes-grpo", train__sharding="ddp"),
     ]
-    port = free_port()
-    nodes = [
-        torchrun("--nnodes", 2, "--node-rank", node, "-m", "tests.launch", json.dumps(commands), processes=1, port=port)
-        for node in (0, 1)
-    ]
-    for node in nodes:
+    for node in launch_two_nodes(commands):
         finish(node)
     lab.assert_same("nodes-ppo", "ppo")
     lab.assert_same("nodes-grpo", "grpo")
 
 
-def wait_for_a_step(folder, launcher):
-    while not (folder / "rollouts/step-000001.jsonl").exists() and launcher.poll() is None:
+def wait_for_step(step, folder, launcher):
+    while not (folder / f"rollouts/step-{step:06}.jsonl").exists() and launcher.poll() is None:
         time.sleep(0.1)
 
 
 def test_when_one_process_dies_the_other_node_exits(lab):
-    command, port = lab.command("ppo", "dies", train__steps=100_000, checkpoint__every=0), free_port()
-    nodes = [
-        torchrun("--nnodes", 2, "--node-rank", node, "-m", "rlhf", *command, processes=1, port=port) for node in (0, 1)
-    ]
-    wait_for_a_step(lab.root / "dies", nodes[0])
+    nodes = launch_two_nodes([lab.command("ppo", "dies", train__steps=100_000, checkpoint__every=0)])
+    wait_for_step(1, lab.root / "dies", nodes[0])
     (worker,) = psutil.Process(nodes[1].pid).children()
     os.kill(worker.pid, signal.SIGKILL)
     for node in nodes:
         finish(node, code=1)
 
 
-def test_processes_whose_launcher_is_killed_save_and_exit(lab):
-    command = lab.command("ppo", "orphans", train__steps=100_000, checkpoint__every=0)
+def test_fresh_processes_run_the_same_experiment_and_save_when_their_launcher_is_killed(lab):
+    """The one launch that forks nothing, so its processes share no state, not even the order of a set of strings."""
+    folder = lab.root / "orphans"
+    command = lab.command("grpo", folder.name, train__steps=100_000, checkpoint__every=0)
     options = ["--config_file", ROOT / "configs/accelerate/one_machine.yaml", "--main_process_port", free_port()]
     launcher = start("accelerate.commands.launch", *options, "--num_processes", 2, "-m", "rlhf", *command)
-    wait_for_a_step(lab.root / "orphans", launcher)
+    wait_for_step(2, folder, launcher)
     launcher.kill()
     assert "Stopped by the launcher's exit" in finish(launcher, code=-signal.SIGKILL)  # Their pipe closes as they exit.
-    assert len(list((lab.root / "orphans/checkpoints").iterdir())) == 1
+    assert len(list((folder / "checkpoints").iterdir())) == 1
+    for found, expected in zip(untimed(folder)[:2], untimed(lab.root / "grpo"), strict=True):
+        assert found == pytest.approx(expected, abs=1e-4, rel=1e-4)

@@ -17,7 +17,7 @@ from rlhf.cli.main import main
 from rlhf.commands.export import export
 from rlhf.runs import checkpoint
 from rlhf.runs.records import FORMAT
-from tests.launch import ROOT, finish, start
+from tests.launch import ROOT, Fork, finish
 from tests.small_runs import PROMPTS, train, untimed
 from tests.tiny import save_tiny
 
@@ -231,4 +231,4 @@ def test_a_run_leaves_no_tensors_behind(tiny_llama, tmp_path):
 
 
 def test_sigkill_at_random_moments_changes_nothing():
-    assert "bit for bit" in finish(start("scripts.kill_and_resume", "--kills", 4, "--steps", 6))
+    assert "bit for bit" in finish(Fork("scripts.kill_and_resume", "--kills", 4, "--steps", 6))
