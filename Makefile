@@ -3,14 +3,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The development environment's torch. The package itself takes any version in its range.
 TORCH ?= torch==2.13.0
+# The lower bounds in pyproject.toml, as in torch==2.11.
+OLDEST := $(shell sed -nE 's/^ *"(torch|transformers)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+# Whole files go to each worker, in the order that tests/conftest.py gives them.
+PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
+QUICK_TESTS := tests/algo tests/analysis tests/config tests/data tests/training/test_rl.py tests/training/test_sft.py
 
-.PHONY: demo test lint format bench pipeline gpu-check
+.PHONY: demo quick test test-oldest lint format bench pipeline kernels gpu-check
 
 demo: .venv/.installed
 	$(BIN)/rlhf train $(ARGS)
 
+quick: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q $(PARALLEL) $(QUICK_TESTS) $(ARGS)
+
 test: .venv/.installed
-	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q $(PARALLEL) $(ARGS)
+
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest -q $(PARALLEL) $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -28,12 +42,20 @@ bench: .venv/.installed
 pipeline: .venv/.installed
 	$(BIN)/python scripts/pipeline.py $(ARGS)
 
+kernels: .venv/.installed
+	$(BIN)/python -m scripts.kernel_resources $(ARGS)
+
 # A GPU machine often has its own torch and no network, so this uses .venv only if it is there.
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m scripts.gpu_check $(ARGS)
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q "$(TORCH)"
-	$(BIN)/pip install -q -e ".[dev,bench,8bit]"
+	$(BIN)/pip install -q $(INSTALL_FLAGS) "$(TORCH)"
+	$(BIN)/pip install -q $(INSTALL_FLAGS) -e ".[dev,bench,8bit]"
+	touch $@
+
+.venv-oldest/.installed: pyproject.toml
+	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q $(OLDEST) -e ".[dev,bench,8bit]"
 	touch $@
