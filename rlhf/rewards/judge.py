@@ -92,7 +92,7 @@ class JudgeScorer(RemoteScorer):
             case {"choices": [{"finish_reason": "content_filter"}, *_]}:
                 return Outcome(failure=Failure("filter", "had its verdict stopped by the server's content filter"))
             case {"choices": [{"message": {**message}}, *_]}:
-                return self._read_verdict(_text_of(message), sample)
+                return self._read_verdict(_text_of(message.get("content")), sample)
         shown = self._server.quote(json.dumps(reply))
         return Outcome(failure=Failure("reply", f"got a reply that is no chat completion: {shown}"))
 
@@ -126,8 +126,7 @@ def _subsets(names: list[str]) -> list[tuple[str, ...]]:
     return [subset for size in range(len(names) + 1) for subset in itertools.combinations(names, size)]
 
 
-def _text_of(message: Record) -> str:
-    content = message.get("content")
+def _text_of(content: object) -> str:
     if isinstance(content, list):  # Some servers send parts, with the reasoning in a part of another type.
         return "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
     return "" if content is None else str(content)
