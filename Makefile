@@ -7,7 +7,9 @@ TORCH ?= torch==2.13.0
 OLDEST := $(shell sed -nE 's/^ *"(torch|transformers)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 # Whole files go to each worker, in the order that tests/conftest.py gives them.
 PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
-QUICK_TESTS := tests/algo tests/analysis tests/config tests/data tests/training/test_rl.py tests/training/test_sft.py
+# The maths, the config and the data, and one whole run each of train, sft and rm.
+QUICK_TESTS := tests/algo tests/analysis tests/config tests/data tests/test_released.py \
+	--ignore tests/algo/test_trl.py --ignore tests/config/test_compose.py
 
 .PHONY: demo quick test test-oldest lint format bench pipeline kernels gpu-check
 
