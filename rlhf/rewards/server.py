@@ -15,6 +15,7 @@ import tenacity
 from rlhf.config.rewards import HttpSource
 from rlhf.errors import UserError
 from rlhf.rewards.scorer import Failure, excerpt
+from rlhf.runtime.signals import signal_has_come
 
 logger = logging.getLogger(__name__)
 
@@ -120,6 +121,9 @@ class Server:
 
     def _note_outage(self, failure: Failure) -> None:
         limit = self._config.outage_timeout
+        if signal_has_come():  # A scheduler would kill the run before the wait is over, and so before it saves.
+            self._gave_up = UserError(f"{self._key} {failure.summary}, and the run was told to stop meanwhile.")
+            raise self._gave_up
         if self._outage_began is None:
             self._outage_began = time.monotonic()
             logger.warning(f"{self._key} {failure.summary}. Waiting up to {limit:g} s for the server to recover.")

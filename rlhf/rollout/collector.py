@@ -13,7 +13,7 @@ from rlhf.runtime.processes import Processes
 from rlhf.sampling.sampler import Request, Sampler, Sampling, complete_groups
 from rlhf.sampling.stopping import StopRule, model_stop_ids
 from rlhf.seeds import derive_seed
-from rlhf.types import Group, Metrics, Prompt, ScoredGroups
+from rlhf.types import Group, Metrics, Prompt, Score, ScoredGroups
 
 
 def sampling_settings(
@@ -73,7 +73,7 @@ class Collector:
         return Rollout(groups, partial(self._await_scores, groups, scoring))
 
     def _await_scores(self, groups: list[Group], scoring: Scoring) -> ScoredGroups:
-        by_draw = {}
+        by_draw: dict[int, list[Score]] = {}
         for share in self.processes.gather(self.processes.on_each(scoring.result)):
             by_draw |= share
         every_score = [score for scores in by_draw.values() for score in scores]

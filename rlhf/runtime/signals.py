@@ -13,6 +13,13 @@ Handler = Callable[[int, FrameType | None], object] | int | None
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _LAUNCHER = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
+_active: list["StopRequest"] = []
+
+
+def signal_has_come() -> bool:
+    """For code that would otherwise wait long, such as for a server that is down."""
+    return any(request.signal for request in _active)
+
 
 class StopRequest:
     def __init__(self, deadline: float | None = None) -> None:
@@ -33,6 +40,7 @@ class StopRequest:
         return None
 
     def __enter__(self) -> Self:
+        _active.append(self)
         if threading.current_thread() is not threading.main_thread():
             return self
         for number in SIGNALS:
@@ -42,6 +50,7 @@ class StopRequest:
         return self
 
     def __exit__(self, *_: object) -> None:
+        _active.remove(self)
         for number, handler in self._previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
 

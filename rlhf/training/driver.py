@@ -173,6 +173,8 @@ class Driver:
                 for learner, was in learner_states.items():
                     learner.load_state(was)
                 self._save_before_failing()
+                if isinstance(error, UserError) and (reason := self._reason_to_stop()):
+                    raise Interrupted(f"Stopped by {reason} during step {step}. {error}") from error
             raise
 
     def _evaluation_is_due(self) -> bool:

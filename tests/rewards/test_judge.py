@@ -1,9 +1,11 @@
 import json
+import os
+import signal
 
 import pytest
 
 from rlhf.config.rewards import JudgeSource
-from rlhf.errors import UserError
+from rlhf.errors import Interrupted, UserError
 from rlhf.rewards.ratings import UnclearRating, read_rating
 from tests.rewards.helpers import group, in_turn, rewards, says, totals
 from tests.small_runs import train, untimed
@@ -152,3 +154,18 @@ def test_a_run_outlives_a_short_outage_and_saves_before_a_long_one_ends_it(serve
     server.has_started = False
     run(outage_timeout=60)
     assert [(row["step"], row["reward/judge/failed"]) for row in untimed(tmp_path)] == [(1, 0), (2, 0), (3, 0)]
+
+
+def test_a_signal_ends_the_wait_for_a_server_and_saves(server, tiny_llama, tmp_path):
+    def refuse_and_signal(_):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return 429, {}, "slow down"
+
+    def go_down(*_):
+        server.answer = refuse_and_signal
+
+    server.answer = lambda body: [1] * len(body["completions"])
+    source = {"type": "http", "url": server.url, "retries": 1}
+    with pytest.raises(Interrupted, match="SIGTERM during step 2"):
+        train(tiny_llama, tmp_path, callbacks=[go_down], checkpoint__every=0, reward__api=source)
+    assert (tmp_path / "checkpoints/step-000001").is_dir()
