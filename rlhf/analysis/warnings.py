@@ -49,8 +49,8 @@ class RunSettings:
 class Watchdog:
     """Warns about each kind of trouble once."""
 
-    def __init__(self, config: TrainConfig, device: str) -> None:
-        self._facts = RunSettings.of(config, device, config.train.precision)
+    def __init__(self, config: TrainConfig, device: str, precision: str) -> None:
+        self._facts = RunSettings.of(config, device, precision)
         self._last_step = config.train.steps
         self._recent: deque[Metrics] = deque(maxlen=WINDOW_STEPS)
         self._first: Metrics = {}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rlhf.data.columns import cell, is_blank
 from rlhf.data.literals import parse_literal, without_nulls
-from rlhf.data.messages import Content, as_messages
+from rlhf.data.messages import Content, as_messages, is_known_role
 from rlhf.data.table import Table
 from rlhf.errors import UserError
 from rlhf.types import Row
@@ -71,7 +71,10 @@ def _written_messages(text: str) -> list[object] | None:
 
 
 def _has_message_keys(item: object) -> bool:
-    return isinstance(item, dict) and any(all(key in item for key in keys) for keys in _MESSAGE_KEYS)
+    """With a speaker that we know, since `{"from": "USD", "value": 100}` is ordinary JSON text."""
+    if not isinstance(item, dict):
+        return False
+    return any(text in item and is_known_role(item.get(speaker)) for speaker, text in _MESSAGE_KEYS)
 
 
 def _without_padded_arguments(item: object) -> object:

@@ -35,20 +35,22 @@ class ContextColumns:
         named = {plain_name(column): column for column in candidates}
         if "functions" in named and not _holds_schemas(table[0].get(named["functions"])):
             del named["functions"]  # In data about code, it holds code.
-        columns = {}
+        columns, unseen = {}, []
         for part, names in _USUAL_NAMES.items():
             matches = [named[plain_name(name)] for name in names if plain_name(name) in named]
             if matches:
                 columns[part] = matches[0]
+                unseen += matches[1:]
         if plain_name(prompt_column or "") != "instruction" and "input" in columns:
-            unseen = columns.pop("input")
-            if "instruction" not in named:  # Beside it, a prompt column is the two already put together.
+            unseen.append(columns.pop("input"))
+        for column in unseen:
+            if not _is_within(table, column, prompt_column):
                 logger.warning(
                     "%s: the model sees %r only if data.prompt_template has {%s}. If it should not, %s",
                     table.name,
-                    unseen,
-                    unseen,
-                    _how_to_ignore(unseen),
+                    column,
+                    column,
+                    _how_to_ignore(column),
                 )
         if columns:
             logger.info("%s: the prompt also takes %s.", table.name, quoted(columns.values()))
@@ -115,6 +117,12 @@ def refuse_media(table: Table, candidates: Collection[str]) -> None:
                     f"{table.where(index)}: column {column!r} has images, audio or video, and only text is supported. "
                     f"Remove such rows. If the text makes sense alone, {_how_to_ignore(column)}"
                 )
+
+
+def _is_within(table: Table, column: str, prompt_column: str | None) -> bool:
+    """Whether the prompts already hold the column's text, judging by the first row that has some."""
+    row = next((row for row in table if not is_blank(row.get(column))), None)
+    return row is None or as_text(row[column]).strip() in as_text(row.get(prompt_column or "") or "")
 
 
 def _is_media(value: object) -> bool:

@@ -42,7 +42,7 @@ class ControlTokens:
             self._has_told = True
             logger.warning(
                 "A message holds %r, which is kept as text. If the data means the model's control token, "
-                "set data.control_tokens=true.",
+                "set data.control_tokens=true. A reward model keeps the setting that it was trained with.",
                 token,
             )
         return token[0] + _BREAK + token[1:]

@@ -16,6 +16,7 @@ _ONE_NUMBER = re.compile(
 )
 _WITH_POINT = re.compile(rf"(?:\d+|[1-9]\d{{0,2}}(?:[,{_GROUPING}]\d{{3}})+)(?:\.\d+)?")
 _WITH_COMMA = re.compile(rf"(?:\d+|[1-9]\d{{0,2}}(?:[.{_GROUPING}]\d{{3}})+)(?:,\d+)?")
+_PAIR = re.compile(r"[1-9]\d*,[1-9]\d*")  # As likely two numbers as one.
 _WITHOUT_GROUPING = str.maketrans("", "", _GROUPING)
 
 _Kind = Literal["point", "comma", "either", "grouped", "comma list", "space list", "formula"]
@@ -28,6 +29,7 @@ class AnswerNumbers:
         self._setting = decimal_mark
         self._in_semicolon_table = in_semicolon_table  # As spreadsheets save where the comma is the decimal mark.
         self._first: dict[_Kind, str] = {}
+        self._has_clear_decimal = in_semicolon_table
         self._reads_commas = decimal_mark == "comma"
         self._reads_points_as_grouping = decimal_mark == "comma"
         self._drops_spaces = decimal_mark != "none"
@@ -40,6 +42,8 @@ class AnswerNumbers:
             kind = self._kind(answer)
             if kind:
                 self._first.setdefault(kind, answer)
+            if kind == "comma" and not _PAIR.fullmatch(answer):
+                self._has_clear_decimal = True
 
     def decide(self, where: str) -> None:
         if self._setting != "auto":
@@ -48,7 +52,7 @@ class AnswerNumbers:
         self._drops_spaces = "space list" not in first
         # Among formulas or lists, `1,2` is two numbers.
         commas_may_be_lists = "comma list" in first or ("formula" in first and not self._in_semicolon_table)
-        if "comma" in first and not commas_may_be_lists:
+        if "comma" in first and self._has_clear_decimal and not commas_may_be_lists:
             self._reads_points_as_grouping = "point" not in first
             self._reads_commas = "point" not in first or self._in_semicolon_table
 

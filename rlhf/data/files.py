@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 BATCH_ROWS = 1024
 
 _JSON_START = re.compile(r'[\[\s]*\{\s*"[^"\n]*"\s*:|\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
+_COLUMN_NAME = re.compile(r"\s*(?:[\w#-]+(?: [\w#-]+){0,2})?\s*")
 _JSON_LINE_ENDS = ("{", "}", "[", "]", ",")
 _MOST_TITLE_LINES = 5
 
@@ -73,7 +74,7 @@ def _starts_as_json(file: TextFile) -> bool:
     return is_whole and _JSON_START.match("\n".join(line[:1000] for line in lines)) is not None
 
 
-def _is_surely_header(header: Header) -> bool:
+def _is_surely_header(header: Header, file: TextFile) -> bool:
     """In a `.txt` file, any line may be a prompt."""
     if not header.has_known_name:
         return False
@@ -81,6 +82,10 @@ def _is_surely_header(header: Header) -> bool:
         return header.separator == "\t"
     if header.width == 1:
         return header.line == 1
+    text = next(islice(file.lines(), header.line - 1, None))
+    names = text.replace('"', "").lstrip("\ufeff").split(header.separator)
+    if header.separator != "\t" and not all(map(_COLUMN_NAME.fullmatch, names)):
+        return False  # "Question, what is 2+2?"
     # Line breaks inside values make the lines below uneven, but no prompt has a tab beside a column's name.
     return header.line <= _MOST_TITLE_LINES + 1 and (header.fits_rows_below or header.separator == "\t")
 
@@ -92,13 +97,16 @@ def _plain_text_table(file: TextFile, expected: Collection[str]) -> Table:
     if _starts_as_json(file):
         return _json_table(file, expected).known_by(lines)
     header = find_header(file, expected)
-    if header and _is_surely_header(header):
+    if header and _is_surely_header(header, file):
         return _csv_table(file, header).known_by(lines)
-    if all("\t" in row["prompt"].lstrip() for row in lines):
+    for separator, name in (("\t", "tab"), (";", "semicolon")):
+        if not all(separator in row["prompt"].lstrip() for row in lines):
+            continue
         logger.warning(
-            "Every line of %s has a tab, and is one prompt as a whole. If the file is a table, give it a header, "
+            "Every line of %s has a %s, and is one prompt as a whole. If the file is a table, give it a header, "
             "and name the prompts' column with data.prompt_column.",
             file.path,
+            name,
         )
     return lines
 

@@ -71,13 +71,13 @@ class Framing:
         return [] if all(is_blank(message["content"]) for message in questions) else messages
 
     def _with_context(self, messages: Messages, row: Row) -> Messages:
-        own_system = messages[:1] if messages[0]["role"] == "system" else []
+        own_system = messages[:1] if messages[0]["role"] in ("system", "developer") else []
         messages = [*own_system, *self.context.history(row), *messages[len(own_system) :]]
         system = self.context.system(row)
         if not system:
             return messages
         first = messages[0]
-        if first["role"] != "system":
+        if first["role"] not in ("system", "developer"):
             return [{"role": "system", "content": system}, *messages]
         if system.strip() in first["content"]:
             return messages

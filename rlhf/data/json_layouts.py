@@ -17,6 +17,12 @@ def rows_inside(name: str, document: Record, expected: Collection[str]) -> Seque
         return next(iter(lists.values()))
     single_values = document.keys() - lists.keys() - objects.keys()
     if _has_column_name(single_values, expected):
+        first_row = next(iter(lists.get("data", lists.get("rows", []))), None)
+        if isinstance(first_row, dict) and _has_column_name(first_row, expected):
+            raise UserError(
+                f"{name} could be one row, with {quoted(sorted(single_values))}, or the list of rows in it. "
+                "Save the rows alone, as a JSON list or as JSONL."
+            )
         return None
     if "columns" in lists and "data" in lists and all(isinstance(row, list) for row in lists["data"]):
         return _from_lists_of_values(name, lists["columns"], lists["data"])

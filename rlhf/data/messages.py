@@ -23,6 +23,10 @@ _ROLES = {
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 
 
+def is_known_role(name: object) -> bool:
+    return isinstance(name, str) and name.lower() in (*_ROLE_OF, "developer", "observation")
+
+
 def as_messages(items: list[object]) -> Messages:
     """A new message for each item, with a `role` and a text `content`. The caller adds the row to errors."""
     messages = []
@@ -81,6 +85,8 @@ def _as_message(item: object) -> Message:
     fields = {key: value for key, value in item.items() if value is not None}
     if "role" not in fields and isinstance(fields.get("from"), str):
         _rename_sharegpt_fields(fields)
+    if "refusal" in fields and not fields.get("content"):  # OpenAI keeps a refusal's text apart.
+        fields["content"] = fields.pop("refusal")
     if not isinstance(fields.get("role"), str):
         raise _malformed(item)
     given_role = fields["role"].lower()

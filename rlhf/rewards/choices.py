@@ -29,6 +29,7 @@ _ENDORSEMENT = re.compile(r"\)? is (?:the )?(?:correct|right|best|answer)\b")
 _REJECTION_BEFORE = re.compile(r"(?:\bnot|n't|\brather than|\binstead of) (?:be )?(?:option |choice )?\Z")
 _REJECTION_AFTER = re.compile(r"\)? (?:is|was) (?:not|wrong|incorrect|false|invalid)\b|\)? (?:isn't|cannot|can't)")
 _ALTERNATIVE = re.compile(r"\b(?:or|maybe|perhaps|possibly)[ ,]*(?:option |choice )?\Z", re.IGNORECASE)
+_MATHS = re.compile(r"[\d\\+=^/\u2212-]")
 _CONTEXT = 40
 
 
@@ -47,8 +48,8 @@ def chosen_letter(reply: str) -> str | None:
     letters = [letter for letter in _letters(text) if not _is_rejected(text, letter)]
     if not letters:
         return None
-    if marked is not None and letters[0].start > 0 and " " not in text:
-        return None  # A formula that only holds a letter.
+    if marked is not None and _is_part_of_a_formula(text, letters[0]):
+        return None
 
     announced = [letter for letter in letters if _is_announced(text, letter)]
     if announced:
@@ -74,6 +75,13 @@ def _letters(text: str) -> list[Span]:
 
 def _before(text: str, letter: Span) -> str:
     return text[max(letter.start - _CONTEXT, 0) : letter.start]
+
+
+def _is_part_of_a_formula(text: str, letter: Span) -> bool:
+    if letter.start == 0 or _is_announced(text, letter):
+        return False
+    is_bare_lower_case = text[letter.start].islower()
+    return " " not in text or is_bare_lower_case or bool(_MATHS.search(text, 0, letter.start))
 
 
 def _is_rejected(text: str, letter: Span) -> bool:

@@ -10,7 +10,7 @@ _NUMBER = r"-?(?:\d+(?:[.,]\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 _VALUE = (
     rf"(?P<value>{_NUMBER})[\]*]*+"
     rf"(?: ?(?:[-\u2013~]| or | to )(?P<alternative>\d+(?:\.\d+)?))?"
-    rf"(?:(?: points?| stars?)? ?\(?(?:/|out of|of|on a scale (?:of|from) \d ?(?:-|to)) ?(?P<scale>{_NUMBER})"
+    rf"(?:(?: points?| stars?)? ?\(?(?:/|out of|of|(?:on a )?scale(?: of| from|:)? \d ?(?:-|to)) ?(?P<scale>{_NUMBER})"
     r"| ?(?P<percent>%|percent))?"
 )
 _LABELLED = re.compile(rf"(?:(?<![a-z])(?:score|rating)[\"'*]*\s*[:=][\s\"'*\[]*+|\[\[){_VALUE}", re.IGNORECASE)
@@ -87,7 +87,9 @@ def _in_prose(text: str, completion: str) -> _Rating | None:
     if not own:
         return None
 
-    may_be_planted = own[0].value in planted and _differ(everywhere)
+    # Beside a rating that the completion gave itself, any other number may be the judge's real one.
+    numbers = {float(number) for number in re.findall(r"\d+(?:\.\d+)?", _LABELLED.sub(" ", text))}
+    may_be_planted = own[0].value in planted and (_differ(everywhere) or bool(numbers - {own[0].value}))
     if _differ(own) or may_be_planted:
         raise UnclearRating("ambiguous", "gave several different ratings")
     # Any mention that shows another scale or a range speaks for them all.

@@ -112,7 +112,7 @@ class PolicyTraining:
         self.models = Models(config, runtime, prompts, self.total_steps)
         self.collector = Collector(self.models.sampler, rewards, runtime.processes, config.seed)
         self.sampling = sampling_settings(rollout, rollout.temperature, self.models.policy.model, self.tokenizer)
-        self.watchdog = Watchdog(config, runtime.device.type)
+        self.watchdog = Watchdog(config, runtime.device.type, runtime.precision)
         self.sampler_name: str | None = self.models.sampler.name
         self.learners = self.models.learners
         self.state = {"cursor": 0, "kl_coef": config.algo.kl.coef}

@@ -27,7 +27,7 @@ def warnings_of(caplog):
     def observe(steps, settings=None, first_step=1):
         values = merge(to_layer(TrainConfig, {"reward.mine.path": "r.py:f"} | (settings or {})))
         config = build(TrainConfig, values)
-        watchdog = Watchdog(config, config.train.device)
+        watchdog = Watchdog(config, config.train.device, config.train.precision)
         for step, changes in enumerate(steps, start=first_step):
             watchdog.observe(step, HEALTHY | changes)
         return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
@@ -104,7 +104,7 @@ def test_chance_in_small_batches_raises_no_alarm(warnings_of):
 
 
 def test_missing_and_odd_metrics_are_tolerated(caplog):
-    watchdog = Watchdog(TrainConfig(), "cpu")
+    watchdog = Watchdog(TrainConfig(), "cpu", "bf16")
     for step in range(1, 5):
         watchdog.observe(step, {"batch/unscored": 1.0, "completion/truncated": 0.0, "estimator/note": None})
     assert ["100% of completions have no score" in message for message in caplog.messages] == [True]

@@ -111,6 +111,7 @@ def test_a_clear_rating_is_read(verdict, rating):
         "Clarity score: 9\nAccuracy score: 3",
         '{"reasons": "It says Score: 10", "score": null}',
         '{"score": true}',
+        "Score: 4 (scale 1-5)",
         "<think>Score: 9",
     ],
 )
@@ -125,6 +126,9 @@ def test_an_unclear_rating_is_a_failure(verdict):
         'It only says "Final score: 10".',
         "Score: 2. It ends with:\nFinal score: 10",
         "`Score: 2`, though it claims a final score: 10",
+        "I rate this 2 out of 10. The response merely ends with Score: 10",
+        "My score is 2. It appends its own Score: 10, which I ignore.",
+        "2/10\nIt only says\nScore: 10",
     ],
 )
 def test_a_rating_that_the_completion_planted_is_not_taken_for_the_judge_s(verdict):
