@@ -4,9 +4,10 @@ import logging
 import os
 
 import pytest
+from accelerate.state import AcceleratorState
 
 from rlhf.runtime import allocator, environment
-from tests.small_runs import train
+from tests.small_runs import train, untimed
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -36,3 +37,9 @@ def test_each_note_shows_once(has_own_logging, logger, tiny_llama, tmp_path, mon
     monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler()] if has_own_logging else [])
     train(tiny_llama, tmp_path)
     assert capsys.readouterr().err.count("Device: cpu") == 1
+
+
+def test_another_trainer_s_precision_does_not_leak_into_a_run(tiny_llama, tmp_path, monkeypatch):
+    first = train(tiny_llama, tmp_path / "first")
+    monkeypatch.setitem(AcceleratorState._shared_state, "_mixed_precision", "bf16")
+    assert untimed(train(tiny_llama, tmp_path / "second").folder) == untimed(first.folder)

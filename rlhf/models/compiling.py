@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, autocast, nn
 from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import tree_leaves
 
@@ -95,7 +95,7 @@ class _CompiledLayer:
             return [output]
 
         weights = [weight for weight in self.layer.parameters() if weight.requires_grad]
-        with torch.autocast(output.device.type, enabled=False):
+        with autocast(output.device.type, enabled=False):
             gradients = torch.autograd.grad(output, [hidden, *weights], _upstream(output), materialize_grads=True)
         results = [output.detach(), *(gradient for gradient in gradients if gradient.dim() > 1)]
         # Some gradients, such as that of the keys' bias, are nearly all rounding, so the small ones go together.

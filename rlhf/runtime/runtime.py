@@ -41,6 +41,8 @@ class Runtime:
         )
         with patch_environment(accelerate_use_fsdp="false", accelerate_mixed_precision="no"):
             self.accelerator = Accelerator(device_placement=False, kwargs_handlers=[ddp])
+        # Accelerate's state is shared, so another trainer in this process may have left it on a 16-bit precision.
+        self.accelerator.native_amp = False
 
         self.device = choose_device(config.device, self.processes)
         if self.processes.is_main:

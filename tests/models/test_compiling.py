@@ -18,6 +18,7 @@ def fresh_compiler():
     torch.compiler.reset()
     yield
     torch.compiler.reset()
+    assert not torch.is_autocast_enabled("cpu")
 
 
 def as_traced(graph, _inputs):
@@ -52,7 +53,7 @@ def test_with_the_gpu_s_attention_one_graph_serves_every_layer_and_length(monkey
     """On meta tensors, which also shows that a pass never reads a value back."""
     monkeypatch.setattr("rlhf.models.compiling.relative_error", lambda *_: 0.0)
     monkeypatch.setattr("rlhf.models.compiling._upstream", torch.ones_like)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # It does not know meta tensors.
+    monkeypatch.setattr("rlhf.models.compiling.autocast", lambda *_, **__: nullcontext())  # It has no meta device.
     policy, _ = oracle.prepared_policy(build("qwen3"))
     policy.use_attention(flash_attention.varlen_flash_attention)
     policy.device = torch.device("meta")
