@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rlhf.config.checks import FROM_PYTHON, NAME, require_inputs, resolve
+from rlhf.config.checks import NAME, require_inputs, resolve
 from rlhf.config.compose import Request, compose, note_demo
+from rlhf.config.fields import FROM_PYTHON
 from rlhf.config.files import read_file, values_layer
 from rlhf.config.layers import Layer, Selection
 from rlhf.config.overrides import parse_overrides

@@ -13,23 +13,33 @@ from typing import Any
 from rlhf.errors import UserError
 
 
-def split_path(path: str, key: str) -> tuple[str, str]:
+def split_path(path: str, key: str, what: str = "function") -> tuple[str, str]:
     """The file or module, and the name in it. Checks what can be checked without running the user's code."""
     location, _, name = path.rpartition(":")
     if not location or not all(part.isidentifier() for part in name.split(".")):
-        raise UserError(f"{key}={path} names no function. Write it as file.py:name or package.module:name.")
-    if _is_file(location) and not os.path.isfile(os.path.expanduser(location)):
-        raise UserError(f"{key}: there is no file {location}. Relative paths start at {Path.cwd()}.")
+        raise UserError(f"{key}={path} names no {what}. Write it as file.py:name or package.module:name.")
+    if _is_file(location):
+        require_file(location, key)
     return location, name
+
+
+def require_file(location: str, key: str) -> None:
+    if not os.path.isfile(os.path.expanduser(location)):
+        raise UserError(f"{key}: there is no file {location}. Relative paths start at {Path.cwd()}.")
+
+
+def load_module(location: str, key: str) -> ModuleType:
+    """`location` is `file.py` or `package.module`."""
+    try:
+        return _import_file(Path(location)) if _is_file(location) else _import_module(location)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{key}: importing {location} failed with {_describe(error)}") from error
 
 
 def load_object(path: str, key: str) -> Any:
     """`key` is the config key that holds `path`, for the messages."""
     location, name = split_path(path, key)
-    try:
-        found = _import_file(Path(location)) if _is_file(location) else _import_module(location)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"{key}: importing {location} failed with {_describe(error)}") from error
+    found = load_module(location, key)
     for part in name.split("."):
         if not hasattr(found, part):
             raise UserError(f"{key}: {location} has no `{name}`. It defines: {_own_names(found) or 'nothing'}.")

@@ -15,6 +15,7 @@ from rlhf.config.meanings import (
     common_reward_entries,
     data_source_entries,
     entries,
+    mcp_server_entries,
     reward_entries,
 )
 from rlhf.config.messages import describe
@@ -60,6 +61,8 @@ def page() -> str:
         blocks.append(f"## {name}")
         if name == "reward":
             blocks += _reward_blocks(group)
+        elif name == "env":
+            blocks.append(_table(group + mcp_server_entries()))
         else:
             blocks.append(_table(group))
         if name == "data":

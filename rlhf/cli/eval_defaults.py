@@ -14,6 +14,7 @@ from rlhf.runs.folder import RunFolder
 # The weights, and so LoRA and the revision, come from the run's folder.
 INHERITED = (
     "data",
+    "env",
     "reward",
     "score",
     "rollout",
@@ -41,6 +42,9 @@ def run_defaults(model: Path, request: Request) -> Layer:
         is_inherited = any(".".join(key[:length]) in INHERITED for length in (1, 2))
         if is_inherited and not (has_other_data and key in DATA_LOCATION):
             defaults[key] = _with_absolute_paths(value, key[-1], directory)
+    if directory != Path.cwd():  # A server's command may hold relative paths anywhere.
+        for name, server in stored.get("env", {}).get("mcp", {}).items():
+            defaults["env", "mcp", name, "cwd"] = str(directory / Path(server["cwd"] or ".").expanduser())
     return defaults
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from rlhf.config import limits
 from rlhf.config.build import Config, to_dict
+from rlhf.config.env import EnvConfig
 from rlhf.config.evaluation import EvalConfig
+from rlhf.config.fields import FROM_PYTHON
 from rlhf.config.keys import dotted
 from rlhf.config.messages import suggest
 from rlhf.config.rewards import FunctionSource, ModelSource, RewardSource, ScoreConfig
@@ -19,8 +21,6 @@ from rlhf.plugins import split_path
 logger = logging.getLogger(__name__)
 
 ESTIMATORS_DIR = Path(__file__).parents[1] / "algo" / "estimators"  # Listed, not imported: they need torch.
-FROM_PYTHON = "<python>"
-"""`algo.estimator.path` of a run whose estimator was passed to `rlhf.train`."""
 REWARD_METRICS = ("mean", "std")
 NAME = re.compile(r"\w[\w-]*")
 """The form of a reward source's or an arm's name."""
@@ -42,8 +42,12 @@ def missing_inputs(config: object) -> list[str]:
         for name, source in config.reward.items():
             if isinstance(source, FunctionSource) and not source.path:
                 keys.append(f"reward.{name}.path")
+        if FROM_PYTHON in config.env.tools:
+            keys.append("env.tools")
+        if config.env.path == FROM_PYTHON:
+            keys.append("env.path")
     if isinstance(config, TrainConfig):
-        if not config.data.train:
+        if not config.data.train and not config.env.has_class:
             keys.append("data.train")
         if config.algo.estimator.path == FROM_PYTHON:
             keys.append("algo.estimator.path")
@@ -53,15 +57,18 @@ def missing_inputs(config: object) -> list[str]:
 def require_inputs(config: object, given: Collection[str] = ()) -> None:
     for key in missing_inputs(config):
         if key not in given:
-            what = "a file, a folder or a hub id" if key == "data.train" else "a function, as file.py:name"
-            raise UserError(f"{key} is required: {what}.")
+            kinds = {"data.train": "a file, a folder or a hub id", "env.path": "a class, as file.py:Name"}
+            raise UserError(f"{key} is required: {kinds.get(key, 'a function, as file.py:name')}.")
+    has_no_data = isinstance(config, TrainConfig) and not config.data.train and "data.train" not in given
+    if isinstance(config, TrainConfig) and has_no_data and config.train.steps is None:
+        raise UserError("train.steps is required, because without data.train there is no pass over the data to end.")
 
 
 def _resolve(config: object) -> None:
     assert isinstance(config, CommandConfig)
     _point_out_python_none(config)
     if not config.model.name:
-        lacks_reward = isinstance(config, ConfigWithRewards) and not config.reward
+        lacks_reward = isinstance(config, ConfigWithRewards) and not config.reward and not config.env.has_class
         also = " So is reward, such as reward=math or reward.mine.path=file.py:function." if lacks_reward else ""
         raise UserError(f"model.name is required: a hub id or a folder.{also}")
     if isinstance(config, TrainConfig):
@@ -72,7 +79,8 @@ def _resolve(config: object) -> None:
         _check_training(config)
     if isinstance(config, ConfigWithRewards):
         limits.require_at_most("eval.samples", config.eval.samples, limits.MAX_EVAL_SAMPLES)
-        _check_rewards(config.reward, config.score)
+        config.env.check()
+        _check_rewards(config.reward, config.score, config.env)
 
 
 def _point_out_python_none(config: CommandConfig) -> None:
@@ -144,8 +152,8 @@ def _check_built_in_estimator(estimator: EstimatorConfig) -> None:
         raise UserError("algo.estimator.name=ppo needs a critic. Use algo=ppo, or algo.estimator.needs_critic=true.")
 
 
-def _check_rewards(sources: dict[str, RewardSource], score: ScoreConfig) -> None:
-    if not sources:
+def _check_rewards(sources: dict[str, RewardSource], score: ScoreConfig, env: EnvConfig) -> None:
+    if not sources and not env.has_class:
         raise UserError("reward is required, such as reward=math or reward.mine.path=file.py:function.")
     score.check("score")
     for name, source in sources.items():

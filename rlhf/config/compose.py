@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 ALGO: Key = ("algo", "name")
 TASK: Key = ("task",)
+ENV: list[Key] = [("env", name) for name in ("tools", "path", "name", "mcp")]
 DEMO_TASK = "sentiment"
 
 
@@ -39,7 +40,8 @@ class Request:
 
     @property
     def is_demo(self) -> bool:
-        return not self.sets(TASK) and not self.sets(("data", "train"))
+        has_env = any(value for layer in self.layers for key, value in layer.items() if key[:2] in ENV)
+        return not self.sets(TASK) and not self.sets(("data", "train")) and not has_env
 
 
 def compose(cls: type[Config], request: Request) -> Config:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from rlhf.config.data import DataConfig
+from rlhf.config.env import EnvConfig
 from rlhf.config.fields import Count, NonNegative, PositiveCount
 from rlhf.config.rewards import RewardSource, ScoreConfig
 from rlhf.config.schema import ComputeConfig, ModelConfig, RunConfig, SamplingConfig
@@ -40,15 +41,17 @@ class EvalConfig:
     against: str | None = None
     """A second model to compare with, on the same prompts and random numbers."""
     data: DataConfig = field(default_factory=DataConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
     reward: dict[str, RewardSource] = field(default_factory=dict)
-    """The reward sources, by name. A completion's score is their weighted sum. Required."""
+    """The reward sources, by name. A completion's score is their weighted sum. Required, unless an environment gives
+    rewards."""
     score: ScoreConfig = field(default_factory=ScoreConfig)
     rollout: EvalRolloutConfig = field(default_factory=EvalRolloutConfig)
     eval: MeasureConfig = field(default_factory=MeasureConfig)
     train: ComputeConfig = field(default_factory=ComputeConfig)
 
     def resolve(self) -> None:
-        if not (self.data.eval or self.data.train):
+        if not (self.data.eval or self.data.train or self.env.has_class):
             raise UserError("data.eval is required: a file, a folder or a hub id with the prompts. Or name a task.")
         if "" in self.rollout.stop:
             raise UserError("rollout.stop holds an empty string, which would end every completion. For none, write [].")

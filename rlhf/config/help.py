@@ -3,7 +3,7 @@
 import textwrap
 
 from rlhf.config.hints import choices_of, field_types
-from rlhf.config.meanings import Entry, by_group, common_reward_entries, reward_entries
+from rlhf.config.meanings import Entry, by_group, common_reward_entries, mcp_server_entries, reward_entries
 from rlhf.config.presets import options
 from rlhf.config.rewards import SOURCE_TYPES
 
@@ -15,6 +15,8 @@ HEADING = "keys, with their defaults without a task (docs/keys.md says more abou
 def keys_help(cls: type) -> str:
     paragraphs = [_presets(cls)]
     for name, group in by_group(cls).items():
+        if name == "env":
+            group += mcp_server_entries()
         if name == "reward":
             group += common_reward_entries()
             group += [entry for source_type in SOURCE_TYPES for entry in reward_entries(source_type)]

@@ -87,7 +87,7 @@ def _way_out(cls: type, key: Key) -> str:
     if not siblings:
         return f"Write {prefix[:-1]}=VALUE."
 
-    has_names_of_its_own = known > 0 and key[0] in ("reward", "compare")
+    has_names_of_its_own = (known > 0 and key[0] in ("reward", "compare")) or key[:2] == ("env", "mcp")
     if not has_names_of_its_own:
         keys = all_keys(cls)
         guesses = _in_other_groups(key, keys) or _spelt_alike(key[known:], keys, prefix)

@@ -14,12 +14,13 @@ from dataclasses import dataclass
 
 from rlhf.config.build import to_dict
 from rlhf.config.data import SourceConfig
+from rlhf.config.env import McpServerConfig
 from rlhf.config.hints import field_types, is_config_class
 from rlhf.config.rewards import SOURCE_TYPES, RewardSource
 
 GENERAL = "general"
 # As a run goes. A group that is not listed comes after these.
-GROUP_ORDER = (GENERAL, "model", "data", "reward", "score", "rollout", "algo", "critic", "train", "eval")
+GROUP_ORDER = (GENERAL, "model", "data", "env", "reward", "score", "rollout", "algo", "critic", "train", "eval")
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ def by_group(cls: type) -> dict[str, list[Entry]]:
 def data_source_entries() -> list[Entry]:
     """The keys of one item of a list in `data.train` or `data.eval`."""
     return entries(SourceConfig, "data.train[i].")
+
+
+def mcp_server_entries() -> list[Entry]:
+    return entries(McpServerConfig, "env.mcp.<name>.")
 
 
 def common_reward_entries() -> list[Entry]:

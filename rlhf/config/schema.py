@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from rlhf.config.data import DataConfig
+from rlhf.config.env import EnvConfig
 from rlhf.config.fields import BelowOne, Count, Fraction, NonNegative, Positive, PositiveCount, Range, Seconds
 from rlhf.config.rewards import RewardSource, ScoreConfig
 from rlhf.types import Record
@@ -323,11 +324,13 @@ class TrainConfig(StageConfig):
     """The keys of `rlhf train` and `rlhf check`."""
 
     task: str | None = None
-    """A ready-made model, data and reward, with settings that suit them. With no task and no `data.train`, `rlhf train`
-    runs `task=sentiment`."""
+    """A ready-made model, data and reward, with settings that suit them. With no task, `data.train` or environment,
+    `rlhf train` runs `task=sentiment`."""
     data: DataConfig = field(default_factory=DataConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
     reward: dict[str, RewardSource] = field(default_factory=dict)
-    """The reward sources, by name. A completion's score is their weighted sum. Required."""
+    """The reward sources, by name. A completion's score is their weighted sum. Required, unless an environment gives
+    rewards."""
     score: ScoreConfig = field(default_factory=ScoreConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     algo: AlgoConfig = field(default_factory=AlgoConfig)

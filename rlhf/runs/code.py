@@ -1,4 +1,4 @@
-"""A run's copies of the user's reward and estimator files, which decide what it learns as much as its config does."""
+"""A run's copies of the user's Python files, which decide what it learns as much as its config does."""
 
 import logging
 from collections.abc import Mapping
@@ -19,10 +19,19 @@ def code_files(config: StageConfig) -> dict[str, Path]:
     for name, source in config.reward.items():
         if isinstance(source, FunctionSource):
             paths[f"reward.{name}"] = source.path
+    paths["env.path"] = config.env.path
+    locations = {key: (path or "").rpartition(":")[0] for key, path in paths.items()}
+
+    tool_files = dict.fromkeys(path if path.endswith(".py") else path.rpartition(":")[0] for path in config.env.tools)
+    for number, location in enumerate(tool_files):
+        locations[f"env.tools.{number}"] = location
+    for name, server in config.env.mcp.items():
+        script = next((word for word in server.words if word.endswith(".py")), None)
+        if script:
+            locations[f"env.mcp.{name}"] = str(Path(server.cwd or ".", script))
 
     files = {}
-    for key, path in paths.items():
-        location = (path or "").rpartition(":")[0]
+    for key, location in locations.items():
         module = location.replace(".", "/")
         places = [location] if location.endswith(".py") else [f"{module}.py", f"{module}/__init__.py"]
         for place in places if location else ():

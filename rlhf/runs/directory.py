@@ -5,12 +5,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from rlhf.config.build import build
+from rlhf.config.env import McpServerConfig
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.manifest import CheckpointState
 from rlhf.types import Record
 
-GROUPS_WITH_PATHS = ("model", "critic", "data", "reward", "algo")
-PATH_KEYS = ("train", "eval", "path", "name", "chat_template")
+GROUPS_WITH_PATHS = ("model", "critic", "data", "env", "reward", "algo")
+PATH_KEYS = ("train", "eval", "path", "name", "chat_template", "tools")
 
 
 def starting_directory(config: Record, folder: Path, recorded: str | None) -> Path:
@@ -27,6 +29,8 @@ def starting_directory(config: Record, folder: Path, recorded: str | None) -> Pa
     candidates.append(Path.cwd())  # Last, because another project may have files of the same names.
 
     paths = [text for group in GROUPS_WITH_PATHS for text in _paths(config.get(group), key=group)]
+    for server in config.get("env", {}).get("mcp", {}).values():
+        paths += [server["cwd"]] if server["cwd"] else build(McpServerConfig, server).words
     found = {candidate: sum(_located(text, candidate) is not None for text in paths) for candidate in candidates}
     best = max(found, key=lambda candidate: found[candidate])
     return best if found[best] else Path.cwd()

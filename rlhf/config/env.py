@@ -1,0 +1,103 @@
+"""The `env` keys. The text beneath a field is its entry in `--help` and docs/keys.md."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rlhf.config.fields import FROM_PYTHON, PositiveCount, Seconds
+from rlhf.errors import UserError
+from rlhf.plugins import require_file, split_path
+from rlhf.types import Record
+
+LIBRARIES = ("gem", "textarena")
+
+
+@dataclass
+class McpServerConfig:
+    command: str | list[str] = ""
+    """The command that starts the server, as one line or as a list of words. No shell reads it. Required."""
+    cwd: str | None = None
+    """The folder to start it in; null is the working directory."""
+    pass_env: list[str] = field(default_factory=list)
+    """The names of environment variables to hand on. Otherwise it gets only a few, such as `PATH` and `HOME`."""
+    per_episode: bool = False
+    """Start a server for each episode, so that it can keep state. False shares one among a process's episodes."""
+
+    @property
+    def words(self) -> list[str]:
+        return shlex.split(self.command) if isinstance(self.command, str) else self.command
+
+    def check(self, key: str) -> None:
+        try:
+            words = self.words
+        except ValueError as error:
+            raise UserError(f"{key}.command cannot be split into words: {error}. Write it as a list.") from None
+        if not words:
+            raise UserError(f"{key}.command is required, such as 'python server.py'.")
+        if not all(name.isidentifier() for name in self.pass_env):
+            raise UserError(f"{key}.pass_env takes the names of environment variables, and never their values.")
+
+
+@dataclass
+class EnvConfig:
+    tools: list[str] = field(default_factory=list)
+    """Functions that the model may call. Each is `file.py:function`, or `file.py` for all its public functions."""
+    path: str | None = None
+    """An environment's class, as `file.py:Name`. One with a `step` method is Gym-style. Any other is TRL-style, and its
+    public methods are tools."""
+    name: str | None = None
+    """A library's environment, as `gem:<id>` or `textarena:<id>`."""
+    kwargs: Record = field(default_factory=dict)
+    """Keyword arguments for the constructor of `env.path` or `env.name`."""
+    mcp: dict[str, McpServerConfig] = field(default_factory=dict)
+    """MCP servers whose tools the model may call, by name. They are started over stdio."""
+    max_turns: PositiveCount = 8
+    """The most turns that the model takes in an episode."""
+    max_tokens: PositiveCount | None = None
+    """The most tokens in an episode after its prompt, observations included; null is what the model's context holds.
+    `rollout.max_new_tokens` is the limit of one turn."""
+    max_observation_tokens: PositiveCount = 1024
+    """A tool's result or an observation is cut to this many tokens."""
+    timeout: Seconds = 30.0
+    """Seconds for each call of a tool or an environment."""
+    concurrency: PositiveCount | None = None
+    """The most calls that run at once in each process; null is no limit. Use 1 for code that is not thread-safe."""
+    isolate: bool = False
+    """Run tools and environments in worker processes instead of threads. A crash, or a hang inside compiled code, then
+    costs one call or one episode. It takes a process for each call in flight, and for each instance of a class."""
+    history: Literal["append", "template"] = "append"
+    """What a turn sees of the earlier ones. With `append`, tokens are only ever added. With `template`, it sees the
+    history as the chat template renders it, which may drop earlier reasoning."""
+
+    @property
+    def has_class(self) -> bool:
+        """Whether there is more than tools: something that can set the task and give rewards."""
+        return bool(self.path or self.name)
+
+    @property
+    def is_set(self) -> bool:
+        """Whether completions are episodes, with tools or an environment."""
+        return bool(self.has_class or self.tools or self.mcp)
+
+    def check(self) -> None:
+        """Refuses what the types alone let through."""
+        if self.path and self.name:
+            raise UserError("env.path and env.name both name the environment. Set one of them to null.")
+        if self.kwargs and not self.has_class:
+            raise UserError("env.kwargs are for the constructor of env.path or env.name, and neither is set.")
+        if self.path and self.path != FROM_PYTHON:
+            split_path(self.path, "env.path", what="class")
+        if self.name:
+            library, _, game = self.name.partition(":")
+            if library not in LIBRARIES or not game:
+                raise UserError(
+                    f"env.name={self.name} must be gem:<id> or textarena:<id>, such as gem:game:GuessTheNumber-v0. "
+                    "A class of your own goes in env.path=file.py:Name."
+                )
+        for path in self.tools:
+            if path.endswith(".py"):
+                require_file(path, "env.tools")
+            elif path != FROM_PYTHON:
+                split_path(path, "env.tools")
+        for name, server in self.mcp.items():
+            server.check(f"env.mcp.{name}")

@@ -1,0 +1,60 @@
+"""What passes between an episode and its environment. It is all text and messages: tokens are the collector's."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from rlhf.types import Messages, Record, Row
+
+
+class EnvironmentFailure(Exception):
+    """The environment raised, hung or died, and its episode cannot go on. A tool's fault is only an error result."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    messages: Messages
+    """The whole conversation before the first turn."""
+    tools: list[Record]
+    """The schemas of the tools, as chat templates take them."""
+
+
+@dataclass(frozen=True)
+class Action:
+    """One turn of the policy."""
+
+    text: str
+    calls: list[Record] = field(default_factory=list)
+    """As in an assistant message's `tool_calls`."""
+    malformed: list[str] = field(default_factory=list)
+    """Why each further call cannot be run."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    messages: Messages
+    """The reply: a result for each call and then one for each malformed call, or a game's observation."""
+    reward: float | None = None
+    terminated: bool = False
+    truncated: bool = False
+    tool_calls: int = 0
+    """With the malformed ones."""
+    tool_errors: int = 0
+
+
+class Environment(Protocol):
+    """Serves one episode. Each call keeps its own time limit, and may raise `EnvironmentFailure`."""
+
+    @property
+    def instance(self) -> object | None:
+        """The object of the user's class, which reward functions get in `environments`."""
+
+    async def reset(self, messages: Messages, columns: Row, seed: int) -> Opening:
+        """`messages` is the data's prompt, and is empty without data. A group's episodes get the same seed."""
+
+    async def step(self, action: Action) -> Outcome: ...
+
+    async def close(self) -> float | None:
+        """Ends the episode, also one that failed. Returns a last reward, such as that of TRL's `get_reward`."""
+
+    def release(self) -> None:
+        """Lets a later episode use `instance`. It comes after `close`, once the rewards have seen the instance."""
