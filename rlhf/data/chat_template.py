@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from rlhf.data.columns import is_blank
 from rlhf.data.messages import REASONING_FIELDS
+from rlhf.data.plain_tools import with_calls_as_text, with_results_as_text, with_tools_listed
+from rlhf.data.tool_support import ToolSupport, probe_call, probe_tool
 from rlhf.errors import UserError
 from rlhf.types import Message, Messages, Record
 
@@ -21,6 +23,10 @@ NO_TEMPLATE = "the tokenizer has no chat template. Give one with model.chat_temp
 _STAND_IN_ROLES = {"developer": "system", "ipython": "tool", "observation": "tool", "environment": "tool"}
 _OTHER_TEMPLATE = "Change the row, or use a model or a model.chat_template that has a place for it."
 _IGNORE_TOOLS = "Use a model or a model.chat_template that knows tools, or set 'data.ignore_columns=[tools]'."
+_OUR_FORMAT = (
+    "The chat template of %s has no place for tools, so they are written in a format of ours, with calls between "
+    "<tool_call> tags (docs/tool-calls.md). The model may need examples in its prompt, or `rlhf sft`, to learn it."
+)
 
 
 class ChatTemplate:
@@ -31,11 +37,13 @@ class ChatTemplate:
         self._strict = strict
         self._checked_shapes: set[object] = set()
         self._has_warned = False
+        self._has_named_format = False
+        self.support = ToolSupport(lambda messages, as_text: self._apply(self._adapted(messages, as_text), {}))
 
     @cached_property
     def source(self) -> str:
-        template = self._tokenizer.chat_template or ""
-        return "\n".join(template.values()) if isinstance(template, dict) else template
+        template = self._keywords.get("chat_template") or self._tokenizer.chat_template or ""
+        return "\n".join(template.values()) if isinstance(template, dict) else str(template)
 
     def render(self, messages: Messages, **options: bool) -> str:
         """`options` are those of `apply_chat_template`. The caller adds the row to errors."""
@@ -50,17 +58,45 @@ class ChatTemplate:
         if not self.source:
             raise UserError(f"the row is a list of messages, but {NO_TEMPLATE}")
         has_calls = any("tool_calls" in message for message in messages)
-        return self._apply(messages, options, arguments_as_text=has_calls and self._wants_arguments_as_text)
+        in_our_format = self.needs_our_format(has_tools="available_tools" in messages[0], has_calls=has_calls)
+        arguments_as_text = has_calls and not in_our_format and self.support.wants_arguments_as_text
+        adapted = self._adapted(messages, arguments_as_text)
+        if in_our_format:
+            adapted = self._in_our_format(adapted)
+        elif "available_tools" in messages[0] and not self.support.writes_lone_results:
+            adapted = with_results_as_text(adapted)
+        return self._apply(adapted, options)
 
-    def _apply(self, messages: Messages, options: Mapping[str, bool], arguments_as_text: bool) -> str:
-        keywords = self._keywords | dict(options) | {"tokenize": False}
-        if "available_tools" in messages[0]:
-            keywords["tools"] = messages[0]["available_tools"]
+    def needs_our_format(self, *, has_tools: bool, has_calls: bool) -> bool:
+        """A template that lists the tools has told the model how to call them, and we never contradict it."""
+        support = self.support
+        if has_tools and not support.lists_tools:
+            return True
+        if not (has_tools or has_calls) or support.writes_calls:
+            return False
+        return not support.lists_tools or support.asks_for_our_calls
+
+    def _in_our_format(self, messages: list[Record]) -> list[Record]:
+        if not self._has_named_format:
+            self._has_named_format = True
+            logger.info(_OUR_FORMAT, self._tokenizer.name_or_path or "the model")
+        if "available_tools" in messages[0] and not self.support.lists_tools:
+            tools = messages[0].pop("available_tools")
+            messages = with_tools_listed(messages, tools, self.support.has_system_role)
+        return with_results_as_text(with_calls_as_text(messages))
+
+    def _adapted(self, messages: Messages, arguments_as_text: bool) -> list[Record]:
         adapted = self._with_known_roles([_with_known_fields(message, arguments_as_text) for message in messages])
         if "tool_call_id" in self.source:
             _add_call_ids(adapted)
+        return adapted
+
+    def _apply(self, messages: list[Record], options: Mapping[str, bool]) -> str:
+        keywords = self._keywords | dict(options) | {"tokenize": False}
+        if tools := messages[0].pop("available_tools", None):  # Never [], which some templates take for tools.
+            keywords["tools"] = tools
         try:
-            return self._tokenizer.apply_chat_template(adapted, **keywords)
+            return self._tokenizer.apply_chat_template(messages, **keywords)
         except Exception as error:  # A template is a program, and can raise anything.
             raise UserError(f"the chat template failed: {error!s:.200}. Fix the row or model.chat_template.") from None
 
@@ -76,26 +112,6 @@ class ChatTemplate:
             else:
                 adapted.append(message)
         return adapted
-
-    @cached_property
-    def _wants_arguments_as_text(self) -> bool:
-        """Most templates take a call's arguments as an object, but some paste them in as they are."""
-        call = _call("probe", "value")
-        probe: Messages = [
-            {"role": "user", "content": "Hi"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-        ]
-
-        def rendered(as_text: bool) -> str:
-            try:
-                return self._apply(probe, {}, as_text)
-            except UserError:
-                return ""
-
-        arguments = call["function"]["arguments"]
-        as_object = rendered(as_text=False)
-        takes_objects = "probe_key" in as_object and str(arguments) not in as_object
-        return not takes_objects and json.dumps(arguments) in rendered(as_text=True)
 
     def _left_out(self, messages: Messages, options: Mapping[str, bool]) -> str | None:
         """Renders the conversation with a marker for each text, since templates may trim or escape real ones."""
@@ -138,12 +154,11 @@ class _Probe:
             marked["tool_calls"] = []
             for call in message["tool_calls"]:
                 problem = f"the call to {call['function']['name']!r}. {_OTHER_TEMPLATE}"
-                marked["tool_calls"].append(call | _call(self._marker(place, problem), self._marker(place, problem)))
+                name, value = self._marker(place, problem), self._marker(place, problem)
+                marked["tool_calls"].append(call | probe_call(name, value))
         if "available_tools" in message:
             name = self._marker(place, f"the row's tools. {_IGNORE_TOOLS}")
-            parameters = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A text"}}}
-            function = {"name": name, "description": "A tool", "parameters": parameters}
-            marked["available_tools"] = [{"type": "function", "function": function}]
+            marked["available_tools"] = [probe_tool(name)]
         return marked
 
     def _marker(self, place: int, problem: str) -> str:
@@ -157,14 +172,9 @@ def _shape(message: Message) -> tuple[object, ...]:
     return message["role"], is_blank(message["content"]), len(message.get("tool_calls", ())), *message
 
 
-def _call(name: str, value: str) -> Record:
-    return {"type": "function", "function": {"name": name, "arguments": {"probe_key": value}}}
-
-
 def _with_known_fields(message: Message, arguments_as_text: bool) -> Record:
     """A copy, down to its calls."""
     fields: Record = dict(message)
-    fields.pop("available_tools", None)
     if "reasoning_content" in message:  # Each family has its own name for it.
         fields |= dict.fromkeys(REASONING_FIELDS, message["reasoning_content"])
     if "tool_calls" in message:
@@ -188,3 +198,5 @@ def _add_call_ids(messages: list[Record]) -> None:
         elif message["role"] == "tool" and unanswered:
             answered = message.setdefault("tool_call_id", unanswered[0])
             unanswered = [call_id for call_id in unanswered if call_id != answered]
+        elif message["role"] == "tool":
+            message.setdefault("tool_call_id", "call00000")

@@ -13,15 +13,15 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_BREAK = "\ufdd0\ufdd1"  # Unicode reserves these for a program's own use.
-_ANY_BREAK = re.compile(_BREAK + r"|\\ufdd0\\ufdd1")  # A template may have escaped it, as JSON.
+BREAK = "\ufdd0\ufdd1"  # Unicode reserves these for a program's own use.
+_ANY_BREAK = re.compile(BREAK + r"|\\ufdd0\\ufdd1")  # A template may have escaped it, as JSON.
 
 
 class ControlTokens:
-    def __init__(self, tokens: Iterable[str]) -> None:
+    def __init__(self, tokens: Iterable[str], warns: bool = True) -> None:
         longest_first = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._has_told = False
+        self._has_told = not warns
 
     def occur_in(self, text: str) -> bool:
         return self._pattern.search(text) is not None
@@ -45,7 +45,7 @@ class ControlTokens:
                 "set data.control_tokens=true. A reward model keeps the setting that it was trained with.",
                 token,
             )
-        return token[0] + _BREAK + token[1:]
+        return token[0] + BREAK + token[1:]
 
 
 def split_at_breaks(text: str) -> list[str]:

@@ -53,6 +53,8 @@ class Renderer:
         """The template ends a reply itself, and any other control token in a message is text."""
         if message["role"] == "assistant":
             message = message | {"content": self._without_stop_token(message["content"])}
+        if message["role"] == "tool" and not self._means_control_tokens:
+            return self.all_markup.as_text(message)
         return message if self._means_control_tokens else self.control_tokens.as_text(message)
 
     def prompt_text(self, content: Content) -> str:
@@ -111,6 +113,13 @@ class Renderer:
     @cached_property
     def control_tokens(self) -> ControlTokens:
         return ControlTokens(self._control_token_texts)
+
+    @cached_property
+    def all_markup(self) -> ControlTokens:
+        """Also such tokens as `<think>` and `</tool_response>`. Data may mean them, but a tool never does."""
+        added = self._tokenizer.added_tokens_decoder.values()
+        tags = [token.content for token in added if token.special or token.content.startswith(("<", "["))]
+        return ControlTokens(tags, warns=False)
 
     @cached_property
     def _control_token_texts(self) -> list[str]:

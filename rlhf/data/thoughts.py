@@ -9,6 +9,7 @@ _LEADING_OPENING = re.compile(rf"\s*(?:{_OPENING})\s*")
 _TRAILING_OPENING = re.compile(rf"(?:{_OPENING})\s*\Z")
 _ANY_TAG = re.compile(rf"{_OPENING}|{_CLOSING.pattern}|<\|channel>")
 _IRREGULAR_CLOSINGS = {"[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+_CHANNEL = re.compile(r"(?:<\|start\|>assistant)?<\|channel\|>(\w+)<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.DOTALL)
 
 
 def is_reasoning_tag(token: str) -> bool:
@@ -49,3 +50,22 @@ def finish_thought(opened: str, reasoning: str, reply: str) -> str:
     if opened.endswith("\n") and tag not in _IRREGULAR_CLOSINGS:
         closing = f"\n{closing}\n\n"
     return reasoning + closing + answer
+
+
+def leading_thought(reply: str) -> tuple[str, str]:
+    """The thought that a reply starts with, tags included, and the rest. One that is never closed takes it all."""
+    if not _LEADING_OPENING.match(reply):
+        return "", reply
+    thought, closing, answer = split_thought(reply)
+    return (thought + closing, answer) if closing else (reply, "")
+
+
+def without_tags(thought: str) -> str:
+    return _CLOSING.sub("", without_opening_tag(thought)).strip()
+
+
+def split_channels(reply: str) -> tuple[str, str]:
+    """The reasoning and the answer of GPT-OSS, which writes each to a channel. Stray text counts as the answer."""
+    thoughts = [text for channel, text in _CHANNEL.findall(reply) if channel != "final"]
+    answer = _CHANNEL.sub(lambda match: match[2] if match[1] == "final" else "", reply)
+    return "\n".join(thoughts), answer

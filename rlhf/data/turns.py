@@ -43,6 +43,11 @@ class TurnEncoder:
         self.stop_ids: set[int] = set()
         """Those that the turns so far were ended with."""
 
+    @property
+    def before_stop(self) -> str:
+        """What the template writes between an answer and its stop token."""
+        return self._chat_ending.before_stop
+
     def continuation(self, prompt: Content, reply: Message) -> Turn:
         """`reply` goes on from plain text, or from a reply that the prompt has started."""
         if isinstance(prompt, str):

@@ -23,7 +23,11 @@ def takes(*features):
     return frozenset(features)
 
 
-def written(calls):
+def written(calls, in_our_format):
+    if in_our_format:
+        return "\n".join(
+            f'<tool_call>\n{{"name": "{name}", "arguments": {args}}}\n</tool_call>' for name, args in calls
+        )
     return "".join(f"<call>{name}{arguments}</call>" for name, arguments in calls)
 
 
@@ -35,7 +39,7 @@ FAMILIES = {
         "{% for m in messages %}<|bos|>{{ m.role + '\\n' + m.content }}<|end|>{{ '\\n' }}{% endfor %}"
         "{% if add_generation_prompt %}<|bos|>{{ 'assistant\\n' }}{% endif %}",
         takes("system", "late system", "other roles"),
-        lambda reasoning, text, calls: f"{text}<|end|>",
+        lambda reasoning, text, calls: f"{text}{calls}<|end|>",
     ),
     # As Qwen 2.5's: it skips the roles that it does not know.
     "tools": Family(
@@ -43,7 +47,7 @@ FAMILIES = {
         "{% elif m.role in ['system', 'user', 'assistant'] %}<|{{ m.role }}|>{{ m.content }}" + CALLS + "<|end|>"
         "{% endif %}{% endfor %}" + OPEN,
         EVERYTHING,
-        lambda reasoning, text, calls: f"{text}{written(calls)}<|end|>",
+        lambda reasoning, text, calls: f"{text}{calls}<|end|>",
     ),
     # As Qwen 3's: reasoning has a field, and only the last turn keeps it.
     "reasoning field": Family(
@@ -51,7 +55,7 @@ FAMILIES = {
         "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
         "{{ m.content }}" + CALLS + "<|end|>{% endfor %}" + OPEN,
         EVERYTHING,
-        lambda reasoning, text, calls: f"<think>{reasoning}</think>{text}{written(calls)}<|end|>",
+        lambda reasoning, text, calls: f"<think>{reasoning}</think>{text}{calls}<|end|>",
     ),
     # As DeepSeek's: it opens a thought, has no field for one, and pastes a call's arguments in as text.
     "opens a thought": Family(
@@ -60,7 +64,7 @@ FAMILIES = {
         "{{ '<call>' + c.function.name + c.function.arguments + '</call>' }}{% endfor %}<|end|>{% endfor %}"
         "{% if add_generation_prompt %}<|assistant|>{{ '<think>\\n' }}{% endif %}",
         EVERYTHING - {"tools"},
-        lambda reasoning, text, calls: f"{reasoning}\n</think>\n\n{text}{written(calls)}<|end|>",
+        lambda reasoning, text, calls: f"{reasoning}\n</think>\n\n{text}{calls}<|end|>",
     ),
     # As GPT-OSS's: channels, `thinking`, a developer only at the start, and only a turn's first call.
     "channels": Family(
@@ -71,9 +75,7 @@ FAMILIES = {
         "{% endif %}<|end|>{% elif m.role in ['user', 'tool'] %}<|user|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
         + OPEN,
         takes("system", "tools", "calls"),
-        lambda reasoning, text, calls: (
-            f"analysis:{reasoning};" * bool(reasoning) + f"final:{text}{written(calls)}<|end|>"
-        ),
+        lambda reasoning, text, calls: f"analysis:{reasoning};" * bool(reasoning) + f"final:{text}{calls}<|end|>",
     ),
     # As Gemma's and Mistral's: the system message joins the first question, and roles must alternate.
     "alternating": Family(
@@ -82,14 +84,14 @@ FAMILIES = {
         "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Roles must alternate') }}{% endif %}"
         "<|{{ m.role }}|>{{ system if loop.first }}{{ m.content | trim }}<|end|>{% endfor %}" + OPEN,
         takes("system"),
-        lambda reasoning, text, calls: f"{text}<|end|>",
+        lambda reasoning, text, calls: f"{text}{calls}<|end|>",
     ),
     # As Phi-3.5's older ones: no system role, and an end-of-text token after the whole conversation.
     "no system": Family(
         "{% for m in messages if m.role in ['user', 'assistant'] %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
         "{{ '<|assistant|>' if add_generation_prompt else '<|bos|>' }}",
         takes(),
-        lambda reasoning, text, calls: f"{text}<|end|>",
+        lambda reasoning, text, calls: f"{text}{calls}<|end|>",
     ),
 }
 

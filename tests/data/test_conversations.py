@@ -78,8 +78,7 @@ class TestRoles:
         [
             ({"prompt": [{"role": "critic", "content": "Hm"}, user("Q")]}, "tools", "the message 'Hm', whose role is"),
             ({"prompt": "Q", "system": "Be brief"}, "no system", "the message 'Be brief'"),
-            ({"prompt": [user("Q"), assistant(None, tool_calls=[ADD]), user("R")]}, "any role", "the call to 'add'"),
-            ({"prompt": "Q", "tools": [SCHEMA]}, "any role", "the row's tools.*data.ignore_columns"),
+            ({"prompt": [user("Q"), assistant(None, tool_calls=[ADD, ADD])]}, "channels", "the call to 'add'"),
         ],
     )
     def test_what_the_template_leaves_out_is_refused(self, seen, row, family, lost):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from rlhf.errors import UserError
-from tests.data.families import FAMILIES, tokenizer_for
+from tests.data.families import FAMILIES, tokenizer_for, written
 from tests.data.loading import assistant, demonstrations, pairs, prompts, trained_text
 from tests.supervised import write_rows
 from tests.tiny import END
@@ -45,7 +45,7 @@ def generate(seed):
     def add_calls():
         calls = [(f"tool{rng.randrange(10**6)}", {"n": rng.randrange(10**6)}) for _ in range(rng.choice([1, 1, 2]))]
         made.needs |= {"calls", "parallel calls"} if len(calls) > 1 else {"calls"}
-        made.texts += [name + json.dumps(arguments) for name, arguments in calls]
+        made.texts += [part for name, arguments in calls for part in (name, json.dumps(arguments))]
         made.replies.append(("", "", [(name, json.dumps(arguments)) for name, arguments in calls]))
         functions = [{"name": name, "arguments": rng.choice([args, json.dumps(args)])} for name, args in calls]
         if sharegpt:
@@ -88,19 +88,20 @@ def generate(seed):
 
 @pytest.fixture(params=FAMILIES)
 def cases(request, tmp_path):
-    """Runs `load` on each conversation. A family must refuse exactly those that it has no place for."""
+    """Runs `load` on each conversation. Exactly those are refused that neither the family nor our format holds."""
     family, tokenizer = FAMILIES[request.param], tokenizer_for(request.param)
 
     def cases(load, columns):
         loaded = []
         for made in map(generate, range(CONVERSATIONS)):
             path = write_rows(tmp_path / "rows.jsonl", [made.row | columns(made.messages)])
-            if made.needs <= family.takes:
+            ours = {"tools", "calls", "parallel calls"} if "tools" not in family.takes else set()
+            if made.needs <= family.takes | ours:
                 loaded.append((made, load(path, tokenizer).train[0]))
             else:
                 with pytest.raises(UserError, match=r"rows\.jsonl, line 1: the chat template"):
                     load(path, tokenizer)
-        assert 5 <= len(loaded) < CONVERSATIONS
+        assert len(loaded) >= 5
         return family, tokenizer, loaded
 
     return cases
@@ -118,7 +119,9 @@ def test_a_prompt_holds_every_text_call_and_result(cases):
 def test_the_trained_tokens_are_exactly_the_assistants_turns(cases):
     family, tokenizer, loaded = cases(demonstrations, lambda messages: {"messages": messages})
     for made, sequences in loaded:
-        assert trained_text(sequences, tokenizer) == "".join(family.reply(*reply) for reply in made.replies)
+        in_our_format = bool(made.needs & {"tools", "calls"} - family.takes)
+        replies = [family.reply(thought, text, written(calls, in_our_format)) for thought, text, calls in made.replies]
+        assert trained_text(sequences, tokenizer) == "".join(replies)
         assert sum(sequence.targets.count(END) for sequence in sequences) == len(made.replies)
         assert all(text in tokenizer.decode(sequences[-1].ids) for text in made.texts)
         for sequence in sequences:

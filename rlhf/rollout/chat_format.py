@@ -1,0 +1,230 @@
+"""From an episode's messages to token ids and back, in the model's own chat format."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from transformers import PreTrainedTokenizerBase
+
+from rlhf.data.control_tokens import BREAK
+from rlhf.data.messages import REASONING_FIELDS, as_reply
+from rlhf.data.rendering import Renderer
+from rlhf.data.thoughts import leading_thought, open_thought, split_channels, without_tags
+from rlhf.data.tool_support import QUESTION, calling, probe_call, probe_tool
+from rlhf.data.turns import TurnEncoder
+from rlhf.errors import UserError
+from rlhf.rollout.call_parser import FoundCalls, find_calls
+from rlhf.rollout.call_syntax import KNOWN_SYNTAXES, CallSyntax, candidates
+from rlhf.types import Message, Messages, Record
+
+logger = logging.getLogger(__name__)
+
+PLAIN_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role | capitalize ~ ':\\n' ~ m.content }}"
+    "{{ eos_token if m.role == 'assistant' }}{{ '\\n' }}{% endfor %}{{ 'Assistant:\\n' if add_generation_prompt }}"
+)
+CUT_NOTE = "\n[cut]"
+_MAX_CHARS_PER_TOKEN = 32  # Only so much of a huge result is tokenised.
+_PROMPT_TAIL = 16  # Tokens that are enough to see whether the prompt opens a thought.
+_MARKER = "probe_turn_end"
+_ANOTHER_TEMPLATE = "Use another model, or give this one a model.chat_template that knows tools, or none of them."
+
+
+@dataclass(frozen=True)
+class ParsedTurn:
+    message: Message
+    text: str
+    """The whole reply as it was written, without the stop token."""
+    calls: list[Record]
+    malformed: list[str]
+    """Why each bad call is not run."""
+
+
+class ChatFormat:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        template_kwargs: Mapping[str, object] | None = None,
+        *,
+        control_tokens: bool = False,
+    ) -> None:
+        """`control_tokens` is the `data` key. It never applies to a tool's result."""
+        self._tokenizer = tokenizer
+        if not tokenizer.chat_template:
+            logger.info("The tokenizer has no chat template, so episodes get a plain one (docs/tool-calls.md).")
+            template_kwargs = {"chat_template": PLAIN_TEMPLATE}
+        self._renderer = Renderer(tokenizer, template_kwargs, control_tokens=control_tokens)
+        self._template = self._renderer.template
+        self._turns = TurnEncoder(tokenizer, self._renderer)
+        added = tokenizer.added_tokens_decoder
+        self._added = {token_id: token.content for token_id, token in added.items()}
+        self._special = {token_id for token_id, token in added.items() if token.special}
+
+    def prompt(self, messages: Messages, tools: list[Record]) -> tuple[str, list[int]]:
+        """The conversation as the chat template writes it, up to where the policy goes on."""
+        if tools:
+            _ = self._syntax  # A format that cannot be read is refused before anything is sampled.
+        renderable = [self._renderable(message) for message in messages]
+        return self._renderer.prompt(_offering(self._alternating(renderable), tools))
+
+    def parse(self, prompt_ids: list[int], turn_ids: list[int], finish_reason: str, tools: list[Record]) -> ParsedTurn:
+        ends_in_token = finish_reason == "stop" and (turn_ids[-1] in self.stop_ids or turn_ids[-1] in self._special)
+        text = self._decode(turn_ids[:-1] if ends_in_token else turn_ids)
+        stop_token = self._decode(turn_ids[-1:]) if ends_in_token else ""
+        # A call that the model only thinks about is no call.
+        thought, answer = leading_thought(open_thought(self._decode(prompt_ids[-_PROMPT_TAIL:])) + text)
+        found = FoundCalls(answer)
+        if tools:
+            was_cut = finish_reason != "stop"
+            found = find_calls(answer, stop_token, self._syntax, tools, was_cut=was_cut, parallel=self._takes_parallel)
+        return ParsedTurn(self._message(thought, found), text, found.calls, found.malformed)
+
+    def shortened(self, messages: Messages, max_tokens: int) -> Messages:
+        """Cuts each message's text to `max_tokens`, which include a note that says so."""
+        return [message | {"content": self._cut(message["content"], max_tokens)} for message in messages]
+
+    def observation(
+        self, history: Messages, turn_ids: list[int], new_messages: Messages, tools: list[Record]
+    ) -> list[int]:
+        """The ids from the end of the policy's turn, which is the last of `history`, to the start of its next.
+
+        They are rendered behind a short stand-in for the history, so the cost does not grow with the episode.
+        """
+        system = [message for message in history[:1] if message["role"] in ("system", "developer")]
+        before = _offering([*system, QUESTION, _stand_in(history[-1])], tools)
+        arrived = [self._renderer.all_markup.as_text(message) for message in self._alternating(new_messages)]
+        text = self._after_marker([*before, *arrived], add_generation_prompt=True)
+        if "tool_calls" in history[-1]:
+            text = text.removeprefix(self._rest_of_call(before))
+        else:
+            text = text.removeprefix(self._turns.before_stop)
+
+        # The template's text starts by ending the turn, which the policy has done itself unless it was cut off.
+        first, *others = self._renderer.encode([text])[0] or [-1]
+        if first not in self._added:
+            return self._renderer.encode_inside_text(text)
+        is_ended = turn_ids[-1] == first or turn_ids[-1] in self._other_stop_ids
+        return others if is_ended else [first, *others]
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that the template ends an answer and a call with. A generation config may lack either."""
+        found = {self._turns.reply([QUESTION], as_reply("Hello")[0]).reply[-1], *self._other_stop_ids}
+        if self._template.support.writes_calls:
+            last = self._turns.reply([QUESTION], calling(probe_call())).reply[-1]
+            found |= {last} & self._special
+        return frozenset(found)
+
+    @cached_property
+    def _other_stop_ids(self) -> set[int]:
+        """Such as Llama's <|eom_id|>, which the model writes where its template has <|eot_id|>."""
+        families = [syntax.stop_tokens for syntax in KNOWN_SYNTAXES.values()]
+        tokens = [token for family in families if family and family[0] in self._template.source for token in family]
+        return {token_id for token_id, token in self._added.items() if token in tokens}
+
+    @cached_property
+    def _syntax(self) -> CallSyntax:
+        """The first that reads back a call as the template writes it."""
+        tools, call = [probe_tool()], probe_call()
+        question = _offering([QUESTION], tools)
+        try:
+            self._renderer.chat(
+                [*question, calling(call), {"role": "tool", "content": "1"}], add_generation_prompt=True
+            )
+        except UserError as error:
+            problem = str(error).partition(". ")[0]
+            raise UserError(f"In a trial with a tool, {problem}. {_ANOTHER_TEMPLATE}") from None
+        turn = self._turns.reply(question, calling(call))
+        ends_in_token = turn.reply[-1] in self.stop_ids
+        stop_token = self._decode(turn.reply[-1:]) if ends_in_token else ""
+        written = self._decode(turn.reply).removesuffix(stop_token)
+        _, example = leading_thought(open_thought(self._decode(turn.prompt[-_PROMPT_TAIL:])) + written)
+        for syntax in candidates(self._tokenizer.response_template, example):
+            found = find_calls(example, stop_token, syntax, tools, was_cut=False, parallel=True)
+            if [one["function"] for one in found.calls] == [call["function"]]:
+                return syntax
+        raise UserError(
+            f"The chat template writes a tool call as {example!r:.200}, which is no format that we can read. "
+            f"Describe it as `response_template` in tokenizer_config.json. {_ANOTHER_TEMPLATE}"
+        )
+
+    @cached_property
+    def _takes_parallel(self) -> bool:
+        in_our_format = self._template.needs_our_format(has_tools=True, has_calls=True)
+        return in_our_format or self._template.support.writes_parallel_calls
+
+    def _message(self, thought: str, found: FoundCalls) -> Message:
+        """Reasoning gets its own field if the template knows of reasoning. Otherwise it is text like any other."""
+        source = self._template.source
+        reasoning, content = "", thought + found.rest
+        if "<|channel|>" in source:
+            reasoning, content = split_channels(content)
+            if found.calls:  # The template takes text beside a call for reasoning, and refuses to have both.
+                reasoning, content = reasoning + content, ""
+        elif thought and any(word in source for word in (*REASONING_FIELDS, "</think>")):
+            reasoning, content = without_tags(thought), found.rest.lstrip()
+        message: Message = {"role": "assistant", "content": content.strip() if found.calls else content}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if found.calls:
+            message["tool_calls"] = found.calls
+        return message
+
+    def _renderable(self, message: Message) -> Message:
+        if message["role"] == "tool":
+            return self._renderer.all_markup.as_text(message)
+        if message["role"] == "assistant" and not message["content"] and "tool_calls" not in message:
+            return message | {"content": BREAK}  # Some templates refuse an empty turn. A break takes no token.
+        return message
+
+    def _alternating(self, messages: Messages) -> Messages:
+        """A game may open after a prompt of the data, and some templates refuse two user messages in a row."""
+        joined: Messages = []
+        for message in messages:
+            is_second = bool(joined) and joined[-1]["role"] == message["role"] == "user"
+            if is_second and not self._template.support.takes_two_questions:
+                joined[-1] = joined[-1] | {"content": joined[-1]["content"] + "\n\n" + message["content"]}
+            else:
+                joined.append(message)
+        return joined
+
+    def _after_marker(self, messages: Messages, add_generation_prompt: bool) -> str:
+        return self._renderer.chat(messages, add_generation_prompt=add_generation_prompt).partition(_MARKER)[2]
+
+    def _rest_of_call(self, messages: Messages) -> str:
+        """What stands between the marker in the last call and the token that ends the turn."""
+        text = self._after_marker(messages, add_generation_prompt=False)
+        stops = [text.index(self._added[one]) for one in self.stop_ids if self._added.get(one, BREAK) in text]
+        return text[: min(stops)] if stops else text.removesuffix(self._renderer.reply_ending)
+
+    def _cut(self, text: str, max_tokens: int) -> str:
+        start = text[: max_tokens * _MAX_CHARS_PER_TOKEN].encode(errors="replace").decode()
+        ids = self._encode_as_text(start)
+        if len(start) == len(text) and len(ids) <= max_tokens:
+            return start
+        # A cut can fall inside a character, or change how the end is tokenised.
+        for count in range(min(max_tokens, len(ids)), 0, -1):
+            shorter = self._decode(ids[:count]).rstrip("\ufffd") + CUT_NOTE
+            if len(self._encode_as_text(shorter)) <= max_tokens:
+                return shorter
+        return self._decode(ids[:max_tokens]).rstrip("\ufffd")
+
+    def _encode_as_text(self, text: str) -> list[int]:
+        return self._renderer.encode([self._renderer.all_markup.as_text(text)])[0]
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def _offering(messages: Messages, tools: list[Record]) -> Messages:
+    return [messages[0] | {"available_tools": tools}, *messages[1:]] if tools else messages
+
+
+def _stand_in(turn: Message) -> Message:
+    """A turn whose last text is a marker. Results may repeat their calls' names and ids, so those stay."""
+    if "tool_calls" not in turn:
+        return as_reply(_MARKER)[0]
+    *earlier, last = turn["tool_calls"]
+    calls = [call | probe_call(call["function"]["name"]) for call in earlier]
+    return calling(*calls, last | probe_call(last["function"]["name"], _MARKER))
