@@ -91,6 +91,8 @@ def _point_out_python_none(config: CommandConfig) -> None:
 
 def _check_training(config: StageConfig) -> None:
     limits.require_at_most("model.lora.rank", config.model.lora.rank, limits.MAX_LORA_RANK)
+    if config.model.quantize and not config.model.lora.rank:
+        raise UserError("model.quantize is for a frozen base, so it needs LoRA. Add model.lora.rank=16.")
     if config.train.optimizer == "adamw_8bit" and config.train.sharding == "fsdp2":
         raise UserError("train.optimizer=adamw_8bit cannot update sharded weights. Use adamw, or train.sharding=ddp.")
 

@@ -32,8 +32,9 @@ class LoraConfig:
 @dataclass
 class ModelConfig:
     name: str = ""
-    """The model's hub id or folder. Required. It is one that `AutoModelForCausalLM` loads, or a peft adapter for one,
-    and is not quantised. `rlhf rm` also takes an encoder, and `rlhf eval` a run or a checkpoint."""
+    """The model's hub id or folder. Required. It is a causal language model, a multimodal checkpoint, whose text
+    half is trained, or a peft adapter for either, and is not already quantised. `rlhf rm` also takes an encoder, and
+    `rlhf eval` a run or a checkpoint."""
     revision: str | None = None
     """A branch, tag or commit on the hub; null is the latest."""
     trust_remote_code: bool = False
@@ -43,6 +44,8 @@ class ModelConfig:
     chat_template_kwargs: Record = field(default_factory=dict)
     """The chat template's variables, such as `enable_thinking`."""
     lora: LoraConfig = field(default_factory=LoraConfig)
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Hold the frozen base in this many bits under LoRA, through bitsandbytes. `rlhf eval` ignores it."""
     fast_path: bool = True
     """Compute shared prompts once, and pack batches. False takes the plain, padded path."""
     compile: bool | None = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rlhf.kernels.cache import PAGE
 from rlhf.models.footprint import Footprint
 from rlhf.models.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from rlhf.models.quantization import BYTES_PER_WEIGHT
 from rlhf.sampling.engine import CPU_CACHE_BYTES, CPU_MAX_ROWS, GPU_CACHE_SHARE, GPU_MAX_ROWS
 from rlhf.sampling.selection import FUSED_COPY_SHARE
 
@@ -66,6 +67,7 @@ class RunShape:
     compile: bool
     rank: int
     targets: list[str] | None
+    quantize: str | None = None
     cache_tokens: int | None = None
     has_reference: bool = False
     critic: Footprint | None = None
@@ -129,11 +131,11 @@ class RunShape:
 
     @property
     def _packs_weights(self) -> bool:
-        return self.fast_path and not self.is_gpu and self._width == FLOAT
+        return self.fast_path and not self.is_gpu and self._width == FLOAT and not self.quantize
 
     def _sampler_copy(self) -> float:
         whole = self.model.weights * self._width
-        if not self.step.is_sampled:
+        if not self.step.is_sampled or self.quantize:
             return 0
         if self._shards > 1 or (self._width < FLOAT and not self.rank):
             return whole
@@ -151,7 +153,10 @@ class RunShape:
         return model.adapter_weights(self.rank, self.targets) if self.rank else model.weights
 
     def _weights(self, model: Footprint) -> float:
-        return (self._learned(model) * FLOAT + (model.weights * self._width if self.rank else 0)) / self._shards
+        frozen: float = model.weights * self._width if self.rank else 0
+        if self.quantize:
+            frozen -= model.quantizable * (self._width - BYTES_PER_WEIGHT[self.quantize])
+        return (self._learned(model) * FLOAT + frozen) / self._shards
 
     def _pass_tokens(self) -> int:
         """A micro-batch holds one sequence even if that is over the budget."""

@@ -100,6 +100,7 @@ def _run_shape(config: StageConfig, runtime: Runtime, capacity: float, model: Fo
         compile=runtime.compiles(config.model.compile),
         rank=config.model.lora.rank,
         targets=config.model.lora.targets,
+        quantize=config.model.quantize,
     )
 
 

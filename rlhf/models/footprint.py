@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from rlhf.models.backbone import Backbone, count_weights
 from rlhf.models.loading import Source, is_classifier, quiet_transformers
 from rlhf.models.lora import is_target
+from rlhf.models.multimodal import as_text_model, is_multimodal, language_model_class
+from rlhf.models.quantization import quantizable_layers
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Footprint:
     layer_weights: int
     linear: dict[str, int]
     """Inputs plus outputs of each linear layer in the body: its adapter's weights for each unit of rank."""
+    quantizable: int
+    """The weights that `model.quantize` holds in fewer bits."""
     hidden: int
     inner: int
     """The width of the MLP that one token passes through."""
@@ -38,12 +42,12 @@ class Footprint:
     @classmethod
     def of(cls, source: Source, *, scorer: bool = False) -> "Footprint":
         config = source.config()
-        can_generate = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        can_generate = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
         has_body_only = scorer and (is_classifier(config) or not can_generate)
-        auto = transformers.AutoModelForSequenceClassification if has_body_only else transformers.AutoModelForCausalLM
+        auto = transformers.AutoModelForSequenceClassification if has_body_only else language_model_class(config)
         with quiet_transformers(), torch.device("meta"):
             model = auto.from_config(config, trust_remote_code=source.trust_remote_code)
-        return cls._measure(model, scorer)
+        return cls._measure(as_text_model(model), scorer)
 
     @classmethod
     def _measure(cls, model: PreTrainedModel, scorer: bool) -> "Footprint":
@@ -68,6 +72,7 @@ class Footprint:
             layers=len(layers),
             layer_weights=max(map(count_weights, layers)),
             linear={name: sum(layer.get_parameter("weight").shape) for name, layer in linear.items()},
+            quantizable=sum(linear[name].get_parameter("weight").numel() for name in quantizable_layers(model)),
             hidden=hidden,
             inner=mlp_width * experts_per_token,
             is_gated=any("gate" in name for name, _ in layers[0].named_parameters()),

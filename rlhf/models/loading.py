@@ -20,8 +20,11 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from rlhf.config.schema import ModelConfig
 from rlhf.errors import UserError
 from rlhf.hub import HubUnreachable, cache_if_hub_is_unreachable
+from rlhf.models.adapters import AdapterMisfit, merge_adapter
+from rlhf.models.multimodal import as_text_model, language_model_class, text_body
 from rlhf.models.proofs import first_line
 from rlhf.seeds import derive_seed
+from rlhf.types import Record
 
 FINGERPRINT_VALUES = 4096
 """About this many of each weight's values enter a fingerprint."""
@@ -52,6 +55,17 @@ class Source:
                 revision=self.revision,
                 trust_remote_code=self.trust_remote_code,
                 **options,
+            )
+
+    def file(self, name: str) -> str | None:
+        """The path of one of its files, if it has that."""
+        with self._explained():
+            return transformers.utils.cached_file(
+                self.location,
+                name,
+                revision=self.revision,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
             )
 
     def base(self) -> "Source":
@@ -120,6 +134,8 @@ def load_tokenizer(source: Source, chat_template: str | None = None) -> PreTrain
         raise UserError(f"{source.key}: {source.name!r} has no tokenizer. Save one there with save_pretrained.")
     if chat_template is not None:
         tokenizer.chat_template = _read_chat_template(chat_template)
+    elif not tokenizer.chat_template and (processors_own := source.base().file("chat_template.json")):
+        tokenizer.chat_template = json.loads(Path(processors_own).read_bytes())["chat_template"]
     return tokenizer
 
 
@@ -146,7 +162,12 @@ def is_classifier(config: PreTrainedConfig) -> bool:
 
 
 def load_language_model(source: Source, dtype: torch.dtype) -> PreTrainedModel:
-    model, missing = _load(source, transformers.AutoModelForCausalLM, dtype)
+    """For text alone: a multimodal checkpoint's other towers are left out."""
+    return as_text_model(load_whole_language_model(source, dtype))
+
+
+def load_whole_language_model(source: Source, dtype: torch.dtype) -> PreTrainedModel:
+    model, missing = _load(source, language_model_class(source.config()), dtype)
     if missing:
         raise UserError(
             f"{source.key}: {source.name!r} has no weights for {sorted(missing)[0]}, so it is not a whole causal "
@@ -157,6 +178,10 @@ def load_language_model(source: Source, dtype: torch.dtype) -> PreTrainedModel:
 
 def load_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: int | None = None) -> PreTrainedModel:
     """With a seed, a model that has no one-label head gets a new one. Without, it must have been trained."""
+    return as_text_model(load_whole_classifier(source, dtype, new_head_seed=new_head_seed))
+
+
+def load_whole_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: int | None = None) -> PreTrainedModel:
     if new_head_seed is None:
         model, missing = _load(source, transformers.AutoModelForSequenceClassification, dtype)
         if missing:
@@ -198,36 +223,43 @@ def load_value_model(source: Source, dtype: torch.dtype) -> PreTrainedModel:
     return model
 
 
+def attention_options(config: PreTrainedConfig) -> Record:
+    """For `from_pretrained`. The default attention may drop a soft cap without a word."""
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return {"attn_implementation": "eager"} if is_capped else {}
+
+
 def _load(source: Source, auto_class: type, dtype: torch.dtype, **options: object) -> tuple[PreTrainedModel, set[str]]:
     """The model, and the names of the weights that its files lack."""
     base, config = source.base(), source.config()
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"{source.key}: {base.name!r} is quantised, which is not supported. Give the original model.")
-    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # The default implementation may drop the cap without a word.
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+        raise UserError(
+            f"{source.key}: {base.name!r} is already quantised, and training needs the weights that it was made from. "
+            "Give the original model, which its card usually names. To train that in as little memory, add "
+            "model.lora.rank=16 model.quantize=4bit."
+        )
+    options |= attention_options(config)
     model, report = base.load(auto_class, dtype=dtype, output_loading_info=True, **options)
     missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     if base is not source:
-        model, adapters_heads = _merge_adapter(model, source)
+        adapters_heads = _merge_adapter(model, source)
         missing = {name for name in missing if name.partition(".")[0] not in adapters_heads}
     if dtype == torch.float16:  # For `weights_fingerprint`.
         model.rlhf_load_in_bf16 = partial(_load, source, auto_class, torch.bfloat16, **options)
     return model, missing
 
 
-def _merge_adapter(model: PreTrainedModel, source: Source) -> tuple[PreTrainedModel, list[str]]:
-    """So that the starting policy, and with it the reference, includes it. Also names the heads that it brought."""
-    from peft import PeftConfig, PeftModel
-
-    with source._explained():
-        adapter = PeftConfig.from_pretrained(source.location, revision=source.revision)
-        if adapter.task_type == "CAUSAL_LM" and not model.can_generate():
-            adapter.task_type = None  # Only the body's layers are adapted, so it fits under any head.
-        adapted = PeftModel.from_pretrained(
-            model, source.location, config=adapter, revision=source.revision, torch_device="cpu"
-        )
-    heads = adapted.peft_config["default"].modules_to_save or []
-    return adapted.merge_and_unload().requires_grad_(), heads
+def _merge_adapter(model: PreTrainedModel, source: Source) -> list[str]:
+    """So that the starting policy, and with it the reference, includes it. Names the heads that it brought."""
+    try:
+        with source._explained():
+            return merge_adapter(model, source.location, source.revision)
+    except AdapterMisfit as misfit:
+        raise UserError(
+            f"{source.key}: the adapter {source.name!r} does not load whole onto {source.base().name!r} as a "
+            f"{type(model).__name__}: {misfit}. Check base_model_name_or_path in its adapter_config.json, or load it "
+            "as it was made, call merge_and_unload, and give the model that you save from that."
+        ) from misfit
 
 
 def _may_be_new(weight_name: str) -> bool:
@@ -245,11 +277,19 @@ def weights_fingerprint(model: PreTrainedModel) -> str:
         with torch.random.fork_rng(devices=[]):
             model, _ = load_in_bf16()
     digests = set()
-    for name, parameter in model.base_model.named_parameters():
+    body = text_body(model)
+    for name, parameter in body.named_parameters():
         if _may_be_new(name):
             continue
         values = parameter.detach().flatten()
         stride = max(1, len(values) // FINGERPRINT_VALUES)
         sample = values[::stride].bfloat16().float().cpu()
         digests.add(hashlib.sha256(sample.numpy().tobytes()).digest())
-    return "v1:" + hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+    # Release 0.1.0 took all of `base_model`, with any towers or head that are in it.
+    is_as_released = body is getattr(model, type(model).base_model_prefix, model)
+    return ("v1:" if is_as_released else "v2:") + hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def is_same_fingerprint(stored: str, current: str) -> bool:
+    """One that release 0.1.0 took of other weights than are taken now says nothing, and so passes."""
+    return stored == current or (stored.startswith("v1:") and current.startswith("v2:"))

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from rlhf.config.schema import LoraConfig
 from rlhf.errors import UserError
 from rlhf.models.loading import seeded
+from rlhf.models.multimodal import is_multimodal, text_body
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 
 def head_names(model: PreTrainedModel) -> list[str]:
     """The small heads of a critic or a reward model, which are trained whole. A language-model head is not one."""
-    others = (model.base_model, model.get_output_embeddings())
+    if is_multimodal(model.config):  # Its other children are towers.
+        return ["score"] if hasattr(model, "score") else []
+    others = (text_body(model), model.get_output_embeddings())
     return [name for name, child in model.named_children() if child not in others and list(child.parameters())]
 
 
@@ -30,7 +33,7 @@ def is_target(name: str, targets: Sequence[str] | None) -> bool:
 
 def _adaptable_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The linear layers of the language model's body, by name. A vision tower's are left out."""
-    body = getattr(model.base_model, "language_model", model.base_model)
+    body = getattr(text_body(model), "language_model", text_body(model))
     in_body = set(body.modules())
     layers: dict[str, nn.Module] = {}
     for name, module in model.named_modules():

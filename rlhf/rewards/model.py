@@ -15,6 +15,7 @@ from rlhf.models.loading import Source, context_length, load_classifier, load_to
 from rlhf.models.packing import Example, shared_length
 from rlhf.models.placement import freeze, prepare_model
 from rlhf.models.scorer import Scorer
+from rlhf.models.vocabulary import require_embeddings
 from rlhf.rewards.reasoning import shown_text
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Group, Messages, Prompt
@@ -27,7 +28,7 @@ class RewardModel:
         self._config = config
         self._runtime = runtime
 
-        tokenizer = load_tokenizer(source)
+        self._tokenizer = tokenizer = load_tokenizer(source)
         self._recorded = ScoringFormat.recorded_in(tokenizer)
         self._framing: Framing | None = None
         if self._recorded and source.base() is not source:  # Its base knows neither its one label nor its pad token.
@@ -60,6 +61,7 @@ class RewardModel:
             encoded = [self._text.encode(prompt, shown_text(completion.text)) for completion in group.completions]
         except UserError as error:
             raise UserError(f"{self._key} cannot score the prompt {group.prompt.raw!r:.80}: {error}") from None
+        require_embeddings(self._scorer.model, self._tokenizer, (ids for ids, _ in encoded), self._key)
         shared = min(shared_length(encoded[0][0], ids) for ids, _ in encoded)
         return [(self._scorer.scoring_example(ids, shared), was_cut) for ids, was_cut in encoded]
 

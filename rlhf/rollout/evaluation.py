@@ -16,14 +16,15 @@ from rlhf.models.loading import Source, load_language_model, load_tokenizer
 from rlhf.models.packing import Example
 from rlhf.models.placement import freeze, frozen_copy, prepare_model
 from rlhf.models.policy import Policy
+from rlhf.models.vocabulary import require_embeddings
 from rlhf.rewards.combine import Rewards
 from rlhf.rollout.collector import Collector, sampling_settings
 from rlhf.rollout.prompts import read_prompts
 from rlhf.runs.checkpoint import read_checkpoint
 from rlhf.runs.directory import directory_of_checkpoint, seen_from_here
-from rlhf.runs.export import model_config, rebuild_model
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.manifest import is_checkpoint
+from rlhf.runs.rebuild import model_config, rebuild_model
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.selection import build_sampler
 from rlhf.types import Prompt, ScoredGroups
@@ -84,6 +85,7 @@ class EvaluatedModel:
             self._checkpoint = None
         else:
             policy = Policy(load_language_model(self._source, runtime.dtype), temperature).requires_grad_(False)
+        require_embeddings(policy.model, self.tokenizer, (prompt.ids for prompt in self.held_out), self._source.key)
         prepare_model(policy, runtime, self.max_length(policy.model.config), fast_path=self.config.model.fast_path)
         return policy
 

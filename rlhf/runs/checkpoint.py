@@ -3,7 +3,8 @@
 Tensors are stored unsharded, so any number of processes can go on from it. Nothing in it is pickled.
 """
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -20,6 +21,8 @@ from rlhf.runtime.processes import Processes
 from rlhf.runtime.tensors import placed_like, whole
 
 FILE_BYTES = 2**31  # The most that the writing process holds at once.
+TOWER = re.compile(r"model\.model\.(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio)\.")
+"""Release 0.1.0 stored these with the trained weights, though text gave them no gradient."""
 
 
 def save(folder: Path, learners: Mapping[str, Learner], state: CheckpointState, processes: Processes) -> None:
@@ -78,7 +81,10 @@ def restore(folder: Path, learners: Mapping[str, Learner]) -> None:
     for role, learner in learners.items():
         learner.load_state(states[role])
         missing = set(learner.parameters)
-        for name, tensor in read_tensors(folder, f"{role}-weights"):
+        for stored_name, tensor in read_tensors(folder, f"{role}-weights"):
+            name = current_name(stored_name, learner.parameters)
+            if name not in learner.parameters and TOWER.match(name):
+                continue
             weight = learner.parameters.get(name)
             if weight is None or weight.shape != tensor.shape:
                 raise UserError(
@@ -91,13 +97,24 @@ def restore(folder: Path, learners: Mapping[str, Learner]) -> None:
             raise UserError(f"{folder} lacks the {role}'s weight {min(missing)}. Restore the model it started from.")
         for name, tensor in read_tensors(folder, f"{role}-optimizer"):
             owner, _, part = name.rpartition(":")
-            weight = learner.parameters[owner]
+            weight = learner.parameters.get(current_name(owner, learner.parameters))
+            if weight is None:  # A tower's.
+                continue
             value: Tensor | float
             if tensor.dim():
                 value = placed_like(tensor, weight)
             else:  # A count: torch's optimiser keeps it as a float tensor, the 8-bit one as an int.
                 value = tensor.to(weight.device, copy=True) if tensor.is_floating_point() else tensor.item()
             learner.optimizer.state[weight][part] = value
+
+
+def current_name(stored_name: str, names: Container[str]) -> str:
+    """Release 0.1.0 trained some multimodal checkpoints as the class of their text half, whose names are shorter."""
+    if stored_name in names:
+        return stored_name
+    parts = stored_name.split(".")
+    inserted = (".".join([*parts[:depth], "language_model", *parts[depth:]]) for depth in range(3))
+    return next((name for name in inserted if name in names), stored_name)
 
 
 def read_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:

@@ -1,5 +1,7 @@
 """Trained weights as a plain transformers folder: a run's final model, and what `rlhf export` writes."""
 
+import gc
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -8,92 +10,28 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel
 
-from rlhf.config.build import build
 from rlhf.config.schema import ModelConfig
-from rlhf.data.scoring_text import ScoringFormat
+from rlhf.data.turn_end import turn_end_id
 from rlhf.errors import TrainingError, UserError
-from rlhf.models.loading import (
-    Source,
-    load_classifier,
-    load_language_model,
-    load_tokenizer,
-    quiet_transformers,
-    weights_fingerprint,
-)
-from rlhf.models.lora import add_lora
-from rlhf.models.reward_head import add_scorer_lora, shifted_parameter
+from rlhf.models.loading import Source, quiet_transformers
 from rlhf.runs import atomic
+from rlhf.runs.export_check import ExportCheck
 from rlhf.runs.manifest import CheckpointState
 from rlhf.runs.model_card import model_card
-from rlhf.types import Record
+from rlhf.runs.rebuild import model_config, rebuild_tokenizer, rebuild_whole_model
+from rlhf.runs.recipe import Recipe
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
-
-def model_config(state: CheckpointState) -> ModelConfig:
-    """Of the model that a checkpoint's run started from."""
-    return build(ModelConfig, state["config"]["model"])
-
-
-def rebuild_model(weights: Mapping[str, Tensor], state: CheckpointState, *, adapter: bool = False) -> PreTrainedModel:
-    """The starting model with the trained weights, in float32. LoRA is merged unless `adapter`."""
-    config, seed, is_scorer = model_config(state), state["config"]["seed"], state["kind"] == "rm"
-    source = Source.of(config)
-    if adapter and not config.lora.rank:
-        raise UserError("--adapter: this run trained all weights, not a LoRA adapter. Leave the flag out.")
-    if adapter and source.base() is not source:
-        raise UserError("--adapter: this run started from another adapter, so its own has no base. Leave the flag out.")
-    if is_scorer:
-        model = load_classifier(source, torch.float32, new_head_seed=seed)
-    else:
-        model = load_language_model(source, torch.float32)
-
-    # An adapter under the run's own is merged in the run's precision, so that model has no one fingerprint.
-    if (
-        config.lora.rank
-        and source.base() is source
-        and weights_fingerprint(model) != state["fingerprints"]["model.name"]
-    ):
-        raise UserError(f"model.name: {config.name!r} has changed since the adapter was trained on it. Restore it.")
-
-    # Heads go in before peft wraps them, and LoRA's weights after it has made them.
-    waiting = _assign(model, {name.removeprefix("model."): tensor for name, tensor in weights.items()})
-    (_finish_scorer if is_scorer else _add_stop_ids)(model, state["stage"])
-    if config.lora.rank:
-        if is_scorer:
-            wrapper = add_scorer_lora(model, config.lora, seed, to_save=adapter, revision=config.revision)
-        else:
-            wrapper = add_lora(model, config.lora, seed, task_type="CAUSAL_LM", revision=config.revision)
-        waiting = _assign(model, waiting)
-        model = wrapper if adapter else wrapper.merge_and_unload()
-    if waiting:
-        raise UserError(f"model.name: {config.name!r} has no {min(waiting)}, so it is not the model that was trained.")
-    return model
-
-
-def _finish_scorer(model: PreTrainedModel, stage: Record) -> None:
-    model.config.get_text_config().pad_token_id = stage["pad_id"]
-    if stage["shift"] and (parameter := shifted_parameter(model)) is not None:
-        parameter.data = parameter.data + torch.tensor(stage["shift"]).view_as(parameter)
-
-
-def _add_stop_ids(model: PreTrainedModel, stage: Record) -> None:
-    """A base model that was given a chat template has learned to end its turn with another token than its own."""
-    own = model.generation_config.eos_token_id
-    own = [] if own is None else [own] if isinstance(own, int) else list(own)
-    if new := [token for token in stage.get("stop_ids", ()) if token not in own]:
-        model.generation_config.eos_token_id = own + new
-
-
-def _rebuild_tokenizer(state: CheckpointState) -> PreTrainedTokenizerBase:
-    config, stage = model_config(state), state["stage"]
-    tokenizer = load_tokenizer(Source.of(config), config.chat_template)
-    if state["kind"] == "rm":
-        ScoringFormat(**stage["format"]).record_in(tokenizer)
-        tokenizer.pad_token_id = stage["pad_id"]
-    return tokenizer
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 
 
 def write_model(
@@ -104,31 +42,81 @@ def write_model(
     dtype: Dtype = "float32",
     adapter: bool = False,
 ) -> None:
-    """float32 by default: a short run's changes can be smaller than bf16's spacing."""
+    """float32 by default: a short run's changes can be smaller than bf16's spacing.
+
+    The folder gets its name only once it has been loaded again, and has given the trained model's figures.
+    """
+    config = model_config(state)
+    source = Source.of(config)
+    if adapter and not config.lora.rank:
+        raise UserError("--adapter: this run trained all weights, not a LoRA adapter. Leave the flag out.")
+    if adapter and source.base() is not source:
+        raise UserError("--adapter: this run started from another adapter, so its own has no base. Leave the flag out.")
+    tokenizer, recipe = rebuild_tokenizer(state), Recipe.of(state, adapter)
     try:
-        model = rebuild_model(weights, state, adapter=adapter).to(getattr(torch, dtype))
+        model = rebuild_whole_model(weights, state, as_adapter=adapter)
+        check = ExportCheck(model, state, is_rounded=dtype != "float32")
+        if config.lora.rank and not adapter:
+            model = model.merge_and_unload()
+        if dtype != "float32":
+            model.to(getattr(torch, dtype))
     except (MemoryError, RuntimeError) as error:  # A CPU that is out of memory raises either.
         raise TrainingError(f"Could not put the model for {folder} together: {error!r}.") from error
-    own_settings = getattr(model, "generation_config", None)
-    if own_settings is not None and not adapter:
-        # Saving refuses settings that it finds inconsistent, and some published models have those.
-        model.generation_config = transformers.GenerationConfig()
+    stop_ids = [turn_end_id(tokenizer)] if state["kind"] == "train" else state["stage"].get("stop_ids", [])
+
     try:
         with atomic.new_folder(folder) as partial, quiet_transformers():
-            model.save_pretrained(partial)
-            if own_settings is not None:
-                own_settings.to_json_file(partial / "generation_config.json")
-            _rebuild_tokenizer(state).save_pretrained(partial)
-            (partial / "README.md").write_text(model_card(state, adapter), encoding="utf-8")
+            _save_model(model, partial, [token for token in stop_ids if token is not None], adapter)
+            tokenizer.save_pretrained(partial)
+            _copy_processor_files(config, partial)
+            (partial / "README.md").write_text(model_card(state, recipe), encoding="utf-8")
+            del model  # Makes room for the one that the check loads.
+            gc.collect()
+            if problem := check.problem(recipe, partial):
+                raise _set_aside(partial, folder, problem)
     except (OSError, SafetensorError) as error:
         raise TrainingError(f"Could not write {folder}: {error}. Make room, and run the same command again.") from error
 
 
-@torch.no_grad()
-def _assign(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns those that the model has no place for."""
-    places = {name: weight for name, weight in model.named_parameters() if name in weights}
-    matching = {name for name, weight in places.items() if weight.shape == weights[name].shape}
-    for name in matching:
-        places[name].data = weights[name].float()
-    return {name: tensor for name, tensor in weights.items() if name not in matching}
+def _save_model(model: PreTrainedModel, folder: Path, stop_ids: list[int], adapter: bool) -> None:
+    own_settings = getattr(model, "generation_config", None)
+    if own_settings is not None and not adapter:
+        # Saving refuses settings that it finds inconsistent, and some published models have those.
+        model.generation_config = transformers.GenerationConfig()
+    model.save_pretrained(folder)
+    if own_settings is not None:
+        _add_stop_ids(own_settings, stop_ids)
+        own_settings.to_json_file(folder / "generation_config.json")
+
+
+def _add_stop_ids(settings: GenerationConfig, stop_ids: list[int]) -> None:
+    """A base model with a chat template has learned to end its turn with another token than its own."""
+    own = settings.eos_token_id
+    own = [] if own is None else [own] if isinstance(own, int) else list(own)
+    if new := [token for token in stop_ids if token not in own]:
+        settings.eos_token_id = own + new
+
+
+def _copy_processor_files(config: ModelConfig, folder: Path) -> None:
+    """As files, since loading a processor would need the libraries for pictures and sound."""
+    source = Source.of(config)
+    # A processor would prefer its old template file to the one that the run was given.
+    names = PROCESSOR_FILES if config.chat_template else (*PROCESSOR_FILES, PROCESSOR_TEMPLATE_FILE)
+    for name in names:
+        if found := source.file(name) or source.base().file(name):
+            shutil.copyfile(found, folder / name)
+
+
+def _set_aside(written: Path, folder: Path, problem: str) -> TrainingError:
+    """Keeps what was written, under a name that nothing takes for a result."""
+    aside = folder.with_name(f"{folder.name}.failed-check")
+    number = 1
+    while aside.exists():
+        number += 1
+        aside = folder.with_name(f"{folder.name}.failed-check-{number}")
+    written.rename(aside)
+    return TrainingError(
+        f"The model for {folder} is not the one that was trained. Loaded as its model card says, {problem}. "
+        f"Its files are in {aside}. Check that model.name has not changed, and that transformers and peft are the "
+        "versions in run.json. `rlhf export` can try another form: float32, and with or without --adapter."
+    )

@@ -19,6 +19,17 @@ class Best(TypedDict):
     merit: float | None
 
 
+class Probe(TypedDict):
+    """What the trainer's model made of one fixed batch."""
+
+    rows: list[list[int]]
+    values: list[float]
+    """The log-probability of each token after a row's first, or a reward model's score of each row."""
+    temperature: float
+    is_exact: bool
+    """Whether they were computed in float32 throughout."""
+
+
 class CheckpointState(TypedDict):
     step: int
     seconds: float
@@ -28,6 +39,7 @@ class CheckpointState(TypedDict):
     stage: Record
     """The objective's own state."""
     fingerprints: dict[str, str]
+    probe: NotRequired[Probe]
     learners: NotRequired[dict[str, Record]]
     directory: NotRequired[str]
     """Where relative paths start, for a checkpoint that lies outside its run's folder."""

@@ -7,6 +7,7 @@ import yaml
 
 import rlhf
 from rlhf.runs.manifest import CheckpointState
+from rlhf.runs.recipe import Recipe
 from rlhf.types import Record
 
 METHODS = {
@@ -14,14 +15,21 @@ METHODS = {
     "sft": "supervised fine-tuning",
     "rm": "Bradley-Terry training on preference pairs",
 }
+PIPELINES = {
+    "AutoModelForCausalLM": "text-generation",
+    "AutoModelForImageTextToText": "image-text-to-text",
+    "AutoModelForMultimodalLM": "any-to-any",
+    "AutoModelForSequenceClassification": "text-classification",
+}
 
 
-def model_card(state: CheckpointState, adapter: bool) -> str:
+def model_card(state: CheckpointState, recipe: Recipe) -> str:
+    adapter = recipe.base is not None
     kind, config = state["kind"], _without_addresses(state["config"])
     algo, base = config.get("algo", {}).get("name"), config["model"]["name"]
     header = {
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-classification" if kind == "rm" else "text-generation",
+        "pipeline_tag": PIPELINES[recipe.auto_class],
         "tags": ["rlhf", algo or kind],
     } | ({} if Path(base).exists() else {"base_model": base})
     settings = yaml.safe_dump(
@@ -30,11 +38,14 @@ def model_card(state: CheckpointState, adapter: bool) -> str:
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", settings)))  # Users' text stays inside it.
     rank = config["model"]["lora"]["rank"]
     weights = f"a LoRA adapter of rank {rank}{'' if adapter else ', merged in'}" if rank else "all weights"
+    if quantize := config["model"].get("quantize"):
+        weights += f"{'' if adapter else 'to the unquantised base'}. In training, the base was held in {quantize}"
     return (
         f"---\n{yaml.safe_dump(header)}---\n"
         f"# A model trained by `rlhf {kind}`\n\n"
         f"It is `model.name` below after {state['step']} steps of {METHODS[kind]}{f' ({algo})' if algo else ''} "
         f"with rlhf {rlhf.__version__}, which trained {weights}. The starting model's licence applies.\n\n"
+        f"## Loading\n\nWith `folder` as this model's path or hub id:\n\n{fence}python\n{recipe.code()}{fence}\n\n"
         f"## Settings\n\n{fence}yaml\n{settings}{fence}\n"
     )
 

@@ -44,6 +44,7 @@ class Learner:
         total_updates: int,
     ) -> None:
         self.runtime = runtime
+        self.module = module
         self.distributed = runtime.distribute(module, layers)
         self.parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         self.optimizer = make_optimizer(module, config, lr)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from rlhf.data.turn_end import turn_end_id
 from rlhf.types import Completion, Prompt
 
 if TYPE_CHECKING:
@@ -13,9 +14,13 @@ if TYPE_CHECKING:
 
 
 def model_stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    """The only thing taken from a model's generation config: its other settings would change the distribution."""
-    found: set[int] = set()
-    for owner in (model.generation_config, model.config.get_text_config(), tokenizer):
+    """The end-of-text tokens, and the chat template's end of a turn.
+
+    Nothing else is taken from a model's generation config: its other settings would change the distribution.
+    """
+    turn_end = turn_end_id(tokenizer)
+    found = set() if turn_end is None else {turn_end}
+    for owner in (model.generation_config, model.config, model.config.get_text_config(), tokenizer):
         ids = getattr(owner, "eos_token_id", None)
         if isinstance(ids, list | tuple):
             found.update(token for token in ids if token is not None)

@@ -5,6 +5,7 @@ from torch import nn
 
 from rlhf.kernels.decoding import Kernels
 from rlhf.models.policy import Policy
+from rlhf.models.quantization import is_quantized
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.tensors import whole
 from rlhf.sampling.fusable_layers import fusable_layers
@@ -19,6 +20,8 @@ class SamplerWeights:
     @torch.no_grad()
     def __init__(self, trained: Policy, runtime: Runtime, fused_with: Kernels | None = None) -> None:
         """With kernels, LoRA is merged, and the layers that can be are fused. Without, they stay the model's own."""
+        if is_quantized(trained):  # Merging would make the unquantised copy that there is no room for.
+            fused_with = None
         self._trained = trained
         self._runtime = runtime
         is_cpu_float32 = (runtime.device.type, runtime.dtype) == ("cpu", torch.float32)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from rlhf.models.packing import Example
 from rlhf.models.placement import freeze, frozen_copy
 from rlhf.models.policy import Policy
 from rlhf.models.scorer import Scorer
+from rlhf.models.vocabulary import require_embeddings
 from rlhf.rollout.prompts import Prompts
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.selection import build_sampler
@@ -47,6 +49,8 @@ class Models:
         self.critic_warmup_steps = config.critic.warmup_steps if has_critic else 0
 
         self.policy = Policy(load_language_model(Source.of(config.model), dtype), config.rollout.temperature)
+        prompt_ids = (prompt.ids for prompt in chain(prompts.data.train or (), prompts.data.eval or ()))
+        require_embeddings(self.policy.model, prompts.tokenizer, prompt_ids, "model.name")
         self.fingerprints = {"model.name": weights_fingerprint(self.policy.model)}
         make_trainable(self.policy, config.model, config.seed, runtime, prompts.max_length(self.policy.model.config))
         self.sampler = build_sampler(self.policy, runtime, config.rollout)
@@ -67,6 +71,8 @@ class Models:
         self.critic: Scorer | None = None
         if critic_source:
             self.critic = Scorer(load_value_model(critic_source, dtype))
+            last_token = min(len(prompts.tokenizer), len(self.policy.model.get_input_embeddings().weight)) - 1
+            require_embeddings(self.critic.model, prompts.tokenizer, [[last_token]], critic_source.key)
             if config.model.lora.rank:  # Otherwise a checkpoint holds all of it.
                 self.fingerprints["critic.name"] = weights_fingerprint(self.critic.model)
             make_trainable(

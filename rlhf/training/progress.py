@@ -5,16 +5,21 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 from torch import Tensor
 
-from rlhf.config.schema import CheckpointConfig
+from rlhf.config.build import build
+from rlhf.config.schema import CheckpointConfig, ModelConfig
 from rlhf.errors import TrainingError, UserError
+from rlhf.models.backbone import Backbone
+from rlhf.models.loading import is_same_fingerprint
 from rlhf.runs import checkpoint
 from rlhf.runs.export import write_model
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.jsonl import read_records
 from rlhf.runs.manifest import Best, CheckpointState, read_state
+from rlhf.runs.probe import probe_rows, take_probe
 from rlhf.runs.rescue import rescue
 from rlhf.runtime.allocator import return_kept_memory
 from rlhf.runtime.peak_memory import peak_memory_gb
@@ -71,6 +76,7 @@ class Progress:
         self.best: Best | None = None
         self.saved_step = 0
         self.saved_at = time.monotonic()
+        self._probe_rows = probe_rows(build(ModelConfig, config["model"]))
 
     def note_merit(self, merit: float | None) -> None:
         """Of the evaluation after the current step. The starting model is never the best checkpoint."""
@@ -87,7 +93,7 @@ class Progress:
     def restore(self, source: Path) -> None:
         objective, stored = self.objective, read_state(source)
         for key, fingerprint in objective.fingerprints.items():
-            if stored["fingerprints"].get(key, fingerprint) != fingerprint:
+            if not is_same_fingerprint(stored["fingerprints"].get(key, fingerprint), fingerprint):
                 raise UserError(
                     f"{key}: its content has changed since {self.folder.path} began. Restore it, or start a new run. "
                     "If a model is the same, go back to the transformers version in run.json."
@@ -130,9 +136,9 @@ class Progress:
         except (TrainingError, UserError) as error:
             if self.saved_step == self.step or not processes.all_raised(error):
                 raise
-            self.objective.prepare_to_save()
+            state = self._state_to_save()
             weights = self._gather_weights()
-            outcome = processes.on_main(lambda: rescue(self.folder, weights, self._state()))
+            outcome = processes.on_main(lambda: rescue(self.folder, weights, state))
             raise type(error)(f"{error}\n{outcome}") from error
 
     @property
@@ -161,14 +167,13 @@ class Progress:
 
     def _write_checkpoint(self) -> None:
         processes = self.runtime.processes
-        self.objective.prepare_to_save()
-        checkpoint.save(self.folder.checkpoint(self.step), self.objective.learners, self._state(), processes)
+        checkpoint.save(self.folder.checkpoint(self.step), self.objective.learners, self._state_to_save(), processes)
         self.saved_step, self.saved_at = self.step, time.monotonic()
         processes.on_main(lambda: self.folder.prune(self.schedule.keep, self._best_step))
 
     def _write_model(self) -> None:
         processes = self.runtime.processes
-        self.objective.prepare_to_save()
+        state = self._state_to_save()
         summary = {
             "steps": self.step,
             "planned_steps": self.objective.total_steps,
@@ -179,7 +184,7 @@ class Progress:
             learner.optimizer.state.clear()  # Makes room for writing the model.
         return_kept_memory()
         weights = self._gather_weights()
-        processes.on_main(lambda: write_model(self.folder.model, weights, self._state()))
+        processes.on_main(lambda: write_model(self.folder.model, weights, state))
         processes.on_main(lambda: self.folder.finish(summary))
 
     def _gather_weights(self) -> dict[str, Tensor]:
@@ -191,7 +196,9 @@ class Progress:
                 weights[name] = gathered.cpu()
         return weights
 
-    def _state(self) -> CheckpointState:
+    def _state_to_save(self) -> CheckpointState:
+        self.objective.prepare_to_save()
+        model = cast(Backbone, self.objective.learners["model"].module)
         return {
             "step": self.step,
             "seconds": self.seconds,
@@ -200,4 +207,5 @@ class Progress:
             "config": self.config,
             "stage": self.objective.state,
             "fingerprints": self.objective.fingerprints,
+            "probe": take_probe(model, self._probe_rows, self.objective.state.get("shift"), self.runtime),
         }

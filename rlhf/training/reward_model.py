@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +16,11 @@ from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.distributed import infer
 from rlhf.models.loading import Source, load_classifier, load_tokenizer, weights_fingerprint
 from rlhf.models.packing import Example
-from rlhf.models.placement import prepare_model
 from rlhf.models.reward_head import PairScorer, add_scorer_lora, centring_shift, choose_pad_id, shifted_parameter
+from rlhf.models.vocabulary import require_embeddings
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.setup import weight_dtype
+from rlhf.training.setup import place, weight_dtype
 from rlhf.training.supervised import SupervisedTraining, token_limit
 from rlhf.types import Metrics, Record
 
@@ -44,6 +45,8 @@ class PreferenceTraining(SupervisedTraining[Pair]):
         )
         plan_supervised_memory(config, runtime, data.longest, scorer=True)
         model = load_classifier(source, weight_dtype(config.model, runtime), new_head_seed=config.seed)
+        pairs = chain(data.train, data.eval or ())
+        require_embeddings(model, tokenizer, (ids for pair in pairs for ids in pair.ids), source.key)
         last_token = data.train[0].ids[0][-1]
         pad_id = choose_pad_id(model, tokenizer, last_token)
         model.config.get_text_config().pad_token_id = pad_id
@@ -53,7 +56,7 @@ class PreferenceTraining(SupervisedTraining[Pair]):
             logger.warning("%s has a head that cannot be shifted, so its scores are not centred.", type(model).__name__)
         if config.model.lora.rank:
             add_scorer_lora(model, config.model.lora, config.seed)
-        prepare_model(scorer, runtime, data.longest, fast_path=config.model.fast_path)
+        place(scorer, config.model, runtime, data.longest)
         super().__init__(config, runtime, scorer, fingerprint, data.train, data.eval)
         # Export applies these. The shift never enters the trained weights, so saving changes nothing about a run.
         self.state |= {"format": asdict(data.text.format), "pad_id": pad_id, "shift": None, "centred_at": 0}

@@ -3,11 +3,13 @@
 import torch
 
 from rlhf.config.schema import ModelConfig, OptimizationConfig
+from rlhf.errors import UserError
 from rlhf.models.activations import checkpoint_layers
 from rlhf.models.backbone import Backbone
 from rlhf.models.compiling import compile_layers
 from rlhf.models.lora import add_lora
 from rlhf.models.placement import prepare_model
+from rlhf.models.quantization import quantize
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.runtime import Runtime
 
@@ -21,6 +23,15 @@ def make_trainable(backbone: Backbone, model: ModelConfig, seed: int, runtime: R
     """Adds LoRA if asked, and picks the model's path and precision."""
     if model.lora.rank:
         add_lora(backbone.model, model.lora, seed)
+    place(backbone, model, runtime, max_length)
+
+
+def place(backbone: Backbone, model: ModelConfig, runtime: Runtime, max_length: int) -> None:
+    """For a model that has its adapters: quantises its base if asked, and picks its path and precision."""
+    if model.quantize:
+        if runtime.sharded:
+            raise UserError("model.quantize: a quantised base cannot be sharded. Use train.sharding=ddp.")
+        quantize(backbone.model, model.quantize, runtime.device)
     prepare_model(backbone, runtime, max_length, fast_path=model.fast_path)
 
 

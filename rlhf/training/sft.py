@@ -1,6 +1,7 @@
 """`rlhf sft`: the mean negative log-likelihood of the assistant's tokens."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 
@@ -12,6 +13,7 @@ from rlhf.models.head import TokenLoss
 from rlhf.models.loading import Source, load_language_model, load_tokenizer, weights_fingerprint
 from rlhf.models.packing import Example
 from rlhf.models.policy import Policy
+from rlhf.models.vocabulary import require_embeddings
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.setup import make_trainable, weight_dtype
@@ -22,15 +24,18 @@ from rlhf.types import Metrics, Record
 class FineTuning(SupervisedTraining[Demonstration]):
     def __init__(self, config: SftConfig, runtime: Runtime) -> None:
         source = Source.of(config.model)
+        tokenizer = load_tokenizer(source, config.model.chat_template)
         data = Demonstrations(
             config.data,
-            load_tokenizer(source, config.model.chat_template),
+            tokenizer,
             max_tokens=token_limit(config.model, config.data.max_tokens),
             seed=config.seed,
             template_kwargs=config.model.chat_template_kwargs,
         )
         plan_supervised_memory(config, runtime, data.longest, scorer=False)
         policy = Policy(load_language_model(source, weight_dtype(config.model, runtime)))
+        sequences = chain.from_iterable(chain(data.train, data.eval or ()))
+        require_embeddings(policy.model, tokenizer, (one.ids + one.targets for one in sequences), source.key)
         fingerprint = weights_fingerprint(policy.model)
         make_trainable(policy, config.model, config.seed, runtime, data.longest)
         super().__init__(config, runtime, policy, fingerprint, data.train, data.eval)

@@ -1,0 +1,98 @@
+"""The model that a checkpoint stands for: the starting model, loaded again, with the trained weights put in."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from rlhf.config.build import build
+from rlhf.config.schema import ModelConfig
+from rlhf.data.scoring_text import ScoringFormat
+from rlhf.errors import UserError
+from rlhf.models.loading import (
+    Source,
+    is_same_fingerprint,
+    load_tokenizer,
+    load_whole_classifier,
+    load_whole_language_model,
+    weights_fingerprint,
+)
+from rlhf.models.lora import add_lora
+from rlhf.models.multimodal import as_text_model
+from rlhf.models.reward_head import add_scorer_lora, shifted_parameter
+from rlhf.runs.checkpoint import current_name
+from rlhf.runs.manifest import CheckpointState
+from rlhf.types import Record
+
+
+def model_config(state: CheckpointState) -> ModelConfig:
+    """Of the model that a checkpoint's run started from."""
+    return build(ModelConfig, state["config"]["model"])
+
+
+def rebuild_model(weights: Mapping[str, Tensor], state: CheckpointState) -> PreTrainedModel:
+    """For text, in float32, with LoRA merged."""
+    model = rebuild_whole_model(weights, state)
+    return as_text_model(model.merge_and_unload() if model_config(state).lora.rank else model)
+
+
+def rebuild_whole_model(
+    weights: Mapping[str, Tensor], state: CheckpointState, *, as_adapter: bool = False
+) -> PreTrainedModel:
+    """With any other towers, in float32. Under LoRA it is peft's wrapper, set up for saving if `as_adapter`."""
+    config, seed, is_scorer = model_config(state), state["config"]["seed"], state["kind"] == "rm"
+    source = Source.of(config)
+    if is_scorer:
+        model = load_whole_classifier(source, torch.float32, new_head_seed=seed)
+    else:
+        model = load_whole_language_model(source, torch.float32)
+
+    # An adapter under the run's own is merged in the run's precision, so that model has no one fingerprint.
+    has_fingerprint = config.lora.rank and source.base() is source
+    if has_fingerprint and not is_same_fingerprint(state["fingerprints"]["model.name"], weights_fingerprint(model)):
+        raise UserError(f"model.name: {config.name!r} has changed since the adapter was trained on it. Restore it.")
+
+    # Heads go in before peft wraps them, and LoRA's weights after it has made them.
+    waiting = _assign(model, {name.removeprefix("model."): tensor for name, tensor in weights.items()})
+    if is_scorer:
+        _finish_scorer(model, state["stage"])
+    rebuilt = model
+    if config.lora.rank:
+        if is_scorer:
+            rebuilt = add_scorer_lora(model, config.lora, seed, to_save=as_adapter, revision=config.revision)
+        else:
+            rebuilt = add_lora(model, config.lora, seed, task_type="CAUSAL_LM", revision=config.revision)
+        waiting = _assign(model, waiting)
+    if waiting:
+        raise UserError(f"model.name: {config.name!r} has no {min(waiting)}, so it is not the model that was trained.")
+    return rebuilt
+
+
+def rebuild_tokenizer(state: CheckpointState) -> PreTrainedTokenizerBase:
+    config, stage = model_config(state), state["stage"]
+    tokenizer = load_tokenizer(Source.of(config), config.chat_template)
+    if state["kind"] == "rm":
+        ScoringFormat(**stage["format"]).record_in(tokenizer)
+        tokenizer.pad_token_id = stage["pad_id"]
+    return tokenizer
+
+
+def _finish_scorer(model: PreTrainedModel, stage: Record) -> None:
+    model.config.get_text_config().pad_token_id = stage["pad_id"]
+    if stage["shift"] and (parameter := shifted_parameter(model)) is not None:
+        parameter.data = parameter.data + torch.tensor(stage["shift"]).view_as(parameter)
+
+
+@torch.no_grad()
+def _assign(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns those that the model has no place for."""
+    places = dict(model.named_parameters())
+    unplaced = {}
+    for name, tensor in weights.items():
+        place = places.get(current_name(name, places))
+        if place is not None and place.shape == tensor.shape:
+            place.data = tensor.float()
+        else:
+            unplaced[name] = tensor
+    return unplaced

@@ -1,0 +1,84 @@
+"""How an exported folder is loaded with plain transformers and peft. The model card prints it, and export runs it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import transformers
+from torch import nn
+
+from rlhf.models.loading import Source, attention_options, is_classifier
+from rlhf.models.multimodal import language_model_class
+from rlhf.models.quantization import TRANSFORMERS_SETTINGS
+from rlhf.runs.manifest import CheckpointState
+from rlhf.runs.rebuild import model_config
+from rlhf.types import Record
+
+
+@dataclass(frozen=True)
+class Recipe:
+    auto_class: str
+    options: Record = field(default_factory=dict)
+    """For `from_pretrained`."""
+    base: str | None = None
+    """The model that goes under the folder, if that is an adapter."""
+    quantization: Record | None = None
+    """The arguments of the base's `BitsAndBytesConfig`."""
+    pad_id: int | None = None
+    """A reward model's, which its base may lack."""
+
+    @classmethod
+    def of(cls, state: CheckpointState, adapter: bool) -> "Recipe":
+        config, is_scorer = model_config(state), state["kind"] == "rm"
+        source = Source.of(config)
+        architecture = source.config()
+        auto_class = (
+            transformers.AutoModelForSequenceClassification if is_scorer else language_model_class(architecture)
+        )
+        options = attention_options(architecture)
+        if config.trust_remote_code:
+            options["trust_remote_code"] = True
+        if not adapter:
+            return cls(auto_class.__name__, options)
+
+        options["dtype"] = "float32"
+        if config.revision:
+            options["revision"] = config.revision
+        if is_scorer:
+            options["num_labels"] = 1
+            if is_classifier(architecture):  # The adapter brings a head in place of this one.
+                options |= {"problem_type": None, "ignore_mismatched_sizes": True}
+        quantization = TRANSFORMERS_SETTINGS[config.quantize] if config.quantize else None
+        return cls(auto_class.__name__, options, source.location, quantization, state["stage"].get("pad_id"))
+
+    def load(self, folder: Path) -> nn.Module:
+        options = dict(self.options)
+        if self.quantization:
+            options["quantization_config"] = transformers.BitsAndBytesConfig(**self.quantization)
+            options["device_map"] = "cpu"  # The trainer may still fill the GPU.
+        model = getattr(transformers, self.auto_class).from_pretrained(self.base or folder, **options)
+        if self.pad_id is not None:
+            model.config.get_text_config().pad_token_id = self.pad_id
+        if self.base:
+            import peft
+
+            model = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        return model.eval()
+
+    def code(self) -> str:
+        """`load` as a script, for a reader who has set `folder`."""
+        imports = ["import peft", "import transformers"] if self.base else ["import transformers"]
+        arguments = [repr(self.base) if self.base else "folder", *_keywords(self.options)]
+        lines = []
+        if self.quantization:
+            lines.append(f"quantization = transformers.BitsAndBytesConfig({', '.join(_keywords(self.quantization))})")
+            arguments.append("quantization_config=quantization")
+        lines.append(f"model = transformers.{self.auto_class}.from_pretrained({', '.join(arguments)})")
+        if self.pad_id is not None:
+            lines.append(f"model.config.get_text_config().pad_token_id = {self.pad_id}")
+        if self.base:
+            lines.append("model = peft.PeftModel.from_pretrained(model, folder)")
+        return "\n".join([*imports, "", *lines, "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)", ""])
+
+
+def _keywords(options: Record) -> list[str]:
+    return [f"{name}={value!r}" for name, value in options.items()]
