@@ -14,6 +14,7 @@ from rlhf.data.framing import Framing, split_started_reply
 from rlhf.data.marks import Marks
 from rlhf.data.messages import REASONING_FIELDS, Content, as_question, as_reply, follows
 from rlhf.data.mixture import Examples, Mixture
+from rlhf.data.observations import ObservationEncoder
 from rlhf.data.prompts import CONVERSATION_COLUMNS, PROMPT_COLUMNS
 from rlhf.data.rendering import Renderer
 from rlhf.data.splits import FoundColumns, RowFormat, load_splits, report_dropped
@@ -65,6 +66,7 @@ class Demonstrations:
         self._max_tokens = max_tokens
         self._chat = renderer.uses_chat(data.chat)
         self._encoder = TurnEncoder(tokenizer, renderer)
+        self._observations = ObservationEncoder(tokenizer, renderer) if data.history == "append" else None
         self.longest = 0
         row_format = RowFormat(ROLES, self._examples, placeholder_names(data.prompt_template or ""))
         train, held_out = load_splits(data, row_format)
@@ -82,7 +84,7 @@ class Demonstrations:
             system_prompt=self._data.system_prompt,
             chat=self._chat,
         )
-        reader = _TableDemonstrations(table, found, framing, self._encoder, self._max_tokens)
+        reader = _TableDemonstrations(table, found, framing, self._encoder, self._observations, self._max_tokens)
         examples = reader.examples()
         self.longest = max(self.longest, reader.longest)
         return examples
@@ -125,14 +127,22 @@ class _TableDemonstrations:
     """Turns the rows of one table into demonstrations."""
 
     def __init__(
-        self, table: Table, found: FoundColumns, framing: Framing, encoder: TurnEncoder, max_tokens: int
+        self,
+        table: Table,
+        found: FoundColumns,
+        framing: Framing,
+        encoder: TurnEncoder,
+        observations: ObservationEncoder | None,
+        max_tokens: int,
     ) -> None:
+        """With `observations`, turns are appended to each other."""
         self._table = table
         self._prompt_column = found["prompt"]
         self._answer_column = found["messages"] or found["completion"]
         self._whole_conversations = bool(found["messages"])
         self._framing = framing
         self._encoder = encoder
+        self._observations = observations
         self._max_tokens = max_tokens
         in_template = framing.template.other_columns if framing.template else []
         spare = [column for column in found.spare if column not in in_template]
@@ -231,12 +241,12 @@ class _TableDemonstrations:
 
     def _replies(self, messages: Messages, first: int, marks: Marks | None) -> list[Turn]:
         """The assistant's turns from message `first` on. One that opens the conversation answers nothing."""
-        turns = []
-        for place in range(max(first, 1), len(messages)):
-            message = messages[place]
-            if _is_reply(message) and not (marks and marks.exclude_turn(message)):
-                turns.append(self._encoder.reply(messages[:place], message))
-        return turns
+        places = [place for place in range(max(first, 1), len(messages)) if _is_reply(messages[place])]
+        learned = [place for place in places if not (marks and marks.exclude_turn(messages[place]))]
+        if not self._observations:
+            return [self._encoder.reply(messages[:place], messages[place]) for place in learned]
+        turns = self._observations.appended_turns(messages, places, self._encoder)
+        return [turns[place] for place in learned]
 
 
 def _is_reply(message: Message) -> bool:

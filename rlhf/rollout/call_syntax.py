@@ -17,8 +17,6 @@ class CallSyntax:
     """With None, a call goes on to the next one or to the turn's end."""
     response_template: Record
     """Reads one call, from its opening to its closing."""
-    stop_tokens: tuple[str, ...] = ()
-    """Tokens that end a turn, and stand in for each other and for the template's own."""
 
 
 def _syntax(
@@ -28,7 +26,6 @@ def _syntax(
     *,
     tail: str | None = None,
     content: str = "json",
-    stop_tokens: tuple[str, ...] = (),
     **content_args: object,
 ) -> CallSyntax:
     """`head` matches from the opening to the arguments, and captures the name. Without it, the JSON holds both.
@@ -45,7 +42,7 @@ def _syntax(
     if closing or tail:
         field["close_pattern"] = closing or tail
     template = {"start_anchor_pattern": r"\Z", "fields": {"tool_calls": field}}
-    return CallSyntax(re.compile(opening, re.DOTALL), re.compile(closing) if closing else None, template, stop_tokens)
+    return CallSyntax(re.compile(opening, re.DOTALL), re.compile(closing) if closing else None, template)
 
 
 def _tagged(name: str, argument: str, end: str) -> CallSyntax:
@@ -75,7 +72,6 @@ KNOWN_SYNTAXES = {
         None,
         r'(?:<\|python_tag\|>)?\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",\s*"\w+":',
         tail=r"\}\s*\Z",
-        stop_tokens=("<|eot_id|>", "<|eom_id|>"),
     ),
     "Mistral": _syntax(r"\[TOOL_CALLS\]", None, r"\[TOOL_CALLS\]\s*(?P<name>[\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]"),
     "Mistral, as a list": _syntax(r"\[TOOL_CALLS\]", None),
@@ -91,7 +87,6 @@ KNOWN_SYNTAXES = {
         _HARMONY_START,
         r"<\|call\|>",
         _HARMONY_START + r"(?:functions\.)?(?P<name>[\w.-]+).{0,60}?<\|message\|>",
-        stop_tokens=("<|call|>", "<|return|>"),
     ),
 }
 

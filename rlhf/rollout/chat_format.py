@@ -8,14 +8,15 @@ from functools import cached_property
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.control_tokens import BREAK
-from rlhf.data.messages import REASONING_FIELDS, as_reply
+from rlhf.data.messages import REASONING_FIELDS
+from rlhf.data.observations import ObservationEncoder, offering
 from rlhf.data.rendering import Renderer
 from rlhf.data.thoughts import leading_thought, open_thought, split_channels, without_tags
 from rlhf.data.tool_support import QUESTION, calling, probe_call, probe_tool
 from rlhf.data.turns import TurnEncoder
 from rlhf.errors import UserError
 from rlhf.rollout.call_parser import FoundCalls, find_calls
-from rlhf.rollout.call_syntax import KNOWN_SYNTAXES, CallSyntax, candidates
+from rlhf.rollout.call_syntax import CallSyntax, candidates
 from rlhf.types import Message, Messages, Record
 
 logger = logging.getLogger(__name__)
@@ -27,8 +28,7 @@ PLAIN_TEMPLATE = (
 CUT_NOTE = "\n[cut]"
 _MAX_CHARS_PER_TOKEN = 32  # Only so much of a huge result is tokenised.
 _PROMPT_TAIL = 16  # Tokens that are enough to see whether the prompt opens a thought.
-_MARKER = "probe_turn_end"
-_ANOTHER_TEMPLATE = "Use another model, or give this one a model.chat_template that knows tools, or none of them."
+_ANOTHER_TEMPLATE = "Use another model.chat_template. One that knows nothing of tools gets our own format for them."
 
 
 @dataclass(frozen=True)
@@ -57,16 +57,15 @@ class ChatFormat:
         self._renderer = Renderer(tokenizer, template_kwargs, control_tokens=control_tokens)
         self._template = self._renderer.template
         self._turns = TurnEncoder(tokenizer, self._renderer)
-        added = tokenizer.added_tokens_decoder
-        self._added = {token_id: token.content for token_id, token in added.items()}
-        self._special = {token_id for token_id, token in added.items() if token.special}
+        self._observations = ObservationEncoder(tokenizer, self._renderer)
+        self._special = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
 
     def prompt(self, messages: Messages, tools: list[Record]) -> tuple[str, list[int]]:
         """The conversation as the chat template writes it, up to where the policy goes on."""
         if tools:
             _ = self._syntax  # A format that cannot be read is refused before anything is sampled.
         renderable = [self._renderable(message) for message in messages]
-        return self._renderer.prompt(_offering(self._alternating(renderable), tools))
+        return self._renderer.prompt(offering(self._alternating(renderable), tools))
 
     def parse(self, prompt_ids: list[int], turn_ids: list[int], finish_reason: str, tools: list[Record]) -> ParsedTurn:
         ends_in_token = finish_reason == "stop" and (turn_ids[-1] in self.stop_ids or turn_ids[-1] in self._special)
@@ -87,47 +86,18 @@ class ChatFormat:
     def observation(
         self, history: Messages, turn_ids: list[int], new_messages: Messages, tools: list[Record]
     ) -> list[int]:
-        """The ids from the end of the policy's turn, which is the last of `history`, to the start of its next.
+        """The ids from the end of the policy's turn, which is the last of `history`, to the start of its next."""
+        return self._observations.encode(history, turn_ids, self._alternating(new_messages), tools)
 
-        They are rendered behind a short stand-in for the history, so the cost does not grow with the episode.
-        """
-        system = [message for message in history[:1] if message["role"] in ("system", "developer")]
-        before = _offering([*system, QUESTION, _stand_in(history[-1])], tools)
-        arrived = [self._renderer.all_markup.as_text(message) for message in self._alternating(new_messages)]
-        text = self._after_marker([*before, *arrived], add_generation_prompt=True)
-        if "tool_calls" in history[-1]:
-            text = text.removeprefix(self._rest_of_call(before))
-        else:
-            text = text.removeprefix(self._turns.before_stop)
-
-        # The template's text starts by ending the turn, which the policy has done itself unless it was cut off.
-        first, *others = self._renderer.encode([text])[0] or [-1]
-        if first not in self._added:
-            return self._renderer.encode_inside_text(text)
-        is_ended = turn_ids[-1] == first or turn_ids[-1] in self._other_stop_ids
-        return others if is_ended else [first, *others]
-
-    @cached_property
+    @property
     def stop_ids(self) -> frozenset[int]:
-        """The tokens that the template ends an answer and a call with. A generation config may lack either."""
-        found = {self._turns.reply([QUESTION], as_reply("Hello")[0]).reply[-1], *self._other_stop_ids}
-        if self._template.support.writes_calls:
-            last = self._turns.reply([QUESTION], calling(probe_call())).reply[-1]
-            found |= {last} & self._special
-        return frozenset(found)
-
-    @cached_property
-    def _other_stop_ids(self) -> set[int]:
-        """Such as Llama's <|eom_id|>, which the model writes where its template has <|eot_id|>."""
-        families = [syntax.stop_tokens for syntax in KNOWN_SYNTAXES.values()]
-        tokens = [token for family in families if family and family[0] in self._template.source for token in family]
-        return {token_id for token_id, token in self._added.items() if token in tokens}
+        return self._observations.stop_ids
 
     @cached_property
     def _syntax(self) -> CallSyntax:
         """The first that reads back a call as the template writes it."""
         tools, call = [probe_tool()], probe_call()
-        question = _offering([QUESTION], tools)
+        question = offering([QUESTION], tools)
         try:
             self._renderer.chat(
                 [*question, calling(call), {"role": "tool", "content": "1"}], add_generation_prompt=True
@@ -146,7 +116,7 @@ class ChatFormat:
                 return syntax
         raise UserError(
             f"The chat template writes a tool call as {example!r:.200}, which is no format that we can read. "
-            f"Describe it as `response_template` in tokenizer_config.json. {_ANOTHER_TEMPLATE}"
+            "Describe it as `response_template` in tokenizer_config.json, or use another model.chat_template."
         )
 
     @cached_property
@@ -189,15 +159,6 @@ class ChatFormat:
                 joined.append(message)
         return joined
 
-    def _after_marker(self, messages: Messages, add_generation_prompt: bool) -> str:
-        return self._renderer.chat(messages, add_generation_prompt=add_generation_prompt).partition(_MARKER)[2]
-
-    def _rest_of_call(self, messages: Messages) -> str:
-        """What stands between the marker in the last call and the token that ends the turn."""
-        text = self._after_marker(messages, add_generation_prompt=False)
-        stops = [text.index(self._added[one]) for one in self.stop_ids if self._added.get(one, BREAK) in text]
-        return text[: min(stops)] if stops else text.removesuffix(self._renderer.reply_ending)
-
     def _cut(self, text: str, max_tokens: int) -> str:
         start = text[: max_tokens * _MAX_CHARS_PER_TOKEN].encode(errors="replace").decode()
         ids = self._encode_as_text(start)
@@ -215,16 +176,3 @@ class ChatFormat:
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-
-def _offering(messages: Messages, tools: list[Record]) -> Messages:
-    return [messages[0] | {"available_tools": tools}, *messages[1:]] if tools else messages
-
-
-def _stand_in(turn: Message) -> Message:
-    """A turn whose last text is a marker. Results may repeat their calls' names and ids, so those stay."""
-    if "tool_calls" not in turn:
-        return as_reply(_MARKER)[0]
-    *earlier, last = turn["tool_calls"]
-    calls = [call | probe_call(call["function"]["name"]) for call in earlier]
-    return calling(*calls, last | probe_call(last["function"]["name"], _MARKER))

@@ -58,11 +58,11 @@ class Model:
         history = [*QUESTION, self.parse(text, finish_reason, tools).message]
         return self.format.observation(history, self.encode(text), new_messages, tools)
 
-    def taught(self, messages, folder, tools=TOOLS):
+    def taught(self, messages, folder, tools=TOOLS, **keys):
         """The prompt and the reply of each turn, as `rlhf sft` learns them."""
         path = write_rows(folder / "row.jsonl", [{"messages": messages, "tools": tools}])
         turns = []
-        for sequence in demonstrations(path, self.tokenizer, max_tokens=9999).train[0]:
+        for sequence in demonstrations(path, self.tokenizer, max_tokens=9999, **keys).train[0]:
             for position, target in zip(sequence.read, sequence.targets, strict=True):
                 if position - 1 not in sequence.read:
                     turns.append((sequence.ids[: position + 1], []))
@@ -105,6 +105,24 @@ def test_an_episode_reads_and_writes_what_sft_teaches(name, tmp_path):
             assert next_prompt[: -len(added)][-3:] == reply[-3:]
         if name in [*OURS, "qwen2_5", "llama3_1", "mistral_medium_3_5"]:  # These never rewrite an earlier turn.
             assert prompt + reply + added == next_prompt
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gemma4_v10", "gptoss"])
+def test_sft_can_append_as_an_episode_does_where_the_template_rewrites_the_past(name, tmp_path):
+    chat = model(name).format
+    messages = [*QUESTION, assistant("", tool_calls=[call(count=2)]), result("2")]
+    messages += [assistant("Two.", reasoning_content="Easy."), user("Sure?"), assistant("Yes.")]
+    appended = model(name).taught(messages, tmp_path, history="append")
+    rendered = model(name).taught(messages, tmp_path)
+    assert [reply for _, reply in appended] == [reply for _, reply in rendered] and appended[2] != rendered[2]
+    history, (_, context) = list(QUESTION), chat.prompt(QUESTION, TOOLS)
+    for (prompt, reply), answer in zip(appended, [messages[3], messages[5], user("Bye.")], strict=True):
+        assert prompt == context
+        history.append(chat.parse(context, reply, "stop", TOOLS).message)
+        context = context + reply + chat.observation(history, reply, [answer], TOOLS)
+        history.append(answer)
+    messages[2] |= {"weight": 0}
+    assert model(name).taught(messages, tmp_path, history="append") == appended[1:]
 
 
 @pytest.mark.parametrize("name", OWN)
