@@ -21,8 +21,8 @@ from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.layers import Activation
 from rlhf.kernels.triton.softmax import Softmax
 from rlhf.kernels.triton.tiles import Gpu
-from rlhf.kernels.types import AttentionCall, Norm, Scaling
-from rlhf.sampling.kernel_proof import attention_results
+from rlhf.kernels.types import AttentionCall, Convolution, Norm, Scaling, Scan
+from rlhf.sampling.kernel_proof import attention_results, recurrence_results
 
 META = torch.device("meta")
 SHARED_MEMORY_KB = {75: 64, 80: 163, 89: 99, 90: 227}
@@ -43,20 +43,28 @@ class Variant(NamedTuple):
     activation: Activation
     vocabulary: int
     scaling: Scaling
+    has_delta_rule: bool
 
 
-VARIANTS = [Variant(False, "silu", 151936, Scaling()), Variant(True, "gelu_tanh", 50257, Scaling(softcap=30.0))]
+VARIANTS = [
+    Variant(False, "silu", 151936, Scaling(), True),
+    Variant(True, "gelu_tanh", 50257, Scaling(softcap=30.0), False),
+]
 
 
 def launch_everything(variants: list[Variant], attentions: list[str], dtype: torch.dtype) -> None:
     kernels, hidden = triton_kernels(), torch.empty(8, 4096, dtype=dtype, device=META)
     floats, integers = torch.empty(8, device=META), torch.empty(8, dtype=torch.long, device=META)
-    for has_residual, activation, vocabulary, scaling in variants:
+    for has_residual, activation, vocabulary, scaling, has_delta_rule in variants:
         kernels.rms_norm(hidden, Norm(torch.empty(4096, device=META), 1e-6), hidden if has_residual else None)
         kernels.gated(hidden, activation)
         products = torch.empty(8, vocabulary, device=META)
         kernels.draw_rows(products, scaling, integers, integers, torch.empty(8, 4, device=META))
         Softmax(products, scaling, 1.0, integers, bool(scaling.softcap)).gradient([floats, floats], dtype)
+        heads, gates = torch.empty(8, 32, 128, device=META), torch.empty(8, 32, device=META)
+        scan = Scan(heads[:, :16], heads[:, :16], heads, gates, gates if has_delta_rule else None)
+        for recurrence in (scan, Convolution(hidden, torch.empty(4096, 4, device=META))):
+            recurrence_results(kernels, recurrence, dtype, META)
     for name in attentions:
         heads, kv_heads, dim, window, softcap = ATTENTIONS[name]
         query, key = (torch.empty(count, 1, dim, device=META) for count in (heads, kv_heads))

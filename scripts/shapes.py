@@ -1,9 +1,11 @@
-"""The shapes of real models, and the least that a step of each has to read and compute."""
+"""The shapes of real models, the least that a step of each has to read and compute, and a tokenizer for them."""
 
+import string
 from dataclasses import dataclass
 from typing import Any
 
 import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 WIDTHS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
@@ -45,3 +47,13 @@ class Floor:
     def forward_flop(self, prompt_tokens: float, completion_tokens: float) -> float:
         """Attention is left out, and the head runs on completions only."""
         return 2 * (self.body * (prompt_tokens + completion_tokens) + self.head * completion_tokens)
+
+
+def byte_tokenizer() -> transformers.PreTrainedTokenizerBase:
+    """A model's further tokens decode to nothing, which no check minds."""
+    others = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - set(string.ascii_lowercase))
+    symbols = ["<|endoftext|>", *string.ascii_lowercase, *others]
+    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=symbols[0])

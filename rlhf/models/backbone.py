@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from rlhf.kernels.types import AttentionCall, AttentionShape
+from rlhf.kernels.recurrence import recur_from_nothing
+from rlhf.kernels.types import AttentionCall, AttentionShape, Recur, Recurrence
 from rlhf.models.activations import rebuild_cheap_activations
 from rlhf.models.attention import IMPLEMENTATION, AttentionKernel
 from rlhf.models.layout import Layout
@@ -31,6 +32,8 @@ class Backbone(nn.Module):
         """None on the plain path, where the model uses transformers' own attention."""
         self.attention_calls: list[AttentionCall] = []
         """On the fast path, what each layer asks of attention. The tensors have only shapes."""
+        self.recurrences: list[Recurrence] = []
+        """Likewise, the convolutions and scans of a hybrid model, in the order of their calls."""
         self.is_compiled = False
         self._plain_implementation: str = model.config._attn_implementation
 
@@ -71,16 +74,20 @@ class Backbone(nn.Module):
         if self.attention_kernel is None:
             return self.read_padded(self.model.base_model, examples)
         layout = Layout(examples, self.device)
+        recur = partial(recur_from_nothing, layout.tree()) if self.recurrences else None
         # The compiler makes its own choice of what to keep.
         with nullcontext() if self.is_compiled else rebuild_cheap_activations():
-            hidden = self.run_flat(layout.ids, layout.positions, partial(self.attention_kernel, layout))
+            hidden = self.run_flat(layout.ids, layout.positions, partial(self.attention_kernel, layout), recur)
         return hidden.index_select(0, layout.read)
 
-    def run_flat(self, ids: Tensor, positions: Tensor, attend: Callable[[AttentionCall], Tensor]) -> Tensor:
-        """[tokens, hidden] for one row of tokens, where `attend` decides what each one sees."""
+    def run_flat(
+        self, ids: Tensor, positions: Tensor, attend: Callable[[AttentionCall], Tensor], recur: Recur | None = None
+    ) -> Tensor:
+        """[tokens, hidden] for one row of tokens, where `attend` and `recur` decide what each one sees."""
+        ours = {"rlhf_attend": attend, "rlhf_recur": recur} if recur else {"rlhf_attend": attend}
         body = self.model.base_model
         with self.autocast():
-            outputs = body(input_ids=ids[None], position_ids=positions[None], use_cache=False, rlhf_attend=attend)
+            outputs = body(input_ids=ids[None], position_ids=positions[None], use_cache=False, **ours)
         last_hidden_state = outputs[0]
         return last_hidden_state[0]
 

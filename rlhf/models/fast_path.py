@@ -7,18 +7,25 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from rlhf.kernels.types import AttentionCall
+from rlhf.kernels.recurrence import recur_from_nothing
+from rlhf.kernels.types import AttentionCall, Convolution, Recurrence
 from rlhf.models.attention import portable_attention
 from rlhf.models.backbone import Backbone
 from rlhf.models.flash_attention import choose_attention_kernel
+from rlhf.models.hybrids import is_convolution, route_recurrences
 from rlhf.models.layout import Layout
 from rlhf.models.packing import MIN_SHARED_TOKENS, Example
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem, output_disagreement
 
 logger = logging.getLogger(__name__)
+
+ATTENTION_LAYERS = {"full_attention", "sliding_attention", "hybrid"}
+RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid"}
+TOKENWISE_LAYERS = {"mlp", "moe"}
 
 
 def probe_prompts(model: PreTrainedModel) -> list[list[int]]:
@@ -84,12 +91,14 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
     calls: dict[int, AttentionCall] = {}
     backbone.use_attention(partial(_recording_attention, calls))
     problem = (
-        _structural_problem(backbone, max_length)
+        find_problem(partial(_structural_problem, backbone, max_length))
+        or find_problem(partial(_find_recurrences, backbone, examples))
         or find_problem(compare)
         or _calls_problem(backbone.text_config, list(calls.values()), max_length)
     )
     if problem:
         backbone.use_attention(None)
+        backbone.recurrences = []
         _warn_of_plain_path(backbone, problem)
         return
     backbone.attention_calls = list(calls.values())
@@ -126,11 +135,11 @@ def _warn_of_plain_path(backbone: Backbone, reason: str) -> None:
 
 def _structural_problem(backbone: Backbone, max_length: int) -> str | None:
     """What a short probe cannot see, or might miss in low precision."""
-    layer_types = set(getattr(backbone.text_config, "layer_types", None) or ())
-    if others := layer_types - {"full_attention", "sliding_attention"}:
+    layer_types = set(_layer_types(backbone.text_config))
+    if others := layer_types - ATTENTION_LAYERS - RECURRENT_LAYERS - TOKENWISE_LAYERS:
         return f"it has {', '.join(sorted(others))} layers"
-    if any(isinstance(module, nn.Conv1d) for module in backbone.model.modules()):
-        return "it has convolution layers"
+    if not layer_types & ATTENTION_LAYERS:
+        return "it has no attention layers"
     limit = backbone.max_packable_length
     if limit and limit < max_length:
         advice = "a lower data.max_prompt_tokens avoids that"
@@ -138,15 +147,43 @@ def _structural_problem(backbone: Backbone, max_length: int) -> str | None:
     return None
 
 
+def _layer_types(config: PreTrainedConfig) -> list[str]:
+    """Where a config names none, any window that it has applies to every layer."""
+    return getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+
+
+def _find_recurrences(backbone: Backbone, examples: list[Example]) -> str | None:
+    """Notes a hybrid model's convolutions and scans. One that we miss would leak, perhaps too faintly to measure."""
+    convolutions = sum(map(is_convolution, backbone.model.modules()))
+    recurrent_layers = sum(kind in RECURRENT_LAYERS for kind in _layer_types(backbone.text_config))
+    if not convolutions and not recurrent_layers:
+        return None
+    route_recurrences(backbone.layers())
+    layout = Layout(examples, backbone.device)
+    tree = layout.tree()
+
+    def record(call: Recurrence) -> Tensor:
+        backbone.recurrences.append(tree_map_only(Tensor, lambda tensor: tensor.to("meta"), call))
+        return recur_from_nothing(tree, call)
+
+    backbone.run_flat(layout.ids, layout.positions, partial(portable_attention, layout), record)
+    found_convolutions = sum(isinstance(call, Convolution) for call in backbone.recurrences)
+    found_scans = len(backbone.recurrences) - found_convolutions
+    scans = sum(name.endswith(".A_log") for name, _ in backbone.named_parameters())
+    if found_convolutions < recurrent_layers or (found_convolutions, found_scans) != (convolutions, scans):
+        return "its recurrent layers are of a kind that cannot be packed"
+    return None
+
+
 def _calls_problem(config: PreTrainedConfig, calls: list[AttentionCall], max_length: int) -> str | None:
     """Holds what the layers asked of attention to what the model's config says."""
-    if len(calls) != config.num_hidden_layers:
+    layer_types = [kind for kind in _layer_types(config) if kind in ATTENTION_LAYERS]
+    if len(calls) != len(layer_types):
         return "not all of its layers use transformers' attention interface"
 
     def reach(window: int | None) -> int:
         return min(window or max_length, max_length)
 
-    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * len(calls)
     for layer_type, call in zip(layer_types, calls, strict=True):
         expected = getattr(config, "sliding_window", None) if layer_type == "sliding_attention" else None
         if reach(call.window) != reach(expected):

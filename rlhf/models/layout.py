@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.kernels.recurrence import Branch, Tree
 from rlhf.kernels.transfer import to_device
 from rlhf.models.packing import Example, shared_length
 
@@ -70,6 +71,10 @@ class Layout:
         while (parent := self.segments[chain[-1]].parent) is not None:
             chain.append(parent)
         return chain[::-1]
+
+    def tree(self) -> Tree:
+        """The segments as recurrent layers need them."""
+        return Tree([Branch(segment.end - segment.start, segment.parent) for segment in self.segments], self.ids.device)
 
     def _separate_sequences(self) -> SeparateSequences:
         queries = [np.arange(segment.start, segment.end) for segment in self.segments]

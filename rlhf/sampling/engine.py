@@ -6,9 +6,11 @@ import torch
 
 from rlhf.kernels.cache import PAGE, pages_for
 from rlhf.kernels.decoding import Kernels
+from rlhf.kernels.states import FIRST_ROW_SLOT
 from rlhf.kernels.transfer import Download
 from rlhf.runtime.allocator import release_cached_memory
 from rlhf.sampling.graphs import BATCH_SIZES, Capture
+from rlhf.sampling.hybrid_scheduler import HybridScheduler
 from rlhf.sampling.runner import Runner
 from rlhf.sampling.sampler import Finished, Request
 from rlhf.sampling.scheduler import Scheduler
@@ -21,6 +23,9 @@ GPU_MAX_ROWS = BATCH_SIZES[-1]
 CPU_CACHE_BYTES = 2**30
 GPU_CACHE_SHARE = 0.7
 """Of the memory that is free when a rollout starts."""
+CPU_STATE_BYTES = 3 * 2**29
+GPU_STATE_SHARE = 0.2
+"""For the recurrent states of a hybrid model's rows. As much again is for saved states."""
 GPU_BURST = 8
 """Decoding steps that are queued at a time."""
 UNSETTLED_ROLLOUTS = 3
@@ -45,12 +50,14 @@ class Engine:
         self.cache_tokens = cache_tokens
         self.device = weights.policy.device
         max_rows = GPU_MAX_ROWS if self.device.type == "cuda" or capture else CPU_MAX_ROWS
-        self.scheduler = Scheduler(max_rows, burst)
+        self.scheduler = (HybridScheduler if weights.policy.recurrences else Scheduler)(max_rows, burst)
         self.runner = Runner(weights.policy, kernels, max_rows, prefill_tokens, capture)
         self._unread: deque[tuple[list[Sequence], Download]] = deque()
         """The bursts that are queued on the device: their rows, and their results on the way to the host."""
         self._has_new_requests = False
         self._rollouts = 0
+        self._state_budget = 0
+        """The most slots for rows."""
 
     def load_weights(self) -> None:
         if self.scheduler.waiting or self.scheduler.running:
@@ -110,8 +117,24 @@ class Engine:
         """The graphs come first, because the cache takes its share of whatever memory is left."""
         self._has_new_requests = False
         open_requests = len(self.scheduler.running) + len(self.scheduler.waiting)
-        self.runner.capture_up_to(min(open_requests, self.scheduler.max_rows))
+        rows = min(open_requests, self.scheduler.max_rows)
+        self.runner.capture_up_to(rows)
+        if isinstance(self.scheduler, HybridScheduler):
+            self._grow_states(self.scheduler, rows)
         self._grow_cache()
+
+    def _grow_states(self, scheduler: HybridScheduler, rows: int) -> None:
+        if rows <= scheduler.row_slots:
+            return
+        states = self.runner.states
+        if not scheduler.row_slots:  # Fixed for the rollout, before the cache takes its share.
+            budget = self._free_gpu_memory() * GPU_STATE_SHARE if self.device.type == "cuda" else CPU_STATE_BYTES
+            self._state_budget = max(1, int(budget // states.slot_bytes))
+        rows = min(max(rows, 2 * scheduler.row_slots), scheduler.max_rows, self._state_budget)
+        if rows > scheduler.row_slots:
+            saved = min(2 * rows, self._state_budget)  # An episode's latest turn, and the one that it went on from.
+            states.resize(FIRST_ROW_SLOT + rows + saved, kept=FIRST_ROW_SLOT + scheduler.row_slots)
+            scheduler.use_slots(rows, saved)
 
     def _grow_cache(self) -> None:
         """To what the open requests can use, as far as the budget goes."""
@@ -132,15 +155,19 @@ class Engine:
         page_bytes = PAGE * cache.token_bytes
         if self.device.type != "cuda":
             return CPU_CACHE_BYTES // page_bytes
+        available = self._free_gpu_memory() + cache.pages * page_bytes
+        return int(available * GPU_CACHE_SHARE) // page_bytes
+
+    def _free_gpu_memory(self) -> int:
         free_on_device, _ = torch.cuda.mem_get_info(self.device)
         free_in_allocator = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        available = free_on_device + free_in_allocator + cache.pages * page_bytes
-        return int(available * GPU_CACHE_SHARE) // page_bytes
+        return free_on_device + free_in_allocator
 
     @torch.inference_mode()
     def _forget(self) -> None:
         """Drops the requests and the pages, whose keys and values are of no use under other weights."""
-        self.scheduler = Scheduler(self.scheduler.max_rows, self.scheduler.burst)
+        self.scheduler = type(self.scheduler)(self.scheduler.max_rows, self.scheduler.burst)
         self.runner.cache.resize(0)
+        self.runner.states.resize(FIRST_ROW_SLOT, kept=FIRST_ROW_SLOT)
         self._unread.clear()
         self._has_new_requests = False

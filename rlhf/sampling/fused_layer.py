@@ -25,6 +25,11 @@ class FusedNorm(nn.Module):
         self.formula = formula
         self.kernels = kernels
 
+    @property
+    def weight(self) -> Tensor:
+        """Some layers ask it for its type."""
+        return self.norm.weight
+
     def load(self, device: torch.device) -> None:
         trained_weight = self.sources[0].get_parameter("weight")
         is_loaded = hasattr(self, "norm")

@@ -1,13 +1,15 @@
 """Holds a set of decoding kernels to the plain ones, on random tensors shaped like the model's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from rlhf.kernels.cache import PAGE, Cache
 from rlhf.kernels.decoding import Kernels, torch_kernels
-from rlhf.kernels.types import AttentionCall, AttentionShape, Drawing, Norm, Rotary, Scaling
+from rlhf.kernels.states import FIRST_ROW_SLOT, States
+from rlhf.kernels.types import AttentionCall, AttentionShape, Convolution, Drawing, Norm, Recurrence, Rotary, Scaling
 from rlhf.models.proofs import kernel_disagreement
 from rlhf.sampling.plans import decode_plan, prefill_plan
 from rlhf.sampling.scheduler import Prefill
@@ -23,7 +25,11 @@ LONGEST_WINDOW = 100
 
 @torch.no_grad()
 def kernel_problem(
-    kernels: Kernels, calls: list[AttentionCall], dtype: torch.dtype, device: torch.device
+    kernels: Kernels,
+    calls: list[AttentionCall],
+    dtype: torch.dtype,
+    device: torch.device,
+    recurrences: Sequence[Recurrence] = (),
 ) -> str | None:
     """`calls` has one of each kind that the model makes."""
     calls = [call._replace(window=min(call.window, LONGEST_WINDOW)) if call.window else call for call in calls]
@@ -32,6 +38,8 @@ def kernel_problem(
         results = _norm_and_activation_results(chosen, dtype, device)
         for call in calls:
             results += attention_results(chosen, call, dtype, device)
+        for recurrence in {one.state_shape: one for one in recurrences}.values():
+            results += recurrence_results(chosen, recurrence, dtype, device)
         return results
 
     plain = torch_kernels()
@@ -71,6 +79,20 @@ def attention_results(kernels: Kernels, like: AttentionCall, dtype: torch.dtype,
     decoded = attend(next_positions)
     # Apart, so that the many rows that are easy to get right cannot hide the last ones.
     return [prefilled[:-PAGE], prefilled[-PAGE:], decoded]
+
+
+def recurrence_results(kernels: Kernels, like: Recurrence, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Of one step of two rows, out of order and with an idle slot between them: the output and the states."""
+    random = _random_tensors(dtype, device)
+    slots = [FIRST_ROW_SLOT + 2, FIRST_ROW_SLOT]
+    states = States([like.state_shape], device)
+    states.tensors[0] = random(max(slots) + 1, *like.state_shape).float()
+    call = tree_map_only(Tensor, lambda tensor: random(len(slots), *tensor.shape[1:]), like)
+    if isinstance(like, Convolution):
+        call = call._replace(weight=random(*like.weight.shape))
+    steps = kernels.state_steps(states, len(slots))
+    steps.load(slots)
+    return [steps(0, call), states.tensors[0]]
 
 
 def _two_prefills() -> list[Prefill]:

@@ -68,15 +68,19 @@ class PagePool:
 
     def find(self, tokens: list[int]) -> list[int]:
         """The pages that hold a start of these tokens. The last is partly filled only if that completes them."""
-        pages = []
+        return [entry.page for entry in self.entries(tokens)]
+
+    def entries(self, tokens: list[int]) -> list[Entry]:
+        """The same pages, with their serial numbers."""
+        entries = []
         serial = START
         for chunk in _chunks(tokens):
             entry = self._entries.get((serial, chunk))
             if entry is None:
                 break
-            pages.append(entry.page)
+            entries.append(entry)
             serial = entry.serial
-        return pages
+        return entries
 
     def remember(self, tokens: list[int], pages: list[int]) -> None:
         """A page is only ever appended to, so what it holds now stays true until it is taken."""

@@ -20,10 +20,11 @@ def prefill_passes(prefills: list[Prefill], budget: int) -> Iterator[list[Prefil
     """The same tokens in the same order, at most `budget` in a pass."""
     pieces: list[Prefill] = []
     room = budget
-    for tokens, start, pages in prefills:
+    for tokens, start, pages, source, target in prefills:
         while tokens:
             piece, tokens = tokens[:room], tokens[room:]
-            pieces.append(Prefill(piece, start, pages))
+            pieces.append(Prefill(piece, start, pages, source, target))
+            source = target
             start += len(piece)
             room -= len(piece)
             if not room:
@@ -37,7 +38,7 @@ def prefill_plan(prefills: list[Prefill], span_rows: int) -> Plan:
     """Each span's rows meet their sequence's tokens from the first, so there are no early spans."""
     spans = []
     first_row = 0
-    for tokens, start, _ in prefills:
+    for tokens, start, *_ in prefills:
         for offset in range(0, len(tokens), span_rows):
             rows = min(span_rows, len(tokens) - offset)
             spans.append(Span(first_row + offset, rows, start=0, end=start + offset + rows, part=0))

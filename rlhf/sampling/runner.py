@@ -8,6 +8,7 @@ import torch
 
 from rlhf.kernels.cache import Cache, Plan
 from rlhf.kernels.decoding import Kernels
+from rlhf.kernels.states import SCRATCH_SLOT, States
 from rlhf.kernels.transfer import Download, to_device
 from rlhf.kernels.types import AttentionShape, Drawing
 from rlhf.models.head import Head
@@ -15,6 +16,7 @@ from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem
 from rlhf.sampling.graphs import BATCH_SIZES, Capture, Step, batch_size_for
 from rlhf.sampling.plans import decode_plan, prefill_passes, prefill_plan
+from rlhf.sampling.recurrent_passes import StatePrefill, numbered
 from rlhf.sampling.scheduler import Admission, Prefill
 from rlhf.sampling.sequence import Sequence
 
@@ -49,6 +51,9 @@ class Runner:
         shapes = {call.layer: AttentionShape.of(call) for call in policy.attention_calls}
         self.cache = Cache(shapes, policy.compute_dtype, self.device)
         self.attention = kernels.attention(self.cache)
+        self.is_hybrid = bool(policy.recurrences)
+        self.states = States([call.state_shape for call in policy.recurrences], self.device)
+        self.state_steps = kernels.state_steps(self.states, batch_size_for(max_rows))
         self.graphs: dict[int, Step] = {}
         """What runs a decoding step, by batch size."""
         self.uncaptured: list[int] = []
@@ -64,11 +69,13 @@ class Runner:
         self._results = torch.zeros(3, rows, device=self.device)
 
     def prefill(self, admission: Admission) -> None:
+        self.states.copy(admission.state_moves)
         for prefills in prefill_passes(admission.prefills, self.prefill_tokens):
             self._prefill_pass(prefills)
         if admission.copies:
             sources, targets = to_device(admission.copies, self.device).T
             self.cache.copy_pages(sources, targets)
+        self.states.copy(admission.state_copies)
 
     def decode(self, batch: list[Sequence], steps: int) -> Download:
         """Queues a burst. Its result is [rows, 3, steps]: the tokens, their log-probabilities and the entropies."""
@@ -87,7 +94,8 @@ class Runner:
     def step(self, rows: int) -> None:
         """Feeds each row's token, draws the next one, and leaves that as the next step's input."""
         tokens, positions, counts = self._tokens[:rows], self._positions[:rows], self._drawn_counts[:rows]
-        hidden = self.policy.run_flat(tokens, positions, self.attention.at(positions))
+        recur = numbered(self.state_steps) if self.is_hybrid else None
+        hidden = self.policy.run_flat(tokens, positions, self.attention.at(positions), recur)
         head = Head(self.policy.model, self.policy.compute_dtype)
         products = head.products(hidden)
         results = self.kernels.draw_rows(products, head.scaling, self._keys[:rows], counts, self._settings[:rows])
@@ -123,12 +131,15 @@ class Runner:
         tokens = to_device([token for prefill in prefills for token in prefill.tokens], self.device)
         ranges = [torch.arange(prefill.start, prefill.end) for prefill in prefills]
         positions = to_device(torch.cat(ranges), self.device)
-        self.policy.run_flat(tokens, positions, self.attention.at(positions))
+        recur = numbered(StatePrefill(self.states, prefills)) if self.is_hybrid else None
+        self.policy.run_flat(tokens, positions, self.attention.at(positions), recur)
 
     def _load(self, batch: list[Sequence], rows: int) -> None:
         """Sets a burst's inputs, with filler after the batch."""
         self.attention.load(self._plan(batch, rows))
         filler = rows - len(batch)
+        if self.is_hybrid:
+            self.state_steps.load([sequence.slot for sequence in batch] + [SCRATCH_SLOT] * filler)
 
         inputs = [_RowInputs.of(sequence) for sequence in batch] + [_RowInputs()] * filler
         newest_tokens, positions, drawn_counts, keys, unread, previous_rows = to_device(inputs, self.device).T

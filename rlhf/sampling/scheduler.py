@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rlhf.kernels.cache import PAGE, pages_for
+from rlhf.kernels.states import BLANK_SLOT, SCRATCH_SLOT
 from rlhf.sampling.pages import PagePool
 from rlhf.sampling.sequence import Sequence
 
@@ -20,6 +21,10 @@ class Prefill(NamedTuple):
     """The first token's position."""
     pages: list[int]
     """All of the sequence's, from its start."""
+    source: int = BLANK_SLOT
+    """For a hybrid model, the slot of the state before these tokens."""
+    target: int = SCRATCH_SLOT
+    """And that for the state after them."""
 
     @property
     def end(self) -> int:
@@ -33,6 +38,10 @@ class Admission:
     prefills: list[Prefill] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
     """From one page to another. Each sequence writes on in its own copy of a partly filled page."""
+    state_moves: list[tuple[int, int]] = field(default_factory=list)
+    """From one slot to another, before the prefills."""
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
+    """The same, after them."""
 
 
 class Scheduler:
@@ -78,7 +87,7 @@ class Scheduler:
 
     def retire(self, sequence: Sequence) -> None:
         del self.running[sequence]
-        self.pool.remember(sequence.fed_tokens(), sequence.pages)
+        self._remember(sequence)
         self.pool.give_back(sequence.pages)
         sequence.pages = []
 
@@ -99,25 +108,33 @@ class Scheduler:
         steps = min([self.burst, *(sequence.remaining for sequence in batch)])
         return batch, steps
 
+    def _remember(self, sequence: Sequence) -> None:
+        self.pool.remember(sequence.fed_tokens(), sequence.pages)
+
     def _start(self, sequence: Sequence, admission: Admission) -> bool:
         """Gives the sequence its pages, and notes what must be put in them. False if there are too few."""
         tokens = sequence.fed_tokens()
         found = self.pool.find(tokens)
-        shared = found[: len(tokens) // PAGE]  # Only full pages, which nobody writes to.
-        missing = self._pages_needed(sequence) - len(shared)
+        shared = min(len(found), len(tokens) // PAGE)  # Only full pages, which nobody writes to.
+        if not self._take_pages(sequence, found, shared):
+            return False
+        shared_tokens = shared * PAGE
+        if len(found) > shared:
+            admission.copies.append((found[-1], sequence.pages[shared]))
+        elif shared_tokens < len(tokens):
+            admission.prefills.append(Prefill(tokens[shared_tokens:], shared_tokens, sequence.pages))
+            self.pool.remember(tokens, sequence.pages)
+        return True
+
+    def _take_pages(self, sequence: Sequence, found: list[int], shared: int) -> bool:
+        """The first `shared` of the pages that were found, and new ones. A further one is held until it is copied."""
+        missing = self._pages_needed(sequence) - shared
         found_among_free = sum(not self.pool.references[page] for page in found)
         # A page is left for each running sequence, or this one would soon be preempted.
         if missing + found_among_free + len(self.running) > self.pool.free:
             return False
-
         self.pool.share(found)
-        sequence.pages = shared + [self.pool.take() for _ in range(missing)]
-        shared_tokens = len(shared) * PAGE
-        if len(found) > len(shared):
-            admission.copies.append((found[-1], sequence.pages[len(shared)]))
-        elif shared_tokens < len(tokens):
-            admission.prefills.append(Prefill(tokens[shared_tokens:], shared_tokens, sequence.pages))
-            self.pool.remember(tokens, sequence.pages)
+        sequence.pages = found[:shared] + [self.pool.take() for _ in range(missing)]
         return True
 
     def _pages_needed(self, sequence: Sequence) -> int:

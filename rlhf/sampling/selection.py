@@ -60,7 +60,11 @@ def _choose_kernels(policy: Policy, runtime: Runtime) -> Kernels:
     if runtime.device.type != "cuda":
         return torch_kernels()
     calls = policy.distinct_attention_calls()
-    if problem := find_problem(lambda: kernel_problem(triton_kernels(), calls, runtime.dtype, runtime.device)):
+
+    def check() -> str | None:
+        return kernel_problem(triton_kernels(), calls, runtime.dtype, runtime.device, policy.recurrences)
+
+    if problem := find_problem(check):
         logger.warning("Sampling without Triton's kernels and CUDA graphs, which is far slower: %s.", problem)
         return torch_kernels()
     return triton_kernels()

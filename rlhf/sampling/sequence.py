@@ -1,5 +1,6 @@
 """A request while the engine works on it."""
 
+from rlhf.kernels.states import SCRATCH_SLOT
 from rlhf.sampling.sampler import Request
 from rlhf.sampling.stopping import Draft
 
@@ -9,6 +10,8 @@ class Sequence:
         self.request = request
         self.draft = Draft(request.sampling.stop)
         self.pages: list[int] = []
+        self.slot = SCRATCH_SLOT
+        """Where the state of a hybrid model's recurrent layers is."""
         self.unread = 0
         """Tokens that the device has been told to draw, and that the host has not yet seen."""
         self.row = 0

@@ -27,7 +27,7 @@ from scripts.gpu_check.workshop import Failure, Workshop, require
 COMPILED = {"model.compile": True}
 CHECKS: dict[str, Callable[[Workshop], str]] = {
     "qwen": partial(agreement, shape="0.5B", compiles=True),
-    **{shape: partial(agreement, shape=shape) for shape in ("gemma3", "gemma4", "gpt2", "moe")},
+    **{shape: partial(agreement, shape=shape) for shape in ("gemma3", "gemma4", "gpt2", "hybrid", "moe")},
     **{algo: partial(learning, algo=algo) for algo in ("grpo", "rloo", "ppo", "reinforce_pp")},
     "lora": partial(learning, settings={"model.lora.rank": 16}),
     **{name: partial(learning, settings={"train.precision": name}) for name in ("fp16", "fp32")},

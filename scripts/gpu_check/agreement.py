@@ -66,11 +66,7 @@ def agreement(shop: Workshop, shape: str, compiles: bool = False) -> str:
         conditions,
         f"from float32, log-probabilities are off by {by_fast:.1e} (sampler {by_sampler:.1e}, plain {by_plain:.1e}) "
         f"and the gradient by {fast_error:.1e} (plain {plain_error:.1e})"
-        + (
-            f"; {_launches(engine) / len(fast.attention_calls):.1f} launches a layer"
-            if engine and not shop.tiny
-            else ""
-        ),
+        + (f"; {_launches(engine) / len(fast.layers()):.1f} launches a layer" if engine and not shop.tiny else ""),
     )
 
 

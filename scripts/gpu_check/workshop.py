@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rlhf.commands import train as command
 from rlhf.config.build import build
@@ -22,7 +21,7 @@ from rlhf.config.schema import TrainConfig
 from rlhf.models.loading import quiet_transformers
 from rlhf.runs.result import Run
 from rlhf.types import Callback
-from scripts.shapes import QWEN, shape
+from scripts.shapes import QWEN, byte_tokenizer, shape
 
 RECIPES = Path(__file__).parents[2] / "configs" / "algo"
 LETTERS = 32  # A vocabulary that holds the prompts, and little else.
@@ -36,15 +35,18 @@ REAL_SHAPES = {
     "gemma3": shape("gemma3_text", 640, 2048, 18, 4, 1, vocab_size=262144, head_dim=256, sliding_window=512),
     "gemma4": shape("gemma4_text", 640, 2048, 2, 8, 1, vocab_size=4096, **_WIDE_HEADS),
     "gpt2": shape("gpt2"),
+    "hybrid": shape("qwen3_5_text", 1024, 3584, 4, 8, 2, vocab_size=4096, linear_num_value_heads=16),
     "moe": shape("qwen3_moe", 512, 1024, 2, 8, 2, vocab_size=4096, moe_intermediate_size=256, **_EXPERTS),
     "learner": shape("qwen2", 896, 4864, 4, 14, 2, vocab_size=LETTERS),
 }
 _SMALL = {"vocab_size": LETTERS, "initializer_range": 0.15}
+_SMALL_STATES = {"linear_key_head_dim": 4, "linear_value_head_dim": 4, "full_attention_interval": 2}
 TINY_SHAPES = {
     **dict.fromkeys(QWEN, shape("qwen2", 32, 48, 2, 4, 2, tie_word_embeddings=True, **_SMALL)),
     "gemma3": shape("gemma3_text", 32, 48, 2, 4, 1, head_dim=16, sliding_window=24, **_SMALL),
     "gemma4": shape("gemma4_text", 32, 48, 2, 4, 1, head_dim=16, global_head_dim=32, **_WIDE_HEADS, **_SMALL),
     "gpt2": shape("gpt2", n_embd=32, n_layer=2, n_head=4, **_SMALL),
+    "hybrid": shape("qwen3_5_text", 32, 48, 2, 4, 2, head_dim=16, **_SMALL_STATES, **_SMALL),
     "moe": shape("qwen3_moe", 32, 48, 2, 4, 2, moe_intermediate_size=16, **_EXPERTS, **_SMALL),
     "learner": shape("qwen2", 32, 48, 1, 4, 2, **_SMALL),
 }
@@ -92,7 +94,7 @@ class Workshop:
                 with self.device:
                     model = auto.from_config(config, dtype=torch.bfloat16)
                 model.save_pretrained(folder)
-            _byte_tokenizer().save_pretrained(folder)
+            byte_tokenizer().save_pretrained(folder)
         return str(folder)
 
     def config(self, shape: str, settings: dict[str, Any], algo: str = "grpo") -> TrainConfig:
@@ -122,13 +124,3 @@ def random_prompts(count: int, longest: int) -> list[str]:
     """A letter is a token. Lengths run from half of `longest` up to it."""
     rng = random.Random(0)
     return ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(longest // 2, longest))) for _ in range(count)]
-
-
-def _byte_tokenizer() -> Any:
-    """A model's further tokens decode to nothing, which no check minds."""
-    others = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - set(string.ascii_lowercase))
-    symbols = ["<|endoftext|>", *string.ascii_lowercase, *others]
-    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=symbols[0])

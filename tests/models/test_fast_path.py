@@ -37,7 +37,34 @@ FAST = {
     "phi": {},  # Its head has a bias.
     "gemma4_text": {"global_head_dim": 16, "hidden_size_per_layer_input": 0, **MIXED_LAYERS},  # Two widths of head.
 }
-PLAIN = {"lfm2": {"layer_types": ["conv", "full_attention"]}, "bloom": {}}
+RECURRENT_FIRST = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA_RULE = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+    **RECURRENT_FIRST,
+}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_n_groups": 2, "mamba_d_state": 6, "mamba_chunk_size": 16}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+HYBRIDS = {
+    "qwen3_5_text": DELTA_RULE,
+    "qwen3_next": DELTA_RULE | EXPERTS,
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True},
+    "granitemoehybrid": MAMBA | RECURRENT_FIRST | {"num_local_experts": 0, "shared_intermediate_size": 48},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+        "num_hidden_layers": 3,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 8,
+        "n_groups": 2,
+        "ssm_state_size": 6,
+        "chunk_size": 16,
+    },
+}
+FAST |= HYBRIDS
+PLAIN = {"jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}, "bloom": {}}
 
 
 def sequences():
@@ -59,6 +86,8 @@ def perturbed(model):
     for name, weight in model.named_parameters():  # As they start, zeros and ones would hide a fault.
         if name.endswith("bias") or "norm" in name:
             weight.data += 0.2 * torch.randn_like(weight)
+        if name.endswith("A_log"):  # A state that is soon forgotten would too.
+            weight.data -= 4
     return model
 
 
@@ -117,6 +146,21 @@ def test_every_variant_gives_the_same(variant):
         compile_layers(policy)
     with torch.compiler.set_stance("default", force_backend="eager"):
         assert_matches_plain_pass(policy, build("llama"), per_token=variant != "two passes")
+
+
+@pytest.mark.parametrize("wrap", [lambda policy: checkpoint_layers(policy.layers()), compile_layers])
+def test_a_hybrid_s_layers_can_be_repeated_and_compiled(wrap, caplog):
+    policy, _ = oracle.prepared_policy(build("qwen3_5_text"))
+    wrap(policy)
+    with torch.compiler.set_stance("default", force_backend="eager"):
+        assert_matches_plain_pass(policy, build("qwen3_5_text"))
+    assert "Going on without" not in caplog.text
+
+
+def test_a_scan_that_we_do_not_know_is_found_even_if_it_leaks_nothing_yet(caplog):
+    model = build("jamba")
+    model.model.layers[0].mamba.out_proj.weight.data.zero_()
+    assert not oracle.prepared_policy(model)[0].uses_packing and "cannot be packed" in caplog.text
 
 
 def test_an_unknown_logit_transform_is_found(caplog):

@@ -41,12 +41,15 @@ def random_request(rng, earlier):
     return Request(prompt, rng.getrandbits(62), Sampling(stop, rng.choice(DRAWINGS)))
 
 
-@pytest.mark.parametrize("seed", range(8))
+FAMILIES = ["llama", "gemma2", "gpt2", "qwen2", "qwen3_5_text", "granitemoehybrid"]
+
+
+@pytest.mark.parametrize("seed", range(2 * len(FAMILIES)))
 def test_requests_at_random_times_with_few_pages_get_what_they_get_alone(seed, monkeypatch):
-    rng, model_type = random.Random(seed), ("llama", "gemma2", "gpt2", "qwen2")[seed % 4]
+    rng, model_type = random.Random(seed), FAMILIES[seed // 2]
     monkeypatch.setattr(engine_module, "CPU_MAX_ROWS", rng.choice([6, 16]))
     engine = engine_for(
-        build(model_type), cache_tokens=14 * PAGE, burst=(1, 5)[seed // 4], prefill_tokens=rng.choice([7, 200])
+        build(model_type), cache_tokens=14 * PAGE, burst=(1, 5)[seed % 2], prefill_tokens=rng.choice([7, 200])
     )
     engine.runner.attention.span_rows = rng.choice([3, 256])
     engine.load_weights()

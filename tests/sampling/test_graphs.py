@@ -53,15 +53,20 @@ def weights_at_fixed_addresses(monkeypatch):
 
 
 def one_layer(model_type):
-    return build(model_type, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    """Of attention. A hybrid has a recurrent one too."""
+    shape = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    if model_type == "qwen3_5_text":
+        return build(model_type, linear_num_key_heads=1, linear_num_value_heads=1, **shape)
+    return build(model_type, num_hidden_layers=1, **shape)
 
 
-def test_one_graph_serves_new_weights_another_cache_and_other_settings():
-    model, graphs = one_layer("qwen3"), []
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_text"])
+def test_one_graph_serves_new_weights_another_cache_and_other_settings(model_type):
+    model, graphs = one_layer(model_type), []
     engine = engine_for(model, triton_kernels(), burst=2, capture=lambda step: graphs.append(Graph(step)) or graphs[-1])
-    assert_as_if_alone(generate(engine, RELATED[:2], Sampling(StopRule(3)), samples=2), one_layer("qwen3"))
+    assert_as_if_alone(generate(engine, RELATED[:2], Sampling(StopRule(3)), samples=2), one_layer(model_type))
 
-    other = one_layer("qwen3")
+    other = one_layer(model_type)
     for trained, weight in zip(model.parameters(), other.parameters(), strict=True):
         trained.data.copy_(weight.data.mul_(1.1))
     sampling = Sampling(StopRule(3, range(0, 261, 3)), Drawing(0.5, top_p=0.75))
