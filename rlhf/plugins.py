@@ -47,6 +47,14 @@ def load_object(path: str, key: str) -> Any:
     return found
 
 
+def import_extra(module: str, key: str, install: str) -> ModuleType:
+    """A library that only some runs need. `install` is the command that adds it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"{key} needs a library that is missing ({error}). In rlhf's folder, run: {install}") from None
+
+
 def _is_file(location: str) -> bool:
     return location.endswith(".py")
 

@@ -1,0 +1,127 @@
+"""The two styles of an environment's class, Gym's and TRL's: what to call, and how to read what comes back."""
+
+import copy
+import functools
+import inspect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import SupportsFloat, cast
+
+from rlhf.config.env import EnvConfig
+from rlhf.config.fields import FROM_PYTHON
+from rlhf.errors import UserError
+from rlhf.plugins import load_object
+from rlhf.rewards.signatures import Signature
+from rlhf.rollout.environments.hosts import Factory
+from rlhf.rollout.environments.libraries import library_factory
+from rlhf.rollout.environments.tools import Function, result_text, schema_of
+from rlhf.rollout.environments.types import Outcome
+from rlhf.types import Messages, Record, Row
+
+ROUTING_COLUMN = "environment"
+"""Picks each row's class, where there is a dictionary of them."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a class offers."""
+
+    name: str
+    is_gym: bool
+    reset: Signature
+    tools: list[tuple[Record, bool]]
+    """Each tool's schema, and whether it is `async`."""
+    has_get_reward: bool
+    has_close: bool
+
+    def reset_arguments(self, messages: Messages, columns: Row, seed: int) -> Row:
+        """Copies, so that `reset` cannot change the data. A column called `seed` wins over the group's."""
+        row = {"prompt": messages} | columns if any(one["role"] != "system" for one in messages) else columns
+        if self.is_gym or not self.reset.takes_any_keyword:
+            row = {name: value for name, value in row.items() if name in self.reset.names}
+        takes_seed = self.reset.takes("seed") if self.is_gym else "seed" in self.reset.names
+        return copy.deepcopy({"seed": seed} | row if takes_seed else row)
+
+
+def factories(config: EnvConfig, given: object) -> dict[str | None, Factory]:
+    """By the value of the routing column, or under None if one class serves all rows."""
+    if config.name:
+        return {None: library_factory(config.name, config.kwargs)}
+    path = config.path if given is None and config.path != FROM_PYTHON else None
+    found = load_object(path, "env.path") if path else given
+    if found is None:
+        return {}
+    classes = dict(found) if isinstance(found, Mapping) else {None: found}
+    if not classes or not all(map(callable, classes.values())):
+        raise UserError(f"env.path must be a class, a function that makes an instance or a dict of them: {found!r:.80}")
+    if path:  # By name, so that a worker process can load it too.
+        return {route: functools.partial(_make, path, route, config.kwargs) for route in classes}
+    return {route: functools.partial(_call_with_copies, cls, config.kwargs) for route, cls in classes.items()}
+
+
+def shape_of(instance: object) -> Shape:
+    """Methods are listed on the class, because listing an instance's evaluates its properties."""
+    cls = type(instance)
+    reset = getattr(instance, "reset", None)
+    if not callable(reset):
+        raise UserError(f"env.path: {cls.__name__} needs a `reset` method. Plain functions go in env.tools.")
+    is_gym = callable(getattr(cls, "step", None))
+    names = [name for name, _ in inspect.getmembers(cls, inspect.isfunction) if not name.startswith("_")]
+    tool_names = [] if is_gym else [name for name in names if name not in ("reset", "get_reward")]
+    methods: list[Function] = [getattr(instance, name) for name in tool_names]
+    tools = [(schema_of(method, "env.path"), inspect.iscoroutinefunction(method)) for method in methods]
+    return Shape(cls.__name__, is_gym, Signature(reset), tools, "get_reward" in names, is_gym and "close" in names)
+
+
+def read_gym_reset(result: object) -> Messages:
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    observation = cast(tuple[object, object], result)[0] if is_pair else result
+    return [] if observation is None or observation == "" else _as_messages(observation, max_chars=None)
+
+
+def read_gym_step(result: object, max_chars: int) -> Outcome:
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise TypeError(f"step must return (observation, reward, terminated, truncated, info), not {result!r:.80}")
+    observation, reward, terminated, truncated, _ = result
+    messages = _as_messages("" if observation is None else observation, max_chars)
+    return Outcome(messages, read_reward(reward), bool(terminated), bool(truncated))
+
+
+def read_trl_reset(result: object) -> str:
+    return "" if result is None else result_text(result, max_chars=None)
+
+
+def with_task(messages: Messages, task: str) -> Messages:
+    """As in TRL, what `reset` returns continues the last message, with no separator."""
+    if all(message["role"] == "system" for message in messages):
+        return [*messages, {"role": "user", "content": task}]
+    last = messages[-1].copy()
+    last["content"] += task
+    return [*messages[:-1], last]
+
+
+def read_reward(reward: object) -> float | None:
+    if reward is None:
+        return None
+    if not isinstance(reward, SupportsFloat) or not math.isfinite(float(reward)):
+        raise TypeError(f"a reward must be a finite number or None, not {reward!r:.80}")
+    return float(reward)
+
+
+def _as_messages(observation: object, max_chars: int | None) -> Messages:
+    """Text is a user's message. A list of messages is taken as it is, so that `reset` can give a system prompt."""
+    items = observation if isinstance(observation, list) else []
+    if items and all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in items):
+        return [{"role": str(item["role"]), "content": result_text(item["content"], max_chars)} for item in items]
+    return [{"role": "user", "content": result_text(observation, max_chars)}]
+
+
+def _make(path: str, route: str | None, kwargs: Record) -> object:
+    found = load_object(path, "env.path")
+    return _call_with_copies(found if route is None else found[route], kwargs)
+
+
+def _call_with_copies(cls: Function, kwargs: Record) -> object:
+    """Or all instances would share a list in `env.kwargs`."""
+    return cls(**copy.deepcopy(kwargs))

@@ -1,0 +1,118 @@
+"""Threads for users' code. They are daemons that nothing waits for, so code that hangs cannot keep the process alive.
+
+The standard executors will not do: Python joins their threads when it exits.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import ctypes
+import functools
+import queue
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Abandoned(BaseException):
+    """Raised inside a call that is past its time limit. It is no `Exception`, so that the call does not catch it."""
+
+
+class DaemonThread:
+    """Runs jobs in order."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="environment", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put(functools.partial(_settle, future, job))
+        return future
+
+    def stop(self) -> None:
+        """The thread ends after its last job."""
+        self._jobs.put(None)
+
+    def abandon(self) -> None:
+        """Also interrupts the running job at its next line of Python. An endless loop would slow all that follows."""
+        if self._thread.is_alive():
+            identity = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(Abandoned))
+        self.stop()
+
+    def _work(self) -> None:
+        with contextlib.suppress(Abandoned):
+            while job := self._jobs.get():
+                job()
+
+
+class SharedLoop:
+    """The one event loop of users' `async` code, which may share a session or a semaphore among episodes.
+
+    It is not the loop that keeps the time limits, because such code may block.
+    """
+
+    def __init__(self) -> None:
+        self._start()
+
+    def submit(self, coroutine: Coroutine[object, object, T], context: contextvars.Context) -> Future[T]:
+        return context.run(asyncio.run_coroutine_threadsafe, coroutine, self._loop)
+
+    async def replace_if_blocked(self, seconds: float) -> None:
+        loop = self._loop
+        answer: Future[None] = Future()
+        answer.set_running_or_notify_cancel()
+        loop.call_soon_threadsafe(answer.set_result, None)
+        await asyncio.wait([asyncio.wrap_future(answer)], timeout=seconds)
+        if not answer.done() and loop is self._loop:
+            self._thread.abandon()
+            self.stop()
+            self._start()
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.stop()
+
+    def _start(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_DaemonExecutor())
+        self._thread = DaemonThread()
+        self._thread.submit(functools.partial(_run_until_stopped, self._loop))
+
+
+class _DaemonExecutor(ThreadPoolExecutor):
+    """For `asyncio.to_thread`."""
+
+    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        thread = DaemonThread()
+        future = thread.submit(functools.partial(function, *args, **kwargs))
+        thread.stop()
+        return future
+
+
+def _settle(future: Future[T], job: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            if not future.done():
+                future.set_exception(error)
+
+
+def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):  # From any task, these two end `run_forever`.
+            loop.run_forever()
+            break
+    tasks = asyncio.all_tasks(loop)
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        loop.run_until_complete(asyncio.wait(tasks))
+    loop.close()

@@ -1,0 +1,40 @@
+"""A real MCP server for the tests."""
+
+import os
+import time
+
+from mcp.server import MCPServer
+
+server = MCPServer("tests", log_level="CRITICAL")
+notes = []
+
+
+@server.tool()
+def note(text: str) -> str:
+    """Keeps a note, and gives all of them."""
+    notes.append(text)
+    return " ".join(notes)
+
+
+@server.tool()
+def act(what: str) -> str:
+    """Does something."""
+    if what == "raise":
+        raise ValueError("not today")
+    if what == "die":
+        os._exit(1)
+    if what == "variables":
+        return " ".join(sorted(name for name in os.environ if name.startswith("TEST_")))
+    time.sleep(float(what))
+    return str(os.getpid())
+
+
+@server.tool()
+async def freeze() -> str:
+    """Blocks the whole server."""
+    time.sleep(600)
+    return ""
+
+
+if __name__ == "__main__":
+    server.run()

@@ -1,0 +1,72 @@
+"""MCP servers over stdio. Each start of one takes about a second, so the tests share them."""
+
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rlhf.errors import UserError
+from rlhf.rollout.environments.types import EnvironmentFailure
+from tests.environments.playing import Player, call, contents, environments
+
+COMMAND = [sys.executable, str(Path(__file__).with_name("server.py"))]
+
+
+def servers_left():
+    children = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in children if child.cmdline() == COMMAND]
+
+
+def test_a_shared_server_answers_and_its_death_costs_only_the_episode_that_caused_it(monkeypatch):
+    monkeypatch.setenv("TEST_KEY", "secret")
+    monkeypatch.setenv("TEST_OTHER", "secret")
+    with environments(mcp={"a": {"command": COMMAND, "pass_env": ["TEST_KEY"]}}) as pool:
+        player, bystander = Player(pool), Player(pool)
+        note = player.opening.tools[0]["function"]
+        assert (note["name"], note["description"]) == ("note", "Keeps a note, and gives all of them.")
+        assert note["parameters"]["required"] == ["text"]
+        assert contents(player.act(call("note", text="a"), call("note", text="b"))) == ["a", "a b"]
+        assert player.ask("act", what="variables") == "TEST_KEY"
+        assert player.act(call("act", what="raise"), call("act"), call("note", text="c")).tool_errors == 2
+
+        waiting = bystander.start(call("act", what="0.5"))
+        with pytest.raises(EnvironmentFailure, match=r"env\.mcp\.a: at a call of `act`, the server died"):
+            player.ask("act", what="die")
+        assert waiting.result().tool_errors == 0
+    assert servers_left() == []
+
+
+def test_a_server_for_each_episode_keeps_its_state_through_a_slow_call_and_is_ended_if_it_freezes():
+    with environments(mcp={"a": {"command": COMMAND, "per_episode": True}}, timeout=0.7) as pool:
+        player, other = Player(pool), Player(pool)
+        steps = [player.start(call("note", text="mine")), other.start(call("note", text="theirs"))]
+        assert [contents(step.result()) for step in steps] == [["mine"], ["theirs"]]
+        frozen = other.start(call("freeze"))
+        assert "No answer within" in player.ask("act", what="1.5")
+        assert player.ask("note", text="still") == "mine still"
+        with pytest.raises(EnvironmentFailure, match="stopped answering"):
+            frozen.result()
+    assert servers_left() == []
+
+
+@pytest.mark.parametrize(
+    ("server", "message"),
+    [
+        ({"command": "no-such-program --flag"}, "did not start .*no-such-program"),
+        ({"command": "true"}, "did not start .*Try `true` by hand"),
+        ({"command": "true", "pass_env": ["NOT_SET_ANYWHERE"]}, "NOT_SET_ANYWHERE, which is not set"),
+        ({"command": "true", "pass_env": ["KEY=secret"]}, "never their values"),
+        ({"command": "python 'a"}, "cannot be split"),
+        ({}, "command is required"),
+    ],
+)
+def test_a_server_that_cannot_start_is_refused(server, message):
+    with pytest.raises(UserError, match=message):
+        environments(mcp={"a": server})
+
+
+def test_a_server_that_never_answers_is_given_up(monkeypatch):
+    monkeypatch.setattr("rlhf.rollout.environments.servers.STARTUP_SECONDS", 0.1)
+    with pytest.raises(UserError, match=r"did not answer within 0\.1 s"):
+        environments(mcp={"a": {"command": ["sh", "-c", "cat >/dev/null"]}}, timeout=0.1)
