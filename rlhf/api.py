@@ -1,7 +1,7 @@
 """`rlhf.train`: the `train` command for a script or a notebook."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,6 +27,8 @@ def train(
     *,
     data: object = None,
     rewards: RewardFunction | Sequence[RewardFunction] | Mapping[str, RewardFunction] | None = None,
+    tools: Callable[..., object] | Iterable[Callable[..., object]] = (),
+    env: object = None,
     estimator: "Estimator | None" = None,
     callbacks: Callback | Iterable[Callback] = (),
 ) -> "Run":
@@ -36,6 +38,8 @@ def train(
         config: a nested or dotted dict, a list of `key=value` overrides, or the path of a YAML file.
         data: a list of prompts or rows, a `datasets.Dataset`, or what `data.train` takes: a name or several.
         rewards: reward functions. Each is a source under its own name, or under its key in a dict.
+        tools: functions that the model may call, in place of `env.tools`.
+        env: an environment's class, or a function that makes an instance, in place of `env.path`.
         estimator: an advantage estimator, in place of the algo's.
         callbacks: called as `callback(step, metrics)` after each step. Returning True ends the run and saves the model.
 
@@ -46,9 +50,11 @@ def train(
     listeners = [callbacks] if callable(callbacks) else list(callbacks)
     _require_callable({"estimator": estimator} if estimator is not None else {})
     _require_callable({f"callbacks[{index}]": listener for index, listener in enumerate(listeners)})
+    tools = [tools] if callable(tools) or isinstance(tools, str) else list(tools)
+    _require_callable({f"tools[{index}]": tool for index, tool in enumerate(tools)})
     names = source_names(data)
     rows = None if names or isinstance(data, str | os.PathLike) else data
-    arguments = _arguments_layer(names or data, rows, functions, estimator)
+    arguments = _arguments_layer(names or data, rows, functions, estimator) | _environment_layer(tools, env)
     request = _request(config, functions).then(arguments)
     with notes_for_a_caller():
         resolved = resolve(compose(TrainConfig, request))
@@ -57,7 +63,9 @@ def train(
 
         from rlhf.commands.train import train as run  # It loads torch.
 
-        return run(resolved, rows=rows, functions=functions, estimator=estimator, callbacks=listeners)
+        return run(
+            resolved, rows=rows, functions=functions, estimator=estimator, tools=tools, env=env, callbacks=listeners
+        )
 
 
 def _request(config: object, functions: Mapping[str, RewardFunction]) -> Request:
@@ -85,6 +93,15 @@ def _arguments_layer(
         layer |= {("reward", name, "type"): "function", ("reward", name, "path"): None}
     if estimator is not None:
         layer["algo", "estimator", "path"] = FROM_PYTHON
+    return layer
+
+
+def _environment_layer(tools: Sequence[object], env: object) -> Layer:
+    layer: Layer = {}
+    if tools:
+        layer["env", "tools"] = [FROM_PYTHON]
+    if env is not None:
+        layer |= {("env", "path"): FROM_PYTHON, ("env", "name"): None}
     return layer
 
 

@@ -1,9 +1,10 @@
-"""The types that every package shares. A prompt is answered by a group of completions, and each gets a score.
+"""The types that every package shares. A prompt is answered by a group of episodes, and each gets a score.
 
-They are plain Python values, because they cross processes.
+An episode is a series of turns, and without an environment it has just one. The types are plain Python
+values, because they cross processes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -55,6 +56,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Completion:
+    """What the sampler writes in one go."""
+
     ids: list[int]
     """As sampled, with the stop token."""
     logprobs: list[float]
@@ -66,24 +69,101 @@ class Completion:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """One completion of an episode, with what the policy read before it."""
+
+    completion: Completion
+    observation: list[int] = field(default_factory=list)
+    """The tokens that were appended after the previous turn. The policy did not write them."""
+    context: list[int] | None = None
+    """Under `env.history=template`, in place of an observation: all that the policy saw."""
+    reward: float | None = None
+    """What the environment gave for it."""
+
+
+FinishReason = Literal["stop", "length", "max_turns", "env_error"]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One attempt at a prompt. It ends on a token of the policy's, and has no turn only if it failed to start."""
+
+    prompt: Prompt
+    """What the first turn saw: the group's prompt, with whatever the environment added."""
+    turns: list[Turn]
+    finish_reason: FinishReason
+    messages: Messages | None = None
+    """The conversation after the prompt; None without an environment."""
+    tool_calls: int = 0
+    tool_errors: int = 0
+    failure: str | None = None
+    """What ended it with an `env_error`."""
+
+    @classmethod
+    def of(cls, prompt: Prompt, completion: Completion) -> "Episode":
+        """One turn, with no environment."""
+        return cls(prompt, [Turn(completion)], completion.finish_reason)
+
+    @property
+    def has_environment(self) -> bool:
+        return self.messages is not None
+
+    @property
+    def text(self) -> str:
+        """The last turn's, which is the answer."""
+        return self.turns[-1].completion.text if self.turns else ""
+
+    @property
+    def length(self) -> int:
+        """The tokens that the policy wrote."""
+        return sum(len(turn.completion.ids) for turn in self.turns)
+
+    @property
+    def logprobs(self) -> list[float]:
+        return [logprob for turn in self.turns for logprob in turn.completion.logprobs]
+
+    @property
+    def ids(self) -> list[int]:
+        """The policy's tokens, with the observations between them."""
+        return [token for turn in self.turns for token in turn.observation + turn.completion.ids]
+
+    @property
+    def policy_mask(self) -> list[bool]:
+        """Which of `ids` the policy wrote."""
+        mask: list[bool] = []
+        for turn in self.turns:
+            mask += [False] * len(turn.observation) + [True] * len(turn.completion.ids)
+        return mask
+
+    def aligned(self, values: Iterable[float]) -> list[float | None]:
+        """Takes a value for each of the policy's tokens, and gives one for each of `ids`."""
+        remaining = iter(values)
+        return [next(remaining) if is_written else None for is_written in self.policy_mask]
+
+
+@dataclass(frozen=True)
 class Group:
-    """The completions of one drawn prompt. It is known by its draw, never by its text."""
+    """The episodes of one drawn prompt. It is known by its draw, never by its text."""
 
     draw: int
     prompt: Prompt
-    completions: list[Completion]
+    episodes: list[Episode]
+    seed: int | None = None
+    """What their environments were reset with."""
 
 
 @dataclass(frozen=True)
 class Score:
     total: float | None
-    """The weighted sum over sources, after penalties and clipping; None when the completion is unscored."""
+    """The weighted sum over sources, after penalties and clipping; None when the episode is unscored."""
     by_source: dict[str, float | None]
     """Each source's own value, before its weight."""
     per_token: list[float] | None = None
-    """Weighted per-token rewards, one for each of the completion's ids. They are not part of `total`."""
+    """Weighted per-token rewards, one for each token that the policy wrote. They are not part of `total`."""
     extras: dict[str, float] = field(default_factory=dict)
     """Further figures by metric name, such as `reward/judge/failed`. A step logs each one's mean."""
+    per_turn: list[float] | None = None
+    """The environment's weighted reward for each turn. They are part of `total`."""
 
 
 ScoredGroups = list[tuple[Group, list[Score]]]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from rlhf.config.rewards import MathSource, RewardSource, ScoreConfig
 from rlhf.rewards.combine import Rewards
 from rlhf.rewards.scorer import excerpt
-from rlhf.types import Completion, Group, Prompt
+from rlhf.types import Completion, Episode, Group, Prompt
 
 
 class Case(NamedTuple):
@@ -59,7 +59,7 @@ def score(cases: list[Case]) -> list[float | None]:
         scoring = rewards.begin(1)
         for draw, case in enumerate(cases):
             prompt = Prompt("", "", "", [], {"answer": case.reference})
-            scoring.add(Group(draw, prompt, [Completion([0], [0.0], 0.0, "stop", case.completion)]))
+            scoring.add(Group(draw, prompt, [Episode.of(prompt, Completion([0], [0.0], 0.0, "stop", case.completion))]))
         return [scores[0].total for scores in scoring.result().values()]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from rlhf.algo import groups as within
@@ -19,7 +20,7 @@ class EstimatorInput:
     groups: Tensor
     """[N] the draw that each completion belongs to, in any order."""
     mask: Tensor
-    """[N, T] bool: the tokens that the policy wrote. It may have holes."""
+    """[N, T] bool: the tokens that the policy wrote. An episode's turns follow on without their observations."""
     token_rewards: Tensor
     """[N, T] functions' per-token rewards, less the KL under the `token` placement."""
     values: Tensor | None = None
@@ -32,6 +33,8 @@ class EstimatorInput:
     """[N] by source, before weights; NaN where the source gave nothing."""
     columns: Mapping[str, list[Any]] = field(default_factory=dict)
     """The data's columns, one entry for each completion."""
+    turn_rewards: Tensor | None = None
+    """[N, T] the part of `scores` that an environment gave for each turn, on that turn's last token."""
 
     @property
     def trained(self) -> Tensor:
@@ -57,6 +60,12 @@ class EstimatorInput:
     def rewards_with(self, outcomes: Tensor) -> Tensor:
         """[N, T] the token rewards, with one number [N] added on each completion's last token."""
         return self.token_rewards + outcomes[:, None].where(last_token(self.mask), 0)
+
+    def scores_by_turn(self) -> Tensor:
+        """[N, T] each score where it was earned: a turn's reward on its last token, and the rest at the end."""
+        earned = torch.zeros_like(self.token_rewards) if self.turn_rewards is None else self.turn_rewards
+        rest = self.scores - earned.sum(1)
+        return earned + rest[:, None].where(last_token(self.mask), 0)
 
     def reward_to_go(self, outcomes: Tensor, gamma: float = 1.0) -> Tensor:
         """[N, T] the discounted sum of `rewards_with(outcomes)` from each token on."""

@@ -3,11 +3,13 @@
 import math
 from statistics import median
 
+from transformers import PreTrainedTokenizerBase
+
 from rlhf.memory.advice import gigabytes
 from rlhf.memory.estimate import RunShape
 from rlhf.memory.plan import first_prompts
 from rlhf.rollout.metrics import rollout_metrics, scores_differ
-from rlhf.rollout.prompts import Prompts
+from rlhf.rollout.prompts import BlankPrompts, Prompts
 from rlhf.tracking.console import print_table
 from rlhf.tracking.formatting import number, prompt_text, shorten
 from rlhf.types import ScoredGroups
@@ -15,24 +17,28 @@ from rlhf.types import ScoredGroups
 SHOWN_GROUPS = 3
 SHOWN_COMPLETIONS = 4
 SHOWN_CHARACTERS = 300
+ENDINGS = {"stop": "ended", "length": "cut", "max_turns": "out of turns", "env_error": "failed"}
 
 
-def show_prompts(prompts: Prompts) -> None:
+def show_first_prompt(prompts: Prompts) -> None:
     first = prompts.training.draw(0, 1)[0]
     last_tokens = " ".join(repr(prompts.tokenizer.decode([token])) for token in first.ids[-6:])
     print_table(None, ["The first prompt, exactly as the model will see it"], [[first.text]])
     columns = [(f"column {name}", shorten(repr(value), SHOWN_CHARACTERS)) for name, value in first.columns.items()]
     print_table(None, ["About that prompt", ""], [("last tokens", last_tokens), *columns])
 
+
+def show_prompt_lengths(prompts: Prompts) -> None:
     rows = []
     for name, data in (("training", prompts.data.train), ("held out", prompts.data.eval)):
-        if data:
+        if data and not isinstance(data, BlankPrompts):
             lengths = [len(ids) for ids in first_prompts(data)]
             rows.append(
                 (name, len(data), data.dropped, len(lengths), min(lengths), round(median(lengths)), max(lengths))
             )
     title = f"Prompt lengths in tokens (the limit is {prompts.max_prompt_tokens})"
-    print_table(title, ["prompts", "kept", "dropped", "measured", "shortest", "median", "longest"], rows)
+    if rows:
+        print_table(title, ["prompts", "kept", "dropped", "measured", "shortest", "median", "longest"], rows)
 
 
 def show_memory(run: RunShape) -> None:
@@ -53,24 +59,46 @@ def _listed(parts: dict[str, float]) -> str:
     return ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items() if size >= 5e7)
 
 
+def show_episode(scored: ScoredGroups, tokenizer: PreTrainedTokenizerBase) -> None:
+    """The one that did most, token for token, with what is trained and what is only read."""
+    played = [episode for group, _ in scored for episode in group.episodes if episode.turns]
+    if not played:
+        return
+    episode = max(played, key=lambda one: (not one.failure, one.tool_calls > one.tool_errors, len(one.turns)))
+
+    def row(part: str, ids: list[int], is_trained: bool = False, reward: float | None = None) -> list[object]:
+        text = tokenizer.decode(ids, clean_up_tokenization_spaces=False).replace("\n", "\\n\n")
+        return [part, len(ids), "trained" if is_trained else "not trained", number(reward), text]
+
+    rows = [row("prompt", episode.prompt.ids)]
+    for count, turn in enumerate(episode.turns, start=1):
+        if turn.context:
+            rows.append(row("whole history", turn.context))
+        elif turn.observation:
+            rows.append(row("observation", turn.observation))
+        rows.append(row(f"turn {count}", turn.completion.ids, is_trained=True, reward=turn.reward))
+    title = f"One episode, exactly as the model saw and wrote it. Its finish_reason is {episode.finish_reason}."
+    print_table(title, ["part", "tokens", "", "reward", "text"], rows)
+
+
 def show_groups(scored: ScoredGroups) -> None:
     """Groups whose rewards differ come first: they show what the model will be pushed towards."""
     for group, scores in sorted(scored, key=lambda group: not scores_differ(group[1]))[:SHOWN_GROUPS]:
         ranked = sorted(
-            zip(group.completions, scores, strict=True),
+            zip(group.episodes, scores, strict=True),
             key=lambda row: math.inf if row[1].total is None else -row[1].total,
         )
         if len(ranked) > SHOWN_COMPLETIONS:
             del ranked[SHOWN_COMPLETIONS // 2 : -SHOWN_COMPLETIONS // 2]
         rows = [
             (
-                repr(shorten(completion.text, SHOWN_CHARACTERS)),
-                "cut" if completion.finish_reason == "length" else "ended",
+                repr(shorten(episode.text, SHOWN_CHARACTERS)),
+                ENDINGS[episode.finish_reason],
                 *map(number, (score.total, *score.by_source.values())),
             )
-            for completion, score in ranked
+            for episode, score in ranked
         ]
-        title = f"Prompt: {shorten(prompt_text(group.prompt.raw), SHOWN_CHARACTERS)!r}"
+        title = f"Prompt: {shorten(prompt_text(group.episodes[0].prompt.raw), SHOWN_CHARACTERS)!r}"
         if "answer" in group.prompt.columns:
             title += f"  Answer: {shorten(repr(group.prompt.columns['answer']), SHOWN_CHARACTERS // 3)}"
         print_table(title, ["best and worst completions", "", "score", *scores[0].by_source], rows)
@@ -82,13 +110,21 @@ def show_metrics(title: str, scored: ScoredGroups, logprob_gap: float | None = N
         "batch/equal_groups": "groups whose rewards are all equal",
         "completion/truncated": "completions cut at the limit",
         "batch/unscored": "completions without a score",
+        "episode/max_turns": "episodes that ran out of turns",
+        "episode/env_errors": "episodes whose environment failed",
+    }
+    counts = {
+        "completion/length": "tokens in a completion",
+        "episode/turns": "turns in an episode",
+        "tools/calls": "tool calls in an episode",
+        "tools/errors": "tool errors in an episode",
     }
     rows = [
         ("reward, mean", number(metrics.get("reward/mean"))),
         ("reward, standard deviation", number(metrics.get("reward/std"))),
         *((f"reward.{name}, mean", number(metrics.get(f"reward/{name}"))) for name in sources),
         *((meaning, f"{metrics[name]:.0%}") for name, meaning in shares.items() if name in metrics),
-        ("tokens in a completion, mean", f"{metrics['completion/length']:.1f}"),
+        *((f"{meaning}, mean", f"{metrics[name]:.1f}") for name, meaning in counts.items() if name in metrics),
     ]
     if logprob_gap is not None:
         rows.append(("largest sampler-trainer gap in a log-probability", f"{logprob_gap:.1e}"))

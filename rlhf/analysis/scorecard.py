@@ -2,17 +2,18 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from statistics import fmean
 
 from rlhf.analysis.held_out import mean_interval, pass_at, rate_interval
 from rlhf.analysis.intervals import mean_or_none
+from rlhf.rollout.metrics import episode_metrics
 from rlhf.types import Group, Record, Score, ScoredGroups
 
 logger = logging.getLogger(__name__)
 
 ROLES = ("model", "against")
-SHARES = ("pass@", "completion/truncated", "unscored", "win_rate")
+SHARES = ("pass@", "completion/truncated", "unscored", "win_rate", "episode/max_turns", "episode/env_errors")
 
 Series = dict[str, list[float | None]]
 """By metric, its value on each prompt. None where no completion has one."""
@@ -21,7 +22,7 @@ Series = dict[str, list[float | None]]
 def scorecard(results: Sequence[ScoredGroups], kl: Sequence[float] | None, pass_score: float) -> Record:
     """`results` has one model's groups, or two models' on the same prompts."""
     series = [_series(scored, pass_score) for scored in results]
-    prompts = [group.prompt.text for group, _ in results[0]]
+    prompts = [(group.prompt.text, group.seed) for group, _ in results[0]]  # A seed makes another task of a prompt.
     if len(set(prompts)) < len(prompts):
         logger.info(
             "The %d rows hold %d different prompts, and intervals count those.", len(prompts), len(set(prompts))
@@ -64,14 +65,15 @@ def _prompt_metrics(group: Group, scores: list[Score], pass_score: float) -> dic
         "reward/mean": mean_or_none([score.total for score in scores]),
         **{f"reward/{name}": mean_or_none([one.by_source[name] for one in scores]) for name in scores[0].by_source},
         **{f"pass@{k}": pass_at(k, samples, passed) for k in sizes},
-        "completion/length": fmean(len(one.ids) for one in group.completions),
-        "completion/truncated": fmean(one.finish_reason == "length" for one in group.completions),
+        "completion/length": fmean(one.length for one in group.episodes),
+        "completion/truncated": fmean(one.finish_reason == "length" for one in group.episodes),
         "unscored": fmean(score.total is None for score in scores),
+        **episode_metrics(group.episodes),
     }
 
 
 def _estimate(
-    prompts: Sequence[str], values: Sequence[float | None], is_share: bool = False
+    prompts: Sequence[Hashable], values: Sequence[float | None], is_share: bool = False
 ) -> dict[str, float | None]:
     by_prompt = defaultdict(list)  # A file of pairs or of answers repeats its prompts.
     for prompt, value in zip(prompts, values, strict=True):

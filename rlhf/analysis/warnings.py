@@ -31,6 +31,7 @@ class RunSettings:
     kl_target: float | None
     corrects_gap: bool
     is_exact: bool
+    has_tools: bool = False
 
     @classmethod
     def of(cls, config: TrainConfig, device: str, precision: str) -> "RunSettings":
@@ -43,6 +44,7 @@ class RunSettings:
             kl_target=config.algo.kl.target,
             corrects_gap=config.algo.recompute_logprobs,
             is_exact=precision == "fp32" and device != "cuda",  # There, products are TF32.
+            has_tools=bool(config.env.tools or config.env.mcp),
         )
 
 
@@ -73,7 +75,7 @@ class Watchdog:
 
 def diagnose(run: RunSettings, now: Metrics, first: Metrics) -> dict[str, str]:
     """A message for each kind of trouble in `now`. `first` is how the run began."""
-    rules = (_unscored, _equal_rewards, _cut, _runaway_kl, _collapsed_entropy, _sampler_gap)
+    rules = (_unscored, _equal_rewards, _cut, _tools, _runaway_kl, _collapsed_entropy, _sampler_gap)
     return {rule.__name__.strip("_"): message for rule in rules if (message := rule(run, now, first))}
 
 
@@ -98,7 +100,9 @@ def _unscored(run: RunSettings, now: Metrics, _: Metrics) -> str | None:
     share = now.get("batch/unscored", 0)
     if share < 0.25:
         return None
-    if run.score.truncated == "unscored" and now["completion/truncated"] >= share / 2:
+    if now.get("episode/env_errors", 0) >= share / 2:
+        remedy = "Their environment failed, and each record's `error` says why. Mend it, or raise env.timeout."
+    elif run.score.truncated == "unscored" and now["completion/truncated"] >= share / 2:
         remedy = "Most were cut at the limit. Raise rollout.max_new_tokens, or set score.truncated=score."
     else:
         remedy = "A reward failed or returned None for them. Mend it, or raise reward.<name>.timeout if it is slow."
@@ -133,11 +137,27 @@ def _cut(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
     is_stuck = _equal_rewards(run, now, first) is not None
     if share < 0.9 or not (needs_an_ending or is_punished or has_grown or is_stuck):
         return None
+    limit = f"rollout.max_new_tokens={run.max_new_tokens}" + (" or env.max_tokens" if "episode/turns" in now else "")
     remedy = "Set score.truncation_penalty to make ending pay" if has_grown else "End them with rollout.stop"
     return (
-        f"{share:.0%} of completions are cut at rollout.max_new_tokens={run.max_new_tokens}, so the reward "
+        f"{share:.0%} of completions are cut at {limit}, so the reward "
         f"seldom sees a finished one. {remedy}, or raise the limit."
     )
+
+
+def _tools(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
+    calls = now.get("tools/calls", 0)
+    if calls and now["tools/errors"] >= 0.9 * calls:
+        return (
+            f"{now['tools/errors'] / calls:.0%} of tool calls end in an error. Read the tools' messages in the "
+            "samples: either a tool is broken or past env.timeout, or the model cannot yet write a call."
+        )
+    if run.has_tools and not calls and not _is_solved(now, first):
+        return (
+            "The model never calls a tool, so it cannot learn what they are good for. Ask for them in "
+            "data.system_prompt, or first run `rlhf sft` on some conversations that use them."
+        )
+    return None
 
 
 def _runaway_kl(run: RunSettings, now: Metrics, _: Metrics) -> str | None:

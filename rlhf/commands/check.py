@@ -12,13 +12,13 @@ from rlhf.memory.estimate import RunShape
 from rlhf.memory.plan import describe_run, may_refuse
 from rlhf.models.distributed import infer
 from rlhf.rollout.metrics import rollout_metrics
+from rlhf.rollout.player import open_player
 from rlhf.rollout.prompts import read_prompts
 from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.advantages import estimate, load_estimator, shape_rewards
 from rlhf.training.batch import Batch
-from rlhf.training.models import examples_of
 from rlhf.training.rl import PolicyTraining
 from rlhf.types import Metrics, ScoredGroups
 
@@ -28,23 +28,28 @@ logger = logging.getLogger(__name__)
 def check(config: TrainConfig) -> dict[str, str]:
     """Returns the troubles that it found, by kind. Writes no file and changes no weight."""
     runtime, estimator = Runtime(config.train), load_estimator(config.algo.estimator)
-    prompts = read_prompts(config.model, config.data, config.rollout.max_new_tokens, config.seed)
-    shape = describe_run(config, runtime, prompts.training)
-    if runtime.processes.is_main:
-        preview.show_prompts(prompts)
-        if shape:
-            preview.show_memory(shape)
-    if shape and may_refuse(runtime) and _bytes_to_sample(shape) > shape.capacity and config.train.check_memory:
-        raise UserError(f"{shortage(shape)}\nNothing was sampled. To try anyway, add train.check_memory=false.")
-
+    prompts = read_prompts(config.model, config.data, config.rollout.max_new_tokens, config.seed, env=config.env)
     groups = _groups_to_sample(config.rollout, runtime)
     with reused_memory(runtime.device), ExitStack() as stack:
+        player = open_player(config, prompts, runtime.processes, stack)
+        shape = describe_run(config, runtime, prompts.training, player.tool_tokens)
+        if runtime.processes.is_main:
+            if not config.env.is_set:  # An episode's prompt is known only once it is played.
+                preview.show_first_prompt(prompts)
+            preview.show_prompt_lengths(prompts)
+            if shape:
+                preview.show_memory(shape)
+        if shape and config.train.check_memory:
+            _require_room_to_sample(shape, runtime)
+
         with Phases()("loading"):
-            training = PolicyTraining(config, runtime, stack, prompts, estimator)
+            training = PolicyTraining(config, runtime, stack, prompts, player, estimator)
         runtime.announce(training.sampler_name)
         stack.enter_context(runtime.tf32())
         scored, gap = _try_a_batch(training, groups)
         if runtime.processes.is_main:
+            if config.env.is_set:
+                preview.show_episode(scored, prompts.tokenizer)
             preview.show_groups(scored)
             preview.show_metrics(f"Over {len(scored)} groups of {config.rollout.group_size}", scored, gap)
         held_out_trouble = _try_held_out(training, groups) if training.has_held_out else None
@@ -61,9 +66,11 @@ def check(config: TrainConfig) -> dict[str, str]:
     return troubles
 
 
-def _bytes_to_sample(shape: RunShape) -> float:
+def _require_room_to_sample(shape: RunShape, runtime: Runtime) -> None:
     needs = shape.estimate()
-    return sum(needs.always.values()) - needs.always["optimiser"] + sum(needs.phases["sampling"].values())
+    to_sample = sum(needs.always.values()) - needs.always["optimiser"] + sum(needs.phases["sampling"].values())
+    if may_refuse(shape, runtime) and to_sample > shape.capacity:
+        raise UserError(f"{shortage(shape)}\nNothing was sampled. To try anyway, add train.check_memory=false.")
 
 
 def _groups_to_sample(rollout: RolloutConfig, runtime: Runtime) -> int:
@@ -84,7 +91,7 @@ def _try_a_batch(training: PolicyTraining, groups: int) -> tuple[ScoredGroups, f
         scored = rollout.await_scores()
     with phases("forward"):
         batch = models.add_reference_and_values(Batch.of(rollout.groups))
-        by_trainer = batch.spread(infer(models.policy, examples_of(batch), models.runtime))
+        by_trainer = batch.spread(infer(models.policy, batch.all_examples, models.runtime))
     estimate(training.estimator, batch, shape_rewards(batch, scored, algo, algo.kl.coef), algo.estimator)
     return scored, (by_trainer - batch.sampled).abs().max().item()
 

@@ -23,7 +23,7 @@ from rlhf.tracking.report import write_report
 logger = logging.getLogger(__name__)
 
 # Arms that differ in these see other prompts or draws, or are scored on another scale.
-COMMON_GROUND = ("data.", "reward.", "rollout.prompts_per_step.", "rollout.group_size.")
+COMMON_GROUND = ("data.", "env.", "reward.", "rollout.prompts_per_step.", "rollout.group_size.")
 
 Runs = list[tuple[str, TrainConfig]]
 

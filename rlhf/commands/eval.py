@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from rlhf.analysis.scorecard import scorecard
 from rlhf.config.build import to_dict
 from rlhf.config.evaluation import EvalConfig
 from rlhf.rollout.evaluation import EvaluatedModel, common_prompts, kl_by_prompt, sample_and_score
-from rlhf.rollout.metrics import completion_records
+from rlhf.rollout.player import open_player
+from rlhf.rollout.records import completion_records
 from rlhf.runs.evaluation import EvaluationFolder, require_unused
 from rlhf.runs.folder import make_dated_folder
 from rlhf.runtime.allocator import reused_memory
@@ -35,9 +37,10 @@ def eval(config: EvalConfig) -> None:
     with reused_memory(runtime.device), Phases()("eval"):
         # One model at a time, so that only one need fit.
         for model, prompts in zip(models, common_prompts(models, config.eval.max_prompts), strict=True):
-            with model.rewards(runtime) as rewards:
+            with model.rewards(runtime) as rewards, ExitStack() as stack:
+                player = open_player(config, model.prompts, runtime.processes, stack)
                 policy = model.load(runtime)
-                results.append(sample_and_score(policy, model, prompts, rewards, runtime))
+                results.append(sample_and_score(policy, model, prompts, player, rewards, runtime))
             if len(results) == 2 and model.tokenizer.get_vocab() == models[0].tokenizer.get_vocab():
                 with runtime.tf32():
                     kl = kl_by_prompt(results[0], policy, prompts, runtime)

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from rlhf.algo.estimation import Estimator
 from rlhf.config.schema import TrainConfig
 from rlhf.memory.plan import plan_memory
+from rlhf.rollout.environments.tools import Function
+from rlhf.rollout.player import open_player
 from rlhf.rollout.prompts import read_prompts
 from rlhf.runs.result import Run
 from rlhf.runtime.runtime import Runtime
@@ -21,15 +23,18 @@ def train(
     rows: object = None,
     functions: Mapping[str, RewardFunction] | None = None,
     estimator: Estimator | None = None,
+    tools: Sequence[Function] = (),
+    env: object = None,
     callbacks: Sequence[Callback] = (),
 ) -> Run:
     """The keywords are the objects that `rlhf.train` was given in place of paths."""
 
     def build(runtime: Runtime, stack: ExitStack) -> PolicyTraining:
         chosen = estimator or load_estimator(config.algo.estimator)
-        prompts = read_prompts(config.model, config.data, config.rollout.max_new_tokens, config.seed, rows)
-        plan_memory(config, runtime, prompts.training)
-        return PolicyTraining(config, runtime, stack, prompts, chosen, functions)
+        prompts = read_prompts(config.model, config.data, config.rollout.max_new_tokens, config.seed, rows, config.env)
+        player = open_player(config, prompts, runtime.processes, stack, tools, env)
+        plan_memory(config, runtime, prompts.training, player.tool_tokens)
+        return PolicyTraining(config, runtime, stack, prompts, player, chosen, functions)
 
     label = f"{config.task}-{config.algo.name}" if config.task else config.algo.name
     return drive(config, "train", label, build, callbacks)

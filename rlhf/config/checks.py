@@ -12,7 +12,7 @@ from rlhf.config.evaluation import EvalConfig
 from rlhf.config.fields import FROM_PYTHON
 from rlhf.config.keys import dotted
 from rlhf.config.messages import suggest
-from rlhf.config.rewards import FunctionSource, ModelSource, RewardSource, ScoreConfig
+from rlhf.config.rewards import EnvSource, FunctionSource, ModelSource, RewardSource, ScoreConfig
 from rlhf.config.schema import EstimatorConfig, StageConfig, TrainConfig
 from rlhf.config.supervised import RmConfig, SftConfig
 from rlhf.errors import UserError
@@ -155,7 +155,9 @@ def _check_built_in_estimator(estimator: EstimatorConfig) -> None:
 
 
 def _check_rewards(sources: dict[str, RewardSource], score: ScoreConfig, env: EnvConfig) -> None:
-    if not sources and not env.has_class:
+    if env.has_class and not isinstance(sources.setdefault("env", EnvSource()), EnvSource):
+        raise UserError("reward.env is the name of the environment's own rewards. Give your source another.")
+    if not sources:
         raise UserError("reward is required, such as reward=math or reward.mine.path=file.py:function.")
     score.check("score")
     for name, source in sources.items():
@@ -165,4 +167,6 @@ def _check_rewards(sources: dict[str, RewardSource], score: ScoreConfig, env: En
             raise UserError(f"reward.{name} would share its metric reward/{name} with the whole score. Rename it.")
         if isinstance(source, ModelSource) and not source.name:
             raise UserError(f"reward.{name}.name is required: the reward model's hub id or folder.")
+        if isinstance(source, EnvSource) and (name != "env" or not env.has_class):
+            raise UserError(f"reward.{name}: the type env is only for reward.env, beside env.path or env.name.")
         source.check(f"reward.{name}")

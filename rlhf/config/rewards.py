@@ -98,6 +98,13 @@ class FormatSource(RewardSource):
 
 
 @dataclass
+class EnvSource(RewardSource):
+    """Gives the sum of an episode's rewards from its environment. `env.path` and `env.name` add it, as `reward.env`."""
+
+    type: str = "env"
+
+
+@dataclass
 class LengthSource(RewardSource):
     """Gives 0 at a target length, and less away from it."""
 
@@ -203,6 +210,7 @@ SOURCE_TYPES: dict[str, type[RewardSource]] = {
     "model": ModelSource,
     "http": HttpSource,
     "judge": JudgeSource,
+    "env": EnvSource,
 }
 
 

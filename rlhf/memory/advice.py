@@ -29,8 +29,10 @@ def shortage(run: RunShape) -> str | None:
         return None
     where = "GPU memory" if run.is_gpu else "memory"
     each = " in each process" if run.processes > 1 else ""
-    verdict = "will not fit" if peak > run.capacity and not run.is_gpu else "may not fit"
+    verdict = "will not fit" if peak > run.capacity and not (run.is_gpu or run.step.is_open_ended) else "may not fit"
     problem = f"This run {verdict}: it needs about {gigabytes(peak)} of {where}{each}, of {gigabytes(run.capacity)}."
+    if run.step.has_environment:
+        problem += f" That is if episodes reach {run.step.new_tokens} tokens, which env.max_tokens can lower."
     if not (overrides := overrides_that_fit(run)):
         shorter = ", a lower rollout.max_new_tokens or data.max_prompt_tokens" if run.step.is_sampled else ""
         return f"{problem} No memory setting is enough. Try a smaller model.name{shorter}, or more or larger GPUs."

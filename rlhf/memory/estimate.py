@@ -42,10 +42,14 @@ class StepShape:
     """The mean."""
     longest_prompt: int
     new_tokens: int
+    """With an environment, all of an episode's after its prompt."""
     shared_tokens: int = 0
     """The start that all prompts have in common."""
     minibatches: int = 1
     is_sampled: bool = True
+    has_environment: bool = False
+    is_open_ended: bool = False
+    """Without `env.max_tokens`, `new_tokens` has every turn and observation at its limit, which few episodes reach."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from statistics import fmean
 
 import torch
 
+from rlhf.config.env import EnvConfig
 from rlhf.config.rewards import ModelSource
 from rlhf.config.schema import StageConfig, TrainConfig
 from rlhf.data.prompts import PromptSet
@@ -15,7 +16,7 @@ from rlhf.errors import UserError
 from rlhf.memory.advice import CLOSE, micro_batch_sizes, shortage
 from rlhf.memory.estimate import RunShape, StepShape
 from rlhf.models.footprint import Footprint
-from rlhf.models.loading import Source
+from rlhf.models.loading import Source, context_length
 from rlhf.models.packing import shared_length
 from rlhf.runtime.capacity import memory_capacity
 from rlhf.runtime.runtime import Runtime
@@ -27,9 +28,9 @@ GPU_SHARE = 0.75
 """What a micro-batch that we choose may fill. A larger one gains little speed."""
 
 
-def plan_memory(config: TrainConfig, runtime: Runtime, prompts: PromptSet) -> None:
+def plan_memory(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool_tokens: int = 0) -> None:
     """Sets `runtime.micro_batch_tokens`, and speaks up if the run may not fit. Every process calls this together."""
-    _speak_up(describe_run(config, runtime, prompts), config, runtime)
+    _speak_up(describe_run(config, runtime, prompts, tool_tokens), config, runtime)
 
 
 def plan_supervised_memory(config: StageConfig, runtime: Runtime, longest: int, scorer: bool) -> None:
@@ -43,20 +44,22 @@ def plan_supervised_memory(config: StageConfig, runtime: Runtime, longest: int, 
     _speak_up(_choose_micro_batch(describe, config, runtime), config, runtime)
 
 
-def describe_run(config: TrainConfig, runtime: Runtime, prompts: PromptSet) -> RunShape | None:
+def describe_run(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool_tokens: int = 0) -> RunShape | None:
     """Sets `runtime.micro_batch_tokens`. None for a model whose sizes cannot be read."""
     rollout, source = config.rollout, Source.of(config.model)
     ids = first_prompts(prompts)
-    lengths = [len(prompt) for prompt in ids]
+    lengths = [len(prompt) + tool_tokens for prompt in ids]
     step = StepShape(
         prompts=rollout.prompts_per_step,
         group_size=rollout.group_size,
         prompt_tokens=round(fmean(lengths)),
         longest_prompt=max(lengths),
         new_tokens=rollout.max_new_tokens,
-        shared_tokens=shared_length(min(ids), max(ids)),
+        shared_tokens=shared_length(min(ids), max(ids)) + tool_tokens,
         minibatches=config.train.minibatches,
     )
+    if config.env.is_set:
+        step = _with_episodes(step, config.env, context_length(source.config()))
     critic = source
     if config.critic.name:
         critic = replace(source, key="critic.name", name=config.critic.name, revision=None)
@@ -76,6 +79,13 @@ def describe_run(config: TrainConfig, runtime: Runtime, prompts: PromptSet) -> R
         )
 
     return _choose_micro_batch(describe, config, runtime)
+
+
+def _with_episodes(step: StepShape, env: EnvConfig, context: int | None) -> StepShape:
+    all_turns = env.max_turns * step.new_tokens + (env.max_turns - 1) * env.max_observation_tokens
+    limits = [all_turns, env.max_tokens, context and max(context - step.longest_prompt, 1)]
+    tokens = min(filter(None, limits))
+    return replace(step, new_tokens=tokens, has_environment=True, is_open_ended=tokens != env.max_tokens)
 
 
 def first_prompts(prompts: PromptSet) -> list[list[int]]:
@@ -131,15 +141,15 @@ def with_best_micro_batch(run: RunShape) -> RunShape:
     return next(option for option in options if option.estimate().peak <= limit)
 
 
-def may_refuse(runtime: Runtime) -> bool:
+def may_refuse(run: RunShape, runtime: Runtime) -> bool:
     """The estimate has been held to measured peaks on a CPU only. Elsewhere it just warns."""
-    return runtime.device.type == "cpu"
+    return runtime.device.type == "cpu" and not run.step.is_open_ended
 
 
 def _speak_up(run: RunShape | None, config: StageConfig, runtime: Runtime) -> None:
     if run is None or not config.train.check_memory or not (message := shortage(run)):
         return
-    if may_refuse(runtime) and run.estimate().peak > run.capacity:
+    if may_refuse(run, runtime) and run.estimate().peak > run.capacity:
         raise UserError(f"{message}\nThis is an estimate. To try anyway, add train.check_memory=false.")
     if os.environ.get("RANK", "0") == "0":
         logger.warning(message)

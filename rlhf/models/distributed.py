@@ -13,7 +13,7 @@ from rlhf.runtime.runtime import Runtime
 
 
 def local_micro_batches(
-    backbone: Backbone, examples: Sequence[Example], runtime: Runtime, together: int = 1
+    backbone: Backbone, examples: Sequence[Example], runtime: Runtime, together: int | Sequence[int] = 1
 ) -> list[MicroBatch]:
     """This process's share of examples that all processes hold."""
     plans = plan_micro_batches(

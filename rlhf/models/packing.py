@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 
 from transformers import PreTrainedConfig
 
@@ -69,17 +69,19 @@ def plan_micro_batches(
     *,
     packed: bool = True,
     processes: int = 1,
-    together: int = 1,
+    together: int | Sequence[int] = 1,
     alone_past: int | None = None,
 ) -> list[list[MicroBatch]]:
     """Each process's micro-batches: equally many, with near-equal tokens in total.
 
-    Runs of `together` consecutive examples (a preference pair) are never separated. On the plain path, a sequence
-    longer than `alone_past` runs alone: transformers picks the rotary scaling by the padded width, for every row.
+    Runs of `together` consecutive examples (a preference pair) are never separated; a list gives each run's own size.
+    On the plain path, a sequence longer than `alone_past` runs alone: transformers picks the rotary scaling by the
+    padded width, for every row.
     """
     if not examples:
         return [[] for _ in range(processes)]
-    units = [_Unit(examples, range(start, start + together)) for start in range(0, len(examples), together)]
+    sizes = [together] * (len(examples) // together) if isinstance(together, int) else together
+    units = [_Unit(examples, range(start, end)) for start, end in pairwise([0, *accumulate(sizes)])]
     smallest = min(units, key=lambda unit: unit.longest)
     units.sort(key=(lambda unit: unit.prompt) if packed else (lambda unit: unit.longest))
     plans = []
@@ -92,7 +94,7 @@ def plan_micro_batches(
 
 
 class _Unit:
-    """Examples that always go into the same micro-batch: a single one, or a preference pair."""
+    """Examples that always go into the same micro-batch: a single one, a preference pair, or an episode's."""
 
     def __init__(self, examples: Sequence[Example], indices: range) -> None:
         members = [examples[index] for index in indices]

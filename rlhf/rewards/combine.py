@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from rlhf.config.rewards import ModelSource, RewardSource, ScoreConfig
@@ -12,7 +13,7 @@ from rlhf.errors import UserError
 from rlhf.rewards.scorer import Failure, Outcome, Pending, Sample, Scorer, Start, printable
 from rlhf.rewards.sources import RunFacts, build_scorer
 from rlhf.rewards.weighting import weighted_score
-from rlhf.types import Completion, Group, RewardFunction, Score
+from rlhf.types import Completion, Episode, Group, RewardFunction, Score
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -67,20 +68,32 @@ class Rewards:
         self._scorers.clear()  # A reward model's memory goes with it.
 
     def begin(self, step: int) -> Scoring:
-        return Scoring(self._scorers, lambda group: self._samples(step, group), self._score)
+        return Scoring(self._scorers, partial(self._samples, step), self._score)
 
     def check_batch(self, scores: list[Score]) -> None:
         """Takes the scores of all processes, so that they all stop together."""
+        scores = [score for score in scores if score.extras]  # No source is asked about an episode that failed.
         for name in self._sources:
             if scores and all(score.extras.get(f"reward/{name}/failed") for score in scores):
                 detail = self._last_failure.get(name, "Another process has the cause in its log.")
                 raise UserError(f"reward.{name} failed on all {len(scores)} completions of the batch. {detail}")
 
-    def _samples(self, step: int, group: Group) -> list[Sample]:
-        return [
-            Sample(step, group.draw, index, group.prompt, completion, self._stop_token(completion))
-            for index, completion in enumerate(group.completions)
-        ]
+    def _samples(self, step: int, group: Group, environments: Sequence[object]) -> list[Sample]:
+        """An episode whose environment failed has none: it would be blamed for what it did not do."""
+        samples = []
+        for index, (episode, environment) in enumerate(zip(group.episodes, environments, strict=True)):
+            if episode.finish_reason != "env_error":
+                stop_token = self._stop_token(episode.turns[-1].completion)
+                samples.append(
+                    Sample(step, group.draw, index, episode, stop_token, self._context(episode), environment)
+                )
+        return samples
+
+    def _context(self, episode: Episode) -> str | None:
+        if self._tokenizer is None or len(episode.turns) == 1:
+            return None
+        last = episode.turns[-1]
+        return self._tokenizer.decode(last.context or episode.prompt.ids + episode.ids[: -len(last.completion.ids)])
 
     def _stop_token(self, completion: Completion) -> str:
         """The special token that ended the completion, as text."""
@@ -94,7 +107,7 @@ class Rewards:
         for name, outcome in outcomes.items():
             if outcome.failure:
                 self._report(name, sample, outcome.failure)
-        return weighted_score(outcomes, sample.completion, self._sources, self._config, self._max_new_tokens)
+        return weighted_score(outcomes, sample.episode, self._sources, self._config, self._max_new_tokens)
 
     def _report(self, name: str, sample: Sample, failure: Failure) -> None:
         label = self._scorers[name].label
@@ -118,20 +131,24 @@ class Scoring:
     def __init__(
         self,
         scorers: dict[str, Scorer],
-        samples_of: Callable[[Group], list[Sample]],
+        samples_of: Callable[[Group, Sequence[object]], list[Sample]],
         score: Callable[[Sample, dict[str, Outcome]], Score],
     ) -> None:
         self._scorers = scorers
         self._samples_of = samples_of
         self._score = score
         self._groups: dict[int, list[Sample]] = {}
+        self._sizes: dict[int, int] = {}
         self._pending: list[tuple[str, list[Sample], Pending]] = []
         self._is_closed = False
 
-    def add(self, group: Group) -> None:
+    def add(self, group: Group, environments: Sequence[object] = ()) -> None:
+        """`environments` has each episode's instance of the user's class, if there is one."""
         assert not self._is_closed and group.draw not in self._groups
-        self._groups[group.draw] = self._samples_of(group)
-        self._submit("each_group", self._groups[group.draw])
+        self._sizes[group.draw] = len(group.episodes)
+        self._groups[group.draw] = self._samples_of(group, environments or [None] * len(group.episodes))
+        if self._groups[group.draw]:
+            self._submit("each_group", self._groups[group.draw])
 
     def close(self) -> None:
         if not self._is_closed:
@@ -151,11 +168,13 @@ class Scoring:
             for sample, outcome in zip(samples, pending(), strict=True):
                 outcomes[name, sample.draw, sample.index] = outcome
 
-        def score(sample: Sample) -> Score:
-            by_source = {name: outcomes[name, sample.draw, sample.index] for name in self._scorers}
-            return self._score(sample, by_source)
-
-        return {draw: [score(sample) for sample in samples] for draw, samples in self._groups.items()}
+        unscored = Score(None, dict.fromkeys(self._scorers))
+        scores = {draw: [unscored] * self._sizes[draw] for draw in self._groups}
+        for draw, samples in self._groups.items():
+            for sample in samples:
+                by_source = {name: outcomes[name, draw, sample.index] for name in self._scorers}
+                scores[draw][sample.index] = self._score(sample, by_source)
+        return scores
 
     def _submit(self, starts: Start, samples: list[Sample]) -> None:
         for name, scorer in self._scorers.items():

@@ -17,10 +17,10 @@ from rlhf.rewards.reasoning import split_channels
 from rlhf.rewards.returns import read_batch, read_one, with_extras
 from rlhf.rewards.scorer import Outcome, Sample, as_text
 from rlhf.rewards.signatures import Signature, strings_in
-from rlhf.types import Messages, Record, RewardFunction
+from rlhf.types import Message, Messages, Record, RewardFunction
 
 TRL_ARGUMENTS = ["prompts", "completions", "completion_ids"]
-TRL_ON_REQUEST = ["trainer_state", "log_metric", "log_extra"]
+TRL_ON_REQUEST = ["trainer_state", "log_metric", "log_extra", "environments"]
 VERL_ARGUMENTS = ["data_source", "solution_str", "ground_truth", "extra_info"]
 VERL_BATCH_ARGUMENTS = [name + "s" for name in VERL_ARGUMENTS]
 # verl calls its own scorers by position, and they have these names for `solution_str`.
@@ -51,11 +51,16 @@ class RewardCaller:
             self._function = _call_factory(target, key, config.kwargs)
             self._kwargs = {}
         self._signature = Signature(self._function)
+        self._mentioned = {*self._signature.names, *strings_in(self._function)}
         self._score, offered = self._convention()
         _check_arguments(self._signature, key, offered, self._kwargs)
 
     def __call__(self, samples: list[Sample]) -> list[Outcome]:
         return self._score(samples)
+
+    @property
+    def reads_environments(self) -> bool:
+        return "environments" in self._mentioned and "environments" not in self._columns
 
     def close(self) -> None:
         if self._loop:
@@ -90,8 +95,9 @@ class RewardCaller:
             "log_metric": lambda name, value: metrics.setdefault(name, []).append(float(value)),
             "log_extra": lambda column, values: table.update({column: values}),
         }
-        mentioned = {*self._signature.names, *strings_in(self._function)}
-        requested = {name: value for name, value in on_request.items() if name in mentioned}
+        requested = {name: value for name, value in on_request.items() if name in self._mentioned}
+        if self.reads_environments and any(sample.environment is not None for sample in samples):
+            requested["environments"] = [sample.environment for sample in samples]
         lists = self._trl_lists(samples)
         try:
             [returned] = self._resolve([self._call(lists | requested)])
@@ -109,16 +115,21 @@ class RewardCaller:
         if self._answer_is_solution():
             lists["solution"] = [None if sample.answer is None else str(sample.answer) for sample in samples]
 
-        prompt_form, completion_form = self._form("prompts"), self._form("completions")
+        has_environment = samples[0].episode.has_environment
+        prompt_form, completion_form = (self._form(name, has_environment) for name in ("prompts", "completions"))
         lists["prompts"] = [_trl_prompt(sample, prompt_form) for sample in samples]
         lists["completions"] = [_trl_completion(sample, completion_form) for sample in samples]
-        lists["completion_ids"] = [list(sample.completion.ids) for sample in samples]
+        lists["completion_ids"] = [sample.episode.ids for sample in samples]
         return lists
 
-    def _form(self, name: str) -> str:
+    def _form(self, name: str, has_environment: bool) -> str:
         """`text`, `messages`, or `auto` for the form that each prompt has in the data."""
-        if self._input != "auto" or self._signature.allows_text(name):
+        if self._input != "auto":
             return self._input
+        if has_environment:
+            return "text" if self._signature.asks_for_text(name) else "messages"
+        if self._signature.allows_text(name):
+            return "auto"
         wants_messages = any(map(self._signature.asks_for_messages, ("prompts", "completions")))
         return "messages" if wants_messages else "auto"
 
@@ -235,11 +246,17 @@ def _trl_prompt(sample: Sample, form: str) -> str | Messages:
     return [{"role": "user", "content": raw}] if isinstance(raw, str) else copy.deepcopy(raw)
 
 
-def _trl_completion(sample: Sample, form: str) -> str | list[dict[str, str]]:
+def _trl_completion(sample: Sample, form: str) -> str | Messages:
     if _is_text(sample, form):
         return sample.completion.text
+    if sample.episode.messages is not None:
+        # As in TRL, it ends on the policy's message, which a function will take for the answer.
+        messages = copy.deepcopy(sample.episode.messages)
+        while messages[-1]["role"] != "assistant":
+            messages.pop()
+        return messages
     reasoning, reply = split_channels(sample.completion.text)
-    message = {"role": "assistant", "content": reply or ""}
+    message: Message = {"role": "assistant", "content": reply or ""}
     if reasoning is not None:
         message["reasoning_content"] = reasoning
     return [message]

@@ -5,6 +5,7 @@ import logging
 import pickle
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from rlhf.config.rewards import FunctionSource
 from rlhf.errors import UserError
@@ -18,6 +19,10 @@ logger = logging.getLogger(__name__)
 
 # A function that hangs on everything would otherwise cost one time limit for each sample of the batch.
 HOPELESS_TIMEOUTS = 16
+
+
+class ReadsEnvironments(UserError):
+    """A worker's answer when it finds that the function needs objects that live in the trainer's process."""
 
 
 class FunctionScorer(Scorer):
@@ -43,7 +48,7 @@ class FunctionScorer(Scorer):
             self._keep_in_process(error)
             return
         self.starts = "whole_batch"
-        self._worker = Worker(key, functools.partial(self._load, pickled), config.timeout)
+        self._worker = Worker(key, functools.partial(_load_in_worker, self._load, pickled), config.timeout)
         self._loading = self._thread.submit(self._worker.start)
 
     def wait_until_ready(self) -> None:
@@ -52,7 +57,7 @@ class FunctionScorer(Scorer):
         try:
             self._loading.result()
         except UserError as error:
-            if self._function is None:
+            if self._function is None and not isinstance(error, ReadsEnvironments):
                 raise
             self._keep_in_process(error)
 
@@ -96,7 +101,7 @@ class FunctionScorer(Scorer):
     def _attempt(self, samples: list[Sample]) -> list[Outcome] | Failure:
         if self._local is None:
             assert self._worker
-            return self._worker.ask(samples)
+            return self._worker.ask([replace(sample, environment=None) for sample in samples])
         try:
             return self._local(samples)
         except (Exception, SystemExit) as error:
@@ -139,6 +144,13 @@ def _pickle(function: RewardFunction) -> bytes:
     import cloudpickle
 
     return cloudpickle.dumps(function)
+
+
+def _load_in_worker(load: Callable[[bytes | None], RewardCaller], pickled: bytes | None) -> RewardCaller:
+    caller = load(pickled)
+    if caller.reads_environments:
+        raise ReadsEnvironments("it reads `environments`")
+    return caller
 
 
 def _load(

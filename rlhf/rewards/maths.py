@@ -43,7 +43,7 @@ class MathScorer(Scorer):
             return Outcome(None, {"timed_out": 0.0})
 
         reply = after_reasoning(sample.completion.text)
-        was_cut = sample.completion.finish_reason != "stop"
+        was_cut = sample.episode.finish_reason != "stop"
         if reply is None or (self._require_stop and was_cut):
             return Outcome(0.0, {"timed_out": 0.0})
 

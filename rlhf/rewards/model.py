@@ -56,9 +56,10 @@ class RewardModel:
         return [(self._value(outputs[first + index][0]), was_cut) for index, (_, was_cut) in enumerate(own)]
 
     def _examples(self, group: Group) -> list[tuple[Example, bool]]:
-        prompt = self._prompt(group.prompt) if self._config.include_prompt else ""
+        prompts = [self._prompt(one.prompt) if self._config.include_prompt else "" for one in group.episodes]
+        answers = [shown_text(one.text) for one in group.episodes]
         try:
-            encoded = [self._text.encode(prompt, shown_text(completion.text)) for completion in group.completions]
+            encoded = list(map(self._text.encode, prompts, answers))
         except UserError as error:
             raise UserError(f"{self._key} cannot score the prompt {group.prompt.raw!r:.80}: {error}") from None
         require_embeddings(self._scorer.model, self._tokenizer, (ids for ids, _ in encoded), self._key)

@@ -8,7 +8,7 @@ from rlhf.rewards.event_loop import EventLoop
 from rlhf.rewards.returns import read_batch
 from rlhf.rewards.scorer import Outcome, Pending, Sample, Scorer
 from rlhf.rewards.server import RequestError, Server
-from rlhf.types import Completion, Prompt
+from rlhf.types import Completion, Episode, Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -18,8 +18,10 @@ TRIAL = Sample(
     step=0,
     draw=0,
     index=0,
-    prompt=Prompt(TRIAL_PROMPT, TRIAL_PROMPT, TRIAL_PROMPT, [], {"answer": TRIAL_ANSWER}),
-    completion=Completion([0], [0.0], 0.0, "stop", f" The answer is {TRIAL_ANSWER}."),
+    episode=Episode.of(
+        Prompt(TRIAL_PROMPT, TRIAL_PROMPT, TRIAL_PROMPT, [], {"answer": TRIAL_ANSWER}),
+        Completion([0], [0.0], 0.0, "stop", f" The answer is {TRIAL_ANSWER}."),
+    ),
 )
 """Sent once at the start, so that a wrong address, key or model shows before the policy is loaded."""
 

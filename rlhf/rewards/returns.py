@@ -43,8 +43,8 @@ def read_one(returned: object, sample: Sample) -> Outcome:
     if not (isinstance(value, list) and all(map(_is_number, value))):
         summary = f"returned {excerpt(value)}, where a finite number or None is needed"
         return Outcome(failure=Failure("value", summary))
-    if len(value) != len(sample.completion.ids):
-        summary = f"returned {len(value)} per-token rewards for the {len(sample.completion.ids)} in completion_ids"
+    if len(value) != len(sample.episode.ids):
+        summary = f"returned {len(value)} per-token rewards for the {len(sample.episode.ids)} in completion_ids"
         return Outcome(failure=Failure("tokens", summary))
     return Outcome([float(reward) for reward in value])
 
@@ -78,4 +78,4 @@ def _is_number(value: object) -> TypeGuard[float]:
 def _is_column(values: list[object], samples: list[Sample]) -> bool:
     """A classifier's (samples, 1) output is one reward for each sample, and none for each token."""
     all_single = all(isinstance(value, list) and len(value) == 1 for value in values)
-    return all_single and any(len(sample.completion.ids) != 1 for sample in samples)
+    return all_single and any(len(sample.episode.ids) != 1 for sample in samples)

@@ -1,4 +1,4 @@
-"""The `exact`, `format` and `length` sources."""
+"""The `exact`, `format`, `length` and `env` sources."""
 
 import re
 from collections.abc import Callable
@@ -31,7 +31,12 @@ def exact_match(sample: Sample, ignore_case: bool) -> float | None:
 
 
 def closeness_in_length(sample: Sample, target: int, max_new_tokens: int) -> float:
-    return -abs(len(sample.completion.ids) - target) / max_new_tokens
+    return -abs(sample.episode.length - target) / max_new_tokens
+
+
+def environment_reward(sample: Sample) -> float | None:
+    rewards = [turn.reward for turn in sample.episode.turns if turn.reward is not None]
+    return sum(rewards) if rewards else None
 
 
 def matches_pattern(completions: list[str], pattern: str) -> list[float]:

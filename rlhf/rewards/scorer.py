@@ -7,19 +7,31 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from rlhf.types import Completion, Messages, Prompt
+from rlhf.types import Completion, Episode, Messages, Prompt
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One completion, with all that a source may ask about it."""
+    """One episode, with all that a source may ask about it."""
 
     step: int
     draw: int
     index: int
-    prompt: Prompt
-    completion: Completion
+    episode: Episode
     stop_token: str = ""
+    context: str | None = None
+    """The text that the last turn saw, if that is more than the prompt."""
+    environment: object = None
+    """The instance of the user's class. It never goes to a worker."""
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.episode.prompt
+
+    @property
+    def completion(self) -> Completion:
+        """The last turn's, which is the answer."""
+        return self.episode.turns[-1].completion
 
     @property
     def answer(self) -> object:
@@ -28,7 +40,8 @@ class Sample:
     @property
     def transcript(self) -> str:
         """The whole sequence as the policy saw and wrote it."""
-        return self.prompt.text + self.completion.text.removeprefix(self.prompt.opening) + self.stop_token
+        context = self.context or self.prompt.text
+        return context + self.completion.text.removeprefix(self.prompt.opening) + self.stop_token
 
     def __str__(self) -> str:
         prompt = excerpt(as_text(self.prompt.raw))

@@ -35,6 +35,10 @@ class Signature:
         annotation = self._annotations.get(name, "")
         return _MESSAGE_TYPE.search(annotation) is not None and not self.allows_text(name)
 
+    def asks_for_text(self, name: str) -> bool:
+        """Whether it allows text, and no lists of messages."""
+        return self.allows_text(name) and _MESSAGE_TYPE.search(self._annotations[name]) is None
+
     def asks_for_a_string(self, name: str) -> bool:
         return self._annotations.get(name) in ("str", str(str))
 

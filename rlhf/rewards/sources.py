@@ -44,6 +44,8 @@ def build_scorer(name: str, config: kinds.RewardSource, function: RewardFunction
             return MathScorer(key, config.require_stop, config.timeout)
         case kinds.ExactSource():
             return rules.RuleScorer(functools.partial(rules.exact_match, ignore_case=config.ignore_case))
+        case kinds.EnvSource():
+            return rules.RuleScorer(rules.environment_reward)
         case kinds.LengthSource(target=target):
             return rules.RuleScorer(lambda sample: rules.closeness_in_length(sample, target, run.max_new_tokens))
         case kinds.FormatSource(pattern=pattern, timeout=timeout):
@@ -85,7 +87,7 @@ class ModelScorer(Scorer):
         groups = []
         for draw, members in itertools.groupby(samples, key=lambda sample: sample.draw):
             group = list(members)
-            groups.append(Group(draw, group[0].prompt, [sample.completion for sample in group]))
+            groups.append(Group(draw, group[0].prompt, [sample.episode for sample in group]))
         scores = self._model.score(groups)  # Even with no groups: a sharded model needs every process.
         return [
             read_one({"score": value, "truncated": was_cut}, sample)

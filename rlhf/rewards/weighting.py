@@ -1,13 +1,15 @@
-"""From what each source says about a completion to its score: weights, clipping and penalties."""
+"""From what each source says about an episode to its score: weights, clipping and penalties."""
 
-from rlhf.config.rewards import RewardSource, ScoreConfig
+from itertools import compress
+
+from rlhf.config.rewards import EnvSource, RewardSource, ScoreConfig
 from rlhf.rewards.scorer import Outcome
-from rlhf.types import Completion, Metrics, Score
+from rlhf.types import Episode, Metrics, Score
 
 
 def weighted_score(
     outcomes: dict[str, Outcome],
-    completion: Completion,
+    episode: Episode,
     sources: dict[str, RewardSource],
     config: ScoreConfig,
     max_new_tokens: int,
@@ -15,12 +17,13 @@ def weighted_score(
     by_source: dict[str, float | None] = {}
     total = 0.0
     per_token: list[float] | None = None
+    per_turn: list[float] | None = None
     for name, outcome in outcomes.items():
         source = sources[name]
         if outcome.value is None:
             by_source[name] = None
         elif isinstance(outcome.value, list):
-            rewards = [_clip(reward, source.clip) for reward in outcome.value]
+            rewards = [_clip(reward, source.clip) for reward in compress(outcome.value, episode.policy_mask)]
             by_source[name] = sum(rewards)
             if source.weight:
                 so_far = per_token or [0.0] * len(rewards)
@@ -29,13 +32,15 @@ def weighted_score(
             value = _clip(outcome.value, source.clip)
             by_source[name] = value
             total += source.weight * value
+            if isinstance(source, EnvSource):
+                per_turn = [source.weight * (turn.reward or 0.0) for turn in episode.turns]
 
     extras = _metrics(outcomes)
-    is_left_out = completion.finish_reason == "length" and config.truncated == "unscored"
+    is_left_out = episode.finish_reason == "length" and config.truncated == "unscored"
     if is_left_out or _is_unknown(outcomes, sources):
         return Score(None, by_source, None, extras)
-    total -= _penalty(completion, config, max_new_tokens)
-    return Score(_clip(total, config.clip), by_source, per_token, extras)
+    total -= _penalty(episode, config, max_new_tokens)
+    return Score(_clip(total, config.clip), by_source, per_token, extras, per_turn)
 
 
 def _metrics(outcomes: dict[str, Outcome]) -> Metrics:
@@ -54,11 +59,12 @@ def _is_unknown(outcomes: dict[str, Outcome], sources: dict[str, RewardSource]) 
     return any(outcome.failure for outcome in counted) or all(outcome.value is None for outcome in counted)
 
 
-def _penalty(completion: Completion, config: ScoreConfig, max_new_tokens: int) -> float:
-    penalty = config.truncation_penalty if completion.finish_reason == "length" else 0.0
+def _penalty(episode: Episode, config: ScoreConfig, max_new_tokens: int) -> float:
+    penalty = config.truncation_penalty if episode.finish_reason == "length" else 0.0
     soft_zone = config.overlong_fraction * max_new_tokens
     if soft_zone:
-        excess = len(completion.ids) - (max_new_tokens - soft_zone)
+        longest = max(len(turn.completion.ids) for turn in episode.turns)
+        excess = longest - (max_new_tokens - soft_zone)
         penalty += config.overlong_penalty * _clip(excess / soft_zone, (0, 1))
     return penalty
 

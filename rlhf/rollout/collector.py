@@ -1,7 +1,8 @@
-"""Samples and scores groups, spread over the processes. Every process ends up with all of them."""
+"""Plays and scores groups of episodes, spread over the processes. Every process ends up with all of them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -9,11 +10,16 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from rlhf.config.schema import SamplingConfig
 from rlhf.kernels.types import Drawing
 from rlhf.rewards.combine import Rewards, Scoring
+from rlhf.rollout.failures import Failures
+from rlhf.rollout.interleaving import Interleaver
+from rlhf.rollout.player import Attempt, Player
 from rlhf.runtime.processes import Processes
-from rlhf.sampling.sampler import Request, Sampler, Sampling, complete_groups
+from rlhf.sampling.sampler import Sampler, Sampling
 from rlhf.sampling.stopping import StopRule, model_stop_ids
 from rlhf.seeds import derive_seed
-from rlhf.types import Group, Metrics, Prompt, Score, ScoredGroups
+from rlhf.types import Episode, Group, Metrics, Prompt, Score, ScoredGroups
+
+SEEDS = 2**31  # Any library takes a seed below this.
 
 
 def sampling_settings(
@@ -34,12 +40,11 @@ class Rollout:
     metrics: Metrics = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
 class Collector:
-    sampler: Sampler
-    rewards: Rewards
-    processes: Processes
-    seed: int
+    def __init__(self, sampler: Sampler, player: Player, rewards: Rewards, processes: Processes, seed: int) -> None:
+        self.sampler, self.player, self.rewards = sampler, player, rewards
+        self.processes, self.seed = processes, seed
+        self._failures = Failures(processes)
 
     def sample(
         self,
@@ -51,31 +56,47 @@ class Collector:
         step: int,
         first_draw: int = 0,
     ) -> Rollout:
-        """`stream` and `step` pick the random numbers. Nothing about the processes does."""
+        """`stream` and `step` pick the random numbers. Nothing about the processes does, nor any tool's speed."""
         by_draw = dict(enumerate(prompts, start=first_draw))
-        own_draws = list(by_draw)[self.processes.rank :: self.processes.count]
-        requests = []
-        for draw in own_draws:
+        seeds = {draw: self._environment_seed(stream, step, draw) for draw in by_draw}
+        attempts: dict[int, list[Attempt]] = {}
+        for draw in list(by_draw)[self.processes.rank :: self.processes.count]:
             keys = [derive_seed(self.seed, stream, step, draw, sample) for sample in range(samples)]
-            requests.append([Request(by_draw[draw].ids, key, sampling) for key in keys])
+            attempts[draw] = self.player.attempts(by_draw[draw], keys, seeds[draw], sampling)
 
-        scoring, written = self.rewards.begin(step), {}
-        for index, completions in complete_groups(self.sampler, requests):
-            draw = own_draws[index]
-            prompt = by_draw[draw]
-            written[draw] = [replace(one, text=sampling.stop.text(prompt, one.ids)) for one in completions]
-            scoring.add(Group(draw, prompt, written[draw]))
+        def group_of(draw: int) -> Group:
+            episodes = [played[draw][sample] for sample in range(samples)]
+            return Group(draw, by_draw[draw], episodes, seeds[draw] if self.player.is_seeded else None)
+
+        scoring, interleaver = self.rewards.begin(step), Interleaver(self.sampler)
+        places = [(draw, sample) for draw in attempts for sample in range(samples)]
+        played: dict[int, dict[int, Episode]] = defaultdict(dict)
+        for index, episode in interleaver.play([attempts[draw][sample].steps for draw, sample in places]):
+            draw, sample = places[index]
+            played[draw][sample] = episode
+            if len(played[draw]) == samples:
+                scoring.add(group_of(draw), [attempt.instance for attempt in attempts[draw]])
         scoring.close()
 
-        for share in self.processes.gather(written):
-            written |= share
-        groups = [Group(draw, prompt, written[draw]) for draw, prompt in by_draw.items()]
-        return Rollout(groups, partial(self._await_scores, groups, scoring))
+        shares, env_seconds = zip(*self.processes.gather((played, interleaver.env_seconds)), strict=True)
+        for share in shares:
+            played |= share
+        groups = [group_of(draw) for draw in by_draw]
+        self._failures.observe([episode for group in groups for episode in group.episodes])
+        metrics = {"time/env": max(env_seconds)} if any(env_seconds) else {}
+        own_attempts = [attempts[draw][sample] for draw, sample in places]
+        return Rollout(groups, partial(self._await_scores, groups, scoring, own_attempts), metrics)
 
-    def _await_scores(self, groups: list[Group], scoring: Scoring) -> ScoredGroups:
+    def _environment_seed(self, stream: str, step: int, draw: int) -> int:
+        run_seed = 0 if stream == "eval" else self.seed  # Every seed is evaluated on the same tasks.
+        return derive_seed(run_seed, "env", stream, step, draw) % SEEDS
+
+    def _await_scores(self, groups: list[Group], scoring: Scoring, attempts: list[Attempt]) -> ScoredGroups:
         by_draw: dict[int, list[Score]] = {}
         for share in self.processes.gather(self.processes.on_each(scoring.result)):
             by_draw |= share
+        for attempt in attempts:
+            attempt.release()
         every_score = [score for scores in by_draw.values() for score in scores]
         self.processes.on_each(lambda: self.rewards.check_batch(every_score))
         return [(group, by_draw[group.draw]) for group in groups]

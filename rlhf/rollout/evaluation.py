@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import chdir
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from rlhf.config.evaluation import EvalConfig
@@ -13,13 +14,14 @@ from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers
 from rlhf.models.distributed import infer
 from rlhf.models.loading import Source, load_language_model, load_tokenizer
-from rlhf.models.packing import Example
 from rlhf.models.placement import freeze, frozen_copy, prepare_model
 from rlhf.models.policy import Policy
 from rlhf.models.vocabulary import require_embeddings
 from rlhf.rewards.combine import Rewards
 from rlhf.rollout.collector import Collector, sampling_settings
-from rlhf.rollout.prompts import read_prompts
+from rlhf.rollout.examples import episode_examples
+from rlhf.rollout.player import Player
+from rlhf.rollout.prompts import BlankPrompts, read_prompts
 from rlhf.runs.checkpoint import read_checkpoint
 from rlhf.runs.directory import directory_of_checkpoint, seen_from_here
 from rlhf.runs.folder import RunFolder
@@ -32,6 +34,7 @@ from rlhf.types import Prompt, ScoredGroups
 logger = logging.getLogger(__name__)
 
 PROMPTS_AT_ONCE = 256  # Per process, between two notes of progress.
+EPISODES_WITHOUT_DATA = 256
 
 
 class EvaluatedModel:
@@ -60,9 +63,12 @@ class EvaluatedModel:
             is_scorer = is_scorer or ScoringFormat.recorded_in(load_tokenizer(self._source)) is not None
         if is_scorer or (self._checkpoint and self._checkpoint[1]["kind"] == "rm"):
             raise UserError(f"{key}: {self.name!r} scores text and cannot write any. Use it as reward.model.name.")
-        prompts = read_prompts(named, config.data, config.rollout.max_new_tokens, config.seed)
-        held_out = prompts.data.eval or prompts.data.train
-        assert held_out is not None
+        prompts = read_prompts(named, config.data, config.rollout.max_new_tokens, config.seed, env=config.env)
+        held_out = prompts.data.eval or prompts.training
+        if isinstance(held_out, BlankPrompts):
+            count = config.eval.max_prompts or len(prompts.data.eval or ()) or EPISODES_WITHOUT_DATA
+            held_out = BlankPrompts(count, config.data.system_prompt)
+        self.prompts = prompts
         self.tokenizer, self.max_length, self.held_out = prompts.tokenizer, prompts.max_length, held_out
 
     def rewards(self, runtime: Runtime) -> Rewards:
@@ -110,7 +116,7 @@ def common_prompts(models: Sequence[EvaluatedModel], most: int | None) -> list[l
 
 
 def sample_and_score(
-    policy: Policy, model: EvaluatedModel, prompts: list[Prompt], rewards: Rewards, runtime: Runtime
+    policy: Policy, model: EvaluatedModel, prompts: list[Prompt], player: Player, rewards: Rewards, runtime: Runtime
 ) -> ScoredGroups:
     """With the random numbers of `train`'s own evaluation, and the same ones for both models."""
     config = model.config
@@ -120,7 +126,7 @@ def sample_and_score(
         compile_layers(policy)
     if runtime.sharded:
         freeze(policy, runtime)
-    collector = Collector(sampler, rewards, runtime.processes, config.seed)
+    collector = Collector(sampler, player, rewards, runtime.processes, config.seed)
     sampling = sampling_settings(config.rollout, config.eval.temperature or 0.0, policy.model, model.tokenizer)
     scored: ScoredGroups = []
     while chunk := prompts[len(scored) : len(scored) + PROMPTS_AT_ONCE * runtime.processes.count]:
@@ -132,15 +138,20 @@ def sample_and_score(
 
 
 def kl_by_prompt(scored: ScoredGroups, other: Policy, prompts: list[Prompt], runtime: Runtime) -> list[float]:
-    """For each prompt, the mean over the first model's completions of log p(completion) - log p_other(completion)."""
+    """For each prompt, the mean over the first model's episodes of log p(its tokens) - log p_other(its tokens).
+
+    The other model reads its own form of a prompt. A conversation with an environment it reads as it was played.
+    """
     examples = [
-        Example.predicting(prompt.ids, one.ids)
+        [episode_examples(one if one.has_environment else replace(one, prompt=prompt)) for one in group.episodes]
         for (group, _), prompt in zip(scored, prompts, strict=True)
-        for one in group.completions
     ]
-    others = iter(infer(other, examples, runtime))
-    return [
-        sum(sum(one.logprobs) - next(others).double().sum().item() for one in group.completions)
-        / len(group.completions)
-        for group, _ in scored
-    ]
+    outputs = iter(infer(other, list(chain.from_iterable(chain.from_iterable(examples))), runtime))
+    means = []
+    for (group, _), by_episode in zip(scored, examples, strict=True):
+        gaps = [
+            sum(episode.logprobs) - sum(next(outputs).double().sum().item() for _ in parts)
+            for episode, parts in zip(group.episodes, by_episode, strict=True)
+        ]
+        means.append(sum(gaps) / len(gaps))
+    return means

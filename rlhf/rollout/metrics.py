@@ -1,10 +1,10 @@
-"""What is logged about a rollout: its metrics, and a record of each completion."""
+"""The metrics of a rollout."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
-from rlhf.types import Group, Metrics, Record, Score, ScoredGroups
+from rlhf.types import Episode, Metrics, Score, ScoredGroups
 
 
 def scores_differ(scores: Sequence[Score]) -> bool:
@@ -12,39 +12,37 @@ def scores_differ(scores: Sequence[Score]) -> bool:
 
 
 def rollout_metrics(scored: ScoredGroups) -> Metrics:
-    """Means over the completions that have a value. A figure that none has is left out."""
-    completions = [completion for group, _ in scored for completion in group.completions]
+    """Means over the episodes that have a value. A figure that none has is left out."""
+    episodes = [episode for group, _ in scored for episode in group.episodes]
     series: dict[str, list[float]] = defaultdict(list)
     for score in (score for _, scores in scored for score in scores):
         sources = {f"reward/{name}": value for name, value in score.by_source.items()}
         for name, value in {"reward/mean": score.total, **sources, **score.extras}.items():
             if value is not None:
                 series[name].append(value)
-    tokens = sum(len(completion.ids) for completion in completions)
+    tokens = sum(episode.length for episode in episodes)
+    entropy = sum(turn.completion.entropy for episode in episodes for turn in episode.turns)
     metrics = {name: fmean(values) for name, values in series.items()} | {
-        "policy/entropy": sum(completion.entropy for completion in completions) / tokens,
-        "completion/length": tokens / len(completions),
-        "completion/truncated": fmean(completion.finish_reason == "length" for completion in completions),
-        "batch/unscored": 1 - len(series["reward/mean"]) / len(completions),
+        "policy/entropy": entropy / max(tokens, 1),
+        "completion/length": tokens / len(episodes),
+        "completion/truncated": fmean(episode.finish_reason == "length" for episode in episodes),
+        "batch/unscored": 1 - len(series["reward/mean"]) / len(episodes),
     }
     if series["reward/mean"]:
         metrics["reward/std"] = pstdev(series["reward/mean"])
-    if len(completions) > len(scored):
+    if len(episodes) > len(scored):
         metrics["batch/equal_groups"] = fmean(not scores_differ(scores) for _, scores in scored)
-    return metrics
+    return metrics | episode_metrics(episodes)
 
 
-def completion_records(scored: ScoredGroups) -> list[Record]:
-    return [_record(group, index, score) for group, scores in scored for index, score in enumerate(scores)]
-
-
-def _record(group: Group, index: int, score: Score) -> Record:
-    completion = group.completions[index]
+def episode_metrics(episodes: list[Episode]) -> Metrics:
+    if not episodes[0].has_environment:
+        return {}
     return {
-        "group": group.draw,
-        "prompt": group.prompt.raw,
-        "completion": completion.text,
-        "finish_reason": completion.finish_reason,
-        "score": score.total,
-        "rewards": score.by_source,
-    } | ({"token_rewards": score.per_token} if score.per_token else {})
+        "episode/turns": fmean(len(episode.turns) for episode in episodes),
+        "episode/tokens": fmean(len(episode.ids) for episode in episodes),
+        "episode/max_turns": fmean(episode.finish_reason == "max_turns" for episode in episodes),
+        "episode/env_errors": fmean(episode.finish_reason == "env_error" for episode in episodes),
+        "tools/calls": fmean(episode.tool_calls for episode in episodes),
+        "tools/errors": fmean(episode.tool_errors for episode in episodes),
+    }

@@ -1,18 +1,22 @@
 """A run's prompts, as its model's tokenizer and context allow them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from rlhf.config.data import DataConfig
+from rlhf.config.env import EnvConfig
 from rlhf.config.schema import ModelConfig
 from rlhf.data.prompts import PromptData, PromptSet, load_prompts
 from rlhf.errors import UserError
 from rlhf.models.loading import Source, context_length, load_tokenizer
 from rlhf.models.packing import max_packable_length
+from rlhf.types import Messages, Prompt
 
 NO_LIMIT = 2**20  # For a model that names no context length.
+ENDLESS = 2**62
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,11 @@ class Prompts:
     data: PromptData
     max_prompt_tokens: int
     max_new_tokens: int
+    context: int
+    vocabulary: int
+    """The tokens that the model has embeddings for."""
+    episode_tokens: int | None = None
+    """With an environment, the most tokens after a prompt."""
 
     @property
     def training(self) -> PromptSet:
@@ -29,6 +38,8 @@ class Prompts:
 
     def max_length(self, model_config: PreTrainedConfig) -> int:
         """A bound on a prompt with its completion. It is exact if the model's limits make that worth finding out."""
+        if self.episode_tokens:  # The environment may add to any prompt.
+            return min(self.max_prompt_tokens + self.episode_tokens, self.context)
         bound = self.max_prompt_tokens + self.max_new_tokens
         limits = (max_packable_length(model_config), context_length(model_config))
         if any(limit and limit < bound for limit in limits):
@@ -40,16 +51,62 @@ class Prompts:
         return self.data.longest()
 
 
-def read_prompts(model: ModelConfig, data: DataConfig, max_new_tokens: int, seed: int, rows: object = None) -> Prompts:
+class BlankPrompts(PromptSet):
+    """Stands in for data where the environment sets every task itself."""
+
+    def __init__(self, count: int, system_prompt: str | None) -> None:
+        super().__init__([], seed=0, shuffle=False)
+        self._count = count
+        messages: Messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self._prompt = Prompt(messages, messages, "", [])
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Prompt:
+        return self._prompt
+
+    def __iter__(self) -> Iterator[Prompt]:
+        """They are all the same, and may be endless."""
+        yield self._prompt
+
+
+def read_prompts(
+    model: ModelConfig,
+    data: DataConfig,
+    max_new_tokens: int,
+    seed: int,
+    rows: object = None,
+    env: EnvConfig | None = None,
+) -> Prompts:
     source = Source.of(model)
-    context = context_length(source.config()) or NO_LIMIT
+    model_config = source.config()
+    context = context_length(model_config) or NO_LIMIT
     if max_new_tokens >= context:
         raise UserError(
             f"rollout.max_new_tokens={max_new_tokens} leaves no room for a prompt in a context of {context}. Lower it."
         )
     limit = min(data.max_prompt_tokens or context, context - max_new_tokens)
     tokenizer = load_tokenizer(source, model.chat_template)
-    loaded = load_prompts(
-        data, tokenizer, max_tokens=limit, seed=seed, template_kwargs=model.chat_template_kwargs, rows=rows
-    )
-    return Prompts(tokenizer, loaded, limit, max_new_tokens)
+    episode_tokens = None
+    if env and env.is_set:
+        episode_tokens = env.max_tokens or context
+        data = replace(data, chat=True) if tokenizer.chat_template else data  # An episode is a conversation.
+
+    has_training_data = data.train or rows is not None
+    if has_training_data or data.eval:
+        loaded = load_prompts(
+            data, tokenizer, max_tokens=limit, seed=seed, template_kwargs=model.chat_template_kwargs, rows=rows
+        )
+    else:
+        loaded = PromptData(None, _blank_held_out(data), longest=lambda: 0)
+    if episode_tokens and not has_training_data:
+        loaded = replace(loaded, train=BlankPrompts(ENDLESS, data.system_prompt))
+    vocabulary = getattr(model_config.get_text_config(), "vocab_size", len(tokenizer))
+    return Prompts(tokenizer, loaded, limit, max_new_tokens, context, vocabulary, episode_tokens)
+
+
+def _blank_held_out(data: DataConfig) -> PromptSet | None:
+    if isinstance(data.holdout, float):
+        raise UserError("Without data.train, data.holdout is a number of episodes to evaluate on, and no fraction.")
+    return BlankPrompts(data.holdout, data.system_prompt) if data.holdout else None

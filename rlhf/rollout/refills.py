@@ -1,5 +1,6 @@
 """A group whose scores are all equal teaches nothing. With `rollout.max_refills`, new draws replace such groups."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from rlhf.rollout.collector import Rollout
@@ -13,19 +14,20 @@ def sample_with_refills(sample: Callable[[int], Rollout], max_refills: int, phas
     with phases("rollout"):
         first = sample(0)
     if not max_refills:
-        return Rollout(first.groups, first.await_scores, _speed(first.groups, phases))
+        return Rollout(first.groups, first.await_scores, first.metrics | _speed(first.groups, phases))
 
-    wanted, refills = len(first.groups), 0
+    wanted, refills, seconds = len(first.groups), 0, Counter(first.metrics)
     with phases("reward"):
         drawn: ScoredGroups = first.await_scores()
     while refills < max_refills and sum(scores_differ(scores) for _, scores in drawn) < wanted:
         refills += 1
         with phases("rollout"):
             more = sample(refills * wanted)
+        seconds.update(more.metrics)
         with phases("reward"):
             drawn += more.await_scores()
 
-    metrics = _speed([group for group, _ in drawn], phases) | {"batch/refills": refills}
+    metrics = dict(seconds) | _speed([group for group, _ in drawn], phases) | {"batch/refills": refills}
     drawn_reward = rollout_metrics(drawn).get("reward/mean")
     if drawn_reward is not None:
         metrics["batch/drawn_reward"] = drawn_reward
@@ -34,5 +36,5 @@ def sample_with_refills(sample: Callable[[int], Rollout], max_refills: int, phas
 
 
 def _speed(groups: list[Group], phases: Phases) -> Metrics:
-    tokens = sum(len(completion.ids) for group in groups for completion in group.completions)
+    tokens = sum(episode.length for group in groups for episode in group.episodes)
     return {"speed/sampled_tokens_per_second": tokens / phases.seconds["time/rollout"]}

@@ -14,19 +14,26 @@ NAMES = {
     "policy/clip_fraction": "clip fraction",
     "completion/length": "length",
     "completion/truncated": "cut at the limit",
+    "episode/turns": "turns",
+    "episode/tokens": "length with observations",
+    "episode/max_turns": "out of turns",
+    "episode/env_errors": "environment failed",
+    "tools/calls": "tool calls",
+    "tools/errors": "tool errors",
     "batch/equal_groups": "groups with equal scores",
     "critic/explained_variance": "critic's explained variance",
     "train/loss": "loss",
     "train/accuracy": "accuracy",
     "train/grad_norm": "grad norm",
     "time/step": "seconds per step",
+    "time/env": "seconds in the environment",
     "speed/sampled_tokens_per_second": "sampled tokens per second",
     "speed/trained_tokens_per_second": "trained tokens per second",
 }
 
 # An on-policy loss is near 0 by construction and says nothing, so reinforcement learning does not lead with it.
 HEADLINES = {
-    "train": ("reward/mean", "kl/mean", "policy/grad_norm", "completion/length"),
+    "train": ("reward/mean", "kl/mean", "policy/grad_norm", "completion/length", "episode/turns"),
     "sft": ("train/loss", "train/grad_norm"),
     "rm": ("train/loss", "train/accuracy", "train/grad_norm"),
 }

@@ -18,6 +18,8 @@ MOST_STEPS = 100
 STEPS_PER_BUDGET = 16  # One step gets this share of the budget.
 COMPLETIONS_PER_GROUP = 16
 TEXT_CHARACTERS = 6000
+MOST_MESSAGES = 40
+FEWEST_MESSAGE_CHARACTERS = 400
 TOKENS = 1500
 NEEDED_FIELDS = {"group", "prompt", "completion"}
 
@@ -97,13 +99,50 @@ def _completion(record: Record) -> Record:
         "rewards": {plain(source): value for source, value in (record.get("rewards") or {}).items()},
         "cut": record.get("finish_reason") == "length",
     }
+    if "messages" in record:
+        completion |= _episode(record)
     if tokens := record.get("tokens"):
         left_out = f" [... {len(tokens) - TOKENS} tokens ...] "
         completion["tokens"] = [plain(token) for token in _without_middle(tokens, left_out)]
+        if "policy_mask" in record:
+            completion["written"] = _without_middle(record["policy_mask"], 0)
         for name, values in {"advantage": record.get("advantages"), "kl": _log_ratios(record)}.items():
             if values:
                 completion[name] = [_rounded(value) for value in _without_middle(values, None)]
     return completion
+
+
+def _episode(record: Record) -> Record:
+    """The conversation after the prompt. Its messages share the room that one completion has."""
+    messages = record["messages"][record["prompt_messages"] :]
+    half = MOST_MESSAGES // 2
+    limit = max(TEXT_CHARACTERS // max(len(messages), 1), FEWEST_MESSAGE_CHARACTERS)
+    rewards = iter(record.get("turn_rewards") or ())
+    shown = [
+        {
+            "role": plain(str(message["role"])),
+            "text": plain(shorten(_said(message), limit)),
+            "reward": next(rewards, None) if message["role"] == "assistant" else None,
+        }
+        for message in messages
+    ]
+    if len(shown) > MOST_MESSAGES:
+        shown[half:-half] = [{"role": "...", "text": f"{len(shown) - MOST_MESSAGES} messages", "reward": None}]
+    ending = {"max_turns": "out of turns", "env_error": f"failed: {record.get('error')}"}.get(record["finish_reason"])
+    facts = [f"{record['turns']} {'turn' if record['turns'] == 1 else 'turns'}", ending]
+    if record["tool_errors"]:
+        facts.append(f"{record['tool_errors']} of {record['tool_calls']} calls failed")
+    return {
+        "text": "",
+        "messages": shown,
+        "facts": [plain(shorten(fact, FEWEST_MESSAGE_CHARACTERS)) for fact in facts if fact],
+    }
+
+
+def _said(message: Record) -> str:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = [f"{function['name']}({to_json(function['arguments'])})" for function in functions]
+    return "\n".join(filter(None, [message.get("reasoning_content"), message.get("content"), *calls]))
 
 
 def _rounded(value: float | None) -> float | None:

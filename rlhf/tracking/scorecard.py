@@ -16,9 +16,9 @@ def show_examples(results: Sequence[ScoredGroups]) -> None:
     rows = []
     for answers in zip(*(scored[:EXAMPLES] for scored in results), strict=True):
         first_group, _ = answers[0]
-        row = [shorten(prompt_text(first_group.prompt.raw), EXAMPLE_CHARACTERS)]
+        row = [shorten(prompt_text(first_group.episodes[0].prompt.raw), EXAMPLE_CHARACTERS)]
         for group, scores in answers:
-            text = shorten(group.completions[0].text.strip(), EXAMPLE_CHARACTERS)
+            text = shorten(group.episodes[0].text.strip(), EXAMPLE_CHARACTERS)
             row.append(f"({number(scores[0].total)}) {text}")
         rows.append(row)
     print_table("The first answers, with their scores", ["prompt", *ROLES[: len(results)]], rows)

@@ -22,7 +22,7 @@ Mode = Literal["online", "offline", "disabled"]
 
 TABLE_ROWS = 64
 PATIENCE_SECONDS = 60
-OPTIONAL_COLUMNS = ("finish_reason", "chosen", "score")
+OPTIONAL_COLUMNS = ("finish_reason", "turns", "chosen", "score")
 """Sampled completions have a reason for ending. The answers in `rlhf rm`'s pairs are chosen or not."""
 SERVICE_VARIABLE = "WANDB_SERVICE"
 """wandb sets this when it starts its background process."""
@@ -138,6 +138,8 @@ def _row(step: int, record: Record) -> Record:
         "prompt": plain(prompt_text(record["prompt"])),
         "completion": plain(record["completion"]),
     }
+    if "messages" in record:
+        row["completion"] = plain(prompt_text(record["messages"][record["prompt_messages"] :]))
     row |= {column: record[column] for column in OPTIONAL_COLUMNS if column in record}
     for source, reward in sorted(record.get("rewards", {}).items()):
         row[f"reward/{source}"] = reward

@@ -42,7 +42,19 @@ def shape_rewards(batch: Batch, groups: ScoredGroups, algo: AlgoConfig, kl_coef:
         ref_logprobs=batch.ref,
         rewards={name: _rewards_of(name, scores) for name in scores[0].by_source},
         columns={name: [prompt.columns[name] for prompt in prompts] for name in prompts[0].columns},
+        turn_rewards=_turn_rewards(batch, scores, scored),
     )
+
+
+def _turn_rewards(batch: Batch, scores: Sequence[Score], scored: torch.Tensor) -> torch.Tensor | None:
+    if not any(score.per_turn for score in scores):
+        return None
+    rewards = torch.zeros_like(batch.old)
+    for row, ((_, episode), score) in enumerate(zip(batch.rows, scores, strict=True)):
+        if score.per_turn and scored[row]:
+            ends = torch.tensor([len(turn.completion.ids) for turn in episode.turns]).cumsum(0)
+            rewards[row, ends - 1] = torch.tensor(score.per_turn)
+    return rewards
 
 
 def _rewards_of(source: str, scores: Sequence[Score]) -> torch.Tensor:

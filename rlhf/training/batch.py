@@ -1,24 +1,31 @@
-"""A step's completions as tensors. Every process holds the whole batch, so every statistic over it is global."""
+"""A step's episodes as tensors. Every process holds the whole batch, so every statistic over it is global.
+
+A row holds only the tokens that the policy wrote, turn after turn. So no sum, discount or denominator ever meets an
+observation.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from rlhf.types import Completion, Group
+from rlhf.models.packing import Example
+from rlhf.rollout.examples import episode_examples
+from rlhf.types import Episode, Group
 
 
 @dataclass(frozen=True)
 class Batch:
-    """N completions of up to T tokens, on the CPU."""
+    """N episodes of up to T policy tokens, on the CPU."""
 
-    rows: list[tuple[Group, Completion]]
+    rows: list[tuple[Group, Episode]]
+    examples: list[list[Example]]
+    """For each row, the sequences that a model is run on. Their outputs, one after another, are the row's tokens."""
     groups: Tensor
-    """[N] each completion's draw."""
+    """[N] each episode's draw."""
     mask: Tensor
-    """[N, T] the tokens that the policy wrote."""
+    """[N, T] the tokens that are not padding."""
     sampled: Tensor
     """[N, T] the sampler's log-probabilities."""
     old: Tensor
@@ -28,14 +35,25 @@ class Batch:
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> "Batch":
-        rows = [(group, completion) for group in groups for completion in group.completions]
-        sampled = pad_sequence([torch.tensor(completion.logprobs) for _, completion in rows], batch_first=True)
-        mask = torch.arange(sampled.shape[1]) < torch.tensor([len(completion.ids) for _, completion in rows])[:, None]
-        return cls(rows, torch.tensor([group.draw for group, _ in rows]), mask, sampled, old=sampled)
+        rows = [(group, episode) for group in groups for episode in group.episodes]
+        lengths = torch.tensor([episode.length for _, episode in rows])
+        mask = torch.arange(max(int(lengths.max()), 1)) < lengths[:, None]
+        sampled = _spread([torch.tensor(episode.logprobs) for _, episode in rows], mask)
+        examples = [episode_examples(episode) for _, episode in rows]
+        return cls(rows, examples, torch.tensor([group.draw for group, _ in rows]), mask, sampled, old=sampled)
 
-    def spread(self, per_completion: Sequence[Tensor]) -> Tensor:
-        """[N, T] from each completion's values, one for every token under the mask."""
-        return torch.zeros_like(self.sampled).masked_scatter_(self.mask, torch.cat(list(per_completion)))
+    @property
+    def all_examples(self) -> list[Example]:
+        return [example for examples in self.examples for example in examples]
+
+    def spread(self, parts: Sequence[Tensor]) -> Tensor:
+        """[N, T] from each episode's or each example's values, one for every token under the mask."""
+        return _spread(parts, self.mask)
+
+
+def _spread(parts: Sequence[Tensor], mask: Tensor) -> Tensor:
+    values = torch.zeros(mask.shape)
+    return values.masked_scatter_(mask, torch.cat(list(parts))) if parts else values
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.algo.estimation import explained_variance
 from rlhf.training.batch import Experience
-from rlhf.types import Metrics, Record
+from rlhf.types import Episode, Metrics, Record
 
 
 def experience_metrics(experience: Experience) -> Metrics:
@@ -35,11 +35,21 @@ def token_details(experience: Experience, tokenizer: PreTrainedTokenizerBase) ->
     if batch.old is not batch.sampled:
         tensors["sampler_logprobs"] = batch.sampled
     records = []
-    for row, (group, completion) in enumerate(batch.rows):
-        pieces = [piece(token) for token in completion.ids]
-        record: Record = {"prompt_ids": group.prompt.ids, "completion_ids": completion.ids, "tokens": pieces}
+    for row, (_, episode) in enumerate(batch.rows):
+        ids = episode.ids
+        record: Record = {"prompt_ids": episode.prompt.ids, "completion_ids": ids, "tokens": list(map(piece, ids))}
         for name, values in tensors.items():
             if values is not None:
-                record[name] = values[row, : len(completion.ids)].tolist()
-        records.append(record)
+                record[name] = episode.aligned(values[row, : episode.length].tolist())
+        records.append(record | _turn_details(episode) if episode.has_environment else record)
     return records
+
+
+def _turn_details(episode: Episode) -> Record:
+    details: Record = {
+        "policy_mask": list(map(int, episode.policy_mask)),
+        "turn_lengths": [len(turn.completion.ids) for turn in episode.turns],
+    }
+    if any(turn.context for turn in episode.turns):
+        details["turn_prompt_ids"] = [turn.context or episode.prompt.ids for turn in episode.turns]
+    return details

@@ -32,14 +32,6 @@ from rlhf.training.batch import Batch
 from rlhf.training.setup import make_learner, make_trainable, weight_dtype
 
 
-def examples_of(batch: Batch) -> list[Example]:
-    masks = batch.mask.tolist()
-    return [
-        Example.predicting(group.prompt.ids, one.ids, mask)
-        for (group, one), mask in zip(batch.rows, masks, strict=True)
-    ]
-
-
 class Models:
     def __init__(self, config: TrainConfig, runtime: Runtime, prompts: Prompts, total_steps: int) -> None:
         self.runtime, self.algo = runtime, config.algo
@@ -84,7 +76,7 @@ class Models:
 
     def add_reference_and_values(self, batch: Batch) -> Batch:
         """Adds what the reference and the critic say of each token, and the trainer's own figure if asked."""
-        examples = examples_of(batch)
+        examples = batch.all_examples
         if self.algo.recompute_logprobs:
             batch = replace(batch, old=batch.spread(infer(self.policy, examples, self.runtime)))
         if self.algo.kl.coef:

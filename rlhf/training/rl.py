@@ -1,4 +1,4 @@
-"""The loop of reinforcement learning: prompts -> sample -> score -> shape -> estimate -> replay buffer -> update."""
+"""The loop of reinforcement learning: prompts -> episodes -> score -> shape -> estimate -> replay buffer -> update."""
 
 import logging
 import math
@@ -12,8 +12,10 @@ from rlhf.analysis.warnings import Watchdog
 from rlhf.config.schema import RolloutConfig, TrainConfig
 from rlhf.rewards.combine import Rewards
 from rlhf.rollout.collector import Collector, Rollout, sampling_settings
-from rlhf.rollout.metrics import completion_records, rollout_metrics
+from rlhf.rollout.metrics import rollout_metrics
+from rlhf.rollout.player import Player
 from rlhf.rollout.prompts import Prompts
+from rlhf.rollout.records import completion_records
 from rlhf.rollout.refills import sample_with_refills
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
@@ -40,7 +42,8 @@ class PolicyTraining:
     def step(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
         algo, train, kl_coef = self.config.algo, self.config.train, self.state["kl_coef"]
 
-        # Sample a group of completions for each prompt. Scoring starts in the background.
+        # Play a group of episodes for each prompt: one turn each, or many with an environment.
+        # Scoring starts in the background.
         rollout = self._sample(step, phases)
 
         # Ask the reference model and the critic about each token, and then wait for the scores.
@@ -86,6 +89,7 @@ class PolicyTraining:
         runtime: Runtime,
         stack: ExitStack,
         prompts: Prompts,
+        player: Player,
         estimator: Estimator,
         functions: Mapping[str, RewardFunction] | None = None,
     ) -> None:
@@ -110,7 +114,7 @@ class PolicyTraining:
         stack.enter_context(rewards)
 
         self.models = Models(config, runtime, prompts, self.total_steps)
-        self.collector = Collector(self.models.sampler, rewards, runtime.processes, config.seed)
+        self.collector = Collector(self.models.sampler, player, rewards, runtime.processes, config.seed)
         self.sampling = sampling_settings(rollout, rollout.temperature, self.models.policy.model, self.tokenizer)
         self.watchdog = Watchdog(config, runtime.device.type, runtime.precision)
         self.sampler_name: str | None = self.models.sampler.name
@@ -123,7 +127,7 @@ class PolicyTraining:
         metrics = {
             f"eval/{name}": value
             for name, value in rollout_metrics(scored).items()
-            if name.startswith(("reward/", "completion/"))
+            if name.startswith(("reward/", "completion/", "episode/", "tools/"))
         }
         return metrics, completion_records(scored)
 

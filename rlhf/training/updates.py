@@ -1,6 +1,7 @@
 """The optimiser steps on one step's experience: PPO-clip for the policy, and a clipped regression for the critic."""
 
 from collections import defaultdict
+from itertools import accumulate
 from statistics import fmean
 
 import torch
@@ -14,7 +15,7 @@ from rlhf.models.distributed import local_micro_batches
 from rlhf.models.head import TokenLoss
 from rlhf.models.packing import Example, MicroBatch
 from rlhf.training.batch import Experience
-from rlhf.training.models import Models, examples_of
+from rlhf.training.models import Models
 from rlhf.types import Metrics
 
 
@@ -25,7 +26,10 @@ class Updates:
         self.models, self.experience, self.batch = models, experience, experience.batch
         self.runtime, self.algo, self.max_new_tokens = models.runtime, algo, max_new_tokens
         self.kl_coef = kl_coef if self.algo.kl.placement == "loss" else 0.0
-        self.examples = examples_of(self.batch)
+        self.examples = self.batch.all_examples
+        self.places = self.batch.mask.flatten().nonzero().squeeze(1).split([len(one.read) for one in self.examples])
+        """For each example, where its tokens are in a flattened [N, T] tensor."""
+        self._first_example = [0, *accumulate(map(len, self.batch.examples))]
         self._series: dict[str, list[float]] = defaultdict(list)
         self._gap: float | None = None
         self.trained_tokens = 0
@@ -48,7 +52,8 @@ class Updates:
 
         trained_rows = self._with_gradient(rows)
         self.trained_tokens += int(self.batch.mask[trained_rows].sum())
-        norm = learner.update(self._micro_batches(self.models.policy, trained_rows), loss_of, totals.zero_)
+        parts = self._micro_batches(self.models.policy, trained_rows, whole=self.algo.loss.ratio != "token")
+        norm = learner.update(parts, loss_of, totals.zero_)
         shares = self.runtime.processes.gather((*totals.tolist(), gap.item()))
         losses, clipped_counts, gaps = zip(*shares, strict=True)
         if self._gap is None:
@@ -109,7 +114,7 @@ class Updates:
             return rows.tolist()
         useful = rows[self.experience.advantages[rows].any(1)].tolist()
         # One pass is kept, so that the processes stay in step and the sampler is still checked against the trainer.
-        return useful or [min(rows.tolist(), key=lambda row: len(self.examples[row]))]
+        return useful or [min(rows.tolist(), key=lambda row: sum(map(len, self.batch.examples[row])))]
 
     def _weights(self, rows: Tensor) -> Tensor:
         """[N, T], with the whole minibatch's denominator: skipped completions and other processes' count too."""
@@ -117,10 +122,12 @@ class Updates:
         weights[rows] = aggregation_weights(self.batch.mask[rows], self.algo.loss.aggregation, self.max_new_tokens)
         return weights
 
-    def _micro_batches(self, model: Backbone, rows: list[int]) -> list[MicroBatch]:
-        """This process's, with indices into the batch."""
-        plan = local_micro_batches(model, [self.examples[row] for row in rows], self.runtime)
-        return [MicroBatch([rows[index] for index in part.indices], part.filler) for part in plan]
+    def _micro_batches(self, model: Backbone, rows: list[int], whole: bool = False) -> list[MicroBatch]:
+        """This process's, with indices into `examples`. With `whole`, an episode's examples stay in one."""
+        chosen = [index for row in rows for index in range(self._first_example[row], self._first_example[row + 1])]
+        together = [len(self.batch.examples[row]) for row in rows] if whole else 1
+        plan = local_micro_batches(model, [self.examples[index] for index in chosen], self.runtime, together)
+        return [MicroBatch([chosen[index] for index in part.indices], part.filler) for part in plan]
 
     def _record(self, prefix: str, loss: float, norm: float | None) -> None:
         if norm is not None:
@@ -129,14 +136,14 @@ class Updates:
 
 
 class _Tokens:
-    """A micro-batch's completion tokens, flat, in the order in which a model returns them."""
+    """A micro-batch's policy tokens, flat, in the order in which a model returns them."""
 
     def __init__(self, updates: Updates, part: MicroBatch) -> None:
-        self.examples: list[Example] = [updates.examples[row] for row in part.indices]
-        self._rows = part.indices
-        self._mask = updates.batch.mask[part.indices]
+        self.examples: list[Example] = [updates.examples[index] for index in part.indices]
+        self._places = torch.cat([updates.places[index] for index in part.indices])
         self._device = updates.runtime.device
-        self.owner = to_device(self._mask.nonzero()[:, 0], self._device)
+        _, episodes = (self._places // updates.batch.mask.shape[1]).unique(return_inverse=True)
+        self.owner = to_device(episodes, self._device)
 
     def of(self, per_token: Tensor) -> Tensor:
-        return to_device(per_token[self._rows][self._mask], self._device)
+        return to_device(per_token.take(self._places), self._device)

@@ -96,7 +96,7 @@ def test_it_says_what_runs(config_for, caplog):
 
 def test_off_the_cpu_the_estimate_does_not_stop_it(config_for, monkeypatch):
     monkeypatch.setattr(memory, "memory_capacity", lambda _: 1e8)
-    monkeypatch.setattr("rlhf.commands.check.may_refuse", lambda _: False)
+    monkeypatch.setattr("rlhf.commands.check.may_refuse", lambda *_: False)
     assert check(config_for("varied")).keys() == {"memory"}
 
 

@@ -1,6 +1,6 @@
 from rlhf.config.rewards import FunctionSource, ScoreConfig
 from rlhf.rewards.combine import Rewards
-from rlhf.types import Completion, Group, Prompt
+from rlhf.types import Completion, Episode, Group, Prompt
 
 STOP = 0
 
@@ -13,7 +13,11 @@ def completion(text, finish_reason="stop"):
 
 def group(draw, texts, raw="Q", opening="", **columns):
     prompt = Prompt(raw, raw, "<user>Q<assistant>" + opening, [1], columns, opening)
-    return Group(draw, prompt, [completion(text) if isinstance(text, str) else text for text in texts])
+    return answered(draw, prompt, [completion(text) if isinstance(text, str) else text for text in texts])
+
+
+def answered(draw, prompt, completions):
+    return Group(draw, prompt, [Episode.of(prompt, one) for one in completions])
 
 
 def rewards(sources, functions=None, columns=(), tokenizer=None, max_new_tokens=20, **score):

@@ -69,7 +69,7 @@ def test_a_function_cannot_change_what_is_trained_on():
 
     one = group(0, "a", raw=[{"role": "user", "content": "Q"}])
     in_process(meddle, one)
-    assert (one.prompt.raw[0]["content"], one.completions[0].ids) == ("Q", [97, STOP])
+    assert (one.prompt.raw[0]["content"], one.episodes[0].ids) == ("Q", [97, STOP])
 
 
 def test_an_async_function_keeps_one_loop_and_works_inside_a_running_one():

@@ -98,7 +98,7 @@ def test_a_function_that_hangs_on_everything_is_given_up_early(works, calls):
         tried.append(rows)
         return [Outcome(1.0)] if [(row.draw, row.index) for row in rows] == [works] else timeout
 
-    rows = [Sample(1, draw, index, one.prompt, one.completions[0]) for draw in range(8) for index in range(8)]
+    rows = [Sample(1, draw, index, one.episodes[0]) for draw in range(8) for index in range(8)]
     assert sum(outcome.value or 0 for outcome in score_in_parts(attempt, rows, timeout)) == (1 if works else 0)
     assert len(tried) == calls
 

@@ -9,8 +9,7 @@ from rlhf.data.prompts import load_prompts
 from rlhf.errors import UserError
 from rlhf.rewards.model import RewardModel
 from rlhf.runtime.runtime import Runtime
-from rlhf.types import Group
-from tests.rewards.helpers import completion
+from tests.rewards.helpers import answered, completion
 from tests.supervised import PAIRS, held_out_scores, run
 from tests.tiny import CHAT_TEMPLATE, END, save_tiny, tiny_tokenizer
 
@@ -23,7 +22,7 @@ def groups_for(rows, answers, policy_chat=False, **data):
     """As the policy's side makes them."""
     settings = {"max_tokens": 200, "seed": 0, "template_kwargs": {}, "rows": rows}
     prompts = load_prompts(DataConfig(**data), tiny_tokenizer(policy_chat), **settings).train
-    return [Group(draw, prompt, [completion(text) for text in answers[draw]]) for draw, prompt in enumerate(prompts)]
+    return [answered(draw, prompt, [completion(text) for text in answers[draw]]) for draw, prompt in enumerate(prompts)]
 
 
 def scores(folder, groups, **settings):

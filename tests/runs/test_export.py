@@ -12,9 +12,9 @@ from rlhf.config.rewards import ModelSource
 from rlhf.config.schema import ComputeConfig
 from rlhf.rewards.model import RewardModel
 from rlhf.runtime.runtime import Runtime
-from rlhf.types import Group, Prompt
+from rlhf.types import Prompt
 from tests import oracle
-from tests.rewards.helpers import completion
+from tests.rewards.helpers import answered, completion
 from tests.small_runs import dump, train
 from tests.supervised import PAIRS, held_out_scores, pair_texts, plain_scores, run, save_encoder
 from tests.tiny import save_tiny
@@ -79,7 +79,7 @@ def test_a_lora_reward_model_keeps_its_head_and_scores_as_in_training(save_base,
         assert torch.allclose(scores, expected, atol=1e-4)
     source = RewardModel("model", ModelSource(name=str(adapter)), Runtime(ComputeConfig()))
     groups = [
-        Group(0, Prompt(pair["prompt"], "", "", []), [completion(pair["chosen"]), completion(pair["rejected"])])
+        answered(0, Prompt(pair["prompt"], "", "", []), [completion(pair["chosen"]), completion(pair["rejected"])])
         for pair in PAIRS
     ]
     assert [score for score, _ in source.score(groups)] == pytest.approx(expected.tolist(), abs=1e-4)

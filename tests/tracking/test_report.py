@@ -114,6 +114,27 @@ def test_groups_can_be_browsed_by_step_order_and_colour(tmp_path, open_page):
     assert (page.text_content("#step-name"), page.text_content(".completion .text")) == ("step 0", "held out")
 
 
+def test_an_episode_is_shown_as_a_conversation(tmp_path, open_page):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    messages = [
+        {"role": "user", "content": "prompt 0"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": MARKUP},
+        {"role": "assistant", "content": "2"},
+    ]
+    counts = {"prompt_messages": 1, "turns": 2, "tool_calls": 1, "tool_errors": 1, "turn_rewards": [None, 0.5]}
+    tokens = {"tokens": ["a", "b", "c"], "policy_mask": [1, 0, 1], "advantages": [1.0, None, 1.0]}
+    episode = record(messages=messages, finish_reason="env_error", error=MARKUP, **counts, **tokens)
+    page = open_page(write_report([make_run(tmp_path, {}, [step_metrics(1)], {1: [episode]})], tmp_path / "r.html"))
+
+    shown = [message.locator("div").all_text_contents() for message in page.locator(".message").all()]
+    assert shown == [["assistant", 'add({"a": 1})', ""], ["tool", MARKUP, ""], ["assistant", "2", "0.500"]]
+    facts = page.locator(".completion .facts bdi").all_text_contents()
+    assert facts == ["2 turns", f"failed: {MARKUP}", "1 of 1 calls failed"]
+    page.select_option("#colour", "advantage")
+    assert page.locator(".token.read").all_text_contents() == ["b"]
+
+
 def test_seeds_share_a_band_and_only_real_differences_are_listed(tmp_path, open_page):
     page = open_page(write_report(study(tmp_path), tmp_path / "report.html"))
     assert page.locator(".legend span").all_text_contents() == ["grpo", "ppo"]

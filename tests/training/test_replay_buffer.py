@@ -7,7 +7,7 @@ from rlhf.training.replay_buffer import ReplayBuffer
 
 def buffer_of(groups, scored, whiten=False):
     scored, values = torch.tensor(scored, dtype=torch.bool), torch.arange(2.0 * len(groups)).view(-1, 2)
-    batch = Batch([], torch.tensor(groups), torch.ones_like(values, dtype=torch.bool), values, values)
+    batch = Batch([], [], torch.tensor(groups), torch.ones_like(values, dtype=torch.bool), values, values)
     return ReplayBuffer(Experience(batch, scored, values * scored[:, None], values), AlgoConfig(whiten=whiten))
 
 

@@ -9,6 +9,7 @@ def estimate(batch: EstimatorInput, settings: EstimatorSettings) -> Estimate:
         raise ValueError("the ppo estimator needs a critic's values: set algo.estimator.needs_critic=true")
     trained = batch.trained
     values = batch.values.where(trained, 0)
-    deltas = batch.rewards_with(batch.scores) + settings.gamma * next_values(values, trained) - values
+    rewards = batch.token_rewards + batch.scores_by_turn()
+    deltas = rewards + settings.gamma * next_values(values, trained) - values
     advantages = discounted_sum(deltas, trained, settings.gamma * settings.lam)
     return Estimate(advantages, returns=advantages + values)

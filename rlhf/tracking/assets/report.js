@@ -37,7 +37,7 @@ function colourScale(completions, colouring) {
 
 function colouredTokens(completion, colouring, scale) {
   return completion.tokens.map((token, index) => {
-    const span = element("span", "token", token);
+    const span = element("span", completion.written?.[index] === 0 ? "token read" : "token", token);
     const value = completion[colouring][index];
     if (value == null) return span;
     const strength = 0.55 * Math.min(Math.abs(value) / scale, 1);
@@ -45,6 +45,18 @@ function colouredTokens(completion, colouring, scale) {
     span.title = `${COLOURINGS[colouring]} ${number(value)}`;
     return span;
   });
+}
+
+function conversation(messages) {
+  return messages.map(({ role, text, reward }) =>
+    element(
+      "div",
+      role === "assistant" ? "message" : "message read",
+      element("div", "role", role),
+      element("div", "said", text),
+      element("div", "role", reward === null ? "" : number(reward)),
+    ),
+  );
 }
 
 function row(className, score, content, facts) {
@@ -63,8 +75,10 @@ function completionRow(completion, colouring, scale) {
     .filter(([, value]) => sources.length > 1 || value !== completion.score)
     .map(([name, value]) => `${name} ${value === null ? "none" : number(value)}`);
   if (completion.cut) facts.push("cut at the limit");
-  const content = completion[colouring] ? colouredTokens(completion, colouring, scale) : [completion.text];
-  return row("completion", completion.score, content, facts);
+  facts.push(...(completion.facts ?? []));
+  let content = completion.messages ? conversation(completion.messages) : [completion.text];
+  if (completion[colouring]) content = colouredTokens(completion, colouring, scale);
+  return row(completion.messages ? "completion episode" : "completion", completion.score, content, facts);
 }
 
 // The data comes best first. What has no score stays last in either order.
@@ -108,7 +122,9 @@ function load() {
   byId("step").value = distances.indexOf(Math.min(...distances));
   const logged = (key) => steps.some((step) => step.groups.some((group) => group.completions.some((each) => each[key])));
   if (byId("colour").length < 2) byId("colour").replaceChildren();
+  const isFirstOffer = !byId("colour").length;
   offer("colour", Object.entries(COLOURINGS).filter(([key]) => key === "none" || logged(key)));
+  if (isFirstOffer && logged("messages")) byId("colour").value = "none"; // Episodes open as conversations.
   shown = GROUPS_PER_PAGE;
   draw();
 }

@@ -1,0 +1,180 @@
+"""One episode with an environment: the turns that it takes, and the limits that end it."""
+
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from copy import copy, deepcopy
+from dataclasses import replace
+from functools import lru_cache
+from typing import Protocol, TypeVar
+
+from rlhf.config.env import EnvConfig
+from rlhf.data.framing import split_started_reply
+from rlhf.data.messages import as_question
+from rlhf.data.rendering import opening
+from rlhf.data.thoughts import open_thought
+from rlhf.errors import UserError
+from rlhf.rollout.chat_format import ChatFormat
+from rlhf.rollout.environments.types import Action, Environment, EnvironmentFailure, Opening, Outcome
+from rlhf.rollout.interleaving import Steps, awaited, sampled
+from rlhf.rollout.prompts import Prompts
+from rlhf.sampling.sampler import Request, Sampling
+from rlhf.sampling.stopping import StopRule
+from rlhf.seeds import derive_seed
+from rlhf.types import Completion, Episode, FinishReason, Messages, Prompt, Record, Turn
+
+T = TypeVar("T")
+
+THOUGHT_TAG_TOKENS = 16
+"""Enough of a context's end to see whether the template has opened a thought there."""
+REMEMBERED_OPENINGS = 64
+
+
+class Run(Protocol):
+    def __call__(self, coroutine: Coroutine[object, object, T], /) -> Future[T]: ...
+
+
+class Rules:
+    """What all of a run's conversations share."""
+
+    def __init__(self, chat: ChatFormat, config: EnvConfig, prompts: Prompts) -> None:
+        self.chat, self.config, self.tokenizer = chat, config, prompts.tokenizer
+        self.max_prompt_tokens, self.context = prompts.max_prompt_tokens, prompts.context
+        self._vocabulary = prompts.vocabulary
+        # A group's episodes mostly open alike, and then hold one list of ids between them.
+        self._openings: dict[str, tuple[str, list[int]]] = {}
+        self.limited = lru_cache(maxsize=None)(self._limited)
+
+    def render(self, start: Opening) -> tuple[str, list[int]]:
+        key = repr(start)
+        if key not in self._openings:
+            if len(self._openings) == REMEMBERED_OPENINGS:
+                del self._openings[next(iter(self._openings))]
+            self._openings[key] = self.chat.prompt(start.messages, start.tools)
+        return self._openings[key]
+
+    def require_embeddings(self, ids: list[int]) -> None:
+        token = max(ids, default=0)
+        if token >= self._vocabulary:
+            name = self.tokenizer.convert_ids_to_tokens(token)
+            raise UserError(f"The conversation holds the token {name!r}, which the model has no embedding for.")
+
+    def _limited(self, sampling: Sampling, max_new_tokens: int) -> Sampling:
+        """The same object for the same limit, because a sampler may batch requests by it."""
+        stop = copy(sampling.stop)
+        stop.max_new_tokens, stop.ids = max_new_tokens, stop.ids | self.chat.stop_ids
+        return replace(sampling, stop=stop)
+
+
+class Conversation:
+    def __init__(self, environment: Environment, run: Run, rules: Rules, prompt: Prompt) -> None:
+        self._environment, self._run, self._rules = environment, run, rules
+        self._chat, self._config = rules.chat, rules.config
+        self._prompt = replace(prompt, content=as_question(prompt.content))
+        self._tools: list[Record] = []
+        self._turns: list[Turn] = []
+        self._messages: Messages = []
+        """Those after the prompt."""
+        self._tool_calls = self._tool_errors = 0
+
+    def play(self, seed: int, key: int, sampling: Sampling) -> Steps[Episode]:
+        """A UserError here is the chat template's or a limit's objection to this one conversation."""
+        failure = None
+        try:
+            yield from self._reset(seed)
+            finish_reason = yield from self._take_turns(key, sampling)
+        except (EnvironmentFailure, UserError) as error:
+            failure = str(error)
+        try:
+            self._add_reward((yield from self._call(self._environment.close())))
+        except (EnvironmentFailure, UserError) as error:
+            failure = failure or str(error)
+        return Episode(
+            self._prompt,
+            self._turns,
+            finish_reason if failure is None else "env_error",
+            self._messages,
+            self._tool_calls,
+            self._tool_errors,
+            failure,
+        )
+
+    def _reset(self, seed: int) -> Steps[None]:
+        row = self._prompt
+        asked = as_question(row.content)
+        start = yield from self._call(self._environment.reset(deepcopy(asked), deepcopy(row.columns), seed))
+        text, ids = self._rules.render(start)
+        raw = row.raw if start.messages == asked else start.messages
+        self._prompt = Prompt(raw, start.messages, text, ids, row.columns, opening(start.messages, text))
+        self._tools = start.tools
+        if len(ids) > self._rules.max_prompt_tokens:
+            raise UserError(
+                f"With its tools and first observation the prompt has {len(ids)} tokens, and the limit from "
+                f"data.max_prompt_tokens, rollout.max_new_tokens and the model is {self._rules.max_prompt_tokens}."
+            )
+
+    def _take_turns(self, key: int, sampling: Sampling) -> Steps[FinishReason]:
+        context = self._prompt.ids
+        observation: list[int] = []
+        while (room := self._room(context)) > 0:
+            self._rules.require_embeddings(observation or context)
+            number = len(self._turns)
+            limited = self._rules.limited(sampling, min(sampling.stop.max_new_tokens, room))
+            completion = yield from sampled(Request(context, derive_seed(key, number) if number else key, limited))
+            action = self._add_turn(completion, context, observation, limited.stop)
+
+            outcome = yield from self._call(self._environment.step(action))
+            history = self._history()
+            replies = self._add_outcome(outcome)
+            if outcome.terminated:
+                return completion.finish_reason
+            if outcome.truncated or len(self._turns) == self._config.max_turns:
+                return "max_turns"
+
+            if self._config.history == "template":
+                _, context = self._chat.prompt([*history, *replies], self._tools)
+            else:
+                observation = self._chat.observation(history, completion.ids, replies, self._tools)
+                context = context + completion.ids + observation
+        return "length"
+
+    def _room(self, context: list[int]) -> int:
+        """The tokens that the next turn may write. What a template has dropped from the history still counts."""
+        room = self._rules.context - len(context)
+        if self._config.max_tokens is None:
+            return room
+        written = sum(len(turn.completion.ids) for turn in self._turns)
+        spent = max(len(context) - len(self._prompt.ids), written)
+        return min(room, self._config.max_tokens - spent)
+
+    def _add_turn(self, completion: Completion, context: list[int], observation: list[int], stop: StopRule) -> Action:
+        prompt, is_first = self._prompt, not self._turns
+        if not is_first:
+            prompt = replace(prompt, opening=open_thought(self._rules.tokenizer.decode(context[-THOUGHT_TAG_TOKENS:])))
+        completion = replace(completion, text=stop.text(prompt, completion.ids))
+        is_rendered = self._config.history == "template" and not is_first
+        self._turns.append(Turn(completion, observation, context if is_rendered else None))
+
+        parsed = self._chat.parse(context, completion.ids, completion.finish_reason, self._tools)
+        started = split_started_reply(prompt.content)[1] if is_first else ""
+        self._messages.append(parsed.message | {"content": started + parsed.message["content"]})
+        return Action(started + parsed.text, deepcopy(parsed.calls), parsed.malformed)
+
+    def _add_outcome(self, outcome: Outcome) -> Messages:
+        self._add_reward(outcome.reward)
+        self._tool_calls += outcome.tool_calls
+        self._tool_errors += outcome.tool_errors
+        replies = self._chat.shortened(outcome.messages, self._config.max_observation_tokens)
+        self._messages += replies
+        return replies
+
+    def _add_reward(self, reward: float | None) -> None:
+        if reward is not None and self._turns:
+            last = self._turns[-1]
+            self._turns[-1] = replace(last, reward=(last.reward or 0.0) + reward)
+
+    def _history(self) -> Messages:
+        """A reply that the prompt had started is in the first turn's message."""
+        return [*as_question(split_started_reply(self._prompt.content)[0]), *self._messages]
+
+    def _call(self, coroutine: Coroutine[object, object, T]) -> Steps[T]:
+        return awaited(self._run(coroutine))

@@ -1,0 +1,36 @@
+"""Shows the first failures of environments, and stops a run in which nearly all episodes fail."""
+
+import logging
+from collections.abc import Sequence
+
+from rlhf.errors import UserError
+from rlhf.runtime.processes import Processes
+from rlhf.types import Episode
+
+logger = logging.getLogger(__name__)
+
+HOPELESS_SHARE = 0.9
+FEWEST_JUDGED = 32
+"""A smaller batch is judged along with the episodes before it, since one bad seed fails a whole group."""
+MOST_SHOWN = 3
+
+
+class Failures:
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
+        self._recent: list[str | None] = []
+        self._shown: set[str] = set()
+
+    def observe(self, episodes: Sequence[Episode]) -> None:
+        """Takes the episodes of all processes, so that they all stop together."""
+        judged = max(len(episodes), FEWEST_JUDGED)
+        self._recent = [*self._recent, *(episode.failure for episode in episodes)][-judged:]
+        failures = [failure for failure in self._recent if failure]
+        if failures and len(failures) >= HOPELESS_SHARE * len(self._recent):
+            count = f"{len(failures)} of the last {len(self._recent)} episodes"
+            self._processes.raise_on_all(UserError(f"The environment failed in {count}. The first: {failures[0]}"))
+
+        for failure in failures if self._processes.is_main else ():
+            if failure not in self._shown and len(self._shown) < MOST_SHOWN:
+                self._shown.add(failure)
+                logger.warning("An episode goes unscored, and episode/env_errors counts it: %s", failure)

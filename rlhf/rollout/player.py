@@ -1,0 +1,104 @@
+"""How a prompt becomes an episode: one turn, or a conversation with an environment."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from rlhf.config.env import EnvConfig
+from rlhf.config.evaluation import EvalConfig
+from rlhf.config.schema import TrainConfig
+from rlhf.errors import UserError
+from rlhf.rollout.chat_format import ChatFormat
+from rlhf.rollout.conversation import Conversation, Rules
+from rlhf.rollout.environments.pool import Environments
+from rlhf.rollout.environments.tools import Function
+from rlhf.rollout.environments.types import Environment
+from rlhf.rollout.interleaving import Steps, sampled
+from rlhf.rollout.prompts import Prompts
+from rlhf.runtime.processes import Processes
+from rlhf.sampling.sampler import Request, Sampling
+from rlhf.types import Episode, Messages, Prompt
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """An episode that is yet to be played."""
+
+    steps: Steps[Episode]
+    environment: Environment | None = None
+
+    @property
+    def instance(self) -> object:
+        return self.environment.instance if self.environment else None
+
+    def release(self) -> None:
+        """Once the rewards have seen the instance."""
+        if self.environment:
+            self.environment.release()
+
+
+class Player(Protocol):
+    is_seeded: bool
+    """Whether the environment's seed can change the task."""
+    tool_tokens: int
+    """What describing the tools adds to a prompt."""
+
+    def attempts(self, prompt: Prompt, keys: Sequence[int], seed: int, sampling: Sampling) -> list[Attempt]:
+        """A group: one attempt for each of the sampler's keys."""
+
+
+class OneTurn:
+    is_seeded = False
+    tool_tokens = 0
+
+    def attempts(self, prompt: Prompt, keys: Sequence[int], seed: int, sampling: Sampling) -> list[Attempt]:
+        def play(key: int) -> Steps[Episode]:
+            completion = yield from sampled(Request(prompt.ids, key, sampling))
+            return Episode.of(prompt, replace(completion, text=sampling.stop.text(prompt, completion.ids)))
+
+        return [Attempt(play(key)) for key in keys]
+
+
+class WithEnvironment:
+    def __init__(self, environments: Environments, chat: ChatFormat, config: EnvConfig, prompts: Prompts) -> None:
+        self._environments = environments
+        self._rules = Rules(chat, config, prompts)
+        self.is_seeded = config.has_class
+        question: Messages = [{"role": "user", "content": "Hi"}]
+        self.tool_tokens = len(chat.prompt(question, environments.tools)[1]) - len(chat.prompt(question, [])[1])
+
+    def attempts(self, prompt: Prompt, keys: Sequence[int], seed: int, sampling: Sampling) -> list[Attempt]:
+        attempts = []
+        for key in keys:
+            environment = self._environments.new()
+            conversation = Conversation(environment, self._environments.run, self._rules, prompt)
+            attempts.append(Attempt(conversation.play(seed, key, sampling), environment))
+        return attempts
+
+
+def open_player(
+    config: TrainConfig | EvalConfig,
+    prompts: Prompts,
+    processes: Processes,
+    stack: ExitStack,
+    tools: Sequence[Function] = (),
+    env: object = None,
+) -> Player:
+    """Every process calls this together. `tools` and `env` are the arguments of `rlhf.train`."""
+    if not config.env.is_set:
+        return OneTurn()
+    chat = ChatFormat(prompts.tokenizer, config.model.chat_template_kwargs, control_tokens=config.data.control_tokens)
+
+    def start() -> Environments:
+        environments = Environments(config.env, tools, env)
+        stack.callback(environments.close)
+        return environments
+
+    environments = processes.on_each(start)
+    if not environments.gives_rewards and list(config.reward) == ["env"]:
+        raise UserError(
+            "reward is required, because the environment gives none. Give its class a get_reward method, "
+            "or add a source such as reward.mine.path=file.py:function."
+        )
+    return WithEnvironment(environments, chat, config.env, prompts)

@@ -1,0 +1,43 @@
+"""The record of each episode, as a run's files hold it."""
+
+from rlhf.data.framing import split_started_reply
+from rlhf.types import Episode, Group, Record, Score, ScoredGroups
+
+
+def completion_records(scored: ScoredGroups) -> list[Record]:
+    return [
+        _record(group, episode, score)
+        for group, scores in scored
+        for episode, score in zip(group.episodes, scores, strict=True)
+    ]
+
+
+def _record(group: Group, episode: Episode, score: Score) -> Record:
+    record: Record = {
+        "group": group.draw,
+        "prompt": episode.prompt.raw,
+        "completion": episode.text,
+        "finish_reason": episode.finish_reason,
+        "score": score.total,
+        "rewards": score.by_source,
+    }
+    if score.per_token:
+        record["token_rewards"] = episode.aligned(score.per_token)
+    return record | _conversation(group, episode) if episode.has_environment else record
+
+
+def _conversation(group: Group, episode: Episode) -> Record:
+    assert episode.messages is not None
+    asked, _ = split_started_reply(episode.prompt.content)
+    record: Record = {
+        "messages": [*asked, *episode.messages],
+        "prompt_messages": len(asked),
+        "turns": len(episode.turns),
+        "tool_calls": episode.tool_calls,
+        "tool_errors": episode.tool_errors,
+    }
+    if group.seed is not None:
+        record |= {"seed": group.seed, "turn_rewards": [turn.reward for turn in episode.turns]}
+    if episode.failure:
+        record["error"] = episode.failure
+    return record
