@@ -22,10 +22,10 @@ quick: .venv/.installed
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q $(PARALLEL) $(QUICK_TESTS) $(ARGS)
 
-test: .venv/.installed
+test: .venv/.environments
 	$(BIN)/pytest -q $(PARALLEL) $(ARGS)
 
-test-oldest: .venv-oldest/.installed
+test-oldest: .venv-oldest/.environments
 	.venv-oldest/bin/pytest -q $(PARALLEL) $(ARGS)
 
 lint: .venv/.installed
@@ -60,4 +60,11 @@ gpu-check:
 .venv-oldest/.installed: pyproject.toml
 	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install -q $(OLDEST) -e ".[dev,bench,8bit]"
+	touch $@
+
+# The extras that only tests/environments needs. reasoning-gym compiles a C module, which is quick without optimising.
+%/.environments: %/.installed
+	CFLAGS=-O0 $*/bin/pip install -q $(INSTALL_FLAGS) --no-build-isolation \
+		"mcp>=2.4,<3" "textarena>=0.7.4,<0.8" reasoning-gym==0.1.23
+	$*/bin/pip install -q $(INSTALL_FLAGS) --no-deps --ignore-requires-python gem-llm==0.1.0
 	touch $@

@@ -98,6 +98,15 @@ class FormatSource(RewardSource):
 
 
 @dataclass
+class ReasoningGymSource(RewardSource):
+    """Gives reasoning-gym's score of the last `<answer>` block, for rows from `data.train=reasoning_gym:<name>`."""
+
+    type: str = "reasoning_gym"
+    timeout: Seconds = 60.0
+    """Seconds for the batch. Past it, the batch is tried again in parts, as a function's is."""
+
+
+@dataclass
 class EnvSource(RewardSource):
     """Gives the sum of an episode's rewards from its environment. `env.path` and `env.name` add it, as `reward.env`."""
 
@@ -211,6 +220,7 @@ SOURCE_TYPES: dict[str, type[RewardSource]] = {
     "http": HttpSource,
     "judge": JudgeSource,
     "env": EnvSource,
+    "reasoning_gym": ReasoningGymSource,
 }
 
 

@@ -32,7 +32,7 @@ def _names_a_source(item: object) -> bool:
     exists = os.path.exists(os.path.expanduser(item))
     if suffix_of(item) in (*SUFFIXES, *_UNREADABLE_SUFFIXES):
         return exists or is_one_word  # A mistyped name must not become a prompt either.
-    if is_one_word and item.startswith("builtin:"):
+    if is_one_word and item.startswith(("builtin:", "reasoning_gym:")):
         return True
     is_hub_id = HUB_ID.fullmatch(item) is not None and item[0].isalpha()  # Not a fraction.
     return is_hub_id or (exists and "/" in item)

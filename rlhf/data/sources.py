@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rlhf.data import reasoning_gym
 from rlhf.data.builtin import BUILTIN
 from rlhf.data.columns import quoted
 from rlhf.data.files import BATCH_ROWS, read_file, summary
@@ -23,6 +24,8 @@ def open_source(key: str, name: str, config: str | None, split: str | None) -> o
     """A file's path, rows, or a mapping from the names of splits to either. `key` is for messages."""
     if name.startswith("builtin:"):
         return _generate(key, name)
+    if name.startswith(reasoning_gym.PREFIX):
+        return reasoning_gym.generate(key, name)
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return _open_folder(key, path, config, split)

@@ -52,6 +52,11 @@ def build_scorer(name: str, config: kinds.RewardSource, function: RewardFunction
             path = "rlhf.rewards.rules:matches_pattern"
             matcher = kinds.FunctionSource(path=path, kwargs={"pattern": pattern}, input="text", timeout=timeout)
             return FunctionScorer(key, matcher, None, [], run.total_steps)
+        case kinds.ReasoningGymSource(timeout=timeout):
+            if "reasoning_gym" not in run.columns:
+                raise UserError(f"{key} scores only generated problems. Set data.train=reasoning_gym:<name>.")
+            scorer = kinds.FunctionSource(path="rlhf.rewards.reasoning_gym:score", input="text", timeout=timeout)
+            return FunctionScorer(key, scorer, None, run.columns, run.total_steps)
         case kinds.ModelSource():
             assert run.runtime is not None
             return ModelScorer(name, config, run.runtime)

@@ -10,7 +10,8 @@ from rlhf.errors import UserError
 from rlhf.rollout.environments.types import EnvironmentFailure
 from tests.environments.playing import Player, call, contents, environments
 
-COMMAND = [sys.executable, str(Path(__file__).with_name("server.py"))]
+SERVER = str(Path(__file__).with_name("server.py"))
+COMMAND = [sys.executable, SERVER]
 
 
 def servers_left():

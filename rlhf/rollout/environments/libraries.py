@@ -14,7 +14,7 @@ from rlhf.types import Record
 Step = tuple[str, float, bool, bool, Record]
 
 # GEM asks for a newer ANTLR than Hydra allows, and does not need it. So the extra holds only its other requirements.
-INSTALL_GEM = "pip install '.[gem]' && pip install --no-deps gem-llm==0.1.0"
+INSTALL_GEM = "pip install '.[gem]' && pip install --no-deps --ignore-requires-python gem-llm==0.1.0"
 
 
 def library_factory(name: str, kwargs: Record) -> Callable[[], object]:
