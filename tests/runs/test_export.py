@@ -14,6 +14,7 @@ from rlhf.rewards.model import RewardModel
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Prompt
 from tests import oracle
+from tests.exports import assert_sampled_by, export, load_as_the_card_says
 from tests.rewards.helpers import answered, completion
 from tests.small_runs import dump, train
 from tests.supervised import PAIRS, held_out_scores, pair_texts, plain_scores, run, save_encoder
@@ -35,11 +36,6 @@ def lora_run(tmp_path_factory):
     return root / "run"
 
 
-def export(source, output, *flags):
-    assert main(["export", str(source), str(output), *flags]) == 0
-    return output
-
-
 @pytest.mark.parametrize("flags", [[], ["--adapter"]])
 def test_an_exported_checkpoint_gives_the_trained_policys_log_probabilities(flags, lora_run, tmp_path):
     output = export(lora_run / "checkpoints/step-000001", tmp_path / "out", *flags)
@@ -49,6 +45,7 @@ def test_an_exported_checkpoint_gives_the_trained_policys_log_probabilities(flag
     for row in rows:
         found = oracle.logprobs(model, row["prompt_ids"], row["completion_ids"])
         assert found.tolist() == pytest.approx(row["logprobs"], abs=1e-4)
+    assert_sampled_by(load_as_the_card_says(output), lora_run, step=2)
     assert rows[0]["logprobs"] != pytest.approx(rows[0]["ref_logprobs"], abs=1e-2)
 
 
@@ -83,6 +80,21 @@ def test_a_lora_reward_model_keeps_its_head_and_scores_as_in_training(save_base,
         for pair in PAIRS
     ]
     assert [score for score, _ in source.score(groups)] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("broken", "stand_in", "whose"),
+    [
+        ("peft.PeftModel.merge_and_unload", lambda model: model.base_model.unload(), "checkpoint"),
+        ("rlhf.runs.rebuild._assign", lambda *_: {}, "trainer"),
+    ],
+)
+def test_an_export_that_is_another_model_fails_and_is_set_aside(broken, stand_in, whose, lora_run, tmp_path, caplog):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(broken, stand_in, raising=False)
+        assert main(["export", str(lora_run), str(tmp_path / "out")]) == 1
+    assert f"log-probabilities differ from the {whose}'s" in caplog.text
+    assert [path.name for path in tmp_path.iterdir()] == ["out.failed-check"]
 
 
 def test_mistakes_exit_with_2_and_write_nothing(tiny_llama, tmp_path, caplog):

@@ -1,0 +1,94 @@
+import copy
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from rlhf.cli.main import main
+from rlhf.config.schema import LoraConfig
+from rlhf.errors import UserError
+from rlhf.models.loading import Source, load_language_model
+from rlhf.models.lora import add_lora
+from rlhf.models.quantization import TRANSFORMERS_SETTINGS, QuantizedLinear, quantize
+from tests import oracle
+from tests.exports import assert_sampled_by, export, load_as_the_card_says
+from tests.small_runs import dump, train
+from tests.supervised import command, run
+from tests.tiny import save_tiny, tiny_model
+
+pytest.importorskip("bitsandbytes")
+pytestmark = pytest.mark.usefixtures("no_report")
+CPU = torch.device("cpu")
+# bitsandbytes' own 4-bit layer, which a model card loads, needs whole blocks in each row on some CPUs.
+WIDE = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("base"), initializer_range=0.05, **WIDE)
+
+
+def dequantized(base, bits):
+    """Plain linear layers that hold what transformers' own quantisation rounds the weights to."""
+    settings = transformers.BitsAndBytesConfig(**TRANSFORMERS_SETTINGS[bits])
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=settings)
+    return model.dequantize(torch.float32).eval()
+
+
+@pytest.mark.parametrize("bits", ["4bit", "8bit"])
+def test_outputs_and_gradients_are_those_of_the_weights_that_transformers_rounds_to(bits, base):
+    ours, plain = load_language_model(Source("model.name", base), torch.float32), dequantized(base, bits)
+    results = []
+    for model in (ours, plain):
+        add_lora(model, LoraConfig(rank=2), seed=0)
+        if model is ours:
+            quantize(model, bits, CPU)
+        with torch.no_grad():  # After this, bitsandbytes' own layer would have no gradient on some CPUs.
+            oracle.logprobs(model, [5, 6], [7])
+        logprobs = oracle.logprobs(model, [5, 6, 7], [8, 9])
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        results.append([logprobs, *torch.autograd.grad(logprobs.sum(), trained)])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+    assert not any("base_layer.weight" in name for name, _ in ours.named_parameters())
+
+
+def test_a_transposed_layer_with_a_bias_is_close_to_the_original_and_copies_share_its_weight():
+    layer, inputs = tiny_model("gpt2").transformer.h[0].mlp.c_fc, torch.randn(2, 3, 32)
+    layer.bias.data.normal_()
+    quantized = QuantizedLinear(layer, "8bit", CPU)
+    assert 0 < oracle.relative_error([quantized(inputs).detach()], [layer(inputs).detach()]) < 0.01
+    assert copy.deepcopy(quantized).matrix is quantized.matrix
+
+
+def test_a_run_samples_from_the_quantised_base_and_merges_into_the_original(base, tmp_path, caplog):
+    folder, settings = tmp_path / "run", {"model__lora__rank": 2, "model__quantize": "4bit", "train__lr": 1e-2}
+    result = train(base, folder, algo="ppo", algo__kl__coef=0.1, **settings)
+    assert "sampler: engine" in caplog.text and "merged into the unquantised base" in caplog.text
+    assert max(row["policy/logprob_gap"] for row in result.metrics) < 1e-5
+    assert_sampled_by(dequantized(base, "4bit"), folder, step=2, field="ref_logprobs")
+    assert dump(folder, 2)[0]["logprobs"] != pytest.approx(dump(folder, 2)[0]["ref_logprobs"], abs=1e-3)
+
+    adapter = export(folder, tmp_path / "adapter", "--adapter")
+    assert load_as_the_card_says(adapter).is_loaded_in_4bit
+    layer = "model.layers.0.mlp.up_proj"
+    lora = load_file(adapter / "adapter_model.safetensors")
+    up, down = (lora[f"base_model.model.{layer}.lora_{part}.weight"] for part in "BA")
+    before, after = (load_file(f"{model}/model.safetensors")[f"{layer}.weight"] for model in (base, folder / "model"))
+    torch.testing.assert_close(after, before + 2 * up @ down)
+
+
+@pytest.mark.parametrize("kind", ["sft", "rm"])
+def test_the_supervised_stages_train_on_a_quantised_base(kind, base, tmp_path):
+    folder = run(kind, base, tmp_path / "run", model__lora__rank=2, model__quantize="8bit")
+    assert load_as_the_card_says(export(folder, tmp_path / "adapter", "--adapter")).is_loaded_in_8bit
+
+
+def test_what_cannot_be_quantised_is_refused_with_the_way_out(base, tmp_path, caplog):
+    assert main(command("sft", base, tmp_path / "run", model__quantize="4bit")) == 2
+    assert "model.lora.rank=16" in caplog.text
+    config = transformers.AutoConfig.from_pretrained(base)
+    config.quantization_config = {"quant_method": "fp8"}
+    config.save_pretrained(tmp_path / "fp8")
+    with pytest.raises(UserError, match=r"already quantised.*original model.*model\.quantize=4bit"):
+        load_language_model(Source("model.name", str(tmp_path / "fp8")), torch.float32)
