@@ -47,10 +47,15 @@ def overrides_that_fit(run: RunShape) -> dict[str, Setting] | None:
         for values in product(*([None, *savings[key]] for key in reversed(savings))):
             overrides = {key: value for key, value in zip(savings, reversed(values), strict=True) if value is not None}
             changed = overridden(run, overrides)
-            is_allowed = (changed.optimizer, changed.sharding) != ("adamw_8bit", "fsdp2")
-            if is_allowed and changed.estimate().peak <= run.capacity * share:
+            if _is_allowed(changed) and changed.estimate().peak <= run.capacity * share:
                 return overrides
     return None
+
+
+def _is_allowed(run: RunShape) -> bool:
+    if run.quantize and not run.rank:
+        return False
+    return run.sharding != "fsdp2" or not (run.quantize or run.optimizer == "adamw_8bit")
 
 
 def _savings(run: RunShape) -> dict[str, list[Setting]]:
@@ -65,6 +70,7 @@ def _savings(run: RunShape) -> dict[str, list[Setting]]:
         "train.optimizer": ["adamw_8bit"],
         "model.lora.rank": [] if run.rank else [16],
         "train.precision": [] if run.is_gpu else ["bf16"],
+        "model.quantize": [] if run.quantize else ["4bit"],
     }
 
 

@@ -21,7 +21,7 @@ from rlhf.config.schema import ModelConfig
 from rlhf.errors import UserError
 from rlhf.hub import HubUnreachable, cache_if_hub_is_unreachable
 from rlhf.models.adapters import AdapterMisfit, merge_adapter
-from rlhf.models.multimodal import as_text_model, language_model_class, text_body
+from rlhf.models.multimodal import as_text_model, is_multimodal, language_model_class, text_body
 from rlhf.models.proofs import first_line
 from rlhf.seeds import derive_seed
 from rlhf.types import Record
@@ -182,6 +182,12 @@ def load_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: int | 
 
 
 def load_whole_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: int | None = None) -> PreTrainedModel:
+    config = source.config()
+    if is_multimodal(config) and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise UserError(
+            f"{source.key}: transformers has no classifier for {config.model_type} checkpoints such as {source.name!r}, "
+            "so it cannot be a reward model. Give a text model."
+        )
     if new_head_seed is None:
         model, missing = _load(source, transformers.AutoModelForSequenceClassification, dtype)
         if missing:

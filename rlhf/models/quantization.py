@@ -84,11 +84,16 @@ class _QuantizedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, matrix: QuantizedMatrix) -> Tensor:
         ctx.matrix = matrix
-        return product(rows, matrix.dequantized(rows.dtype).T)
+        return _product(rows, matrix.dequantized(rows.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return product(grad, ctx.matrix.dequantized(grad.dtype)), None
+        return _product(grad, ctx.matrix.dequantized(grad.dtype)), None
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """The compiler cannot follow a product into oneDNN."""
+    return left @ right if torch.compiler.is_compiling() else product(left, right)
 
 
 def quantizable_layers(model: PreTrainedModel) -> list[str]:

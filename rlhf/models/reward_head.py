@@ -79,4 +79,6 @@ def choose_pad_id(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, la
     if own is not None and 0 <= own < len(tokenizer):
         return own
     usual = (tokenizer.pad_token_id, tokenizer.eos_token_id, *tokenizer.all_special_ids)
-    return next((token for token in usual if token not in (None, last_id)), tokenizer.eos_token_id)
+    rows = len(model.get_input_embeddings().weight)  # A pad token is often added to the tokenizer alone.
+    embedded = [token for token in usual if token is not None and token < rows]
+    return next((token for token in embedded if token != last_id), embedded[0] if embedded else None)

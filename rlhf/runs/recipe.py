@@ -13,6 +13,9 @@ from rlhf.runs.manifest import CheckpointState
 from rlhf.runs.rebuild import model_config
 from rlhf.types import Record
 
+SCORER_HEADS = ["score", "classifier", "pre_classifier", "pooler", "pooler.dense"]
+"""These are trained whole, and so stay unquantised."""
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -48,6 +51,8 @@ class Recipe:
             if is_classifier(architecture):  # The adapter brings a head in place of this one.
                 options |= {"problem_type": None, "ignore_mismatched_sizes": True}
         quantization = TRANSFORMERS_SETTINGS[config.quantize] if config.quantize else None
+        if quantization and is_scorer:
+            quantization = quantization | {"llm_int8_skip_modules": SCORER_HEADS}  # For 4 bits too.
         return cls(auto_class.__name__, options, source.location, quantization, state["stage"].get("pad_id"))
 
     def load(self, folder: Path) -> nn.Module:
@@ -56,6 +61,9 @@ class Recipe:
             options["quantization_config"] = transformers.BitsAndBytesConfig(**self.quantization)
             options["device_map"] = "cpu"  # The trainer may still fill the GPU.
         model = getattr(transformers, self.auto_class).from_pretrained(self.base or folder, **options)
+        for module in model.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):  # That kernel of bitsandbytes takes only some widths.
+                module.support_avx512bf16_for_cpu = False
         if self.pad_id is not None:
             model.config.get_text_config().pad_token_id = self.pad_id
         if self.base:

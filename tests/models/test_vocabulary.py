@@ -2,9 +2,10 @@ import pytest
 
 from rlhf.cli.main import main
 from rlhf.errors import UserError
+from rlhf.models.reward_head import choose_pad_id
 from tests.small_runs import train
 from tests.supervised import command
-from tests.tiny import VOCAB_SIZE, save_tiny, tiny_tokenizer
+from tests.tiny import BOS, END, VOCAB_SIZE, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_report")
 CAUSE = "'<new>', whose id is 261, but it has only 261 embeddings"
@@ -37,6 +38,12 @@ def test_a_token_without_an_embedding_is_refused_only_if_it_is_used(short, tmp_p
 def test_the_supervised_stages_refuse_it_too(kind, row, short, tmp_path, caplog):
     assert main(command(kind, short, tmp_path / "run", [row])) == 2
     assert CAUSE in caplog.text
+
+
+def test_a_reward_model_does_not_pad_with_a_token_that_it_lacks():
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    assert choose_pad_id(tiny_model(), tokenizer, last_id=END) == BOS
 
 
 def test_a_critic_needs_an_embedding_for_every_token_of_the_policys(short, tmp_path):
