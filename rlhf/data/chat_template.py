@@ -92,6 +92,22 @@ class ChatTemplate:
         return adapted
 
     def _apply(self, messages: list[Record], options: Mapping[str, bool]) -> str:
+        return self._fill(_in_parts(messages) if self._wants_parts else messages, options)
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some multimodal templates take a message only as a list of parts, and write nothing for a plain text."""
+
+        def is_written(messages: list[Record]) -> bool:
+            try:
+                return "probe0x" in self._fill(messages, {})
+            except UserError:
+                return False
+
+        question: list[Record] = [{"role": "user", "content": "probe0x"}]
+        return not is_written(question) and is_written(_in_parts(question))
+
+    def _fill(self, messages: list[Record], options: Mapping[str, bool]) -> str:
         keywords = self._keywords | dict(options) | {"tokenize": False}
         if tools := messages[0].pop("available_tools", None):  # Never [], which some templates take for tools.
             keywords["tools"] = tools
@@ -165,6 +181,10 @@ class _Probe:
         marker = f"probe{len(self.markers)}x"
         self.markers[marker] = (place, problem)
         return marker
+
+
+def _in_parts(messages: list[Record]) -> list[Record]:
+    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
 def _shape(message: Message) -> tuple[object, ...]:

@@ -101,6 +101,8 @@ class RunShape:
         if is_offloaded and self._shards == 1:
             largest = max([frozen["reference"], *(weights * self._width for weights in self.reward_weights)])
             phases["scoring"] = {"offloaded model": largest}
+        if self.quantize and not self.is_gpu:  # A GPU gets one layer at a time.
+            phases["loading"] = {"unquantised weights": self.model.quantizable * self._width}
         return MemoryEstimate(always, phases)
 
     @property

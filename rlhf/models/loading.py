@@ -185,8 +185,8 @@ def load_whole_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: 
     config = source.config()
     if is_multimodal(config) and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise UserError(
-            f"{source.key}: transformers has no classifier for {config.model_type} checkpoints such as {source.name!r}, "
-            "so it cannot be a reward model. Give a text model."
+            f"{source.key}: transformers has no classifier for {config.model_type} checkpoints, "
+            f"so {source.name!r} cannot be a reward model. Give a text model."
         )
     if new_head_seed is None:
         model, missing = _load(source, transformers.AutoModelForSequenceClassification, dtype)

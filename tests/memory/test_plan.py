@@ -83,6 +83,7 @@ def test_bytes_for_each_weight(setting, large):
     assert per_weight(processes=2) == whole | {"DDP's buffers": 7.7}
     assert per_weight(offload_frozen=True).keys() == whole.keys() - {"reference", "reward models"}
     assert per_weight(rank=16) == {"weights": 2, "critic": 1.9, "reward models": 1.9, "sampler's copy": 1.7}
+    assert per_weight(rank=16, quantize="4bit") == {"weights": 0.7, "critic": 0.6, "reward models": 1.9}
     sharded = per_weight(processes=4, sharding="fsdp2")
     assert (sharded["weights"], sharded["optimiser"], sharded["sampler's copy"]) == (1, 3.9, 2)
 
@@ -92,6 +93,7 @@ def test_bytes_for_each_weight(setting, large):
     [
         (80, 1, "model.lora.rank=16"),
         (80, 8, "train.sharding=fsdp2"),
+        (16, 1, "model.lora.rank=16 model.quantize=4bit"),
         (141, 1, "train.optimizer=adamw_8bit"),
         (32, 0, "model.lora.rank=16 train.precision=bf16"),
     ],

@@ -6,6 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from rlhf.data.chat_template import ChatTemplate
 from rlhf.models.footprint import Footprint
 from rlhf.models.loading import Source, load_language_model, load_tokenizer
 from tests import oracle
@@ -71,6 +72,14 @@ def test_a_reward_model_keeps_its_tower_too(checkpoints, tmp_path):
     scores = [model(**tiny_tokenizer()(text, return_tensors="pt")).logits.item() for text in pair_texts()]
     assert scores == pytest.approx(held_out_scores(folder).tolist(), abs=1e-4)
     assert any("vision_tower" in name for name in load_file(folder / "model/model.safetensors"))
+
+
+def test_a_template_that_takes_only_parts_gets_them():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    )
+    assert ChatTemplate(tokenizer, {}, strict=True).render([{"role": "user", "content": "Hello"}]) == "Hello"
 
 
 def test_a_template_that_only_the_processor_has_is_found(tmp_path):
