@@ -30,7 +30,7 @@ class _TextOnlyNames(nn.Module):
     def __init__(self, whole: PreTrainedModel) -> None:
         super().__init__()
         self.config = whole.config.get_text_config()
-        self.model = text_body(whole)
+        self.model: PreTrainedModel = text_body(whole)
         self.lm_head = whole.get_output_embeddings()
 
     def get_input_embeddings(self) -> nn.Module:

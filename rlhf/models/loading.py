@@ -1,6 +1,5 @@
 """Models and tokenizers from a hub id or a folder, with errors that name the key."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -21,13 +20,11 @@ from rlhf.config.schema import ModelConfig
 from rlhf.errors import UserError
 from rlhf.hub import HubUnreachable, cache_if_hub_is_unreachable
 from rlhf.models.adapters import AdapterMisfit, merge_adapter
-from rlhf.models.multimodal import as_text_model, is_multimodal, language_model_class, text_body
+from rlhf.models.fingerprint import may_be_new
+from rlhf.models.multimodal import as_text_model, is_multimodal, language_model_class
 from rlhf.models.proofs import first_line
 from rlhf.seeds import derive_seed
 from rlhf.types import Record
-
-FINGERPRINT_VALUES = 4096
-"""About this many of each weight's values enter a fingerprint."""
 
 
 @dataclass(frozen=True)
@@ -202,7 +199,7 @@ def load_whole_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: 
         one_label = {"id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}, "problem_type": None}
         model, missing = _load(source, auto_class, dtype, **one_label, ignore_mismatched_sizes=True)
     body = f"{model.base_model_prefix}."
-    untrained = sorted(name for name in missing if name.startswith(body) and not _may_be_new(name))
+    untrained = sorted(name for name in missing if name.startswith(body) and not may_be_new(name))
     if untrained:
         raise UserError(
             f"{source.key}: {source.name!r} has no weights that fit {untrained[0]}, so that part would start from "
@@ -266,36 +263,3 @@ def _merge_adapter(model: PreTrainedModel, source: Source) -> list[str]:
             f"{type(model).__name__}: {misfit}. Check base_model_name_or_path in its adapter_config.json, or load it "
             "as it was made, call merge_and_unload, and give the model that you save from that."
         ) from misfit
-
-
-def _may_be_new(weight_name: str) -> bool:
-    """Of a body's weights. An encoder that was trained on masked words has no pooler, and a classifier adds one."""
-    return "pooler" in weight_name
-
-
-def weights_fingerprint(model: PreTrainedModel) -> str:
-    """Tells that a model was replaced. Checkpoints store it, so another method needs another tag.
-
-    It is cheap, the same in every precision, and blind to names, order, and the parts that may be newly made.
-    """
-    if load_in_bf16 := getattr(model, "rlhf_load_in_bf16", None):
-        # fp16 has lost bits that the fingerprint reads, so the weights are read once more.
-        with torch.random.fork_rng(devices=[]):
-            model, _ = load_in_bf16()
-    digests = set()
-    body = text_body(model)
-    for name, parameter in body.named_parameters():
-        if _may_be_new(name):
-            continue
-        values = parameter.detach().flatten()
-        stride = max(1, len(values) // FINGERPRINT_VALUES)
-        sample = values[::stride].bfloat16().float().cpu()
-        digests.add(hashlib.sha256(sample.numpy().tobytes()).digest())
-    # Release 0.1.0 took all of `base_model`, with any towers or head that are in it.
-    is_as_released = body is getattr(model, type(model).base_model_prefix, model)
-    return ("v1:" if is_as_released else "v2:") + hashlib.sha256(b"".join(sorted(digests))).hexdigest()
-
-
-def is_same_fingerprint(stored: str, current: str) -> bool:
-    """One that release 0.1.0 took of other weights than are taken now says nothing, and so passes."""
-    return stored == current or (stored.startswith("v1:") and current.startswith("v2:"))

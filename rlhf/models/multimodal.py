@@ -1,6 +1,7 @@
 """A multimodal checkpoint as a text model. It keeps its class and its weights' names, and loses its other towers."""
 
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 import transformers
@@ -16,7 +17,7 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
     return (has_towers or is_listed) and config.get_text_config() is not config and not config.is_encoder_decoder
 
 
-def language_model_class(config: PreTrainedConfig) -> type:
+def language_model_class(config: PreTrainedConfig) -> Any:
     """The auto class that loads all of a checkpoint. `AutoModelForCausalLM` drops the towers of some."""
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     was_saved_as_causal = causal is not None and causal.__name__ in (config.architectures or ())

@@ -11,7 +11,8 @@ from rlhf.data.scoring_text import ScoringFormat, ScoringText
 from rlhf.data.table import Table
 from rlhf.errors import UserError
 from rlhf.models.distributed import infer
-from rlhf.models.loading import Source, context_length, load_classifier, load_tokenizer, weights_fingerprint
+from rlhf.models.fingerprint import weights_fingerprint
+from rlhf.models.loading import Source, context_length, load_classifier, load_tokenizer
 from rlhf.models.packing import Example, shared_length
 from rlhf.models.placement import freeze, prepare_model
 from rlhf.models.scorer import Scorer

@@ -10,14 +10,8 @@ from rlhf.config.build import build
 from rlhf.config.schema import ModelConfig
 from rlhf.data.scoring_text import ScoringFormat
 from rlhf.errors import UserError
-from rlhf.models.loading import (
-    Source,
-    is_same_fingerprint,
-    load_tokenizer,
-    load_whole_classifier,
-    load_whole_language_model,
-    weights_fingerprint,
-)
+from rlhf.models.fingerprint import is_same_fingerprint, weights_fingerprint
+from rlhf.models.loading import Source, load_tokenizer, load_whole_classifier, load_whole_language_model
 from rlhf.models.lora import add_lora
 from rlhf.models.multimodal import as_text_model
 from rlhf.models.reward_head import add_scorer_lora, shifted_parameter

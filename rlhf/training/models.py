@@ -11,14 +11,8 @@ from rlhf.config.schema import ModelConfig, TrainConfig
 from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers
 from rlhf.models.distributed import infer
-from rlhf.models.loading import (
-    Source,
-    context_length,
-    load_language_model,
-    load_tokenizer,
-    load_value_model,
-    weights_fingerprint,
-)
+from rlhf.models.fingerprint import weights_fingerprint
+from rlhf.models.loading import Source, context_length, load_language_model, load_tokenizer, load_value_model
 from rlhf.models.lora import without_lora
 from rlhf.models.packing import Example
 from rlhf.models.placement import freeze, frozen_copy

@@ -13,7 +13,7 @@ from rlhf.config.build import build
 from rlhf.config.schema import CheckpointConfig, ModelConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.backbone import Backbone
-from rlhf.models.loading import is_same_fingerprint
+from rlhf.models.fingerprint import is_same_fingerprint
 from rlhf.runs import checkpoint
 from rlhf.runs.export import write_model
 from rlhf.runs.folder import RunFolder

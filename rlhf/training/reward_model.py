@@ -14,7 +14,8 @@ from rlhf.config.supervised import RmConfig
 from rlhf.data.pairs import Pair, Pairs, common_length
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.distributed import infer
-from rlhf.models.loading import Source, load_classifier, load_tokenizer, weights_fingerprint
+from rlhf.models.fingerprint import weights_fingerprint
+from rlhf.models.loading import Source, load_classifier, load_tokenizer
 from rlhf.models.packing import Example
 from rlhf.models.reward_head import PairScorer, add_scorer_lora, centring_shift, choose_pad_id, shifted_parameter
 from rlhf.models.vocabulary import require_embeddings

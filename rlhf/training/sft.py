@@ -9,8 +9,9 @@ from rlhf.config.supervised import SftConfig
 from rlhf.data.demonstrations import Demonstration, Demonstrations
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.distributed import infer
+from rlhf.models.fingerprint import weights_fingerprint
 from rlhf.models.head import TokenLoss
-from rlhf.models.loading import Source, load_language_model, load_tokenizer, weights_fingerprint
+from rlhf.models.loading import Source, load_language_model, load_tokenizer
 from rlhf.models.packing import Example
 from rlhf.models.policy import Policy
 from rlhf.models.vocabulary import require_embeddings

@@ -9,6 +9,7 @@ import torch
 
 from rlhf.cli.main import main
 from rlhf.models import loading
+from rlhf.models.fingerprint import weights_fingerprint
 from rlhf.runs import checkpoint
 from rlhf.runtime import precision
 from rlhf.runtime.loss_scale import FIRST_SCALE
@@ -96,7 +97,7 @@ def test_on_a_card_without_bf16_a_run_keeps_the_precision_that_it_began_in(tiny_
 def test_a_fingerprint_is_the_same_in_every_precision(tiny_llama):
     source = loading.Source("model.name", tiny_llama)
     models = [loading.load_language_model(source, dtype) for dtype in precision.DTYPES.values()]
-    assert len(set(map(loading.weights_fingerprint, models))) == 1
+    assert len(set(map(weights_fingerprint, models))) == 1
 
 
 def test_tf32_spans_the_steps_and_not_the_loading(tiny_llama, tmp_path, monkeypatch):
