@@ -210,8 +210,11 @@ def load_whole_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: 
 
 def load_value_model(source: Source, dtype: torch.dtype) -> PreTrainedModel:
     """A reward model keeps its head. A language model gets one that starts at zero."""
-    if is_classifier(source.config()):
-        model = load_classifier(source, dtype)
+    adapter_file = source.file("adapter_config.json")
+    is_scorers_adapter = adapter_file and json.loads(Path(adapter_file).read_bytes()).get("task_type") == "SEQ_CLS"
+    if is_scorers_adapter or is_classifier(source.config()):
+        # An adapter's head takes the place of the new one.
+        model = load_classifier(source, dtype, new_head_seed=0 if is_scorers_adapter else None)
         if not isinstance(getattr(model, "score", None), nn.Linear) or model.score.out_features != 1:
             raise UserError(
                 f"{source.key}: {source.name!r} cannot value every token. Give a causal language model, or a decoder "

@@ -13,7 +13,7 @@ from rlhf.errors import UserError
 from rlhf.models.fingerprint import is_same_fingerprint, weights_fingerprint
 from rlhf.models.loading import Source, load_tokenizer, load_whole_classifier, load_whole_language_model
 from rlhf.models.lora import add_lora
-from rlhf.models.multimodal import as_text_model
+from rlhf.models.multimodal import as_text_model, is_multimodal
 from rlhf.models.reward_head import add_scorer_lora, shifted_parameter
 from rlhf.runs.checkpoint import current_name
 from rlhf.runs.manifest import CheckpointState
@@ -56,7 +56,9 @@ def rebuild_whole_model(
         if is_scorer:
             rebuilt = add_scorer_lora(model, config.lora, seed, to_save=as_adapter, revision=config.revision)
         else:
-            rebuilt = add_lora(model, config.lora, seed, task_type="CAUSAL_LM", revision=config.revision)
+            # Without a task, peft notes the base's class. With this one, it would load only the text half of some.
+            task = None if is_multimodal(model.config) else "CAUSAL_LM"
+            rebuilt = add_lora(model, config.lora, seed, task_type=task, revision=config.revision)
         waiting = _assign(model, waiting)
     if waiting:
         raise UserError(f"model.name: {config.name!r} has no {min(waiting)}, so it is not the model that was trained.")

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from rlhf.data.chat_template import ChatTemplate
 from rlhf.models.footprint import Footprint
 from rlhf.models.loading import Source, load_language_model, load_tokenizer
+from rlhf.runs.checkpoint import current_name
 from tests import oracle
 from tests.exports import assert_sampled_by, export, load_as_the_card_says
 from tests.small_runs import dump, train
@@ -60,6 +62,7 @@ def test_an_adapter_goes_onto_the_original(family, algo, checkpoints, tmp_path):
     model = load_as_the_card_says(adapter)
     assert type(model.get_base_model()).__name__.endswith("ForConditionalGeneration")
     assert_sampled_by(model, folder, step=2)
+    assert type(peft.AutoPeftModelForCausalLM.from_pretrained(adapter).get_base_model()) is type(model.get_base_model())
     with model.disable_adapter():
         row = dump(folder, 2)[0]
         untrained = oracle.logprobs(model, row["prompt_ids"], row["completion_ids"])
@@ -72,6 +75,12 @@ def test_a_reward_model_keeps_its_tower_too(checkpoints, tmp_path):
     scores = [model(**tiny_tokenizer()(text, return_tensors="pt")).logits.item() for text in pair_texts()]
     assert scores == pytest.approx(held_out_scores(folder).tolist(), abs=1e-4)
     assert any("vision_tower" in name for name in load_file(folder / "model/model.safetensors"))
+
+
+def test_the_shorter_names_in_a_checkpoint_of_the_first_release_find_their_weights():
+    qwen, llama = "model.model.language_model.norm.weight", "model.language_model.model.norm.weight"
+    for name in (qwen, llama):
+        assert current_name("model.model.norm.weight", {name}) == name
 
 
 def test_a_template_that_takes_only_parts_gets_them():

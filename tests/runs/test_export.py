@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from rlhf.cli.main import main
 from rlhf.config.rewards import ModelSource
 from rlhf.config.schema import ComputeConfig
+from rlhf.models.loading import Source, load_value_model
 from rlhf.rewards.model import RewardModel
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Prompt
@@ -74,6 +75,9 @@ def test_a_lora_reward_model_keeps_its_head_and_scores_as_in_training(save_base,
     if Version(transformers.__version__) >= Version("5.27"):  # 5.17's own loader leaves out an adapter's head.
         scores = plain_scores(adapter, pair_texts(), num_labels=1, pad_token_id=0)
         assert torch.allclose(scores, expected, atol=1e-4)
+    if save_base is save_tiny:
+        critics = [load_value_model(Source("critic.name", str(one)), torch.float32) for one in (adapter, merged)]
+        torch.testing.assert_close(critics[0].state_dict(), critics[1].state_dict())
     source = RewardModel("model", ModelSource(name=str(adapter)), Runtime(ComputeConfig()))
     groups = [
         answered(0, Prompt(pair["prompt"], "", "", []), [completion(pair["chosen"]), completion(pair["rejected"])])
