@@ -32,6 +32,9 @@ class Message(TypedDict):
     content: str
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[Record]]
+    name: NotRequired[str]
+    """On a tool's result: the tool's name."""
+    tool_call_id: NotRequired[str]
     available_tools: NotRequired[list[Record]]
     """On a conversation's first message: the schemas that the template gets as `tools`."""
 

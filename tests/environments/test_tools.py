@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import os
 import random
 import sys
@@ -154,6 +155,16 @@ def test_an_endless_loop_is_given_up_and_ended(style):
         assert "No answer within 0.2 seconds" in player.ask("f")
         assert ended.wait(20)
         assert player.ask("g") == "fine"
+
+
+def test_an_async_tool_that_never_answers_is_cancelled_quietly(caplog):
+    async def doze():
+        await asyncio.sleep(600)
+
+    with environments([tool(doze)], timeout=SHORT) as pool:
+        assert "No answer" in Player(pool).ask("f")
+    gc.collect()
+    assert [record.name for record in caplog.records] == ["rlhf.rollout.environments.tools"]
 
 
 def test_nothing_that_hangs_is_on_a_thread_that_python_would_wait_for():

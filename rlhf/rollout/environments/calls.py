@@ -1,5 +1,6 @@
 """One call of users' code, and how it can fail. Worker processes import this, so it stays free of torch."""
 
+import asyncio
 import inspect
 import traceback
 from collections.abc import Awaitable, Callable
@@ -9,7 +10,7 @@ from typing import Generic, TypeVar
 
 from rlhf.types import Row
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
 MAX_SUMMARY_CHARS = 500
 
@@ -62,6 +63,9 @@ class Call(Generic[T]):
         try:
             return self.read(await awaitable)
         except BaseException as error:
+            task = asyncio.current_task()
+            if task and task.cancelling():  # The call was given up, and asyncio would log an error that nobody reads.
+                raise asyncio.CancelledError from None
             raise CallFailed.of(error) from None
 
 

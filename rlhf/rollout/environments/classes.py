@@ -52,12 +52,13 @@ def factories(config: EnvConfig, given: object) -> dict[str | None, Factory]:
     found = load_object(path, "env.path") if path else given
     if found is None:
         return {}
-    classes = dict(found) if isinstance(found, Mapping) else {None: found}
-    if not classes or not all(map(callable, classes.values())):
+    classes: dict[str | None, object] = dict(found) if isinstance(found, Mapping) else {None: found}
+    makers = {route: cls for route, cls in classes.items() if callable(cls)}
+    if not makers or len(makers) < len(classes):
         raise UserError(f"env.path must be a class, a function that makes an instance or a dict of them: {found!r:.80}")
     if path:  # By name, so that a worker process can load it too.
         return {route: functools.partial(_make, path, route, config.kwargs) for route in classes}
-    return {route: functools.partial(_call_with_copies, cls, config.kwargs) for route, cls in classes.items()}
+    return {route: functools.partial(_call_with_copies, cls, config.kwargs) for route, cls in makers.items()}
 
 
 def shape_of(instance: object) -> Shape:

@@ -18,7 +18,7 @@ from rlhf.rollout.environments.generators import generators_by_episode
 from rlhf.rollout.environments.hosts import Factory, Host, ProcessHost, ThreadHost
 from rlhf.rollout.environments.servers import Server
 from rlhf.rollout.environments.stock import CLOSING_SECONDS, Stock
-from rlhf.rollout.environments.threads import SharedLoop
+from rlhf.rollout.environments.threads import SharedLoop, do_not_wait_for_executors
 from rlhf.rollout.environments.tools import (
     FaultLog,
     Function,
@@ -47,6 +47,7 @@ class Environments:
         self._servers = [Server(f"env.mcp.{name}", server, config.timeout) for name, server in config.mcp.items()]
         with contextlib.ExitStack() as resources:
             resources.enter_context(generators_by_episode())  # First, for a file with `from random import choice`.
+            resources.callback(do_not_wait_for_executors)
             self._shared_loop = SharedLoop()
             resources.callback(self._shared_loop.stop)
             self._loop = EventLoop()

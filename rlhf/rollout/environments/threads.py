@@ -1,21 +1,21 @@
-"""Threads for users' code. They are daemons that nothing waits for, so code that hangs cannot keep the process alive.
-
-The standard executors will not do: Python joins their threads when it exits.
-"""
+"""Threads for users' code. Nothing waits for them, so code that hangs cannot keep the process alive."""
 
 import asyncio
+import concurrent.futures.thread
 import contextlib
 import contextvars
 import ctypes
 import functools
 import queue
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import ParamSpec, TypeVar
+from typing import TypeVar, cast
 
-P = ParamSpec("P")
 T = TypeVar("T")
+
+UNLIMITED = 2**20
+"""Threads for `asyncio.to_thread`. The default is a handful, which calls that hang would use up."""
 
 
 class Abandoned(BaseException):
@@ -81,19 +81,20 @@ class SharedLoop:
 
     def _start(self) -> None:
         self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(_DaemonExecutor())
+        self._loop.set_default_executor(ThreadPoolExecutor(UNLIMITED))
         self._thread = DaemonThread()
         self._thread.submit(functools.partial(_run_until_stopped, self._loop))
 
 
-class _DaemonExecutor(ThreadPoolExecutor):
-    """For `asyncio.to_thread`."""
+def do_not_wait_for_executors() -> None:
+    """A tool may hang in a `ThreadPoolExecutor`, as `asyncio.to_thread` has. Python would join its threads at exit.
 
-    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        thread = DaemonThread()
-        future = thread.submit(functools.partial(function, *args, **kwargs))
-        thread.stop()
-        return future
+    They are known by being daemons, which a thread inherits from the one that started it.
+    """
+    joined_at_exit = cast(MutableMapping[threading.Thread, object], concurrent.futures.thread._threads_queues)
+    for thread in list(joined_at_exit):
+        if thread.daemon:
+            joined_at_exit.pop(thread, None)
 
 
 def _settle(future: Future[T], job: Callable[[], T]) -> None:
