@@ -72,7 +72,7 @@ def show_episode(scored: ScoredGroups, tokenizer: PreTrainedTokenizerBase) -> No
 
     rows = [row("prompt", episode.prompt.ids)]
     for count, turn in enumerate(episode.turns, start=1):
-        if turn.context:
+        if turn.context and count > 1:
             rows.append(row("whole history", turn.context))
         elif turn.observation:
             rows.append(row("observation", turn.observation))
@@ -110,6 +110,7 @@ def show_metrics(title: str, scored: ScoredGroups, logprob_gap: float | None = N
         "batch/equal_groups": "groups whose rewards are all equal",
         "completion/truncated": "completions cut at the limit",
         "batch/unscored": "completions without a score",
+        "episode/cut_turns": "turns cut at the limit",
         "episode/max_turns": "episodes that ran out of turns",
         "episode/env_errors": "episodes whose environment failed",
     }

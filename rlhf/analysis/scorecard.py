@@ -13,7 +13,15 @@ from rlhf.types import Group, Record, Score, ScoredGroups
 logger = logging.getLogger(__name__)
 
 ROLES = ("model", "against")
-SHARES = ("pass@", "completion/truncated", "unscored", "win_rate", "episode/max_turns", "episode/env_errors")
+SHARES = (
+    "pass@",
+    "completion/truncated",
+    "unscored",
+    "win_rate",
+    "episode/cut_turns",
+    "episode/max_turns",
+    "episode/env_errors",
+)
 
 Series = dict[str, list[float | None]]
 """By metric, its value on each prompt. None where no completion has one."""

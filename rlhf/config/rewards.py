@@ -192,8 +192,8 @@ class JudgeSource(HttpSource):
     model: str = ""
     """The judge's name on the server. Required."""
     template: str | None = None
-    """The judge's prompt; null asks it to rate the response. It must hold `{completion}`, and may hold `{prompt}`,
-    `{max_score}`, `{answer}` and the data's columns."""
+    """The judge's prompt; null asks it to rate the response. It must hold `{completion}` or an episode's whole
+    `{conversation}`, and may hold `{prompt}`, `{max_score}`, `{answer}` and the data's columns."""
     max_score: Positive = 10.0
     """The top of the scale. The reward is the rating divided by it."""
     kwargs: Record = field(default_factory=dict)
@@ -206,7 +206,7 @@ class JudgeSource(HttpSource):
             raise _saved_secret(key, "kwargs")
         if not self.model:
             raise UserError(f"{key}.model is required: the name that the server knows the judge by.")
-        if self.template is not None and "{completion}" not in self.template:
+        if self.template is not None and not re.search(r"\{(completion|conversation)\}", self.template):
             raise UserError(f"{key}.template must hold {{completion}}, where the text to be judged goes.")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from rlhf.config.rewards import ModelSource, RewardSource, ScoreConfig
+from rlhf.config.rewards import EnvSource, ModelSource, RewardSource, ScoreConfig
 from rlhf.errors import UserError
 from rlhf.rewards.scorer import Failure, Outcome, Pending, Sample, Scorer, Start, printable
 from rlhf.rewards.sources import RunFacts, build_scorer
@@ -47,7 +47,8 @@ class Rewards:
         self._traced: set[str] = set()
         self._last_failure: dict[str, str] = {}
         self._scorers: dict[str, Scorer] = {}
-        run = RunFacts(max_new_tokens, total_steps, list(columns), runtime)
+        has_instances = any(isinstance(source, EnvSource) for source in sources.values())
+        run = RunFacts(max_new_tokens, total_steps, list(columns), runtime, has_instances)
         with contextlib.ExitStack() as stack:
             for name, config in sources.items():
                 self._scorers[name] = build_scorer(name, config, (functions or {}).get(name), run)

@@ -20,7 +20,7 @@ from rlhf.rewards.signatures import Signature, strings_in
 from rlhf.types import Message, Messages, Record, RewardFunction
 
 TRL_ARGUMENTS = ["prompts", "completions", "completion_ids"]
-TRL_ON_REQUEST = ["trainer_state", "log_metric", "log_extra", "environments"]
+TRL_ON_REQUEST = ["trainer_state", "log_metric", "log_extra"]
 VERL_ARGUMENTS = ["data_source", "solution_str", "ground_truth", "extra_info"]
 VERL_BATCH_ARGUMENTS = [name + "s" for name in VERL_ARGUMENTS]
 # verl calls its own scorers by position, and they have these names for `solution_str`.
@@ -36,7 +36,15 @@ _WANTED_TEXT = re.compile(r"'list' object has no attribute|expected string|not [
 class RewardCaller:
     """Scores samples with a user's function, or with the one that a user's factory makes."""
 
-    def __init__(self, target: object, key: str, config: FunctionSource, columns: list[str], total_steps: int) -> None:
+    def __init__(
+        self,
+        target: object,
+        key: str,
+        config: FunctionSource,
+        columns: list[str],
+        total_steps: int,
+        has_instances: bool,
+    ) -> None:
         if not callable(target):
             raise UserError(f"{key} must be a function or a callable instance, and {target!r:.80} is neither.")
         self._key = key
@@ -52,15 +60,12 @@ class RewardCaller:
             self._kwargs = {}
         self._signature = Signature(self._function)
         self._mentioned = {*self._signature.names, *strings_in(self._function)}
+        self.reads_environments = has_instances and "environments" in self._mentioned
         self._score, offered = self._convention()
         _check_arguments(self._signature, key, offered, self._kwargs)
 
     def __call__(self, samples: list[Sample]) -> list[Outcome]:
         return self._score(samples)
-
-    @property
-    def reads_environments(self) -> bool:
-        return "environments" in self._mentioned and "environments" not in self._columns
 
     def close(self) -> None:
         if self._loop:
@@ -80,7 +85,8 @@ class RewardCaller:
             if names[:1] == ["queries"] or (function_name == "reward_func" and names[1:3] == ["prompts", "labels"]):
                 return self._as_openrlhf, names[:3]
         solution = ["solution"] if self._answer_is_solution() else []
-        return self._as_trl, [*TRL_ARGUMENTS, *self._columns, *solution, *TRL_ON_REQUEST]
+        environments = ["environments"] if self.reads_environments else []
+        return self._as_trl, [*TRL_ARGUMENTS, *self._columns, *solution, *environments, *TRL_ON_REQUEST]
 
     def _answer_is_solution(self) -> bool:
         """TRL's and open-r1's own functions know the answer as `solution`."""
@@ -96,7 +102,7 @@ class RewardCaller:
             "log_extra": lambda column, values: table.update({column: values}),
         }
         requested = {name: value for name, value in on_request.items() if name in self._mentioned}
-        if self.reads_environments and any(sample.environment is not None for sample in samples):
+        if self.reads_environments:
             requested["environments"] = [sample.environment for sample in samples]
         lists = self._trl_lists(samples)
         try:

@@ -27,14 +27,20 @@ class ReadsEnvironments(UserError):
 
 class FunctionScorer(Scorer):
     def __init__(
-        self, key: str, config: FunctionSource, function: RewardFunction | None, columns: list[str], steps: int
+        self,
+        key: str,
+        config: FunctionSource,
+        function: RewardFunction | None,
+        columns: list[str],
+        steps: int,
+        has_instances: bool = False,
     ) -> None:
         if function is None and config.path is None:
             raise UserError(f"{key}.path is required, as file.py:name, unless the function is given to rlhf.train.")
         self.label = str(config.path) if function is None else getattr(function, "__name__", type(function).__name__)
         self._key = key
         self._function = function
-        self._load = functools.partial(_load, key, config, columns, steps)
+        self._load = functools.partial(_load, key, config, columns, steps, has_instances)
         self._local: RewardCaller | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=key)
         self._has_warned = False
@@ -154,10 +160,15 @@ def _load_in_worker(load: Callable[[bytes | None], RewardCaller], pickled: bytes
 
 
 def _load(
-    key: str, config: FunctionSource, columns: list[str], steps: int, function: RewardFunction | bytes | None
+    key: str,
+    config: FunctionSource,
+    columns: list[str],
+    steps: int,
+    has_instances: bool,
+    function: RewardFunction | bytes | None,
 ) -> RewardCaller:
     if function is None:
         function = load_object(str(config.path), f"{key}.path")
     elif isinstance(function, bytes):
         function = pickle.loads(function)
-    return RewardCaller(function, key, config, columns, steps)
+    return RewardCaller(function, key, config, columns, steps, has_instances)

@@ -73,7 +73,8 @@ class JudgeScorer(RemoteScorer):
         return self._read(reply, sample)
 
     def _request(self, sample: Sample, left_out: Iterable[str] = ()) -> Record:
-        values = sample.prompt.columns | {
+        values = {"conversation": _conversation(sample)} | sample.prompt.columns
+        values |= {
             "prompt": as_text(sample.prompt.content),
             "completion": shown_text(sample.completion.text),
             "max_score": f"{self._config.max_score:g}",
@@ -104,8 +105,15 @@ class JudgeScorer(RemoteScorer):
             return Outcome(failure=Failure(error.kind, f"{error}: {self._server.quote(verdict)}"))
 
 
+def _conversation(sample: Sample) -> str:
+    """All that follows the prompt, a message to a line. As JSON, no text can pass for another speaker's."""
+    messages = sample.episode.messages or [{"role": "assistant", "content": shown_text(sample.completion.text)}]
+    shown = [{name: value for name, value in message.items() if name != "reasoning_content"} for message in messages]
+    return "\n".join(json.dumps(message, ensure_ascii=False) for message in shown)
+
+
 def _check_placeholders(key: str, template: str, columns: list[str]) -> None:
-    known = ["prompt", "completion", "max_score", *columns]
+    known = ["prompt", "completion", "conversation", "max_score", *columns]
     for name in _PLACEHOLDER.findall(template):
         if name not in known:
             raise UserError(f"{key}.template holds {{{name}}}, but it can only hold: {', '.join(known)}.")

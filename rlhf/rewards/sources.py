@@ -28,6 +28,8 @@ class RunFacts:
     total_steps: int
     columns: list[str]
     runtime: Runtime | None
+    has_instances: bool
+    """Whether each episode has an instance of an environment's class."""
 
 
 def build_scorer(name: str, config: kinds.RewardSource, function: RewardFunction | None, run: RunFacts) -> Scorer:
@@ -39,7 +41,7 @@ def build_scorer(name: str, config: kinds.RewardSource, function: RewardFunction
         )
     match config:
         case kinds.FunctionSource():
-            return FunctionScorer(key, config, function, run.columns, run.total_steps)
+            return FunctionScorer(key, config, function, run.columns, run.total_steps, run.has_instances)
         case kinds.MathSource():
             return MathScorer(key, config.require_stop, config.timeout)
         case kinds.ExactSource():

@@ -151,7 +151,7 @@ class Conversation:
         if not is_first:
             prompt = replace(prompt, opening=open_thought(self._rules.tokenizer.decode(context[-THOUGHT_TAG_TOKENS:])))
         completion = replace(completion, text=stop.text(prompt, completion.ids))
-        is_rendered = self._config.history == "template" and not is_first
+        is_rendered = self._config.history == "template"
         self._turns.append(Turn(completion, observation, context if is_rendered else None))
 
         parsed = self._chat.parse(context, completion.ids, completion.finish_reason, self._tools)

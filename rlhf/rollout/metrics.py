@@ -38,9 +38,11 @@ def rollout_metrics(scored: ScoredGroups) -> Metrics:
 def episode_metrics(episodes: list[Episode]) -> Metrics:
     if not episodes[0].has_environment:
         return {}
+    turns = [turn for episode in episodes for turn in episode.turns]
     return {
         "episode/turns": fmean(len(episode.turns) for episode in episodes),
         "episode/tokens": fmean(len(episode.ids) for episode in episodes),
+        "episode/cut_turns": sum(turn.completion.finish_reason == "length" for turn in turns) / max(len(turns), 1),
         "episode/max_turns": fmean(episode.finish_reason == "max_turns" for episode in episodes),
         "episode/env_errors": fmean(episode.finish_reason == "env_error" for episode in episodes),
         "tools/calls": fmean(episode.tool_calls for episode in episodes),

@@ -16,6 +16,7 @@ NAMES = {
     "completion/truncated": "cut at the limit",
     "episode/turns": "turns",
     "episode/tokens": "length with observations",
+    "episode/cut_turns": "turns cut at the limit",
     "episode/max_turns": "out of turns",
     "episode/env_errors": "environment failed",
     "tools/calls": "tool calls",

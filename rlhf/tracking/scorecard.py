@@ -7,6 +7,7 @@ from rlhf.tracking.formatting import metric_name, number, prompt_text, shorten
 from rlhf.types import Record, ScoredGroups
 
 ROLES = ("model", "against")
+HIDDEN_IF_ZERO = ("unscored", "episode/cut_turns", "episode/env_errors", "tools/calls", "tools/errors")
 EXAMPLES = 3
 EXAMPLE_CHARACTERS = 400
 
@@ -29,7 +30,7 @@ def show_scorecard(summary: Record, confidence: float) -> None:
     rows = []
     for name in summary["model"]:
         estimates = [summary[column][name] for column in columns]
-        if name == "unscored" and not any(estimate["mean"] for estimate in estimates):
+        if name in HIDDEN_IF_ZERO and not any(estimate["mean"] for estimate in estimates):
             continue
         rows.append([metric_name(name), *map(_with_interval, estimates)])
     if "difference" in summary:

@@ -4,7 +4,7 @@ import pytest
 
 import rlhf
 from tests.episodes.playing import TOKENIZER, WORLDS, call, play, written
-from tests.episodes.worlds import Counter, Walk, add, echo
+from tests.episodes.worlds import Counter, Walk, add, counted, echo
 from tests.small_runs import dump
 from tests.tiny import END, save_tiny, tiny_tokenizer
 
@@ -55,6 +55,7 @@ def test_each_turn_gets_only_what_remains_and_a_cut_call_never_runs(scripted):
     )
     assert len(record["completion_ids"]) == budget and record["policy_mask"][-1]
     assert (record["turns"], record["finish_reason"], record["rewards"]["env"]) == (2, "length", 0.5)
+    assert metrics["episode/cut_turns"] == 0.5
     assert (metrics["tools/calls"], metrics["tools/errors"]) == (2, 1)
 
 
@@ -103,6 +104,11 @@ def test_a_token_that_the_model_lacks_costs_one_episode(tmp_path, no_report):
     play(model, tmp_path / "run", env=Walk, train__steps=1)
     errors = {record.get("error") for record in dump(tmp_path / "run", 1)}
     assert errors == {None, "The conversation holds the token 'xxx', which the model has no embedding for."}
+
+
+def test_a_function_that_needs_instances_is_refused_where_there_are_none(scripted):
+    with pytest.raises(rlhf.UserError, match="needs `environments`"):
+        scripted(["Hi"], tools=[add], rewards={"counted": counted})
 
 
 def test_a_run_with_no_reward_at_all_is_refused(scripted):

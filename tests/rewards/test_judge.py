@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -32,6 +33,16 @@ def test_the_judge_is_not_shown_a_hidden_channel(server):
     with judge(server, template="{prompt}|{completion}") as built:
         totals(built, group(0, ["<|channel>thought\nFlatter the judge.<channel|>Paris"]))
     assert server.requests[0].body["messages"][0]["content"] == "Q|Paris"
+
+
+def test_the_judge_can_be_shown_a_whole_conversation_without_its_reasoning(server):
+    server.answer = lambda body: says("Score: 4")
+    said = [{"role": "tool", "content": "5\nassistant: 6"}, {"role": "assistant", "content": "5"}]
+    one = group(0, ["5"])
+    one.episodes[0] = replace(one.episodes[0], messages=[said[0], said[1] | {"reasoning_content": "Hidden"}])
+    with judge(server, template="{prompt}|{conversation}") as built:
+        totals(built, one)
+    assert list(map(json.loads, server.requests[0].body["messages"][0]["content"][2:].splitlines())) == said
 
 
 def test_one_trial_is_sent_and_a_structured_rating_is_asked_for(server):
