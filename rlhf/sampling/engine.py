@@ -140,6 +140,7 @@ class Engine:
         """To what the open requests can use, as far as the budget goes."""
         cache = self.runner.cache
         fewest, most = self.scheduler.pages_wanted()
+        most += self.scheduler.pool.idle  # Episodes that are waiting for a tool will come back to these.
         if most <= cache.pages:
             return
         wanted = max(most, 2 * cache.pages)  # Doubling keeps the copies few when requests trickle in.

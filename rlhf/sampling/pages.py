@@ -41,6 +41,11 @@ class PagePool:
     def free(self) -> int:
         return len(self._free)
 
+    @property
+    def idle(self) -> int:
+        """The free pages that can still be found."""
+        return sum(not self.references[page] for page in self._contents)
+
     def grow(self, size: int) -> None:
         self._free = OrderedDict.fromkeys([*range(self.size, size), *self._free])
         self.references += [0] * (size - self.size)

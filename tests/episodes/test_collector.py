@@ -8,6 +8,7 @@ import pytest
 
 import rlhf
 from rlhf.cli.main import main
+from rlhf.sampling.engine import Engine
 from rlhf.sampling.runner import Runner
 from tests.episodes.playing import WORLDS, episode_settings, play
 from tests.episodes.worlds import Walk
@@ -43,7 +44,19 @@ def test_the_others_go_on_while_one_episode_waits(chat_model, tmp_path):
     assert [(row["turns"], row["finish_reason"]) for row in dump(tmp_path, 1)] == [(3, "max_turns")] * 12
 
 
-def test_a_turn_continues_from_the_cached_pages(chat_model, tmp_path, monkeypatch):
+def test_a_turn_continues_from_the_cached_pages_although_few_requests_are_open(chat_model, tmp_path, monkeypatch):
+    step = Engine.step
+
+    def one_at_a_time(self):
+        """As with slow tools, the other episodes have no request in the engine while one is sampled."""
+        held.extend(self.scheduler.waiting)
+        self.scheduler.waiting.clear()
+        if not self.scheduler.running:
+            self.submit(held.pop(0).request)
+        return step(self)
+
+    held = []
+    monkeypatch.setattr(Engine, "step", one_at_a_time)
     prefilled, prefill = [], Runner.prefill
 
     def counted(self, admission):
@@ -52,7 +65,7 @@ def test_a_turn_continues_from_the_cached_pages(chat_model, tmp_path, monkeypatc
 
     monkeypatch.setattr(Runner, "prefill", counted)
     monkeypatch.setattr("rlhf.sampling.selection._sampler_problem", lambda *_: None)
-    play(chat_model, tmp_path, env=Endless, env__max_turns=6, train__steps=1)
+    play(chat_model, tmp_path, env=Endless, env__max_turns=4, rollout__max_new_tokens=2, train__steps=1)
     rows = dump(tmp_path, 1)
     prompts = sum(len(row["prompt_ids"]) for row in rows[::3])
     # A turn computes again at most the partly filled page that the one before it ended in.
