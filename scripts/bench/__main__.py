@@ -20,7 +20,7 @@ Result = dict[str, Any]
 
 def default_steps(trainer: str, workload: Workload, variant: str, quick: bool) -> int:
     if quick:
-        return 1 if trainer == "trl" else 3
+        return 1 if trainer == "trl" else min(3, workload.steps)
     if trainer == "ppo" or variant == "x10":
         return 3
     return workload.peer_steps if trainer == "trl" and workload.peer_steps else workload.steps
@@ -64,7 +64,7 @@ def side_by_side(args: argparse.Namespace, name: str) -> dict[str, Result]:
     Where our passes use another library than TRL's, one more run has them use the same. Its sampler stays as it is.
     """
     runs = {"mkl": pooled(measure(args, "grpo", name, "mkl"))} if prefers_onednn() else {}
-    if args.baseline:
+    if args.baseline and WORKLOADS[name].turns == 1:  # An earlier release may have no tools.
         runs["baseline"] = pooled(measure(args, "grpo", name, "baseline"))
     before, peer = measure(args, "grpo", name), measure(args, "trl", name)
     if args.quick:

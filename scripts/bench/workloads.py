@@ -30,6 +30,8 @@ class Workload:
     informative_every: int = 1
     # Many stop ids make lengths roughly geometric, whatever the model writes.
     extra_stop_ids: tuple[int, ...] = ()
+    # With more than one, each has exactly `new_tokens`, and a tool is called between them.
+    turns: int = 1
 
 
 WORKLOADS = {
@@ -38,6 +40,7 @@ WORKLOADS = {
     "long": Workload(SMOLLM2, "few_shot", 2, 8, 64, peer_micro_batch=2, steps=4, peer_steps=2),
     "sparse": Workload(SMOLLM2, "question", 4, 8, 128, peer_micro_batch=4, kl_coef=0.0, informative_every=4),
     "ragged": Workload(SMOLLM2, "question", 4, 8, 128, peer_micro_batch=4, extra_stop_ids=tuple(range(40, 49152, 40))),
+    "tools": Workload(SMOLLM2, "system", 1, 8, 16, peer_micro_batch=2, steps=2, turns=4),
 }
 
 
@@ -54,6 +57,9 @@ def build_rows(workload: Workload, gsm8k: list[dict[str, str]], count: int) -> l
     if workload.prompt_form == "few_shot":
         for row in gsm8k[1000:1004]:
             examples += [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
+    elif workload.prompt_form == "system":
+        worked = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in gsm8k[1000:1003])
+        examples = [{"role": "system", "content": f"Solve problems as in these examples.\n\n{worked}"}]
 
     def prompt(question: str) -> Any:
         if workload.prompt_form == "opening":
