@@ -41,10 +41,17 @@ def episode_metrics(episodes: list[Episode]) -> Metrics:
     turns = [turn for episode in episodes for turn in episode.turns]
     return {
         "episode/turns": fmean(len(episode.turns) for episode in episodes),
-        "episode/tokens": fmean(len(episode.ids) for episode in episodes),
+        "episode/tokens": fmean(map(_tokens_after_prompt, episodes)),
         "episode/cut_turns": sum(turn.completion.finish_reason == "length" for turn in turns) / max(len(turns), 1),
         "episode/max_turns": fmean(episode.finish_reason == "max_turns" for episode in episodes),
         "episode/env_errors": fmean(episode.finish_reason == "env_error" for episode in episodes),
         "tools/calls": fmean(episode.tool_calls for episode in episodes),
         "tools/errors": fmean(episode.tool_errors for episode in episodes),
     }
+
+
+def _tokens_after_prompt(episode: Episode) -> int:
+    """Under `env.history=template`, those that are still there at the end."""
+    if not episode.turns or (last := episode.turns[-1]).context is None:
+        return len(episode.ids)
+    return len(last.context) - len(episode.prompt.ids) + len(last.completion.ids)

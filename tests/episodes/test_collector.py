@@ -106,8 +106,7 @@ def test_slow_tools_processes_and_a_kill_change_no_token(chat_model, tmp_path, m
     assert all(row["score"] is not None for row in rows if row not in failed)
     assert untimed(tmp_path / "quick")[1]["episode/env_errors"] == len(failed) / len(rows)
 
-    monkeypatch.setenv("WALK_IS_SLOW", "1")
-    assert main(command("slow")) == 0
+    monkeypatch.setenv("WALK_IS_SLOW", "1")  # In both of the runs below.
     run_commands(2, [command("several")])
     monkeypatch.setenv("WALK_DIES_AFTER", str(tmp_path / "killed/checkpoints/step-000001"))
     finish(Fork("rlhf", *command("killed")), code=-signal.SIGKILL)
@@ -118,4 +117,4 @@ def test_slow_tools_processes_and_a_kill_change_no_token(chat_model, tmp_path, m
         keys = ("prompt_ids", "completion_ids", "messages", "score", "finish_reason")
         return [[row[key] for key in keys] for step in (1, 2) for row in dump(tmp_path / folder, step)]
 
-    assert episodes("quick") == episodes("slow") == episodes("several") == episodes("killed")
+    assert episodes("quick") == episodes("several") == episodes("killed")

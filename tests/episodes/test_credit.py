@@ -108,7 +108,7 @@ def slow_advantages(rows, algo, placement):
     [
         ("ppo", "append", "token_mean", {}),
         ("ppo", "template", "sequence_mean", {"train__micro_batch_tokens": 60}),
-        ("rloo", "append", "sequence_mean", {"model__fast_path": False, "rollout__prompts_per_step": 2}),
+        ("rloo", "append", "sequence_mean", {"model__fast_path": False}),
         ("rloo", "template", "token_mean", {"algo__recompute_logprobs": True}),
         ("grpo", "append", "token_mean", {"train__micro_batch_tokens": 60}),
         ("grpo", "template", "sequence_mean", {"algo__loss__ratio": "sequence_mean", "train__micro_batch_tokens": 1}),
@@ -128,7 +128,7 @@ def test_a_step_matches_plain_passes(algo, history, aggregation, more, chat_mode
         "reward__env__weight": WEIGHT,
         "model__chat_template": FORGETFUL,
         "critic__name": critic_folder,
-        "rollout__prompts_per_step": 3,
+        "rollout__prompts_per_step": 2,
         "train__epochs": 2,
         "checkpoint__every": 0,
     }

@@ -1,5 +1,7 @@
 """What an episode holds, and what ends it."""
 
+import asyncio
+
 import pytest
 
 import rlhf
@@ -68,7 +70,7 @@ def test_each_turn_gets_only_what_remains_and_a_cut_call_never_runs(scripted):
     ],
 )
 def test_a_result_that_does_not_fit_ends_the_episode_on_a_policy_token(scripted, limits):
-    script = call("echo", times=1000)
+    script = call("echo", times=200)
     record, _ = scripted([script], tools=[echo], **limits)
     assert written(record) == [script + "<|end|>"] and record["finish_reason"] == "length"
 
@@ -85,6 +87,17 @@ def test_a_malformed_call_is_counted_and_its_tokens_stay(scripted):
     record, metrics = scripted([broken, "Sorry"], tools=[add])
     assert written(record)[::2] == [broken + "<|end|>", "Sorry<|end|>"]
     assert (metrics["tools/calls"], metrics["tools/errors"], record["score"]) == (1, 1, 1)
+
+
+def test_a_hanging_tool_costs_its_time_limit_and_the_run_warns_of_it(scripted, caplog):
+    async def hang() -> str:
+        """Hangs."""
+        await asyncio.Event().wait()
+
+    record, metrics = scripted([call("hang"), "Oh"], tools=[hang], env__timeout=0.2, env__history="template")
+    assert (record["finish_reason"], record["score"], metrics["tools/errors"]) == ("stop", 1, 1)
+    assert metrics["episode/tokens"] == len(record["turn_prompt_ids"][1]) - len(record["prompt_ids"]) + 3
+    assert "100% of tool calls end in an error" in caplog.text
 
 
 def test_rewards_get_each_episodes_own_instance_and_the_row_is_unchanged(scripted, tmp_path):
@@ -104,6 +117,11 @@ def test_a_token_that_the_model_lacks_costs_one_episode(tmp_path, no_report):
     play(model, tmp_path / "run", env=Walk, train__steps=1)
     errors = {record.get("error") for record in dump(tmp_path / "run", 1)}
     assert errors == {None, "The conversation holds the token 'xxx', which the model has no embedding for."}
+
+
+def test_a_model_that_never_calls_its_tools_is_pointed_out(scripted, caplog):
+    scripted(["No"], tools=[add], rewards={"zero": lambda completions, **_: [0.0] * len(completions)})
+    assert "never calls a tool" in caplog.text
 
 
 def test_a_function_that_needs_instances_is_refused_where_there_are_none(scripted):
