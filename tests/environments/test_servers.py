@@ -39,12 +39,12 @@ def test_a_shared_server_answers_and_its_death_costs_only_the_episode_that_cause
 
 
 def test_a_server_for_each_episode_keeps_its_state_through_a_slow_call_and_is_ended_if_it_freezes():
-    with environments(mcp={"a": {"command": COMMAND, "per_episode": True}}, timeout=0.7) as pool:
+    with environments(mcp={"a": {"command": COMMAND, "per_episode": True}}, timeout=1) as pool:
         player, other = Player(pool), Player(pool)
         steps = [player.start(call("note", text="mine")), other.start(call("note", text="theirs"))]
         assert [contents(step.result()) for step in steps] == [["mine"], ["theirs"]]
         frozen = other.start(call("freeze"))
-        assert "No answer within" in player.ask("act", what="1.5")
+        assert "No answer within" in player.ask("act", what="2.5")
         assert player.ask("note", text="still") == "mine still"
         with pytest.raises(EnvironmentFailure, match="stopped answering"):
             frozen.result()
