@@ -9,6 +9,7 @@ data:
 env:
   tools: [rlhf.tasks.calculator:calculator]
   max_turns: 2
+  max_tokens: 160
 reward:
   math:
     require_stop: true

@@ -9,6 +9,7 @@ data:
   shuffle: false  # Then a step has each secret once, and does not favour one number by chance.
 env:
   path: rlhf.tasks.guess:Guess
+  max_tokens: 64
 rollout:
   prompts_per_step: 7
   group_size: 4
@@ -16,8 +17,10 @@ rollout:
 algo:
   kl:
     coef: 0
+  loss:
+    entropy_coef: 0.05
 train:
   steps: 40
-  lr: 2.0e-5
+  lr: 1.5e-5
 eval:
   samples: 2

@@ -111,10 +111,15 @@ def _worked_example(a: int, sign: str, b: int) -> Messages:
 
 
 def _games(held_out: bool) -> list[Row]:
-    """Every wording has every secret, so the prompt gives nothing away."""
+    """Every wording has every secret, so the prompt gives nothing away.
+
+    One game comes first as an example. Without it, a small model settles on guessing 1, 2, 3 whatever it hears.
+    """
+    example = [[_GAME_OPENINGS[0], "4"], ["Higher.", "6"], ["Lower.", "5"]]
     wordings = sorted(map(" ".join, product(_GAME_OPENINGS, _GAME_RULES)), key=derive_seed)
     chosen = wordings[:12] if held_out else wordings[12:]
-    return [{"prompt": wording, "secret": secret} for wording in chosen for secret in range(1, 8)]
+    games = product(chosen, range(1, 8))
+    return [{"prompt": f"Right. {wording}", "history": example, "secret": secret} for wording, secret in games]
 
 
 BUILTIN: dict[str, Callable[[], list[Row]]] = {
