@@ -34,7 +34,7 @@ class DemonstrationsConfig(LabelledDataConfig):
     messages_column: str | None = None
     """The column that holds whole conversations; null finds it by its name."""
     history: Literal["template", "append"] = "template"
-    """What a turn sees of the earlier ones, as under `env.history`. It matters only if the chat template rewrites
+    """What a turn sees of the earlier ones, as under `env.history`. It matters if the chat template rewrites
     earlier turns, such as by dropping their reasoning. `append` keeps them as they were learned."""
 
 
