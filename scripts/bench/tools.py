@@ -11,6 +11,9 @@ from typing import Any
 MOST_SECONDS = 2.0
 MAX_TOKENS = 256
 """After the prompt. No episode reaches it."""
+RESULT = "48 clips"
+OBSERVATION = f"<|im_start|>user\n<tool_response>\n{RESULT}\n</tool_response><|im_end|>\n<|im_start|>assistant"
+"""Turns are counted by the whole of it. The model imitates its parts, but it is longer than a turn."""
 
 
 def chat_template() -> str:
@@ -25,7 +28,7 @@ async def look_up(seconds: float) -> str:
         seconds: How long to search.
     """
     await asyncio.sleep(seconds)
-    return "48 clips"
+    return RESULT
 
 
 class Script:
@@ -35,7 +38,7 @@ class Script:
         self._delays = [random.Random(turn) for turn in range(turns - 1)]
 
     def reply(self, context: str, text: str) -> dict[str, Any]:
-        turn = context.count("</tool_response>")
+        turn = context.count(OBSERVATION)
         if turn == len(self._delays):
             return {"role": "assistant", "content": text}
         function = {"name": look_up.__name__, "arguments": {"seconds": self._delays[turn].uniform(0, MOST_SECONDS)}}
