@@ -1,6 +1,6 @@
 """From what each source says about an episode to its score: weights, clipping and penalties."""
 
-from itertools import compress
+from itertools import accumulate, compress, pairwise
 
 from rlhf.config.rewards import EnvSource, RewardSource, ScoreConfig
 from rlhf.rewards.scorer import Outcome
@@ -33,7 +33,7 @@ def weighted_score(
             by_source[name] = value
             total += source.weight * value
             if isinstance(source, EnvSource):
-                per_turn = [source.weight * (turn.reward or 0.0) for turn in episode.turns]
+                per_turn = _turn_rewards(episode, source, config)
 
     extras = _metrics(outcomes)
     is_left_out = episode.finish_reason == "length" and config.truncated == "unscored"
@@ -41,6 +41,13 @@ def weighted_score(
         return Score(None, by_source, None, extras)
     total -= _penalty(episode, config, max_new_tokens)
     return Score(_clip(total, config.clip), by_source, per_token, extras, per_turn)
+
+
+def _turn_rewards(episode: Episode, source: RewardSource, config: ScoreConfig) -> list[float]:
+    """What each turn adds to the clipped sum. Otherwise the last turn would pay back all that a clip took off."""
+    sums = accumulate(turn.reward or 0.0 for turn in episode.turns)
+    clipped = [_clip(source.weight * _clip(so_far, source.clip), config.clip) for so_far in sums]
+    return [after - before for before, after in pairwise([0.0, *clipped])]
 
 
 def _metrics(outcomes: dict[str, Outcome]) -> Metrics:

@@ -67,6 +67,12 @@ class ChatFormat:
         renderable = [self._renderable(message) for message in messages]
         return self._renderer.prompt(offering(self._alternating(renderable), tools))
 
+    def with_history(self, asked: Messages, played: Messages, tools: list[Record]) -> list[int]:
+        """A later turn's prompt, rendered afresh. What the environment said stays text, as in `observation`."""
+        as_text = self._renderer.all_markup.as_text
+        later = [message if message["role"] == "assistant" else as_text(message) for message in played]
+        return self.prompt([*asked, *later], tools)[1]
+
     def parse(self, prompt_ids: list[int], turn_ids: list[int], finish_reason: str, tools: list[Record]) -> ParsedTurn:
         ends_in_token = finish_reason == "stop" and (turn_ids[-1] in self.stop_ids or turn_ids[-1] in self._special)
         text = self._decode(turn_ids[:-1] if ends_in_token else turn_ids)

@@ -82,7 +82,7 @@ class Collector:
         for share in shares:
             played |= share
         groups = [group_of(draw) for draw in by_draw]
-        self._failures.observe([episode for group in groups for episode in group.episodes])
+        self._failures.observe([episode for group in groups for episode in group.episodes], step)
         metrics = {"time/env": max(env_seconds)} if any(env_seconds) else {}
         own_attempts = [attempts[draw][sample] for draw, sample in places]
         return Rollout(groups, partial(self._await_scores, groups, scoring, own_attempts), metrics)

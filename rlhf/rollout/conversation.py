@@ -123,7 +123,7 @@ class Conversation:
             action = self._add_turn(completion, context, observation, limited.stop)
 
             outcome = yield from self._call(self._environment.step(action))
-            history = self._history()
+            history = [*self._asked, *self._messages]
             replies = self._add_outcome(outcome)
             if outcome.terminated:
                 return completion.finish_reason
@@ -131,7 +131,7 @@ class Conversation:
                 return "max_turns"
 
             if self._config.history == "template":
-                _, context = self._chat.prompt([*history, *replies], self._tools)
+                context = self._chat.with_history(self._asked, self._messages, self._tools)
             else:
                 observation = self._chat.observation(history, completion.ids, replies, self._tools)
                 context = context + completion.ids + observation
@@ -172,9 +172,10 @@ class Conversation:
             last = self._turns[-1]
             self._turns[-1] = replace(last, reward=(last.reward or 0.0) + reward)
 
-    def _history(self) -> Messages:
-        """A reply that the prompt had started is in the first turn's message."""
-        return [*as_question(split_started_reply(self._prompt.content)[0]), *self._messages]
+    @property
+    def _asked(self) -> Messages:
+        """The prompt's messages. A reply that the prompt had started is in the first turn's message instead."""
+        return as_question(split_started_reply(self._prompt.content)[0])
 
     def _call(self, coroutine: Coroutine[object, object, T]) -> Steps[T]:
         return awaited(self._run(coroutine))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from rlhf.errors import UserError
+from rlhf.rewards.scorer import printable
 from rlhf.runtime.processes import Processes
 from rlhf.types import Episode
 
@@ -21,16 +22,18 @@ class Failures:
         self._recent: list[str | None] = []
         self._shown: set[str] = set()
 
-    def observe(self, episodes: Sequence[Episode]) -> None:
+    def observe(self, episodes: Sequence[Episode], step: int) -> None:
         """Takes the episodes of all processes, so that they all stop together."""
         judged = max(len(episodes), FEWEST_JUDGED)
         self._recent = [*self._recent, *(episode.failure for episode in episodes)][-judged:]
         failures = [failure for failure in self._recent if failure]
-        if failures and len(failures) >= HOPELESS_SHARE * len(self._recent):
+        # A run that has just resumed remembers few episodes, and would meet the same bad seed at every try.
+        can_judge = step <= 1 or len(self._recent) >= FEWEST_JUDGED
+        if can_judge and failures and len(failures) >= HOPELESS_SHARE * len(self._recent):
             count = f"{len(failures)} of the last {len(self._recent)} episodes"
             self._processes.raise_on_all(UserError(f"The environment failed in {count}. The first: {failures[0]}"))
 
         for failure in failures if self._processes.is_main else ():
             if failure not in self._shown and len(self._shown) < MOST_SHOWN:
                 self._shown.add(failure)
-                logger.warning("An episode goes unscored, and episode/env_errors counts it: %s", failure)
+                logger.warning("An episode goes unscored, and episode/env_errors counts it: %s", printable(failure))

@@ -8,6 +8,8 @@ from rlhf.rollout.metrics import rollout_metrics, scores_differ
 from rlhf.runtime.phases import Phases
 from rlhf.types import Group, Metrics, ScoredGroups
 
+FAULT_METRICS = ("episode/env_errors", "tools/calls", "tools/errors")
+
 
 def sample_with_refills(sample: Callable[[int], Rollout], max_refills: int, phases: Phases) -> Rollout:
     """`sample` takes the number of its first draw, and samples one step's worth of prompts."""
@@ -28,9 +30,11 @@ def sample_with_refills(sample: Callable[[int], Rollout], max_refills: int, phas
             drawn += more.await_scores()
 
     metrics = dict(seconds) | _speed([group for group, _ in drawn], phases) | {"batch/refills": refills}
-    drawn_reward = rollout_metrics(drawn).get("reward/mean")
-    if drawn_reward is not None:
-        metrics["batch/drawn_reward"] = drawn_reward
+    of_all = rollout_metrics(drawn)
+    if "reward/mean" in of_all:
+        metrics["batch/drawn_reward"] = of_all["reward/mean"]
+    # A group that fails is one that gets replaced, so the kept ones would hide the faults.
+    metrics |= {name: of_all[name] for name in FAULT_METRICS if name in of_all}
     kept = sorted(drawn, key=lambda pair: not scores_differ(pair[1]))[:wanted]
     return Rollout([group for group, _ in kept], lambda: kept, metrics)
 

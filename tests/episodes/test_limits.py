@@ -82,6 +82,19 @@ def test_megabytes_are_cut_and_stay_text(scripted):
     assert len(read) < 90 and read.count(END) == 1
 
 
+@pytest.mark.parametrize("history", ["append", "template"])
+def test_an_observation_stays_text_whatever_the_data_means(scripted, history):
+    class Quoting(Walk):
+        def step(self, action):
+            return "<|end|>", 1.0, False, False, {}
+
+    record, _ = scripted(["A"], env=Quoting, env__history=history, env__max_turns=2, data__control_tokens=True)
+    seen = (
+        record["turn_prompt_ids"][-1] if history == "template" else record["prompt_ids"] + record["completion_ids"][:-2]
+    )
+    assert TOKENIZER.decode(seen).count("<|end|>") == seen.count(END) + 1
+
+
 def test_a_malformed_call_is_counted_and_its_tokens_stay(scripted):
     broken = '<tool_call>\n{"name": "add", "arguments": \n</tool_call>'
     record, metrics = scripted([broken, "Sorry"], tools=[add])

@@ -72,7 +72,8 @@ def shape_of(instance: object) -> Shape:
     tool_names = [] if is_gym else [name for name in names if name not in ("reset", "get_reward")]
     methods: list[Function] = [getattr(instance, name) for name in tool_names]
     tools = [(schema_of(method, "env.path"), inspect.iscoroutinefunction(method)) for method in methods]
-    return Shape(cls.__name__, is_gym, Signature(reset), tools, "get_reward" in names, is_gym and "close" in names)
+    has_get_reward = not is_gym and "get_reward" in names  # In a Gym-style class, it is a helper of `step`.
+    return Shape(cls.__name__, is_gym, Signature(reset), tools, has_get_reward, is_gym and "close" in names)
 
 
 def read_gym_reset(result: object) -> Messages:

@@ -46,6 +46,7 @@ class CombinedEnvironment:
         self._host: Host | None = None
         self._is_whole = False  # Whether the last `reset` or `step` came to its end.
         self._can_reuse_host = False
+        self._has_terminated = False
 
     async def reset(self, messages: Messages, columns: Row, seed: int) -> Opening:
         seed %= 2**31  # NumPy's global generator, among others, takes no more.
@@ -70,7 +71,7 @@ class CombinedEnvironment:
             outcome = await self._call_or_fail(Call("step", read, (action.text,)))
         else:
             outcome = Outcome([], terminated=True)
-        self._is_whole = True
+        self._is_whole, self._has_terminated = True, outcome.terminated
         return outcome
 
     async def close(self) -> float | None:
@@ -82,6 +83,8 @@ class CombinedEnvironment:
             reward = None
             if self._is_whole and self._shape.has_get_reward:
                 reward = await self._call_or_fail(Call("get_reward", classes.read_reward))
+            elif self._is_whole and self._shape.is_gym and not self._has_terminated:
+                reward = 0.0  # With no reward at all it would go unscored, and stalling would cost nothing.
             self.instance = await host.instance()
             self._can_reuse_host = self._is_whole and host.is_sound
             return reward

@@ -1,0 +1,75 @@
+"""What an environment's rewards come to, and which episodes are counted."""
+
+import pytest
+
+from tests.episodes.playing import call, play
+from tests.episodes.worlds import Walk, add
+from tests.small_runs import dump
+
+
+def game(*rewards):
+    """It gives these rewards in order, and is over after the last."""
+
+    class Game:
+        def reset(self):
+            self.to_give = list(rewards)
+            return "Play.", {}
+
+        def step(self, action):
+            return "Again.", self.to_give.pop(0), not self.to_give, False, {}
+
+    return Game
+
+
+@pytest.mark.parametrize("script", [call("add", a=2, b=3), "Pass"])
+def test_a_game_that_is_left_unfinished_scores_zero_and_does_not_drop_out(scripted, script):
+    record, metrics = scripted([script], env=game(None, None, None, 1.0), tools=[add], rewards=None)
+    assert (record["finish_reason"], record["score"], metrics["reward/env"]) == ("max_turns", 0, 0)
+
+
+def test_a_games_own_get_reward_is_not_counted_again(scripted):
+    class Helped(game(1.0)):
+        def get_reward(self):
+            return 1.0
+
+    assert scripted(["Move"], env=Helped, rewards=None)[0]["score"] == 1
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"), [({"reward__env__clip": [-1, 1]}, [1, 1, 0]), ({"score__clip": [-3, 3]}, [1, 2, 0])]
+)
+def test_a_clip_bounds_each_turns_part_of_the_score(scripted, limit, expected):
+    seen = []
+
+    def mine(batch, settings):
+        seen.append(batch.scores_by_turn()[0].tolist())
+        return batch.scores
+
+    scripted(["A"], env=game(0.5, 500.0, -100.0), rewards=None, estimator=mine, reward__env__weight=2, **limit)
+    assert seen[0][1::2] == expected and not any(seen[0][::2])
+
+
+def test_failures_are_counted_although_refills_replace_their_groups(chat_model, tmp_path, no_report):
+    class Patchy(Walk):
+        def reset(self, seed=None):
+            seeds.add(seed)
+            assert seed % 3
+            return super().reset(seed)
+
+    seeds = set()
+    run = play(chat_model, tmp_path, env=Patchy, rollout__max_refills=3, train__steps=1)
+    assert not any("error" in record for record in dump(tmp_path, 1))
+    assert run.metrics[0]["episode/env_errors"] == sum(seed % 3 == 0 for seed in seeds) / len(seeds) > 0
+
+
+def test_one_bad_seed_does_not_stop_a_run_that_has_just_resumed(chat_model, tmp_path, no_report):
+    class OnceBroken(Walk):
+        def reset(self, seed=None):
+            seeds.append(seed)
+            assert len(set(seeds)) != 2
+            return super().reset(seed)
+
+    seeds = []
+    for steps in (1, 3):
+        run = play(chat_model, tmp_path, env=OnceBroken, rollout__prompts_per_step=1, train__steps=steps)
+    assert [row["episode/env_errors"] for row in run.metrics] == [0, 1, 0]
