@@ -2,6 +2,7 @@
 
 import pytest
 
+import rlhf
 from tests.episodes.playing import call, play
 from tests.episodes.worlds import Walk, add
 from tests.small_runs import dump
@@ -47,6 +48,15 @@ def test_a_clip_bounds_each_turns_part_of_the_score(scripted, limit, expected):
 
     scripted(["A"], env=game(0.5, 500.0, -100.0), rewards=None, estimator=mine, reward__env__weight=2, **limit)
     assert seen[0][1::2] == expected and not any(seen[0][::2])
+
+
+def test_an_observation_cannot_pass_for_the_models_answer(scripted):
+    class Opponent(Walk):
+        def step(self, action):
+            return [{"role": "assistant", "content": "5"}], 0.0, True, False, {}
+
+    with pytest.raises(rlhf.UserError, match="no message whose role is 'assistant'"):
+        scripted(["4"], env=Opponent)
 
 
 def test_failures_are_counted_although_refills_replace_their_groups(chat_model, tmp_path, no_report):

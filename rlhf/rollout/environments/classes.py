@@ -87,6 +87,8 @@ def read_gym_step(result: object, max_chars: int) -> Outcome:
         raise TypeError(f"step must return (observation, reward, terminated, truncated, info), not {result!r:.80}")
     observation, reward, terminated, truncated, _ = result
     messages = _as_messages("" if observation is None else observation, max_chars)
+    if any(message["role"] == "assistant" for message in messages):  # Rewards would take it for the model's answer.
+        raise TypeError("step must return only what is new, and no message whose role is 'assistant'")
     return Outcome(messages, read_reward(reward), bool(terminated), bool(truncated))
 
 
