@@ -1,12 +1,15 @@
 """The built-in tasks with a tool and with a game."""
 
+import json
 import re
 
 import pytest
 
+from rlhf.cli.main import main
 from rlhf.data.builtin import BUILTIN
 from rlhf.tasks.calculator import calculator
 from rlhf.tasks.guess import Guess
+from tests.tiny import save_tiny
 
 
 @pytest.mark.parametrize(
@@ -54,3 +57,14 @@ def test_the_game_gives_hints_and_three_guesses():
         ("Higher.", 0, False),
         ("Lower.", 0, True),
     ]
+
+
+@pytest.mark.parametrize(("task", "turns"), [("calculator", 1), ("guess", 2)])
+def test_a_task_trains(task, turns, tmp_path, no_report):
+    model = save_tiny(tmp_path / "model", chat=True, max_position_embeddings=2048)
+    small = ["train.steps=1", "data.eval=null", "rollout.prompts_per_step=1", "rollout.max_new_tokens=2"]
+    small += [f"data.train=builtin:{task}-eval"]  # It has fewer rows to check.
+    assert main(["train", f"task={task}", f"model.name={model}", f"run.dir={tmp_path}/run", *small]) == 0
+    records = [json.loads(line) for line in (tmp_path / "run/rollouts/step-000001.jsonl").read_text().splitlines()]
+    assert max(record["turns"] for record in records) >= turns
+    assert all(record["score"] in (0, 1) and record["finish_reason"] != "env_error" for record in records)
