@@ -11,7 +11,7 @@ PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 QUICK_TESTS := tests/algo tests/analysis tests/config tests/data tests/test_released.py \
 	--ignore tests/algo/test_trl.py --ignore tests/config/test_compose.py
 
-.PHONY: demo quick test test-oldest lint format bench pipeline kernels gpu-check
+.PHONY: demo quick test test-oldest lint format bench pipeline kernels families gpu-check
 
 demo: .venv/.installed
 	$(BIN)/rlhf train $(ARGS)
@@ -46,6 +46,9 @@ pipeline: .venv/.installed
 
 kernels: .venv/.installed
 	$(BIN)/python -m scripts.kernel_resources $(ARGS)
+
+families: .venv/.installed
+	HF_HUB_OFFLINE=1 $(BIN)/python -m scripts.families $(ARGS)
 
 # A GPU machine often has its own torch and no network, so this uses .venv only if it is there.
 gpu-check:

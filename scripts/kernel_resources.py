@@ -61,8 +61,8 @@ def launch_everything(variants: list[Variant], attentions: list[str], dtype: tor
         products = torch.empty(8, vocabulary, device=META)
         kernels.draw_rows(products, scaling, integers, integers, torch.empty(8, 4, device=META))
         Softmax(products, scaling, 1.0, integers, bool(scaling.softcap)).gradient([floats, floats], dtype)
-        heads, gates = torch.empty(8, 32, 128, device=META), torch.empty(8, 32, device=META)
-        scan = Scan(heads[:, :16], heads[:, :16], heads, gates, gates if has_delta_rule else None)
+        vectors, gates = torch.empty(8, 32, 128, device=META), torch.empty(8, 32, device=META)
+        scan = Scan(vectors[:, :16], vectors[:, :16], vectors, gates, gates if has_delta_rule else None)
         for recurrence in (scan, Convolution(hidden, torch.empty(4096, 4, device=META))):
             recurrence_results(kernels, recurrence, dtype, META)
     for name in attentions:

@@ -7,7 +7,14 @@ from rlhf.kernels.cache import PAGE
 from rlhf.models.footprint import Footprint
 from rlhf.models.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from rlhf.models.quantization import BYTES_PER_WEIGHT
-from rlhf.sampling.engine import CPU_CACHE_BYTES, CPU_MAX_ROWS, GPU_CACHE_SHARE, GPU_MAX_ROWS
+from rlhf.sampling.engine import (
+    CPU_CACHE_BYTES,
+    CPU_MAX_ROWS,
+    CPU_STATE_BYTES,
+    GPU_CACHE_SHARE,
+    GPU_MAX_ROWS,
+    GPU_STATE_SHARE,
+)
 from rlhf.sampling.selection import FUSED_COPY_SHARE
 
 Parts = dict[str, float]
@@ -16,6 +23,7 @@ FLOAT = 4
 CPU_OVERHEAD = 0.7e9  # Python with torch and transformers.
 GPU_OVERHEAD = 1.0e9  # The CUDA context and the libraries' workspaces.
 CPU_HOLES = 0.2  # Freed memory that glibc cannot reuse, as a share of a pass's activations.
+RECURRENT_ACTIVATIONS = 5  # What a recurrent layer keeps of a token, for each channel of its convolution.
 CPU_MOST_ACTIVATIONS = 1.5e9  # Past this, MLPs are computed again in the backward pass.
 
 
@@ -215,7 +223,8 @@ class RunShape:
             values += 2 * model.hidden
         if not self.fast_path:
             values += 2 * model.inner + 4 * model.hidden
-        return values * self._width + model.norms * model.hidden * FLOAT
+        recurrent = RECURRENT_ACTIVATIONS * model.convolved / model.layers
+        return values * self._width + (model.norms * model.hidden + recurrent) * FLOAT
 
     def _prompt_repeats(self) -> float:
         """Further copies of prompt tokens, for each token of a micro-batch."""
@@ -225,14 +234,20 @@ class RunShape:
 
     def _sampling(self, free: float) -> Parts:
         model, step = self.model, self.step
-        per_token = model.layers * model.key_value * self._width
+        per_token = max(model.attention_layers, 1) * model.key_value * self._width
         rows = self._rows
         prompt_copies = math.ceil(step.prompts / self.processes) if self.fast_path else rows
         wanted = prompt_copies * step.longest_prompt + rows * (step.new_tokens + 2 * PAGE)
+        state_budget = free * GPU_STATE_SHARE if self.is_gpu else CPU_STATE_BYTES
+        # On a CPU, a slot for a saved state takes memory only once it is written.
+        saved_states = 2 * GPU_MAX_ROWS if self.is_gpu else prompt_copies
+        states = sum(min(count * model.state * FLOAT, state_budget) for count in (rows, saved_states))
+        free -= states
         budget = self.cache_tokens or (free * GPU_CACHE_SHARE if self.is_gpu else CPU_CACHE_BYTES) / per_token
         tokens = max(min(wanted, budget), step.longest_prompt + step.new_tokens)
         return {
             "cache": tokens * per_token,
+            "recurrent states": states,
             "packed weights": model.weights * FLOAT if self._packs_weights else 0,
             "logits": 0 if self._has_graphs else rows * model.vocabulary * FLOAT * 3,
         }

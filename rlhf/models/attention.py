@@ -41,7 +41,7 @@ def _registered_attention(
     # With its own number, each layer would be compiled anew. Only a cache needs it.
     layer = -1 if torch.compiler.is_compiling() else cast(int, module.layer_idx)
     call = AttentionCall(layer, query.squeeze(0), key.squeeze(0), value.squeeze(0), scale, sliding_window, softcap)
-    return rlhf_attend(call).unsqueeze(0), None
+    return rlhf_attend(call).unsqueeze(0).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _registered_attention)

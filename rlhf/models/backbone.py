@@ -34,6 +34,7 @@ class Backbone(nn.Module):
         """On the fast path, what each layer asks of attention. The tensors have only shapes."""
         self.recurrences: list[Recurrence] = []
         """Likewise, the convolutions and scans of a hybrid model, in the order of their calls."""
+        self.is_causal = False
         self.is_compiled = False
         self._plain_implementation: str = model.config._attn_implementation
 
@@ -98,6 +99,8 @@ class Backbone(nn.Module):
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=max(pad_id, 0))
         lengths = torch.tensor([len(row) for row in rows])
         mask = torch.arange(ids.shape[1]) < lengths[:, None]
+        if self.is_causal:  # It needs no mask, and some models take any padding to be on the left.
+            mask = torch.ones_like(mask)
         inputs = {"input_ids": ids.to(self.device), "attention_mask": mask.long().to(self.device)}
         options = {"use_cache": False} if getattr(self.text_config, "use_cache", False) else {}  # Encoders have none.
         with self.autocast():

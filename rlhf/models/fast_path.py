@@ -17,6 +17,7 @@ from rlhf.models.backbone import Backbone
 from rlhf.models.flash_attention import choose_attention_kernel
 from rlhf.models.hybrids import is_convolution, route_recurrences
 from rlhf.models.layout import Layout
+from rlhf.models.loading import quiet_transformers
 from rlhf.models.packing import MIN_SHARED_TOKENS, Example
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem, output_disagreement
@@ -30,15 +31,15 @@ TOKENWISE_LAYERS = {"mlp", "moe"}
 
 def probe_prompts(model: PreTrainedModel) -> list[list[int]]:
     """Two prompts with a shared start, and an unrelated one."""
-    tokens = _random_tokens(model, MIN_SHARED_TOKENS + 8, seed=0)
+    tokens = random_tokens(model, MIN_SHARED_TOKENS + 8, seed=0)
     first = tokens[:-5]
     related = tokens[:MIN_SHARED_TOKENS] + tokens[-5:-3]
     unrelated = tokens[-3:]
     return [first, related, unrelated]
 
 
-def _random_tokens(model: PreTrainedModel, count: int, seed: int) -> list[int]:
-    vocabulary = min(model.get_input_embeddings().num_embeddings, 5000)
+def random_tokens(model: PreTrainedModel, count: int, seed: int) -> list[int]:
+    vocabulary = min(model.get_input_embeddings().num_embeddings, model.config.get_text_config().vocab_size, 5000)
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(vocabulary, (count,), generator=generator).tolist()
 
@@ -76,10 +77,11 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
     The model runs where it stands, under `in_float32`. `device` and `dtype` are where it is going to run.
     """
     examples = _probe_examples(backbone.model)
-    expected = _probe_output(backbone, examples)
+    with quiet_transformers():  # It would advise kernels for recurrent layers, which only the plain path uses.
+        expected = probe_output(backbone, examples)
 
     def compare() -> str | None:
-        return output_disagreement(_probe_output(backbone, examples), expected, exact=True)
+        return output_disagreement(probe_output(backbone, examples), expected, exact=True)
 
     if isinstance(backbone, Policy):
         backbone.chunked_head = True
@@ -90,11 +92,15 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
 
     calls: dict[int, AttentionCall] = {}
     backbone.use_attention(partial(_recording_attention, calls))
+
+    def compare_packed() -> str | None:
+        difference = compare()
+        return _calls_problem(backbone.text_config, list(calls.values()), max_length) or difference
+
     problem = (
         find_problem(partial(_structural_problem, backbone, max_length))
         or find_problem(partial(_find_recurrences, backbone, examples))
-        or find_problem(compare)
-        or _calls_problem(backbone.text_config, list(calls.values()), max_length)
+        or find_problem(compare_packed)
     )
     if problem:
         backbone.use_attention(None)
@@ -111,11 +117,11 @@ def _probe_examples(model: PreTrainedModel) -> list[Example]:
     first, related, unrelated = probe_prompts(model)
     completion_lengths = ((first, 4), (first, 2), (related, 3), (unrelated, 5))
     return [
-        Example.predicting(prompt, _random_tokens(model, length, seed=length)) for prompt, length in completion_lengths
+        Example.predicting(prompt, random_tokens(model, length, seed=length)) for prompt, length in completion_lengths
     ]
 
 
-def _probe_output(backbone: Backbone, examples: list[Example]) -> Tensor:
+def probe_output(backbone: Backbone, examples: list[Example]) -> Tensor:
     if isinstance(backbone, Policy):
         return backbone(examples)
     # A scorer's head may be new and zero, which would hide any error.
@@ -124,6 +130,8 @@ def _probe_output(backbone: Backbone, examples: list[Example]) -> Tensor:
 
 def _recording_attention(calls: dict[int, AttentionCall], layout: Layout, call: AttentionCall) -> Tensor:
     """The portable attention, which also notes each layer's call, with tensors that have only shapes."""
+    if call.layer in calls:  # The cache has one place for each layer.
+        raise NotImplementedError("a layer of it attends more than once")
     calls[call.layer] = call._replace(query=call.query.to("meta"), key=call.key.to("meta"), value=call.value.to("meta"))
     return portable_attention(layout, call)
 
@@ -171,7 +179,7 @@ def _find_recurrences(backbone: Backbone, examples: list[Example]) -> str | None
     found_scans = len(backbone.recurrences) - found_convolutions
     scans = sum(name.endswith(".A_log") for name, _ in backbone.named_parameters())
     if found_convolutions < recurrent_layers or (found_convolutions, found_scans) != (convolutions, scans):
-        return "its recurrent layers are of a kind that cannot be packed"
+        return "it has convolutions or recurrent layers of a kind that cannot be packed"
     return None
 
 

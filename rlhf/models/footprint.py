@@ -8,10 +8,13 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from rlhf.errors import UserError
 from rlhf.models.backbone import Backbone, count_weights
+from rlhf.models.hybrids import state_size
 from rlhf.models.loading import Source, is_classifier, quiet_transformers
 from rlhf.models.lora import is_target
 from rlhf.models.multimodal import as_text_model, is_multimodal, language_model_class
+from rlhf.models.proofs import first_line
 from rlhf.models.quantization import quantizable_layers
 
 
@@ -36,6 +39,11 @@ class Footprint:
     query: int
     key_value: int
     """A token's keys and values in one layer."""
+    attention_layers: int
+    convolved: int
+    """The channels of a hybrid model's convolutions, in all its layers."""
+    state: int
+    """One sequence's, in all of a hybrid model's recurrent layers."""
     vocabulary: int
     """0 for a model without a language-model head."""
 
@@ -45,8 +53,11 @@ class Footprint:
         can_generate = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
         has_body_only = scorer and (is_classifier(config) or not can_generate)
         auto = transformers.AutoModelForSequenceClassification if has_body_only else language_model_class(config)
-        with quiet_transformers(), torch.device("meta"):
-            model = auto.from_config(config, trust_remote_code=source.trust_remote_code)
+        try:
+            with quiet_transformers(), torch.device("meta"):
+                model = auto.from_config(config, trust_remote_code=source.trust_remote_code)
+        except ImportError as error:
+            raise UserError(f"{source.key}: {source.name!r} needs a further library. {first_line(error)}") from error
         return cls._measure(as_text_model(model), scorer)
 
     @classmethod
@@ -55,6 +66,8 @@ class Footprint:
         config = backbone.text_config
         layers = backbone.layers() or [model.base_model]
         vocabulary = 0 if scorer else config.vocab_size
+        layer_types = getattr(config, "layer_types", None) or ()
+        parts = [module for layer in layers for module in layer.modules()]
         if getattr(config, "is_heterogeneous", False):  # The first layer's widths then stand for all.
             config = config.per_layer_config[0]
         hidden = config.hidden_size
@@ -80,6 +93,9 @@ class Footprint:
             norms=sum("Norm" in type(module).__name__ for module in layers[0].modules()),
             query=heads * head_dim,
             key_value=2 * kv_heads * head_dim,
+            attention_layers=len(layers) - sum(kind in ("linear_attention", "conv") for kind in layer_types),
+            convolved=sum(module.in_channels for module in parts if isinstance(module, nn.Conv1d)),
+            state=sum(map(state_size, parts)),
             vocabulary=vocabulary,
         )
 

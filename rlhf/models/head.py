@@ -13,6 +13,7 @@ from rlhf.kernels.products import add_product, float_product
 from rlhf.kernels.softmax import Softmax
 from rlhf.kernels.types import Scaling
 
+SOFTCAP_NAMES = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 # Logits per chunk. Large enough for efficient products; on a CPU, small enough to matter little beside the weights.
 CPU_CHUNK_LOGITS = 2**24
 GPU_CHUNK_LOGITS = 2**28
@@ -40,9 +41,10 @@ class Head:
         config = model.config.get_text_config()
         self.linear: nn.Linear = model.get_output_embeddings()
         self.weight = self.linear.weight.detach().to(dtype)
-        multiplier = getattr(config, "logit_scale", None) or 1
+        multiplier = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
         divisor = getattr(config, "logits_scaling", None) or 1
-        self.scaling = Scaling(multiplier / divisor, getattr(config, "final_logit_softcapping", None))
+        softcap = next((getattr(config, name) for name in SOFTCAP_NAMES if getattr(config, name, None)), None)
+        self.scaling = Scaling(multiplier / divisor, softcap)
         self.temperature = temperature
         self._softmax = softmax
 

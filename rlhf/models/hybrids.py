@@ -4,6 +4,7 @@ transformers has no way to register others for them, so we stand in for them by 
 what they did before.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -31,6 +32,16 @@ def route_recurrences(layers: list[nn.Module]) -> None:
 
 def is_convolution(module: nn.Module) -> bool:
     return isinstance(module, nn.Conv1d)
+
+
+def state_size(module: nn.Module) -> int:
+    """The values that one sequence's state takes in this module itself."""
+    if isinstance(module, nn.Conv1d):
+        return module.in_channels * (module.kernel_size[0] - 1)
+    for names in (("num_v_heads", "head_k_dim", "head_v_dim"), ("num_heads", "ssm_state_size", "head_dim")):
+        if all(hasattr(module, name) for name in names):
+            return math.prod(getattr(module, name) for name in names)
+    return 0
 
 
 def _routed(forward: Callable[..., object], *args: object, rlhf_recur: Recur | None = None, **kwargs: object) -> object:

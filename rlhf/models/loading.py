@@ -75,7 +75,12 @@ class Source:
         return Source(self.key, adapter["base_model_name_or_path"], adapter.get("revision"), self.trust_remote_code)
 
     def config(self) -> PreTrainedConfig:
-        return self.base().load(transformers.AutoConfig)
+        config = self.base().load(transformers.AutoConfig)
+        try:
+            config.get_text_config()
+        except ValueError:
+            raise UserError(f"{self.key}: {self.name!r} is not one model of text. Give a language model.") from None
+        return config
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -84,7 +89,7 @@ class Source:
                 yield
         except HubUnreachable as error:
             raise UserError(f"{self.key}: cannot load {self.name!r}: {error}") from error
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
             cause = first_line(error)[:300]
             if self.name.startswith((".", "/", "~")) and not os.path.isdir(self.location):
                 cause = "there is no such folder."
@@ -151,7 +156,8 @@ def _read_chat_template(setting: str) -> str:
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return None if length == -1 else length  # XLNet's way to say that it has no limit.
 
 
 def is_classifier(config: PreTrainedConfig) -> bool:
@@ -225,7 +231,9 @@ def load_value_model(source: Source, dtype: torch.dtype) -> PreTrainedModel:
     model.score = nn.utils.skip_init(nn.Linear, model.get_output_embeddings().in_features, 1)
     for parameter in model.score.parameters():
         nn.init.zeros_(parameter)
-    model.set_output_embeddings(nn.Identity())
+    head = model.get_output_embeddings()
+    head_name = next(name for name, module in model.named_modules() if module is head)
+    model.set_submodule(head_name, nn.Identity())
     return model
 
 

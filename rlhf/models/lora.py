@@ -1,5 +1,6 @@
 """LoRA through peft."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -17,10 +18,13 @@ from rlhf.models.multimodal import is_multimodal, text_body
 if TYPE_CHECKING:
     from peft import PeftModel
 
+MAMBA_FAMILIES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+"""peft refuses to adapt their `out_proj`, since their fused kernels would pass the adapter by."""
+
 
 def head_names(model: PreTrainedModel) -> list[str]:
     """The small heads of a critic or a reward model, which are trained whole. A language-model head is not one."""
-    if is_multimodal(model.config):  # Its other children are towers.
+    if model.can_generate() or is_multimodal(model.config):  # The other children are towers, or parts of that head.
         return ["score"] if hasattr(model, "score") else []
     others = (text_body(model), model.get_output_embeddings())
     return [name for name, child in model.named_children() if child not in others and list(child.parameters())]
@@ -37,10 +41,13 @@ def _adaptable_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     in_body = set(body.modules())
     layers: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
-        is_router = type(module).__name__.endswith("Router")  # Some inherit from Linear, but return several tensors.
-        if module in in_body and isinstance(module, nn.Linear | Conv1D) and not is_router:
+        # These inherit from Linear, but return several tensors or compute something else.
+        is_lookalike = type(module).__name__.endswith(("Router", "GroupedLinear"))
+        if module in in_body and isinstance(module, nn.Linear | Conv1D) and not is_lookalike:
             layers[name] = module
-    return layers
+    # Zamba's layers share weights. Each would get its own adapter, and those could not be merged.
+    users = Counter(id(module.weight) for module in layers.values())
+    return {name: module for name, module in layers.items() if users[id(module.weight)] == 1}
 
 
 def add_lora(model: PreTrainedModel, config: LoraConfig, seed: int, **peft_options: object) -> "PeftModel":
@@ -53,6 +60,8 @@ def add_lora(model: PreTrainedModel, config: LoraConfig, seed: int, **peft_optio
             known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
             raise UserError(f"model.lora.targets: the model's body has no linear layer {target!r}. It has {known}.")
     targets = [name for name in linear if is_target(name, config.targets)]
+    if not config.targets and model.config.model_type in MAMBA_FAMILIES:
+        targets = [name for name in targets if not name.endswith(".out_proj")]
 
     heads = [getattr(model, name) for name in head_names(model)]
     settings = peft.LoraConfig(

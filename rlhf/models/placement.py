@@ -8,6 +8,7 @@ from torch import nn
 
 from rlhf.kernels.products import use_faster_products
 from rlhf.models.backbone import Backbone
+from rlhf.models.causality import check_causality
 from rlhf.models.fast_path import choose_path, in_float32
 from rlhf.models.fused_softmax import choose_softmax
 from rlhf.models.fusions import fuse_layers
@@ -24,6 +25,9 @@ def prepare_model(backbone: Backbone, runtime: Runtime, max_length: int, *, fast
         backbone.to(runtime.device)
         backbone.device = runtime.device
     is_encoder = isinstance(backbone, Scorer) and not backbone.is_decoder
+    if not is_encoder:
+        with in_float32(backbone):
+            check_causality(backbone)
     if fast_path and not is_encoder:
         _speed_up(backbone, runtime, max_length)
     backbone.device = runtime.device

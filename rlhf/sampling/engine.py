@@ -132,7 +132,8 @@ class Engine:
             self._state_budget = max(1, int(budget // states.slot_bytes))
         rows = min(max(rows, 2 * scheduler.row_slots), scheduler.max_rows, self._state_budget)
         if rows > scheduler.row_slots:
-            saved = min(2 * rows, self._state_budget)  # An episode's latest turn, and the one that it went on from.
+            # For each episode, open or waiting for a tool: its latest turn, and the one that it went on from.
+            saved = min(2 * scheduler.max_rows, self._state_budget)
             states.resize(FIRST_ROW_SLOT + rows + saved, kept=FIRST_ROW_SLOT + scheduler.row_slots)
             scheduler.use_slots(rows, saved)
 

@@ -6,6 +6,7 @@ from transformers import GenerationConfig
 
 from rlhf.kernels.drawing import draw
 from rlhf.models.loading import quiet_transformers
+from rlhf.models.packing import Example
 from rlhf.runtime.allocator import release_cached_memory
 from rlhf.sampling.sampler import Finished, Request, Sampling
 from rlhf.sampling.stopping import Draft
@@ -17,7 +18,9 @@ DEFAULT_CACHE_TOKENS = 32768
 class PlainSampler:
     name = "plain"
 
-    def __init__(self, weights: SamplerWeights, cache_tokens: int | None = None) -> None:
+    def __init__(self, weights: SamplerWeights, cache_tokens: int | None = None, *, use_cache: bool = True) -> None:
+        """Without a cache, the whole sequence is fed again for every token. That cannot differ from the trainer."""
+        self.use_cache = use_cache
         self.weights = weights
         self.cache_tokens = cache_tokens or DEFAULT_CACHE_TOKENS
         weights.policy.use_attention(None)
@@ -66,6 +69,14 @@ class PlainSampler:
 
         def finished(*_: Tensor, **__: object) -> Tensor:
             return torch.tensor([draft.completion is not None for draft in drafts], device=device)
+
+        if not self.use_cache:
+            ids = prompts
+            while not finished().all():
+                with torch.no_grad():
+                    logits = policy.run_padded(model, [Example(row, [], read=()) for row in ids.tolist()])[:, -1]
+                ids = torch.cat([ids, force_our_draw(ids, logits).argmax(1, keepdim=True)], dim=1)
+            return drafts
 
         model.generation_config = GenerationConfig(max_new_tokens=sampling.stop.max_new_tokens, use_cache=True)
         with quiet_transformers(), policy.autocast():

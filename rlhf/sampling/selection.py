@@ -42,7 +42,8 @@ def build_sampler(policy: Policy, runtime: Runtime, config: SamplingConfig) -> S
             engine = _proven(build, policy, runtime, "fused layers" if is_fused else "the engine")
             if engine:
                 return engine
-    return PlainSampler(SamplerWeights(policy, runtime), config.cache_tokens)
+    plain = partial(PlainSampler, SamplerWeights(policy, runtime), config.cache_tokens)
+    return _proven(plain, policy, runtime, "a cache") or plain(use_cache=False)
 
 
 def _has_room_to_fuse(policy: Policy, runtime: Runtime) -> bool:
@@ -82,30 +83,30 @@ def _engine(policy: Policy, runtime: Runtime, config: SamplingConfig, kernels: K
     )
 
 
-def _proven(build: Callable[[], Engine], policy: Policy, runtime: Runtime, name: str) -> Engine | None:
-    """The engine, if it can be built and agrees with the policy. `name` is what the warning says is left out."""
-    engines = []
+def _proven(build: Callable[[], Sampler], policy: Policy, runtime: Runtime, name: str) -> Sampler | None:
+    """The sampler, if it can be built and agrees with the policy. `name` is what the warning says is left out."""
+    samplers = []
 
     def check() -> str | None:
-        engines.append(build())
-        return _sampler_problem(engines[0], policy, runtime)
+        samplers.append(build())
+        return _sampler_problem(samplers[0], policy, runtime)
 
     # The processes must agree, since they gather sharded weights in the order in which their sampler holds them.
     problems = [problem for problem in runtime.processes.gather(find_problem(check)) if problem]
     if problems:
         logger.warning("Sampling without %s, which is slower: %s.", name, problems[0])
         return None
-    return engines[0]
+    return samplers[0]
 
 
 @torch.no_grad()
-def _sampler_problem(engine: Engine, policy: Policy, runtime: Runtime) -> str | None:
+def _sampler_problem(sampler: Sampler, policy: Policy, runtime: Runtime) -> str | None:
     """Samples two short groups, and compares their log-probabilities with the policy's."""
     sampling = Sampling(StopRule(3), Drawing(policy.temperature))
     prompts = probe_prompts(policy.model)[:2]
     groups = [[Request(prompt, 2 * index + key, sampling) for key in (0, 1)] for index, prompt in enumerate(prompts)]
     examples, logprobs = [], []
-    for index, completions in complete_groups(engine, groups):
+    for index, completions in complete_groups(sampler, groups):
         for completion in completions:
             examples.append(Example.predicting(prompts[index], completion.ids))
             logprobs += completion.logprobs
@@ -124,5 +125,5 @@ def _runnable_in_place(policy: Policy) -> Policy:
     on_cpu = copy_with(policy, {})
     on_cpu.device = torch.device("cpu")
     on_cpu.softmax = Softmax
-    on_cpu.use_attention(portable_attention)
+    on_cpu.use_attention(portable_attention if policy.uses_packing else None)
     return on_cpu

@@ -28,6 +28,8 @@ def make_trainable(backbone: Backbone, model: ModelConfig, seed: int, runtime: R
 
 def place(backbone: Backbone, model: ModelConfig, runtime: Runtime, max_length: int) -> None:
     """For a model that has its adapters: quantises its base if asked, and picks its path and precision."""
+    if backbone.model.config.model_type == "reformer":
+        raise UserError("model.name: a Reformer has no backward pass with its dropout off. Give another model.")
     if model.quantize:
         if runtime.sharded:
             raise UserError("model.quantize: a quantised base cannot be sharded. Use train.sharding=ddp.")

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+from rlhf.errors import UserError
 from rlhf.kernels.types import AttentionCall
 from rlhf.models import flash_attention, head
 from rlhf.models.activations import checkpoint_layers
@@ -52,7 +53,7 @@ HYBRIDS = {
     "qwen3_next": DELTA_RULE | EXPERTS,
     "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True},
     "granitemoehybrid": MAMBA | RECURRENT_FIRST | {"num_local_experts": 0, "shared_intermediate_size": 48},
-    "falcon_h1": MAMBA | {"mamba_d_ssm": 64},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64, "lm_head_multiplier": 0.7, "ssm_multipliers": [0.9, 0.8, 0.7, 1.1, 1.2]},
     "nemotron_h": {
         "layers_block_type": ["linear_attention", "mlp", "full_attention"],
         "num_hidden_layers": 3,
@@ -198,6 +199,12 @@ def test_a_small_fault_is_found_in_a_bf16_model_too(monkeypatch):
     scorer = Scorer(tiny_model(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1).bfloat16())
     prepare_model(scorer, runtime, 256)
     assert not policy.uses_packing and not scorer.uses_packing
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_a_model_whose_tokens_see_later_ones_is_refused(fast_path):
+    with pytest.raises(UserError, match=r"BertLMHeadModel .* see later ones"):
+        oracle.prepared_policy(tiny_model("bert"), fast_path=fast_path)
 
 
 def test_attention_sinks_take_the_plain_path(caplog):

@@ -15,7 +15,7 @@ from tests import oracle
 from tests.kernels.test_drawing import assert_follows
 from tests.models.test_fast_path import FAST, PLAIN, build
 from tests.sampling.helpers import RELATED, SAMPLING, UNRELATED, assert_as_if_alone, generate, sampler_for
-from tests.tiny import END, tiny_tokenizer
+from tests.tiny import END, tiny_model, tiny_tokenizer
 
 
 @pytest.mark.parametrize("model_type", FAST | PLAIN)
@@ -35,6 +35,15 @@ def test_a_sampler_that_disagrees_is_passed_over(monkeypatch, caplog):
 
     monkeypatch.setattr("rlhf.kernels.cache.Cache.copy_pages", lambda *_: None)
     assert isinstance(sampler_for(build("llama")), PlainSampler) and "without the engine" in caplog.text
+
+
+def test_a_cache_that_gives_other_numbers_than_a_whole_pass_is_left_out(caplog):
+    def roberta():  # `generate` counts its positions from 0, and a whole pass from after the pad token's id.
+        return tiny_model("roberta", is_decoder=True, pad_token_id=1)
+
+    sampler = sampler_for(roberta())
+    assert "without a cache" in caplog.text
+    assert_as_if_alone(generate(sampler, UNRELATED, samples=2), roberta())
 
 
 def test_sampled_frequencies_follow_the_model():
