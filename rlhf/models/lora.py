@@ -50,10 +50,7 @@ def _adaptable_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     return {name: module for name, module in layers.items() if users[id(module.weight)] == 1}
 
 
-def add_lora(model: PreTrainedModel, config: LoraConfig, seed: int, **peft_options: object) -> "PeftModel":
-    """Changes `model` in place, and returns peft's wrapper around it, which only saving and merging need."""
-    import peft
-
+def _chosen_layers(model: PreTrainedModel, config: LoraConfig) -> list[str]:
     linear = _adaptable_layers(model)
     for target in config.targets or ():
         if not any(is_target(name, [target]) for name in linear):
@@ -62,14 +59,26 @@ def add_lora(model: PreTrainedModel, config: LoraConfig, seed: int, **peft_optio
     targets = [name for name in linear if is_target(name, config.targets)]
     if not config.targets and model.config.model_type in MAMBA_FAMILIES:
         targets = [name for name in targets if not name.endswith(".out_proj")]
+    return targets
 
+
+def add_lora(
+    model: PreTrainedModel, config: LoraConfig, seed: int, layers: Sequence[str] = (), **peft_options: object
+) -> "PeftModel":
+    """Changes `model` in place, and returns peft's wrapper around it, which only saving and merging need.
+
+    `layers` names those that get an adapter, where a checkpoint has decided that.
+    """
+    import peft
+
+    targets = list(layers) or _chosen_layers(model, config)
     heads = [getattr(model, name) for name in head_names(model)]
     settings = peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
         lora_dropout=config.dropout,  # Off outside `lora_dropout`, since the model stays in evaluation mode.
         target_modules=targets,
-        fan_in_fan_out=isinstance(linear[targets[0]], Conv1D),
+        fan_in_fan_out=isinstance(model.get_submodule(targets[0]), Conv1D),
         **peft_options,
     )
     try:

@@ -88,7 +88,8 @@ def restore(folder: Path, learners: Mapping[str, Learner]) -> None:
             weight = learner.parameters.get(name)
             if weight is None or weight.shape != tensor.shape:
                 raise UserError(
-                    f"{folder} has a weight {name} that the {role} does not. Restore the model it started from."
+                    f"{folder} has a weight {name} that the {role} does not. Restore the model it started from. "
+                    "If that has not changed, use `rlhf export` on this run, and start a new one from the result."
                 )
             with torch.no_grad():
                 weight.copy_(placed_like(tensor, weight))

@@ -58,11 +58,20 @@ def rebuild_whole_model(
         else:
             # Without a task, peft notes the base's class. With this one, it would load only the text half of some.
             task = None if is_multimodal(model.config) else "CAUSAL_LM"
-            rebuilt = add_lora(model, config.lora, seed, task_type=task, revision=config.revision)
+            rebuilt = add_lora(
+                model, config.lora, seed, _adapted_layers(model, waiting), task_type=task, revision=config.revision
+            )
         waiting = _assign(model, waiting)
     if waiting:
         raise UserError(f"model.name: {config.name!r} has no {min(waiting)}, so it is not the model that was trained.")
     return rebuilt
+
+
+def _adapted_layers(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
+    """As the checkpoint has them, since release 0.1.0 chose others in a few families."""
+    modules = dict(model.named_modules())
+    stored = {current_name(name.partition(".lora_A.")[0], modules) for name in weights if ".lora_A." in name}
+    return [name for name in modules if name in stored]
 
 
 def rebuild_tokenizer(state: CheckpointState) -> PreTrainedTokenizerBase:

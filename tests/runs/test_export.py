@@ -37,6 +37,12 @@ def lora_run(tmp_path_factory):
     return root / "run"
 
 
+def test_a_checkpoint_s_own_choice_of_adapted_layers_counts_and_not_today_s(lora_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("rlhf.models.lora._chosen_layers", lambda *_: ["model.layers.0.mlp.up_proj"])
+    output = export(lora_run, tmp_path / "out")
+    torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (output, lora_run / "model")))
+
+
 @pytest.mark.parametrize("flags", [[], ["--adapter"]])
 def test_an_exported_checkpoint_gives_the_trained_policys_log_probabilities(flags, lora_run, tmp_path):
     output = export(lora_run / "checkpoints/step-000001", tmp_path / "out", *flags)
