@@ -1,6 +1,7 @@
 """Trains a tiny random model of every causal family in the installed transformers, and writes docs/families.md."""
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -47,9 +48,11 @@ def main() -> int:
     torch.set_num_threads(1)  # Tiny models gain nothing from more.
     results = []
     for family in args.families or FAMILIES:
+        gc.freeze()  # Every run ends with a collection, which would otherwise walk all that has been imported.
         with TemporaryDirectory() as folder:
             results.append(try_family(family, Path(folder)))
         print(_row(results[-1]), end="", flush=True)
+    gc.unfreeze()  # Or Triton reports its frozen objects as leaks.
     if not args.families:
         PAGE.write_text(_page(results), encoding="utf-8")
     return 1 if any(result.has_failed for result in results) else 0
