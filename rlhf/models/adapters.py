@@ -1,5 +1,6 @@
 """A peft adapter as a starting model. It is merged into its base, and has to give there what peft gives."""
 
+import logging
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -14,6 +15,10 @@ from rlhf.models.proofs import first_line, output_disagreement
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
 
+logger = logging.getLogger(__name__)
+
+MOST_LOST = 0.25
+"""The share of an adapter's change that merging may round away without a warning."""
 PREFIX = "base_model.model."
 """What peft puts before a weight's name."""
 
@@ -58,7 +63,7 @@ def merge_adapter(model: PreTrainedModel, location: str, revision: str | None) -
         warnings.simplefilter("ignore")  # peft warns of tied weights, which are seen to here.
         adapted = _load_whole(target, settings, location, revision)
         _take_head(model, target)
-        expected = _probe(model)
+        expected, lost = _probe(model), _lost_in_merging(model)
         if was_tied and (model.get_input_embeddings(), model.get_output_embeddings()) != (embeddings, head):
             head.weight = nn.Parameter(head.weight.clone())  # Or a change to the one would be merged into both.
         try:
@@ -70,6 +75,13 @@ def merge_adapter(model: PreTrainedModel, location: str, revision: str | None) -
         _tie_if_equal(model)
     if problem := output_disagreement(_probe(model), expected, exact=model.dtype == torch.float32):
         raise AdapterMisfit(f"once it is merged, {problem}")
+    if lost > MOST_LOST:
+        logger.warning(
+            "Merged into 16-bit weights, %s loses about %.0f%% of its change to rounding. "
+            "train.precision=fp32 keeps it whole, as does training all weights.",
+            location,
+            100 * lost,
+        )
     model.requires_grad_()
     return settings.modules_to_save or []
 
@@ -97,6 +109,17 @@ def _load_whole(model: nn.Module, settings: "PeftConfig", location: str, revisio
     if result.missing_keys:
         raise AdapterMisfit(f"it lacks {len(result.missing_keys)} of its weights, such as {min(result.missing_keys)}")
     return adapted.eval()
+
+
+def _lost_in_merging(model: PreTrainedModel) -> float:
+    """The rounding error beside the adapter's own change, in the first layer that it changes."""
+    for layer in model.modules():
+        if "default" in getattr(layer, "lora_A", ()) and isinstance(layer.base_layer, nn.Linear):
+            weight, change = layer.base_layer.weight, layer.get_delta_weight("default").float()
+            if change.any():
+                merged = weight.float() + change
+                return float((merged.to(weight.dtype) - merged).norm() / change.norm())
+    return 0.0
 
 
 def _has_text_only_names(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> bool:

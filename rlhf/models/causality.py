@@ -10,6 +10,7 @@ from rlhf.models.packing import Example
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem
 
+SEES_LATER = "its tokens see later ones"
 POLICY_LIMIT = 5e-3
 """In nats. Rounding moves a log-probability by less, in TF32 too."""
 SCORER_LIMIT = 1e-5
@@ -26,12 +27,19 @@ def check_causality(backbone: Backbone) -> None:
     def check() -> str | None:
         with quiet_transformers():
             one, other = probe_output(backbone, examples).chunk(2)
-        return "its tokens see later ones" if (one - other).abs().max() > limit else None
+        return SEES_LATER if (one - other).abs().max() > limit else None
 
     problem = find_problem(check)
     backbone.is_causal = problem is None
-    if problem and isinstance(backbone, Policy):
+    if not problem or not isinstance(backbone, Policy):
+        return
+    name = type(backbone.model).__name__
+    if problem == SEES_LATER:
         raise UserError(
-            f"model.name: {type(backbone.model).__name__} cannot be trained to write text from left to right: "
-            f"{problem.rstrip('.')}. Give a causal language model. An encoder such as BERT can serve as a reward model."
+            f"model.name: {name} cannot be trained to write text from left to right: {problem}. "
+            "Give a causal language model. An encoder such as BERT can serve as a reward model."
         )
+    raise UserError(
+        f"model.name: {name} fails on a plain pass over token ids: {problem.rstrip('.')}. "
+        "Give a model that needs no other input, or try train.precision=fp32."
+    )

@@ -21,7 +21,7 @@ from rlhf.errors import UserError
 from rlhf.hub import HubUnreachable, cache_if_hub_is_unreachable
 from rlhf.models.adapters import AdapterMisfit, merge_adapter
 from rlhf.models.fingerprint import may_be_new
-from rlhf.models.multimodal import as_text_model, is_multimodal, language_model_class
+from rlhf.models.multimodal import as_text_model, language_model_class
 from rlhf.models.proofs import first_line
 from rlhf.seeds import derive_seed
 from rlhf.types import Record
@@ -186,10 +186,11 @@ def load_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: int | 
 
 def load_whole_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: int | None = None) -> PreTrainedModel:
     config = source.config()
-    if is_multimodal(config) and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+    brings_its_own = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
+    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not brings_its_own:
         raise UserError(
             f"{source.key}: transformers has no classifier for {config.model_type} checkpoints, "
-            f"so {source.name!r} cannot be a reward model. Give a text model."
+            f"so {source.name!r} cannot be a reward model. Give a model of another family."
         )
     if new_head_seed is None:
         model, missing = _load(source, transformers.AutoModelForSequenceClassification, dtype)

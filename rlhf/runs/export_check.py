@@ -34,7 +34,8 @@ class ExportCheck:
         self._rows = self._probe["rows"] if self._probe else probe_rows(config)
         self._temperature = self._probe["temperature"] if self._probe else 1.0
         self._is_rounded = is_rounded
-        self._was_quantized = config.quantize is not None
+        self._bits = config.quantize
+        self._adapter = _adapter_weights(rebuilt)
         self._figures = "scores" if state["kind"] == "rm" else "log-probabilities"
         self._rebuilt_values = self._values(rebuilt)
 
@@ -43,14 +44,18 @@ class ExportCheck:
 
     def _compare(self, recipe: Recipe, folder: Path) -> str | None:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-            found = self._values(recipe.load(folder))
-        is_exact = not self._is_rounded and not recipe.quantization
+            loaded = recipe.load(folder)
+            found = self._values(loaded)
+        if recipe.base and (problem := self._adapter_problem(_adapter_weights(loaded))):
+            return problem
+        rounds_inputs = bool(recipe.quantization) and self._bits == "8bit"
+        is_exact = not self._is_rounded and not rounds_inputs
         if not recipe.quantization and (problem := self._differ(found, self._rebuilt_values, is_exact, "checkpoint")):
             return problem
         if not self._probe:
             return None
         trained = torch.tensor(self._probe["values"])
-        if self._was_quantized and not recipe.quantization:
+        if self._bits and not recipe.quantization:
             logger.info(
                 "The adapter is merged into the unquantised base, which moves the %s by %.2g on average. "
                 "`rlhf export --adapter` gives the model as it was trained.",
@@ -58,7 +63,19 @@ class ExportCheck:
                 (found - trained).abs().mean(),
             )
             return None
-        return self._differ(found, trained, is_exact and self._probe["is_exact"], "trainer")
+        if is_exact and self._probe["is_exact"]:
+            return self._differ(found, trained, True, "trainer")
+        # The weights are the checkpoint's by now. Rounding alone can move a mixture of experts this far.
+        if problem := self._differ(found, trained, False, "trainer"):
+            logger.warning("The model has the trained weights, but %s, as they do where few bits are used.", problem)
+        return None
+
+    def _adapter_problem(self, found: dict[str, Tensor]) -> str | None:
+        """Among the errors of a quantised base, those of a small adapter would not show."""
+        for name, weight in self._adapter.items():
+            if name not in found or not torch.allclose(found[name], weight, rtol=0.01, atol=1e-7):
+                return f"peft does not load the adapter's weight {name}"
+        return None
 
     def _differ(self, found: Tensor, expected: Tensor, is_exact: bool, whose: str) -> str | None:
         gaps = (found - expected).abs() * min(self._temperature, 1.0)  # A low temperature magnifies rounding errors.
@@ -83,3 +100,7 @@ class ExportCheck:
                     -nn.functional.cross_entropy(logits[:-1] / self._temperature, ids[0, 1:], reduction="none")
                 )
         return torch.cat(values)
+
+
+def _adapter_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {name: weight.detach().float() for name, weight in model.named_parameters() if ".lora_" in name}

@@ -28,6 +28,8 @@ class Probe(TypedDict):
     temperature: float
     is_exact: bool
     """Whether they were computed in float32 throughout."""
+    dtype: str
+    """The one that the run computed in, and loaded frozen weights in."""
 
 
 class CheckpointState(TypedDict):

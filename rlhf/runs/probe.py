@@ -41,4 +41,5 @@ def take_probe(model: Backbone, rows: list[list[int]], shift: list[float] | None
         "values": values.tolist(),
         "temperature": model.temperature if isinstance(model, Policy) else 1.0,
         "is_exact": (runtime.device.type, runtime.dtype) == ("cpu", torch.float32),  # A GPU multiplies in TF32.
+        "dtype": str(runtime.dtype).removeprefix("torch."),
     }

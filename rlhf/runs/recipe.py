@@ -28,6 +28,8 @@ class Recipe:
     """The arguments of the base's `BitsAndBytesConfig`."""
     pad_id: int | None = None
     """A reward model's, which its base may lack."""
+    generates: bool = False
+    """Whether an adapter's folder has settings for `generate`, such as where to stop. peft does not read them."""
 
     @classmethod
     def of(cls, state: CheckpointState, adapter: bool) -> "Recipe":
@@ -43,7 +45,8 @@ class Recipe:
         if not adapter:
             return cls(auto_class.__name__, options)
 
-        options["dtype"] = "float32"
+        # A base that was rounded to 16 bits first is quantised to other values.
+        options["dtype"] = state["probe"]["dtype"] if config.quantize else "float32"
         if config.revision:
             options["revision"] = config.revision
         if is_scorer:
@@ -53,7 +56,8 @@ class Recipe:
         quantization = TRANSFORMERS_SETTINGS[config.quantize] if config.quantize else None
         if quantization and is_scorer:
             quantization = quantization | {"llm_int8_skip_modules": SCORER_HEADS}  # For 4 bits too.
-        return cls(auto_class.__name__, options, source.location, quantization, state["stage"].get("pad_id"))
+        pad_id = state["stage"].get("pad_id")
+        return cls(auto_class.__name__, options, source.location, quantization, pad_id, generates=not is_scorer)
 
     def load(self, folder: Path) -> nn.Module:
         options = dict(self.options)
@@ -83,6 +87,8 @@ class Recipe:
         lines.append(f"model = transformers.{self.auto_class}.from_pretrained({', '.join(arguments)})")
         if self.pad_id is not None:
             lines.append(f"model.config.get_text_config().pad_token_id = {self.pad_id}")
+        if self.generates:
+            lines.append("model.generation_config = transformers.GenerationConfig.from_pretrained(folder)")
         if self.base:
             lines.append("model = peft.PeftModel.from_pretrained(model, folder)")
         return "\n".join([*imports, "", *lines, "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)", ""])

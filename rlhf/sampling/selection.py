@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -11,7 +12,7 @@ from rlhf.kernels.decoding import Kernels, torch_kernels, triton_kernels
 from rlhf.kernels.softmax import Softmax
 from rlhf.kernels.types import Drawing
 from rlhf.models.attention import portable_attention
-from rlhf.models.fast_path import probe_prompts
+from rlhf.models.fast_path import in_float32, probe_prompts
 from rlhf.models.packing import Example
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem, output_disagreement
@@ -28,6 +29,8 @@ from rlhf.sampling.weights import SamplerWeights
 
 logger = logging.getLogger(__name__)
 
+S = TypeVar("S", bound=Sampler)
+
 FUSED_COPY_SHARE = 0.25
 """The most of the device's memory that a second copy of the weights may take."""
 
@@ -39,11 +42,12 @@ def build_sampler(policy: Policy, runtime: Runtime, config: SamplingConfig) -> S
         choices = (True, False) if _has_room_to_fuse(policy, runtime) else (False,)
         for is_fused in choices:
             build = partial(_engine, policy, runtime, config, kernels, is_fused)
-            engine = _proven(build, policy, runtime, "fused layers" if is_fused else "the engine")
+            check = partial(_sampler_problem, policy=_runnable_in_place(policy), exact=runtime.dtype == torch.float32)
+            engine = _proven(build, check, runtime, "fused layers" if is_fused else "the engine")
             if engine:
                 return engine
     plain = partial(PlainSampler, SamplerWeights(policy, runtime), config.cache_tokens)
-    return _proven(plain, policy, runtime, "a cache") or plain(use_cache=False)
+    return _proven(plain, _cache_problem, runtime, "a cache") or plain(use_cache=False)
 
 
 def _has_room_to_fuse(policy: Policy, runtime: Runtime) -> bool:
@@ -83,13 +87,13 @@ def _engine(policy: Policy, runtime: Runtime, config: SamplingConfig, kernels: K
     )
 
 
-def _proven(build: Callable[[], Sampler], policy: Policy, runtime: Runtime, name: str) -> Sampler | None:
-    """The sampler, if it can be built and agrees with the policy. `name` is what the warning says is left out."""
+def _proven(build: Callable[[], S], problem_of: Callable[[S], str | None], runtime: Runtime, name: str) -> S | None:
+    """The sampler, if it can be built and has no problem. `name` is what the warning says is left out."""
     samplers = []
 
     def check() -> str | None:
         samplers.append(build())
-        return _sampler_problem(samplers[0], policy, runtime)
+        return problem_of(samplers[0])
 
     # The processes must agree, since they gather sharded weights in the order in which their sampler holds them.
     problems = [problem for problem in runtime.processes.gather(find_problem(check)) if problem]
@@ -99,8 +103,19 @@ def _proven(build: Callable[[], Sampler], policy: Policy, runtime: Runtime, name
     return samplers[0]
 
 
+def _cache_problem(sampler: PlainSampler) -> str | None:
+    """In float32, against its own model's whole pass: rounding must not cost it the cache."""
+    own = sampler.weights.policy
+    dtype, own.compute_dtype = own.compute_dtype, torch.float32
+    try:
+        with in_float32(own):
+            return _sampler_problem(sampler, own, exact=True)
+    finally:
+        own.compute_dtype = dtype
+
+
 @torch.no_grad()
-def _sampler_problem(sampler: Sampler, policy: Policy, runtime: Runtime) -> str | None:
+def _sampler_problem(sampler: Sampler, policy: Policy, exact: bool) -> str | None:
     """Samples two short groups, and compares their log-probabilities with the policy's."""
     sampling = Sampling(StopRule(3), Drawing(policy.temperature))
     prompts = probe_prompts(policy.model)[:2]
@@ -111,10 +126,10 @@ def _sampler_problem(sampler: Sampler, policy: Policy, runtime: Runtime) -> str 
             examples.append(Example.predicting(prompts[index], completion.ids))
             logprobs += completion.logprobs
     found = torch.tensor(logprobs)
-    expected = _runnable_in_place(policy)(examples).cpu()
+    expected = policy(examples).cpu()
     # A low temperature magnifies rounding errors along with the logits.
     scale = min(policy.temperature, 1.0)
-    return output_disagreement(found * scale, expected * scale, exact=runtime.dtype == torch.float32)
+    return output_disagreement(found * scale, expected * scale, exact)
 
 
 def _runnable_in_place(policy: Policy) -> Policy:
@@ -125,5 +140,5 @@ def _runnable_in_place(policy: Policy) -> Policy:
     on_cpu = copy_with(policy, {})
     on_cpu.device = torch.device("cpu")
     on_cpu.softmax = Softmax
-    on_cpu.use_attention(portable_attention if policy.uses_packing else None)
+    on_cpu.use_attention(portable_attention)
     return on_cpu

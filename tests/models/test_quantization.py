@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,10 +8,12 @@ from safetensors.torch import load_file
 
 from rlhf.cli.main import main
 from rlhf.config.schema import LoraConfig
-from rlhf.errors import UserError
+from rlhf.errors import TrainingError, UserError
 from rlhf.models.loading import Source, load_language_model
 from rlhf.models.lora import add_lora
 from rlhf.models.quantization import TRANSFORMERS_SETTINGS, QuantizedLinear, quantize
+from rlhf.runs.checkpoint import read_checkpoint
+from rlhf.runs.export import write_model
 from tests import oracle
 from tests.exports import assert_sampled_by, export, load_as_the_card_says
 from tests.small_runs import dump, train
@@ -51,6 +54,17 @@ def test_outputs_and_gradients_are_those_of_the_weights_that_transformers_rounds
         results.append([logprobs, *torch.autograd.grad(logprobs.sum(), trained)])
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
     assert not any("base_layer.weight" in name for name, _ in ours.named_parameters())
+
+
+def test_a_16_bit_run_s_adapter_names_its_base_s_type_and_is_checked_weight_by_weight(base, tmp_path, monkeypatch):
+    train(base, tmp_path / "run", model__lora__rank=2, model__quantize="4bit", train__precision="bf16", train__steps=1)
+    assert load_as_the_card_says(export(tmp_path / "run", tmp_path / "adapter", "--adapter")).dtype == torch.bfloat16
+
+    monkeypatch.setattr(
+        "peft.PeftModel.load_adapter", lambda *_, **__: SimpleNamespace(missing_keys=[], unexpected_keys=[])
+    )
+    with pytest.raises(TrainingError, match="does not load the adapter's weight"):
+        write_model(tmp_path / "empty", *read_checkpoint(tmp_path / "run"), adapter=True)
 
 
 def test_a_transposed_layer_with_a_bias_is_close_to_the_original_and_copies_share_its_weight():

@@ -12,6 +12,8 @@ from rlhf.config.rewards import ModelSource
 from rlhf.config.schema import ComputeConfig
 from rlhf.models.loading import Source, load_value_model
 from rlhf.rewards.model import RewardModel
+from rlhf.runs.checkpoint import read_checkpoint
+from rlhf.runs.export import write_model
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Prompt
 from tests import oracle
@@ -105,6 +107,19 @@ def test_an_export_that_is_another_model_fails_and_is_set_aside(broken, stand_in
         assert main(["export", str(lora_run), str(tmp_path / "out")]) == 1
     assert f"log-probabilities differ from the {whose}'s" in caplog.text
     assert [path.name for path in tmp_path.iterdir()] == ["out.failed-check"]
+
+
+def test_an_adapter_s_card_loads_where_to_stop(lora_run, tmp_path):
+    adapter = export(lora_run, tmp_path / "out", "--adapter")
+    (adapter / "generation_config.json").write_text('{"eos_token_id": [0, 7]}')
+    assert load_as_the_card_says(adapter).generation_config.eos_token_id == [0, 7]
+
+
+def test_a_16_bit_trainer_s_noise_does_not_cost_a_run_its_model(lora_run, tmp_path, caplog):
+    weights, state = read_checkpoint(lora_run)
+    state["probe"] |= {"values": [value + 0.3 for value in state["probe"]["values"]], "is_exact": False}
+    write_model(tmp_path / "out", weights, state)
+    assert (tmp_path / "out/model.safetensors").exists() and "differ from the trainer's by 0.3" in caplog.text
 
 
 def test_mistakes_exit_with_2_and_write_nothing(tiny_llama, tmp_path, caplog):

@@ -3,11 +3,13 @@ import copy
 import pytest
 import torch
 
+from rlhf.config.schema import SamplingConfig
 from rlhf.kernels.types import Drawing
 from rlhf.sampling.engine import Engine
 from rlhf.sampling.plain import PlainSampler
 from rlhf.sampling.projection import Projection
 from rlhf.sampling.sampler import Sampling
+from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import Draft, StopRule, model_stop_ids
 from rlhf.sampling.weights import SamplerWeights
 from rlhf.types import Prompt
@@ -44,6 +46,14 @@ def test_a_cache_that_gives_other_numbers_than_a_whole_pass_is_left_out(caplog):
     sampler = sampler_for(roberta())
     assert "without a cache" in caplog.text
     assert_as_if_alone(generate(sampler, UNRELATED, samples=2), roberta())
+
+
+@pytest.mark.parametrize("model_type", PLAIN)
+def test_rounding_does_not_cost_the_plain_sampler_its_cache(model_type):
+    policy, runtime = oracle.prepared_policy(build(model_type, initializer_range=0.5), precision="bf16")
+    sampler = build_sampler(policy, runtime, SamplingConfig())
+    assert sampler.use_cache and sampler.weights.policy.compute_dtype == torch.bfloat16
+    assert {weight.dtype for weight in sampler.weights.policy.parameters()} == {torch.bfloat16}
 
 
 def test_sampled_frequencies_follow_the_model():
