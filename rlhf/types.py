@@ -101,6 +101,8 @@ class Episode:
     tool_errors: int = 0
     failure: str | None = None
     """What ended it with an `env_error`."""
+    tool_fault: str | None = None
+    """A tool's first error, if no call was answered."""
 
     @classmethod
     def of(cls, prompt: Prompt, completion: Completion) -> "Episode":

@@ -58,7 +58,8 @@ def require_inputs(config: object, given: Collection[str] = ()) -> None:
     for key in missing_inputs(config):
         if key not in given:
             kinds = {"data.train": "a file, a folder or a hub id", "env.path": "a class, as file.py:Name"}
-            raise UserError(f"{key} is required: {kinds.get(key, 'a function, as file.py:name')}.")
+            why = " The run was given it from Python, and so names no file." if key.startswith("env.") else ""
+            raise UserError(f"{key} is required: {kinds.get(key, 'a function, as file.py:name')}.{why}")
     has_no_data = isinstance(config, TrainConfig) and not config.data.train and "data.train" not in given
     if isinstance(config, TrainConfig) and has_no_data and config.train.steps is None:
         raise UserError("train.steps is required, because without data.train there is no pass over the data to end.")

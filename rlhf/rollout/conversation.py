@@ -75,6 +75,7 @@ class Conversation:
         self._messages: Messages = []
         """Those after the prompt."""
         self._tool_calls = self._tool_errors = 0
+        self._tool_fault: str | None = None
 
     def play(self, seed: int, key: int, sampling: Sampling) -> Steps[Episode]:
         """A UserError here is the chat template's or a limit's objection to this one conversation."""
@@ -96,6 +97,7 @@ class Conversation:
             self._tool_calls,
             self._tool_errors,
             failure,
+            self._tool_fault if self._tool_errors == self._tool_calls else None,
         )
 
     def _reset(self, seed: int) -> Steps[None]:
@@ -163,6 +165,7 @@ class Conversation:
         self._add_reward(outcome.reward)
         self._tool_calls += outcome.tool_calls
         self._tool_errors += outcome.tool_errors
+        self._tool_fault = self._tool_fault or outcome.tool_fault
         replies = self._chat.shortened(outcome.messages, self._config.max_observation_tokens)
         self._messages += replies
         return replies

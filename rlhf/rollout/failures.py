@@ -20,6 +20,7 @@ class Failures:
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
         self._recent: list[str | None] = []
+        self._tool_faults: list[str | None] = []
         self._shown: set[str] = set()
 
     def observe(self, episodes: Sequence[Episode], step: int) -> None:
@@ -32,6 +33,16 @@ class Failures:
         if can_judge and failures and len(failures) >= HOPELESS_SHARE * len(self._recent):
             count = f"{len(failures)} of the last {len(self._recent)} episodes"
             self._processes.raise_on_all(UserError(f"The environment failed in {count}. The first: {failures[0]}"))
+
+        self._tool_faults = [*self._tool_faults, *(episode.tool_fault for episode in episodes)][-judged:]
+        faults = [fault for fault in self._tool_faults if fault]
+        if len(faults) >= HOPELESS_SHARE * judged:
+            self._processes.raise_on_all(
+                UserError(
+                    f"Every call failed in {len(faults)} of the last {judged} episodes. If the model is to learn from "
+                    f"an error, have the tool return it as text. The first: {printable(faults[0])}"
+                )
+            )
 
         for failure in failures if self._processes.is_main else ():
             if failure not in self._shown and len(self._shown) < MOST_SHOWN:

@@ -3,6 +3,7 @@
 import logging
 import signal
 import threading
+from contextlib import nullcontext
 
 import pytest
 
@@ -10,7 +11,7 @@ import rlhf
 from rlhf.cli.main import main
 from rlhf.sampling.engine import Engine
 from rlhf.sampling.runner import Runner
-from tests.episodes.playing import WORLDS, episode_settings, play
+from tests.episodes.playing import WORLDS, call, episode_settings, play
 from tests.episodes.worlds import Walk
 from tests.launch import Fork, finish, overrides, run_commands
 from tests.small_runs import dump, untimed
@@ -118,3 +119,14 @@ def test_slow_tools_processes_and_a_kill_change_no_token(chat_model, tmp_path, m
         return [[row[key] for key in keys] for step in (1, 2) for row in dump(tmp_path / folder, step)]
 
     assert episodes("quick") == episodes("several") == episodes("killed")
+
+
+@pytest.mark.parametrize(("name", "stops"), [("lookup", True), ("no_such_tool", False)])
+def test_a_tool_that_always_raises_stops_the_run_and_the_model_s_own_mistakes_do_not(name, stops, scripted):
+    def lookup() -> str:
+        """Looks."""
+        raise ConnectionError("no database")
+
+    with pytest.raises(rlhf.UserError, match=r"Every call failed.*no database") if stops else nullcontext():
+        _, metrics = scripted([call(name), "Done."], tools=[lookup], rollout__group_size=32)
+        assert metrics["tools/errors"] == 1

@@ -110,12 +110,14 @@ async def answer(action: Action, tools: Mapping[str, Tool], max_chars: int, faul
             raise result
         results[index] = result
 
-    messages, errors = [], len(action.malformed)
+    messages, errors, first_fault = [], len(action.malformed), None
     for index, call in enumerate(action.calls):
         result = results[index]
         if isinstance(result, CallFailed):
             errors += 1
             faults.note(f"The tool `{names[index]}`" if names[index] in tools else "A call", result.summary)
+            if names[index] in tools:
+                first_fault = first_fault or f"The tool `{names[index]}` {result.summary}"
             result = _error_text(result.message, max_chars)
         message: Message = {"role": "tool", "name": names[index], "content": result}
         if call.get("id"):
@@ -124,7 +126,7 @@ async def answer(action: Action, tools: Mapping[str, Tool], max_chars: int, faul
     for reason in action.malformed:
         faults.note("A call", f"was malformed: {reason}")
         messages.append({"role": "tool", "name": UNKNOWN, "content": _error_text(reason, max_chars)})
-    return Outcome(messages, tool_calls=len(messages), tool_errors=errors)
+    return Outcome(messages, tool_calls=len(messages), tool_errors=errors, tool_fault=first_fault)
 
 
 async def _run(call: Record, tools: Mapping[str, Tool]) -> str | CallFailed:

@@ -39,6 +39,8 @@ class Outcome:
     tool_calls: int = 0
     """With the malformed ones."""
     tool_errors: int = 0
+    tool_fault: str | None = None
+    """The first error of a tool that exists. A malformed call, or one to no tool, is the model's own doing."""
 
 
 class Environment(Protocol):
