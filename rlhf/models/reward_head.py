@@ -64,7 +64,7 @@ def add_scorer_lora(
     if to_save:
         trained_whole = [*head_names(model), "pooler"] if has_pooler else head_names(model)
         peft_options |= {"task_type": "SEQ_CLS", "modules_to_save": trained_whole}
-    wrapper = add_lora(model, config, seed, **peft_options)
+    wrapper = add_lora(model, config, seed, layers=(), **peft_options)
     if isinstance(pooler, nn.Module):
         pooler.float().requires_grad_()
     return wrapper

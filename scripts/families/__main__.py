@@ -24,7 +24,7 @@ INTRODUCTION = """\
 make families ARGS="qwen3 lfm2"    # tries some families; with no names it tries all, and writes this page
 ```
 
-A family is the `model_type` in a model's `config.json`. Of the {count} that were tried with transformers {version},
+A family is the `model_type` in a model's `config.json`. Of the {count} in transformers {version},
 **{trained} train**, {on_engine} of them on the engine. The others that train take the plain path, which is the same
 maths but slower. [Models](models.md) says how to use them.
 
