@@ -18,7 +18,7 @@ algo:
   kl:
     coef: 0
   loss:
-    entropy_coef: 0.05  # Keeps it trying other openings than its first lucky one.
+    entropy_coef: 0.02  # Keeps it trying other openings than its first lucky one.
 train:
   steps: 40
   lr: 1.5e-5
