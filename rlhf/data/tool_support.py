@@ -50,10 +50,6 @@ class ToolSupport:
         return "probe_value" in text and "probe_second" in text
 
     @cached_property
-    def writes_results(self) -> bool:
-        return "probe_result" in self._with_calls([calling(probe_call()), _RESULT])
-
-    @cached_property
     def writes_lone_results(self) -> bool:
         """The answer to a malformed call follows no `tool_calls`."""
         return "probe_result" in self._text([QUESTION, {"role": "assistant", "content": "Hello"}, _RESULT])

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import UserError
 from rlhf.models.backbone import Backbone, count_weights
+from rlhf.models.fast_path import ATTENTION_LAYERS, RECURRENT_LAYERS
 from rlhf.models.hybrids import state_size
 from rlhf.models.loading import Source, is_classifier, quiet_transformers
 from rlhf.models.lora import is_target
@@ -93,7 +94,7 @@ class Footprint:
             norms=sum("Norm" in type(module).__name__ for module in layers[0].modules()),
             query=heads * head_dim,
             key_value=2 * kv_heads * head_dim,
-            attention_layers=len(layers) - sum(kind in ("linear_attention", "conv") for kind in layer_types),
+            attention_layers=len(layers) - sum(kind in RECURRENT_LAYERS - ATTENTION_LAYERS for kind in layer_types),
             convolved=sum(module.in_channels for module in parts if isinstance(module, nn.Conv1d)),
             state=sum(map(state_size, parts)),
             vocabulary=vocabulary,

@@ -17,6 +17,7 @@ from rlhf.data.turns import TurnEncoder
 from rlhf.errors import UserError
 from rlhf.rollout.call_parser import FoundCalls, find_calls
 from rlhf.rollout.call_syntax import CallSyntax, candidates
+from rlhf.rollout.environments.types import CHARS_PER_TOKEN
 from rlhf.types import Message, Messages, Record
 
 logger = logging.getLogger(__name__)
@@ -26,8 +27,7 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if m.role == 'assistant' }}{{ '\\n' }}{% endfor %}{{ 'Assistant:\\n' if add_generation_prompt }}"
 )
 CUT_NOTE = "\n[cut]"
-_MAX_CHARS_PER_TOKEN = 32  # Only so much of a huge result is tokenised.
-_PROMPT_TAIL = 16  # Tokens that are enough to see whether the prompt opens a thought.
+THOUGHT_TAG_TOKENS = 16  # Tokens that are enough to see whether the prompt opens a thought.
 _ANOTHER_TEMPLATE = "Use another model.chat_template. One that knows nothing of tools gets our own format for them."
 
 
@@ -78,7 +78,7 @@ class ChatFormat:
         text = self._decode(turn_ids[:-1] if ends_in_token else turn_ids)
         stop_token = self._decode(turn_ids[-1:]) if ends_in_token else ""
         # A call that the model only thinks about is no call.
-        thought, answer = leading_thought(open_thought(self._decode(prompt_ids[-_PROMPT_TAIL:])) + text)
+        thought, answer = leading_thought(open_thought(self._decode(prompt_ids[-THOUGHT_TAG_TOKENS:])) + text)
         found = FoundCalls(answer)
         if tools:
             was_cut = finish_reason != "stop"
@@ -115,7 +115,7 @@ class ChatFormat:
         ends_in_token = turn.reply[-1] in self.stop_ids
         stop_token = self._decode(turn.reply[-1:]) if ends_in_token else ""
         written = self._decode(turn.reply).removesuffix(stop_token)
-        _, example = leading_thought(open_thought(self._decode(turn.prompt[-_PROMPT_TAIL:])) + written)
+        _, example = leading_thought(open_thought(self._decode(turn.prompt[-THOUGHT_TAG_TOKENS:])) + written)
         for syntax in candidates(self._tokenizer.response_template, example):
             found = find_calls(example, stop_token, syntax, tools, was_cut=False, parallel=True)
             if [one["function"] for one in found.calls] == [call["function"]]:
@@ -166,7 +166,7 @@ class ChatFormat:
         return joined
 
     def _cut(self, text: str, max_tokens: int) -> str:
-        start = text[: max_tokens * _MAX_CHARS_PER_TOKEN].encode(errors="replace").decode()
+        start = text[: max_tokens * CHARS_PER_TOKEN].encode(errors="replace").decode()
         ids = self._encode_as_text(start)
         if len(start) == len(text) and len(ids) <= max_tokens:
             return start

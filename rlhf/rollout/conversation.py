@@ -13,7 +13,7 @@ from rlhf.data.messages import as_question
 from rlhf.data.rendering import opening
 from rlhf.data.thoughts import open_thought
 from rlhf.errors import UserError
-from rlhf.rollout.chat_format import ChatFormat
+from rlhf.rollout.chat_format import THOUGHT_TAG_TOKENS, ChatFormat
 from rlhf.rollout.environments.types import Action, Environment, EnvironmentFailure, Opening, Outcome
 from rlhf.rollout.interleaving import Steps, awaited, sampled
 from rlhf.rollout.prompts import Prompts
@@ -24,8 +24,6 @@ from rlhf.types import Completion, Episode, FinishReason, Messages, Prompt, Reco
 
 T = TypeVar("T")
 
-THOUGHT_TAG_TOKENS = 16
-"""Enough of a context's end to see whether the template has opened a thought there."""
 REMEMBERED_OPENINGS = 64
 
 

@@ -27,13 +27,10 @@ from rlhf.rollout.environments.tools import (
     require_distinct_names,
     schema_of,
 )
-from rlhf.rollout.environments.types import Environment
+from rlhf.rollout.environments.types import CHARS_PER_TOKEN, Environment
 from rlhf.types import Record
 
 T = TypeVar("T")
-
-CHARS_PER_TOKEN = 32
-"""Far more than text has, so that the cut by tokens, which comes later, is the one that counts."""
 
 
 class Environments:
