@@ -97,6 +97,11 @@ class RolloutConfig(SamplingConfig):
     """Divides the logits, in sampling and in training."""
     max_refills: Count = 0
     """The most further rounds of sampling in a step, to replace groups whose rewards are all equal."""
+    lag: Count = 0
+    """How many steps old the weights are that sample a step's completions. Sampling and scoring can then run beside
+    training. Step t trains on samples from the weights after step t-1-lag, or the starting ones."""
+    processes: Count = 0
+    """How many of the launched processes only sample and score. The others only train. With 0, each does both."""
 
 
 @dataclass
