@@ -28,6 +28,7 @@ FREE_KEYS = (
     "model.compile",
     "rollout.cache_tokens",
     "rollout.cuda_graphs",
+    "rollout.vllm.*",
     "rollout.processes",
     "env.timeout",
     "env.concurrency",

@@ -11,6 +11,7 @@ from rlhf.config.data import DataConfig
 from rlhf.config.env import EnvConfig
 from rlhf.config.fields import BelowOne, Count, Fraction, NonNegative, Positive, PositiveCount, Range, Seconds
 from rlhf.config.rewards import RewardSource, ScoreConfig
+from rlhf.config.vllm import VllmConfig
 from rlhf.types import Record
 
 
@@ -85,6 +86,9 @@ class SamplingConfig:
     result."""
     cuda_graphs: bool = True
     """Decode with CUDA graphs on a GPU. They replay a recorded step, which saves launching each of its kernels."""
+    engine: Literal["builtin", "vllm"] = "builtin"
+    """What samples: the built-in engine, or vLLM."""
+    vllm: VllmConfig = field(default_factory=VllmConfig)
 
 
 @dataclass

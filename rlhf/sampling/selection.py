@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 from rlhf.config.schema import SamplingConfig
+from rlhf.errors import UserError
 from rlhf.kernels.decoding import Kernels, torch_kernels, triton_kernels
 from rlhf.kernels.softmax import Softmax
 from rlhf.kernels.types import Drawing
@@ -37,6 +38,8 @@ FUSED_COPY_SHARE = 0.25
 
 def build_sampler(policy: Policy, runtime: Runtime, config: SamplingConfig) -> Sampler:
     """Every process must call this together, before the policy is sharded or compiled."""
+    if config.engine == "vllm":
+        raise UserError(f"rollout.engine=vllm cannot sample yet, with {config.vllm.url or 'no server'}.")
     if policy.uses_packing:
         kernels = _choose_kernels(policy, runtime)
         choices = (True, False) if _has_room_to_fuse(policy, runtime) else (False,)
