@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 MAX_LOG_RATIO = 20.0
-MAX_SAMPLER_WEIGHT = 2.0
 
 
 class ClipSettings(Protocol):
@@ -60,11 +59,6 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float 
         clipped = values.clamp(old_values - clip, old_values + clip)
         error = error.maximum((clipped - returns).square())
     return error / 2
-
-
-def sampler_weights(old: Tensor, sampler: Tensor) -> Tensor:
-    """Truncated importance weights, for tokens drawn by a sampler whose numerics differ from the trainer's."""
-    return _bounded(old - sampler).exp().clamp(max=MAX_SAMPLER_WEIGHT).detach()
 
 
 def aggregation_weights(mask: Tensor, aggregation: str, max_new_tokens: int) -> Tensor:

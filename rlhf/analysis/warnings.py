@@ -32,6 +32,7 @@ class RunSettings:
     corrects_gap: bool
     is_exact: bool
     has_tools: bool = False
+    has_correction: bool = False
 
     @classmethod
     def of(cls, config: TrainConfig, device: str, precision: str) -> "RunSettings":
@@ -42,9 +43,10 @@ class RunSettings:
             max_new_tokens=config.rollout.max_new_tokens,
             needs_groups=config.algo.estimator.needs_groups,
             kl_target=config.algo.kl.target,
-            corrects_gap=config.algo.recompute_logprobs,
+            corrects_gap=config.algo.recompute_logprobs and config.correction is not None,
             is_exact=precision == "fp32" and device != "cuda",  # There, products are TF32.
             has_tools=bool(config.env.tools or config.env.mcp),
+            has_correction=config.correction is not None,
         )
 
 
@@ -75,7 +77,7 @@ class Watchdog:
 
 def diagnose(run: RunSettings, now: Metrics, first: Metrics) -> dict[str, str]:
     """A message for each kind of trouble in `now`. `first` is how the run began."""
-    rules = (_unscored, _equal_rewards, _cut, _tools, _runaway_kl, _collapsed_entropy, _sampler_gap)
+    rules = (_unscored, _equal_rewards, _cut, _tools, _runaway_kl, _collapsed_entropy, _sampler_gap, _off_policy)
     return {rule.__name__.strip("_"): message for rule in rules if (message := rule(run, now, first))}
 
 
@@ -181,12 +183,31 @@ def _collapsed_entropy(_: RunSettings, now: Metrics, first: Metrics) -> str | No
     )
 
 
-def _sampler_gap(run: RunSettings, now: Metrics, _: Metrics) -> str | None:
-    gap = now.get("policy/logprob_gap", 0)
+def _sampler_gap(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
+    # Stale samples differ by what has been learned since. Only those of the trainer's own weights show a fault.
+    fresh = next((metrics for metrics in (now, first) if not metrics.get("policy/staleness")), {})
+    gap = fresh.get("policy/logprob_gap", 0)
     # It is the largest gap of any token, and in bf16 rounding alone moves a rare token far.
     if run.corrects_gap or gap < (0.01 if run.is_exact else 2.0):
         return None
+    problem = f"The sampler's and the trainer's log-probabilities differ by up to {gap:.2g}"
+    if run.has_correction:
+        return (
+            f"{problem} at the same weights. algo.correction makes up for it only within its bounds. Give both the "
+            "same precision, or try rollout.engine=builtin or model.fast_path=false."
+        )
     return (
-        f"The sampler's and the trainer's log-probabilities differ by up to {gap:.2g}, which biases the update. "
-        "Set algo.recompute_logprobs=true to correct for it, or try train.precision=fp32 or model.fast_path=false."
+        f"{problem}, which biases the update. Set algo.recompute_logprobs=true, with algo.correction.kind=auto, to "
+        "correct for it, or try train.precision=fp32 or model.fast_path=false."
+    )
+
+
+def _off_policy(_: RunSettings, now: Metrics, __: Metrics) -> str | None:
+    corrected, effective = now.get("policy/corrected_fraction", 0), now.get("policy/effective_samples", 1)
+    if corrected < 0.5 and effective > 0.25:
+        return None
+    return (
+        f"The samples are far from the policy that trains on them: {corrected:.0%} of tokens are outside the bounds of "
+        f"algo.correction, and the batch is worth {effective:.0%} of its size. Lower rollout.lag or train.lr, widen "
+        "the bounds, or use algo.correction.level=token."
     )

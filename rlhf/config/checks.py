@@ -104,6 +104,7 @@ def _resolve_train(config: TrainConfig) -> None:
         train.lr = 1e-5 if config.model.lora.rank else 1e-6
 
     _check_estimator(config.algo.estimator, config.algo.name, rollout.group_size)
+    config.algo.correction.check()
     limits.require_at_most("train.epochs", train.epochs, limits.MAX_STEP_EPOCHS)
     if train.check_memory:
         limits.check_step_size(rollout)

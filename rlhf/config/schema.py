@@ -7,6 +7,7 @@ write that page again with `python -m scripts.key_reference`.
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+from rlhf.config.correction import CorrectionConfig
 from rlhf.config.data import DataConfig
 from rlhf.config.env import EnvConfig
 from rlhf.config.fields import BelowOne, Count, Fraction, NonNegative, Positive, PositiveCount, Range, Seconds
@@ -185,7 +186,8 @@ class AlgoConfig:
     """Whitening's variance divides by the count less this."""
     recompute_logprobs: bool = False
     """Take the old log-probabilities from the trainer instead of the sampler. It costs a forward pass, and corrects for
-    the difference between their rounding."""
+    the difference between their rounding. Any `algo.correction` does this too."""
+    correction: CorrectionConfig = field(default_factory=CorrectionConfig)
 
 
 @dataclass
@@ -350,3 +352,9 @@ class TrainConfig(StageConfig):
     train: PolicyUpdateConfig = field(default_factory=PolicyUpdateConfig)
     eval: SampledEvalConfig = field(default_factory=SampledEvalConfig)
     log: RolloutLogConfig = field(default_factory=RolloutLogConfig)
+
+    @property
+    def correction(self) -> CorrectionConfig | None:
+        """What `algo.correction` comes to in this run."""
+        may_differ = self.rollout.lag > 0 or self.rollout.engine == "vllm" or self.algo.recompute_logprobs
+        return self.algo.correction.in_effect(may_differ)

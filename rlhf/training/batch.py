@@ -5,11 +5,12 @@ observation.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from rlhf.algo.correction import Correction, CorrectionSettings, correct
 from rlhf.models.packing import Example
 from rlhf.rollout.examples import episode_examples
 from rlhf.types import Episode, Group
@@ -32,6 +33,8 @@ class Batch:
     """[N, T] the same, or the trainer's if they were recomputed."""
     ref: Tensor | None = None
     values: Tensor | None = None
+    correction: Correction | None = None
+    """Weights for the difference between `old` and `sampled`."""
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> "Batch":
@@ -45,6 +48,11 @@ class Batch:
     @property
     def all_examples(self) -> list[Example]:
         return [example for examples in self.examples for example in examples]
+
+    def with_old(self, logprobs: Sequence[Tensor], correction: CorrectionSettings | None) -> "Batch":
+        """With the trainer's log-probabilities of each example, from before the step's first update."""
+        old = self.spread(logprobs)
+        return replace(self, old=old, correction=correction and correct(old, self.sampled, self.mask, correction))
 
     def spread(self, parts: Sequence[Tensor]) -> Tensor:
         """[N, T] from each episode's or each example's values, one for every token under the mask."""

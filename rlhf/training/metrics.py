@@ -9,10 +9,14 @@ from rlhf.training.batch import Experience
 from rlhf.types import Episode, Metrics, Record
 
 
-def experience_metrics(experience: Experience) -> Metrics:
+def experience_metrics(experience: Experience, is_stale: bool) -> Metrics:
     batch, trained, metrics = experience.batch, experience.trained, {}
+    # A mean over samples estimates a KL only for the weights that drew them. For any others it can even be negative.
+    drawn_with = batch.sampled if is_stale else batch.old
     if batch.ref is not None and trained.any():
-        metrics["kl/mean"] = float((batch.old - batch.ref)[trained].double().sum() / experience.scored.sum())
+        metrics["kl/mean"] = float((drawn_with - batch.ref)[trained].double().sum() / experience.scored.sum())
+    if batch.correction and trained.any():
+        metrics |= batch.correction.metrics(trained)
     if batch.values is not None and experience.returns is not None:
         metrics["critic/explained_variance"] = explained_variance(batch.values, experience.returns, trained)
     return metrics

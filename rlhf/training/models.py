@@ -28,7 +28,7 @@ from rlhf.training.setup import make_learner, make_trainable, weight_dtype
 
 class Models:
     def __init__(self, config: TrainConfig, runtime: Runtime, prompts: Prompts, total_steps: int) -> None:
-        self.runtime, self.algo = runtime, config.algo
+        self.runtime, self.algo, self.correction = runtime, config.algo, config.correction
         dtype = weight_dtype(config.model, runtime)
         has_critic = config.algo.estimator.needs_critic
         critic_source = _critic_source(config.critic.name, config.model, prompts) if has_critic else None
@@ -71,8 +71,8 @@ class Models:
     def add_reference_and_values(self, batch: Batch) -> Batch:
         """Adds what the reference and the critic say of each token, and the trainer's own figure if asked."""
         examples = batch.all_examples
-        if self.algo.recompute_logprobs:
-            batch = replace(batch, old=batch.spread(infer(self.policy, examples, self.runtime)))
+        if self.algo.recompute_logprobs or self.correction:
+            batch = batch.with_old(infer(self.policy, examples, self.runtime), self.correction)
         if self.algo.kl.coef:
             batch = replace(batch, ref=batch.spread(self._reference_logprobs(examples)))
         if self.critic:

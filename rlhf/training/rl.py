@@ -68,7 +68,8 @@ class PolicyTraining:
                 if self.models.critic:
                     updates.update_critic(rows)
 
-        metrics = estimator_metrics | rollout_metrics(scored_groups) | rollout.metrics | experience_metrics(experience)
+        metrics = estimator_metrics | rollout_metrics(scored_groups) | rollout.metrics
+        metrics |= experience_metrics(experience, is_stale=self.config.rollout.lag > 0)
         metrics |= {"kl/coef": kl_coef} | updates.metrics()
         metrics["speed/trained_tokens_per_second"] = updates.trained_tokens / phases.seconds["time/update"]
         if algo.kl.target and "kl/mean" in metrics:

@@ -7,7 +7,7 @@ from statistics import fmean
 import torch
 from torch import Tensor, nn
 
-from rlhf.algo.losses import aggregation_weights, clipped_policy_loss, kl_loss, sampler_weights, value_loss
+from rlhf.algo.losses import aggregation_weights, clipped_policy_loss, kl_loss, value_loss
 from rlhf.config.schema import AlgoConfig
 from rlhf.kernels.transfer import to_device
 from rlhf.models.backbone import Backbone
@@ -92,14 +92,15 @@ class Updates:
     def _token_loss(self, tokens: "_Tokens", weights: Tensor, clipped: Tensor) -> TokenLoss:
         settings, batch = self.algo.loss, self.batch
         old, advantages = tokens.of(batch.old), tokens.of(self.experience.advantages)
-        correction = sampler_weights(old, tokens.of(batch.sampled))  # Exactly 1 unless `old` was recomputed.
+        correction = tokens.of(batch.correction.weights) if batch.correction else None
         ref = tokens.of(batch.ref) if self.kl_coef and batch.ref is not None else None
 
         def loss(logprobs: Tensor, entropy: Tensor | None, span: slice) -> Tensor:
             terms, clipped[span] = clipped_policy_loss(
                 logprobs, old[span], advantages[span], settings, tokens.owner[span]
             )
-            terms = terms * correction[span]
+            if correction is not None:
+                terms = terms * correction[span]
             if ref is not None:
                 terms = terms + self.kl_coef * kl_loss(logprobs, ref[span], old[span], self.algo.kl.estimator)
             if entropy is not None:

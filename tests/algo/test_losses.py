@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from rlhf.algo.losses import aggregation_weights, clipped_policy_loss, kl_loss, sampler_weights, value_loss
+from rlhf.algo.losses import aggregation_weights, clipped_policy_loss, kl_loss, value_loss
 from rlhf.config.schema import LossConfig
 from tests.algo.batches import assert_near
 
@@ -90,7 +90,6 @@ def test_an_enormous_log_ratio_gives_a_finite_loss_and_gradient(gap):
     ]
     for loss in losses:
         assert loss.isfinite().all() and gradient(loss, logprobs).isfinite().all()
-    assert sampler_weights(logprobs, other).isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -137,11 +136,6 @@ def test_value_loss_on_both_sides_of_each_bound(value, target, clip, error, slop
     loss = value_loss(values, ZERO + 0.5, ZERO + target, clip)
     assert_near(loss, [error**2 / 2], 1e-6)
     assert_near(gradient(loss, values), [slope], 1e-6)
-
-
-def test_sampler_weights_are_truncated_above_only():
-    ratios = torch.tensor([0.01, 1, 1.99, 2.01])
-    assert_near(sampler_weights(ratios.log() - 3, torch.full((4,), -3.0)), [0.01, 1, 1.99, 2], 1e-5)
 
 
 @pytest.mark.parametrize(("aggregation", "expected"), [("token_mean", 4), ("sequence_mean", 6), ("constant", 0.8)])

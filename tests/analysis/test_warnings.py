@@ -19,6 +19,7 @@ HEALTHY = {
     "policy/logprob_gap": 0.2,
 }
 ALL_WRONG = {"reward/mean": 0.0, "reward/std": 0.0, "batch/equal_groups": 1.0}
+STALE = {"policy/staleness": 1, "policy/logprob_gap": 5.0}
 SOLVED = {"reward/mean": 1.0, "reward/std": 0.0, "batch/equal_groups": 1.0, "policy/entropy": 0.01}
 
 
@@ -60,6 +61,10 @@ def warnings_of(caplog):
         ),
         ([{"policy/logprob_gap": 5.0}] * 20, {}, "up to 5", "algo.recompute_logprobs"),
         ([{}] * 20, {"train.precision": "fp32"}, "up to 0.2", "algo.recompute_logprobs"),
+        ([{"policy/logprob_gap": 5.0}] * 20, {"rollout.engine": "vllm"}, "up to 5", "rollout.engine=builtin"),
+        ([{"policy/logprob_gap": 3.0}] + [STALE] * 20, {"rollout.lag": 1}, "up to 3 at the same", "model.fast_path"),
+        ([STALE | {"policy/corrected_fraction": 0.6}] * 20, {"rollout.lag": 1}, "60% of tokens", "rollout.lag"),
+        ([STALE | {"policy/effective_samples": 0.1}] * 20, {"rollout.lag": 1}, "worth 10%", "train.lr"),
         ([ALL_WRONG], {"train.steps": 1}, "At step 1", "data.train"),
     ],
 )
@@ -87,6 +92,7 @@ def test_cut_completions_are_blamed_when_no_reward_differs(warnings_of):
         pytest.param([ALL_WRONG | {"reward/mine": 2.5}] * 30, {}, id="per-token rewards"),
         pytest.param([{"kl/mean": 90.0}] * 30, {"algo.kl.target": 80}, id="at the KL target"),
         pytest.param([{"policy/logprob_gap": 5.0}] * 30, {"algo.recompute_logprobs": True}, id="corrected gap"),
+        pytest.param([{}] + [STALE] * 30, {"rollout.lag": 1}, id="stale samples"),
     ],
 )
 def test_a_healthy_run_hears_nothing(warnings_of, steps, settings):

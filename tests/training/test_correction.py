@@ -1,0 +1,51 @@
+"""Corrected steps, recomputed from the dump with plain transformers."""
+
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+import torch
+
+from rlhf.training.batch import Batch
+from tests import oracle
+from tests.small_runs import dump, optimizer_steps, train
+from tests.training.test_rl import load
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+@pytest.mark.parametrize(("kind", "level"), [("truncate", "token"), ("mask", "sequence")])
+def test_a_corrected_step_follows_the_decoupled_loss(kind, level, tiny_llama, tmp_path, monkeypatch):
+    of = Batch.of
+
+    def from_another_sampler(groups):
+        batch = of(groups)
+        sampled = batch.sampled + torch.randn(batch.mask.shape, generator=torch.Generator().manual_seed(0)) / 3
+        return replace(batch, sampled=sampled, old=sampled)
+
+    monkeypatch.setattr(Batch, "of", from_another_sampler)
+    bounds = {"algo__correction": {"kind": kind, "level": level, "low": 0.7, "high": 1.5}}
+    with optimizer_steps() as seen:
+        run = train(tiny_llama, tmp_path, algo="rloo", train__steps=1, train__epochs=2, train__lr=3e-3, **bounds)
+    rows, start = dump(tmp_path, 1), load(tiny_llama)
+    for row in rows:
+        row["old"] = oracle.logprobs(start, row["prompt_ids"], row["completion_ids"]).detach()
+        assert row["logprobs"] == pytest.approx(row["old"].tolist(), abs=1e-4)
+        ratio = (row["old"] - torch.tensor(row["sampler_logprobs"])).exp()
+        ratio = ratio.prod().expand_as(ratio) if level == "sequence" else ratio
+        row["outside"] = (ratio < 0.7) | (ratio > 1.5)
+        row["w"] = ratio * ~row["outside"] if kind == "mask" else ratio.clamp(0.7, 1.5)
+    w, outside = (torch.cat([row[name] for row in rows]) for name in ("w", "outside"))
+    metrics = run.metrics[0]
+    assert 0 < metrics["policy/corrected_fraction"] == pytest.approx(fmean(outside.tolist()))
+    assert metrics["policy/effective_samples"] == pytest.approx(float(w.sum() ** 2 / w.square().sum() / len(w)), 1e-4)
+    assert metrics["policy/clip_fraction"] > 0
+
+    for weights, gradients in seen:
+        model, total = load(tiny_llama, weights), 0
+        for row in rows:
+            ratio = (oracle.logprobs(model, row["prompt_ids"], row["completion_ids"]) - row["old"]).exp()
+            advantages = torch.tensor(row["advantages"])
+            total -= (row["w"] * torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)).sum()
+        (total / len(w)).backward()
+        assert oracle.relative_error(gradients, [weight.grad for weight in model.parameters()]) < 1e-5
