@@ -103,6 +103,8 @@ class Episode:
     """What ended it with an `env_error`."""
     tool_fault: str | None = None
     """A tool's first error, if no call was answered."""
+    tools: list[Record] = field(default_factory=list)
+    """The schemas of the tools that it was offered."""
 
     @classmethod
     def of(cls, prompt: Prompt, completion: Completion) -> "Episode":

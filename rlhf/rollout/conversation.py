@@ -96,6 +96,7 @@ class Conversation:
             self._tool_errors,
             failure,
             self._tool_fault if self._tool_errors == self._tool_calls else None,
+            self._tools,
         )
 
     def _reset(self, seed: int) -> Steps[None]:
