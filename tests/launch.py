@@ -41,12 +41,13 @@ def start(*arguments):
 class Fork:
     """Like `start`, without the wait for imports. It has the parts of `Popen` that the tests use."""
 
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, variables=(), cwd=ROOT):
         self._log = NamedTemporaryFile("r")  # noqa: SIM115 (It lives as long as this object.)
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["tests.preload"])
-        environment = users_environment() | FORKED_WORKERS
-        self._process = context.Process(target=_run_module, args=([*map(str, arguments)], environment, self._log.name))
+        environment = users_environment() | FORKED_WORKERS | dict(variables)
+        task = ([*map(str, arguments)], environment, cwd, self._log.name)
+        self._process = context.Process(target=_run_module, args=task)
         with chdir(ROOT):
             self._process.start()
         self.pid = self._process.pid
@@ -68,7 +69,9 @@ class Fork:
         self._process.terminate()
 
 
-def _run_module(arguments, environment, log):
+def _run_module(arguments, environment, cwd, log):
+    sys.path.insert(0, str(ROOT))
+    os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -88,11 +91,20 @@ def finish(process, code=0):
     return output
 
 
-def launch_commands(commands, *options, processes, port=None):
+def launch_commands(commands, *options, processes, port=None, **where):
     """Each command is the argument list of one `rlhf` call. The options are torchrun's."""
     address = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
     options = ["--nproc-per-node", processes, *address, *options]
-    return Fork("torch.distributed.run", *options, RUN_COMMANDS, json.dumps(commands))
+    return Fork("torch.distributed.run", *options, RUN_COMMANDS, json.dumps(commands), **where)
+
+
+def launch_ranks(commands_by_rank, **variables):
+    """With no launcher, as srun starts them. Each ends with the exit code of its first command that fails."""
+    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(len(commands_by_rank))}
+    return [
+        Fork("tests.launch", json.dumps(commands), variables=variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+        for rank, commands in enumerate(commands_by_rank)
+    ]
 
 
 def run_commands(processes, commands):
@@ -106,8 +118,10 @@ def overrides(settings):
 
 if __name__ == "__main__":
     from rlhf.cli.main import main
+    from rlhf.runtime import failures
 
+    failures.GRACE_SECONDS = float(os.environ.get("GRACE_SECONDS", 60))  # CI's ranks can be far apart.
     with patch("rlhf.tracking.tracker.write_report"):
         for command in json.loads(sys.argv[1]):
             if code := main(command):
-                sys.exit(f"exit code {code} from {command}")
+                sys.exit(code)

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import rlhf
 from rlhf.cli.commands import COMMANDS
@@ -10,11 +11,14 @@ from rlhf.cli.parsing import command_parser
 from rlhf.config.messages import suggest
 from rlhf.errors import Interrupted, TrainingError, UserError
 from rlhf.runtime.environment import tune_process
+from rlhf.runtime.failures import ending_together
 from rlhf.tracking.console import say, show_notes
 
 logger = logging.getLogger(__name__)
 
 TRY_AGAIN = 75  # EX_TEMPFAIL, which a scheduler can take as "queue me again".
+RUN_ALONE = ("export", "report", "fork", "chat")
+"""These never meet other ranks, whatever the environment says."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +45,9 @@ def _dispatch(argv: list[str]) -> None:
     name = argv[0] if argv else "--help"
     if name in COMMANDS:
         command = COMMANDS[name]
-        command.handler(command, command_parser(command).parse_intermixed_args(argv[1:]))
+        arguments = command_parser(command).parse_intermixed_args(argv[1:])
+        with nullcontext() if name in RUN_ALONE else ending_together():
+            command.handler(command, arguments)
     elif name in ("-h", "--help", "help"):
         print(_overview())
     elif name == "--version":

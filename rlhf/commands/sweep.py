@@ -47,7 +47,7 @@ def common_folder(given: str | None, kind: str, device: str) -> Path:
 
 def run_all(command: Callable[..., object], configs: Sequence[StageConfig]) -> Failures:
     """A run that fails does not stop the rest. `train.max_time` counts for them all, as a job's time limit does."""
-    # An unforeseen error may have struck one process alone, and then the others cannot be told.
+    # After an unforeseen error, the processes may not have come through the same collectives.
     survivable = Exception if Processes().count == 1 else (UserError, TrainingError)
     failures: Failures = {}
     start = time.monotonic()
@@ -70,6 +70,7 @@ def run_all(command: Callable[..., object], configs: Sequence[StageConfig]) -> F
             failures[str(config.run.dir)] = kind(str(error) if foreseen else f"{type(error).__name__}: {error}")
         if config.run.dir in failures:
             gc.collect()
+    Processes().wait()  # The first may be long in closing its logs, and the ranks must report failures together.
     return failures
 
 

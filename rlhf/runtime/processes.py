@@ -9,7 +9,8 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env
 
-from rlhf.errors import TrainingError, UserError
+from rlhf.errors import Interrupted, TrainingError, UserError
+from rlhf.runtime.failures import join_ranks
 
 T = TypeVar("T")
 
@@ -28,6 +29,7 @@ def _wants_cpu(device: str) -> bool:
 class Processes:
     def __init__(self, device: str = "auto") -> None:
         """`device` is `train.device`. Under a launcher, the first one made decides where the processes join."""
+        join_ranks()
         self._state = PartialState(cpu=_wants_cpu(device), timeout=COLLECTIVE_TIMEOUT)
         self.device: torch.device = self._state.device
         self.is_launched = self._state.backend is not None
@@ -78,7 +80,7 @@ class Processes:
 def _attempt(action: Callable[[], T]) -> tuple[T | None, Exception | None]:
     try:
         return action(), None
-    except (UserError, TrainingError) as error:
+    except (UserError, TrainingError, Interrupted) as error:
         return None, error
     except OSError as error:
         return None, TrainingError(

@@ -16,6 +16,7 @@ from rlhf.runs.lock import locked
 from rlhf.runs.result import Run
 from rlhf.runtime.allocator import reused_memory, spare_small_blocks
 from rlhf.runtime.device import choose_device, require_device
+from rlhf.runtime.failures import ending_together
 from rlhf.runtime.peak_memory import reset_peak_memory
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.precision import choose_dtype
@@ -33,12 +34,13 @@ Build = Callable[[Runtime, ExitStack], Objective]
 """Loads an objective's data and models. What it puts on the stack is closed when the run ends."""
 
 
+@ending_together()
 def drive(config: StageConfig, kind: Kind, label: str, build: Build, callbacks: Sequence[Callback] = ()) -> Run:
     """Starts the run, continues it, or returns at once if it is finished. Every process calls this."""
     require_device(config.train.device)
     device = choose_device(config.train.device, Processes(config.train.device))
     try:
-        with reused_memory(device), ExitStack() as stack:
+        with reused_memory(device), ExitStack() as stack, ending_together():
             # In a function of its own, so that the models are freed before the memory is given back.
             return _open_and_run(config, kind, label, build, callbacks, stack)
     except Interrupted:

@@ -1,0 +1,205 @@
+"""When one rank dies or raises, every rank ends with its error.
+
+A rank that is blocked in a collective cannot be interrupted, and under NCCL it does not notice a dead peer. So a thread
+listens to the other ranks, and ends the process. Only an error that all ranks come to is raised in the ordinary way.
+"""
+
+import json
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, NoReturn
+
+from rlhf.errors import Interrupted, TrainingError, UserError
+from rlhf.runtime.lifeline import Lifeline, has_other_ranks
+from rlhf.types import Record
+
+logger = logging.getLogger(__name__)
+
+GRACE_SECONDS = 10.0
+"""How long a rank that has raised waits for all others to come to the same error."""
+START_SECONDS = 30 * 60.0
+"""How long ranks wait for one that has not started."""
+REPORT_SECONDS = 2 * 60.0
+"""The same for a rank that has already failed, and only wants to tell the others."""
+
+
+class Failure(NamedTuple):
+    summary: str
+    report: str
+    exit_code: int
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self.lifeline: Lifeline | None = None
+        self.has_tried_to_join = False
+        self.changed = threading.Condition()
+        self.depth = 0
+        self.command = 0
+        """Counts the outermost `ending_together` blocks. All ranks go through the same ones."""
+        self.agreements = 0
+        """The errors that all ranks have come to in this command. A study goes on after one."""
+        self.failures: dict[tuple[int, int], dict[int, Failure]] = defaultdict(dict)
+        """By command and agreements so far, and then by rank."""
+        self.finished: dict[int, int] = {}
+        """Each rank's latest finished command. One that exits after that has not died."""
+        self.gone: list[int] = []
+        self.verdict: tuple[str, int] | None = None
+        """What another rank has ended with."""
+
+    def join(self, patience: float) -> None:
+        if self.has_tried_to_join or not has_other_ranks():
+            return
+        self.has_tried_to_join = True
+        self.lifeline = Lifeline(self._receive, patience)
+        self.lifeline.listen()
+        threading.Thread(target=self._watch, args=(self.lifeline,), name="rlhf-failures", daemon=True).start()
+
+    def enter(self) -> None:
+        with self.changed:
+            if not self.depth:
+                self.command += 1
+                self.agreements = 0
+            self.depth += 1
+            self.changed.notify_all()
+
+    def leave(self) -> None:
+        with self.changed:
+            self.depth -= 1
+        if self.lifeline and not self.depth:
+            self.lifeline.send({"finished": self.command, "rank": self.lifeline.rank})
+
+    def report(self, error: BaseException) -> None:
+        """Returns if all ranks have come to this error. Otherwise the watching thread ends the process."""
+        with suppress(TrainingError):  # The first error is the one to show.
+            self.join(REPORT_SECONDS)
+        if not (lifeline := self.lifeline):
+            return
+        failure = _describe(error, f"Rank {lifeline.rank} on {lifeline.hosts[lifeline.rank]}")
+        if isinstance(error, KeyboardInterrupt):
+            self._end(lifeline, failure.report, failure.exit_code)
+        message = {"failure": failure, "rank": lifeline.rank, "when": (self.command, self.agreements)}
+        lifeline.send(message)
+        self._receive(message)
+        with self.changed:
+            self.changed.wait_for(lambda: _agree(self._open_failures, lifeline.count))
+            self.agreements += 1
+            self.changed.notify_all()
+
+    @property
+    def _open_failures(self) -> dict[int, Failure]:
+        return self.failures[self.command, self.agreements]
+
+    def _receive(self, message: Record) -> None:
+        with self.changed:
+            if "failure" in message:
+                command, agreements = message["when"]
+                self.failures[command, agreements][message["rank"]] = Failure(*message["failure"])
+            elif "finished" in message:
+                self.finished[message["rank"]] = message["finished"]
+            elif "gone" in message:
+                self.gone.append(message["gone"])
+            else:
+                self.verdict = self.verdict or (message["verdict"], message["exit_code"])
+            self.changed.notify_all()
+
+    def _watch(self, lifeline: Lifeline) -> NoReturn:
+        deadlines: dict[tuple[int, int], float] = {}
+        with self.changed:
+            while True:
+                if not self.depth:  # The process is the caller's again.
+                    self.changed.wait()
+                    continue
+                if self.verdict:
+                    self._end(lifeline, *self.verdict)
+                for rank in self.gone:
+                    if self.finished.get(rank, 0) < self.command:
+                        self._end(lifeline, _obituary(rank, lifeline.hosts[rank]), 1)
+
+                failures = self._open_failures
+                if not failures or _agree(failures, lifeline.count):
+                    self.changed.wait()
+                    continue
+                deadline = deadlines.setdefault((self.command, self.agreements), time.monotonic() + GRACE_SECONDS)
+                if len(failures) == lifeline.count or time.monotonic() >= deadline:
+                    first = next(iter(failures.values()))
+                    self._end(lifeline, first.report, first.exit_code)
+                self.changed.wait(deadline - time.monotonic())
+
+    def _end(self, lifeline: Lifeline, report: str, exit_code: int) -> NoReturn:
+        try:
+            lifeline.send({"verdict": report, "exit_code": exit_code})
+            logger.error("%s\nAll ranks stop here. The run's checkpoints are intact.", report)
+            sys.stderr.flush()
+            sys.stdout.flush()
+        finally:
+            os._exit(exit_code)
+
+
+_watch = _Watch()
+
+
+def join_ranks() -> None:
+    """Comes before the process group, whose start would wait for a rank that has already failed."""
+    _watch.join(START_SECONDS)
+
+
+@contextmanager
+def ending_together() -> Iterator[None]:
+    """Every rank enters this. It may be nested, and an inner one reports an error before anything slow is closed."""
+    _watch.enter()
+    try:
+        yield
+    except Interrupted:  # The ranks have agreed on it.
+        raise
+    except BaseException as error:
+        if not hasattr(error, "rlhf_is_reported"):
+            _watch.report(error)
+            vars(error)["rlhf_is_reported"] = True
+        raise
+    finally:
+        _watch.leave()
+
+
+def from_first_rank(read: Callable[[], Record]) -> Record:
+    """JSON values that only rank 0 may be able to read, and that are needed before there is a process group."""
+    join_ranks()
+    if not (lifeline := _watch.lifeline):
+        return read()
+    key = f"value/{_watch.command}"
+    if lifeline.rank == 0:
+        try:
+            lifeline.store.set(key, json.dumps({"value": read()}))
+        except UserError as error:
+            lifeline.store.set(key, json.dumps({"error": str(error)}))
+    answer = json.loads(lifeline.store.get(key))
+    if "error" in answer:
+        raise UserError(answer["error"])
+    return answer["value"]
+
+
+def _agree(failures: dict[int, Failure], count: int) -> bool:
+    return len(failures) == count and len({failure.summary for failure in failures.values()}) == 1
+
+
+def _describe(error: BaseException, who: str) -> Failure:
+    summary = f"{type(error).__name__}: {error}"
+    if isinstance(error, UserError | TrainingError):
+        return Failure(summary, f"{who} failed: {error}", 2 if isinstance(error, UserError) else 1)
+    if isinstance(error, KeyboardInterrupt):
+        return Failure(summary, f"{who} was interrupted.", 130)
+    return Failure(summary, f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", 1)
+
+
+def _obituary(rank: int, host: str) -> str:
+    return (
+        f"Rank {rank} on {host} has died, or its machine cannot be reached. "
+        "A process that ends without a word was often killed for want of memory."
+    )
