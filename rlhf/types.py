@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
-Kind = Literal["train", "sft", "rm"]
+Kind = Literal["train", "sft", "rm", "dpo"]
 """The command that made a run."""
 
 Row = dict[str, Any]

@@ -5,6 +5,7 @@ python -m scripts.key_reference
 
 from pathlib import Path
 
+from rlhf.config.dpo import DpoConfig
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.fields import Duration
 from rlhf.config.hints import alternatives, choices_of, marks_of
@@ -25,7 +26,13 @@ from rlhf.config.study import CompareConfig
 from rlhf.config.supervised import RmConfig, SftConfig
 
 PAGE = Path(__file__).parents[1] / "docs" / "keys.md"
-OTHER_COMMANDS: dict[str, type] = {"sft": SftConfig, "rm": RmConfig, "eval": EvalConfig, "compare": CompareConfig}
+OTHER_COMMANDS: dict[str, type] = {
+    "sft": SftConfig,
+    "rm": RmConfig,
+    "dpo": DpoConfig,
+    "eval": EvalConfig,
+    "compare": CompareConfig,
+}
 
 INTRODUCTION = """\
 # Keys

@@ -1,4 +1,4 @@
-"""Small real runs of `rlhf sft` and `rlhf rm`, and plain transformers scores to hold them to."""
+"""Small real runs of `rlhf sft`, `rm` and `dpo`, and plain transformers scores to hold them to."""
 
 import json
 
@@ -23,7 +23,8 @@ PAIRS = [
     {"prompt": "why?", "chosen": " because", "rejected": "?"},
     {"prompt": "why?", "chosen": " so", "rejected": " why not"},
 ]
-ROWS = {"sft": ANSWERS, "rm": PAIRS}
+LABELLED = [row | {"label": label} for row, label in zip(ANSWERS, (True, False, False, True, True), strict=True)]
+ROWS = {"sft": ANSWERS, "rm": PAIRS, "dpo": PAIRS}
 
 
 def write_rows(path, rows):

@@ -1,4 +1,4 @@
-"""How well a reward model agrees with held-out preferences."""
+"""How well a model agrees with held-out preferences."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,14 +19,19 @@ def wins(margins: Tensor) -> Tensor:
     return (margins.sign() + 1) / 2
 
 
+def accuracy_interval(prompt_keys: Sequence[int], won: Tensor) -> tuple[float | None, float | None]:
+    """Rows about one prompt are not independent, so the interval counts prompts."""
+    by_prompt = defaultdict(list)
+    for key, value in zip(prompt_keys, won.tolist(), strict=True):
+        by_prompt[key].append(value)
+    return share_interval(list(by_prompt.values())) or (None, None)
+
+
 def preference_metrics(pairs: Sequence[Pair], margins: Tensor) -> Record:
     """`margins` is each chosen answer's score minus the rejected one's."""
     margins = margins.double()
     longer_by = margins.new_tensor([len(pair.answers[0]) - len(pair.answers[1]) for pair in pairs])
-    by_prompt = defaultdict(list)
-    for pair, won in zip(pairs, wins(margins).tolist(), strict=True):
-        by_prompt[pair.key].append(won)
-    low, high = share_interval(list(by_prompt.values())) or (None, None)
+    low, high = accuracy_interval([pair.key for pair in pairs], wins(margins))
     return {
         "eval/loss": -F.logsigmoid(margins).mean().item(),
         "eval/accuracy": wins(margins).mean().item(),

@@ -2,6 +2,7 @@
 
 from rlhf.cli import handlers
 from rlhf.cli.parsing import CONFIG_ARGUMENTS, MULTIRUN, OVERRIDES, Command, user_path
+from rlhf.config.dpo import DpoConfig
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.schema import TrainConfig
 from rlhf.config.study import CompareConfig
@@ -29,6 +30,13 @@ _COMMANDS = [
         handlers.with_config,
         CONFIG_ARGUMENTS | MULTIRUN,
         RmConfig,
+    ),
+    Command(
+        "dpo",
+        "train a model on preferences directly, with DPO, IPO or KTO",
+        handlers.with_config,
+        CONFIG_ARGUMENTS | MULTIRUN,
+        DpoConfig,
     ),
     Command(
         "eval",

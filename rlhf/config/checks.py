@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rlhf.config import limits
 from rlhf.config.build import Config, to_dict
+from rlhf.config.dpo import DpoConfig
 from rlhf.config.env import EnvConfig
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.fields import FROM_PYTHON
@@ -25,7 +26,7 @@ REWARD_METRICS = ("mean", "std")
 NAME = re.compile(r"\w[\w-]*")
 """The form of a reward source's or an arm's name."""
 
-CommandConfig = TrainConfig | SftConfig | RmConfig | EvalConfig
+CommandConfig = TrainConfig | SftConfig | RmConfig | DpoConfig | EvalConfig
 ConfigWithRewards = TrainConfig | EvalConfig
 
 
@@ -110,7 +111,7 @@ def _resolve_train(config: TrainConfig) -> None:
         limits.check_step_size(rollout)
     if config.model.lora.dropout:
         raise UserError(
-            "model.lora.dropout is for `rlhf sft` and `rlhf rm`. In `rlhf train` it would make the trained policy "
+            "model.lora.dropout is for `rlhf sft`, `rm` and `dpo`. In `rlhf train` it would make the trained policy "
             "differ from the one that sampled, and so distort the ratio. Set model.lora.dropout=0."
         )
     if rollout.max_refills and rollout.group_size == 1:

@@ -13,6 +13,7 @@ CONFIG_CLASSES = {
     "train": "rlhf.config.schema:TrainConfig",
     "sft": "rlhf.config.supervised:SftConfig",
     "rm": "rlhf.config.supervised:RmConfig",
+    "dpo": "rlhf.config.dpo:DpoConfig",
 }
 # How long a run goes on, how it uses the hardware and what it records. None of these changes what a step computes.
 FREE_KEYS = (

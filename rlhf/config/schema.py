@@ -27,8 +27,8 @@ class LoraConfig:
     """The linear layers that get an adapter, such as `[q_proj,v_proj]`; null is all of those in the model's body. In a
     mixture of experts, the router and fused experts get none."""
     dropout: BelowOne = 0.0
-    """The share of an adapter's inputs that are dropped in the training passes of `sft` and `rm`. `rlhf train` refuses
-    any value but 0."""
+    """The share of an adapter's inputs that are dropped in the training passes of `sft`, `rm` and `dpo`. `rlhf train`
+    refuses any value but 0."""
 
 
 @dataclass
@@ -217,7 +217,7 @@ class OptimizationConfig(ComputeConfig):
     """Stop with a checkpoint after this long. It counts from the start of the command, and covers a whole sweep or
     study."""
     lr: NonNegative | None = None
-    """The learning rate; null is 2e-5 for `sft` and 1e-5 for `rm`, and ten times that with LoRA."""
+    """The learning rate; null is 2e-5 for `sft`, 1e-5 for `rm` and 1e-6 for `dpo`, and ten times that with LoRA."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """Whether the learning rate stays or decays after the warm-up."""
     warmup_steps: Count = 0
@@ -321,7 +321,7 @@ class RunConfig:
 
 @dataclass
 class StageConfig:
-    """The keys that `rlhf train`, `sft` and `rm` have in common."""
+    """The keys that `rlhf train`, `sft`, `rm` and `dpo` have in common."""
 
     seed: Count = 0
     """Decides the order of the data, the samples and any new weights."""

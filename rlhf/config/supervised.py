@@ -23,8 +23,8 @@ class LabelledDataConfig(SourcesConfig):
     chat: Literal["auto"] | bool = "auto"
     """Whether a text prompt becomes a user message. With `auto` it does if the tokenizer has a chat template."""
     max_tokens: Annotated[int, Range(at_least=2)] | None = None
-    """The most tokens in one text; null is the model's context. A longer one loses its end in `sft`, and its start in
-    `rm`."""
+    """The most tokens in one text; null is the model's context. A longer one loses its end in `sft` and `dpo`, and its
+    start in `rm`."""
 
 
 @dataclass

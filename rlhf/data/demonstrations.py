@@ -241,7 +241,7 @@ class _TableDemonstrations:
 
     def _replies(self, messages: Messages, first: int, marks: Marks | None) -> list[Turn]:
         """The assistant's turns from message `first` on. One that opens the conversation answers nothing."""
-        places = [place for place in range(max(first, 1), len(messages)) if _is_reply(messages[place])]
+        places = [place for place in range(max(first, 1), len(messages)) if is_reply(messages[place])]
         learned = [place for place in places if not (marks and marks.exclude_turn(messages[place]))]
         if not self._observations:
             return [self._encoder.reply(messages[:place], messages[place]) for place in learned]
@@ -249,7 +249,7 @@ class _TableDemonstrations:
         return [turns[place] for place in learned]
 
 
-def _is_reply(message: Message) -> bool:
+def is_reply(message: Message) -> bool:
     return message["role"] == "assistant" and ("tool_calls" in message or not is_blank(message["content"]))
 
 

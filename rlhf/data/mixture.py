@@ -66,7 +66,20 @@ class Mixture(Generic[T]):
 
     def draw(self, cursor: int, count: int) -> list[T]:
         """`count` examples of the endless stream, from position `cursor` on. Drawing changes nothing."""
-        return [self[self._index_at(position)] for position in range(cursor, cursor + count)]
+        return [self[index] for index in self.indices(cursor, count)]
+
+    def indices(self, cursor: int, count: int) -> list[int]:
+        """Of the examples that `draw` gives."""
+        return [self._index_at(position) for position in range(cursor, cursor + count)]
+
+    def neighbour(self, index: int) -> int:
+        """The example before this one, in a ring of them all that is shuffled if the draws are."""
+        return int(self._neighbours[index])
+
+    @cached_property
+    def _neighbours(self) -> np.ndarray:
+        ring = _permutation(derive_seed(self._seed, "ring"), len(self)) if self._shuffle else np.arange(len(self))
+        return np.roll(ring, 1)[ring.argsort()]
 
     def _index_at(self, position: int) -> int:
         source, start, size = 0, 0, len(self)

@@ -48,7 +48,7 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class _Parts:
+class Parts:
     """A row, split where its answers part."""
 
     prompt: Content
@@ -84,7 +84,7 @@ class Pairs:
         for role in ("chosen", "rejected"):
             if not found[role]:
                 raise missing_column(table, role)
-        reader = _PairReader(table, found, self._data.prompt_template)
+        reader = PairReader(table, found, self._data.prompt_template)
         is_first_source = not hasattr(self, "text")  # A model has one format, so the first source decides it.
         framing = Framing.for_table(
             table,
@@ -98,14 +98,12 @@ class Pairs:
             self.text = ScoringText(self._tokenizer, self._format(reader, framing), strict=True)
         return self._checked_rows(table, reader, framing)
 
-    def _uses_chat(self, reader: "_PairReader") -> bool:
-        # Whole transcripts as text are formatted already.
-        is_transcript = isinstance(reader.first_prompt(), str) and not reader.has_prompts
-        if self._data.chat == "auto" and is_transcript:
+    def _uses_chat(self, reader: "PairReader") -> bool:
+        if self._data.chat == "auto" and reader.reads_transcripts():
             return False
         return Renderer(self._tokenizer).uses_chat(self._data.chat)
 
-    def _format(self, reader: "_PairReader", framing: Framing) -> ScoringFormat:
+    def _format(self, reader: "PairReader", framing: Framing) -> ScoringFormat:
         data = self._data
         return ScoringFormat(
             chat=framing.chat,
@@ -119,7 +117,7 @@ class Pairs:
             control_tokens=data.control_tokens,
         )
 
-    def _checked_rows(self, table: Table, reader: "_PairReader", framing: Framing) -> Examples[Pair]:
+    def _checked_rows(self, table: Table, reader: "PairReader", framing: Framing) -> Examples[Pair]:
         rows, keys = [], []
         unusable: dict[str, list[int]] = defaultdict(list)
         cut, unprompted, repeating = [], [], []
@@ -137,16 +135,18 @@ class Pairs:
                 cut.append(index)
             if not pair.prompt and not reader.template_makes_prompts:
                 unprompted.append(index)
-            if _repeats_prompt(pair):
+            if repeats_prompt(pair.prompt, pair.answers):
                 repeating.append(index)
 
         dropped = report_dropped(table, unusable)
-        _warn(table, cut, f"Pairs that lose their start at {self._limit}")
+        warn_of_rows(table, cut, f"Pairs that lose their start at {self._limit}")
         advice = "If a column holds it, name that with data.prompt_column."
-        _warn(table, unprompted, "Pairs with no prompt, whose answers are scored alone", advice)
+        warn_of_rows(table, unprompted, "Pairs with no prompt, whose answers are scored alone", advice)
         if len(repeating) > len(rows) / 2:
             advice = "If they are whole texts, remove the prompt column."
-            _warn(table, repeating, "Pairs whose answers start with their prompt, which is then read twice", advice)
+            warn_of_rows(
+                table, repeating, "Pairs whose answers start with their prompt, which is then read twice", advice
+            )
 
         def build(index: int) -> Pair:
             pair = self._pair(reader, framing, table[index])
@@ -169,7 +169,7 @@ class Pairs:
             return f"are equal once cut to {self._limit}"
         return "have equal answers"
 
-    def _pair(self, reader: "_PairReader", framing: Framing, row: Row) -> Pair | None:
+    def _pair(self, reader: "PairReader", framing: Framing, row: Row) -> Pair | None:
         parts = reader.read(row)
         if parts is None:
             return None
@@ -183,7 +183,7 @@ class Pairs:
         return Pair(raw, (chosen, rejected), (chosen_ids, rejected_ids), chosen_was_cut or rejected_was_cut, key)
 
 
-class _PairReader:
+class PairReader:
     def __init__(self, table: Table, found: FoundColumns, prompt_template: str | None) -> None:
         self._table = table
         self._columns = [found[role] for role in ROLES]
@@ -191,6 +191,10 @@ class _PairReader:
         names_other_columns = bool(prompt_template) and "prompt" not in placeholder_names(prompt_template or "")
         self.template_makes_prompts = names_other_columns and not self.prompt_column
         self.has_prompts = bool(self.prompt_column) or self.template_makes_prompts
+
+    def reads_transcripts(self) -> bool:
+        """Whole transcripts as text are formatted already, and need no chat template."""
+        return not self.has_prompts and isinstance(self.first_prompt(), str)
 
     def first_prompt(self) -> Content:
         for index, row in enumerate(self._table):
@@ -200,7 +204,7 @@ class _PairReader:
                 return parts.prompt
         return ""
 
-    def read(self, row: Row) -> _Parts | None:
+    def read(self, row: Row) -> Parts | None:
         """None if an answer is missing."""
         prompt, chosen, rejected = (text_or_messages(self._table, row, column) for column in self._columns)
         if not chosen or not rejected:
@@ -213,26 +217,26 @@ class _PairReader:
         if isinstance(chosen, str) and isinstance(rejected, str):
             if not self.has_prompts:
                 start = _shared_start(chosen, rejected)
-                return _Parts(start, chosen[len(start) :], rejected[len(start) :], stored)
+                return Parts(start, chosen[len(start) :], rejected[len(start) :], stored)
             prompt, started = split_started_reply(prompt)
-            return _Parts(prompt, started + chosen, started + rejected, stored)
+            return Parts(prompt, started + chosen, started + rejected, stored)
         if isinstance(chosen, str) or isinstance(rejected, str):
             raise UserError("one answer is text and the other is messages. Give both in one form.")
         if self.has_prompts and follows(prompt, chosen):
-            return _Parts(prompt, chosen, rejected, stored)
+            return Parts(prompt, chosen, rejected, stored)
         shared = common_length(chosen[:-1], rejected[:-1])  # Whole conversations make a prompt column redundant.
         stored = stored if are_stored_as_text else stored_chosen
-        return _Parts(chosen[:shared], chosen[shared:], rejected[shared:], stored)
+        return Parts(chosen[:shared], chosen[shared:], rejected[shared:], stored)
 
 
-def _warn(table: Table, rows: list[int], what: str, advice: str = "") -> None:
+def warn_of_rows(table: Table, rows: list[int], what: str, advice: str = "") -> None:
     if rows:
         logger.warning("%s", f"{what}: {len(rows)} (first: {table.where(rows[0])}). {advice}".rstrip())
 
 
-def _repeats_prompt(pair: Pair) -> bool:
-    prompt = as_paragraphs(pair.prompt).strip()
-    return bool(prompt) and all(answer.lstrip().startswith(prompt) for answer in pair.answers)
+def repeats_prompt(prompt: Content, answers: Sequence[str]) -> bool:
+    text = as_paragraphs(prompt).strip()
+    return bool(text) and all(answer.lstrip().startswith(text) for answer in answers)
 
 
 def _shared_start(chosen: str, rejected: str) -> str:

@@ -69,6 +69,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.eval_metrics_file = self.path / "evals" / "metrics.jsonl"
         self.report_file = self.path / "report.html"
+        self.reference_file = self.path / "reference.json"
         self.lock_file = self.path / ".lock"
         self.rollouts = self.path / "rollouts"
         self.evals = self.path / "evals"

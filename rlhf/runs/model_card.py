@@ -14,6 +14,7 @@ METHODS = {
     "train": "reinforcement learning",
     "sft": "supervised fine-tuning",
     "rm": "Bradley-Terry training on preference pairs",
+    "dpo": "direct training on preferences",
 }
 PIPELINES = {
     "AutoModelForCausalLM": "text-generation",

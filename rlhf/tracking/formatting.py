@@ -25,6 +25,7 @@ NAMES = {
     "critic/explained_variance": "critic's explained variance",
     "train/loss": "loss",
     "train/accuracy": "accuracy",
+    "train/margin": "margin",
     "train/grad_norm": "grad norm",
     "time/step": "seconds per step",
     "time/env": "seconds in the environment",
@@ -37,11 +38,13 @@ HEADLINES = {
     "train": ("reward/mean", "kl/mean", "policy/grad_norm", "completion/length", "episode/turns"),
     "sft": ("train/loss", "train/grad_norm"),
     "rm": ("train/loss", "train/accuracy", "train/grad_norm"),
+    "dpo": ("train/loss", "train/accuracy", "train/margin", "train/grad_norm"),
 }
 HELD_OUT_HEADLINES = {
     "train": ("eval/reward/mean",),
     "sft": ("eval/loss",),
     "rm": ("eval/accuracy", "eval/loss"),
+    "dpo": ("eval/accuracy", "eval/loss"),
 }
 
 

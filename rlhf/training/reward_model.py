@@ -16,7 +16,7 @@ from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.distributed import infer
 from rlhf.models.fingerprint import weights_fingerprint
 from rlhf.models.loading import Source, load_classifier, load_tokenizer
-from rlhf.models.packing import Example
+from rlhf.models.packing import Example, MicroBatch
 from rlhf.models.reward_head import PairScorer, add_scorer_lora, centring_shift, choose_pad_id, shifted_parameter
 from rlhf.models.vocabulary import require_embeddings
 from rlhf.runtime.phases import Phases
@@ -64,15 +64,16 @@ class PreferenceTraining(SupervisedTraining[Pair]):
 
     def step(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
         pairs = self.next_batch()
+        examples = self._examples(pairs)
 
-        def metrics_of(module: nn.Module, part: list[Example]) -> dict[str, Tensor]:
-            scores = module(part).view(-1, 2)
+        def metrics_of(module: nn.Module, part: MicroBatch) -> dict[str, Tensor]:
+            scores = module([examples[index] for index in part.indices]).view(-1, 2)
             margins = scores[:, 0] - scores[:, 1]
             sums = {"train/loss": -F.logsigmoid(margins).sum(), "train/accuracy": wins(margins).sum()}
             return {name: value / len(pairs) for name, value in sums.items()}
 
         with phases("update"):
-            metrics = self.update(self._examples(pairs), metrics_of, together=2)
+            metrics = self.update(examples, metrics_of, together=2)
         tokens = sum(len(ids) for pair in pairs for ids in pair.ids)
         return metrics | {"speed/trained_tokens_per_second": tokens / phases.seconds["time/update"]}, []
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import chain
 
 import torch
+from torch import Tensor, nn
 
 from rlhf.config.supervised import SftConfig
 from rlhf.data.demonstrations import Demonstration, Demonstrations
@@ -12,7 +13,7 @@ from rlhf.models.distributed import infer
 from rlhf.models.fingerprint import weights_fingerprint
 from rlhf.models.head import TokenLoss
 from rlhf.models.loading import Source, load_language_model, load_tokenizer
-from rlhf.models.packing import Example
+from rlhf.models.packing import Example, MicroBatch
 from rlhf.models.policy import Policy
 from rlhf.models.vocabulary import require_embeddings
 from rlhf.runtime.phases import Phases
@@ -46,8 +47,12 @@ class FineTuning(SupervisedTraining[Demonstration]):
         examples = _examples(self.next_batch())
         tokens = sum(len(example.targets) for example in examples)
         loss = TokenLoss(lambda logprobs, _entropy, _span: -logprobs.sum() / tokens)
+
+        def metrics_of(module: nn.Module, part: MicroBatch) -> dict[str, Tensor]:
+            return {"train/loss": module([examples[index] for index in part.indices], loss)[0]}
+
         with phases("update"):
-            metrics = self.update(examples, lambda module, part: {"train/loss": module(part, loss)[0]})
+            metrics = self.update(examples, metrics_of)
         speed = tokens / phases.seconds["time/update"]
         return metrics | {"train/tokens": tokens, "speed/trained_tokens_per_second": speed}, []
 

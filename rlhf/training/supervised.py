@@ -1,4 +1,4 @@
-"""What `rlhf sft` and `rlhf rm` share: one model that learns from batches of a fixed data set."""
+"""What `rlhf sft`, `rm` and `dpo` share: one model that learns from batches of a fixed data set."""
 
 import logging
 import math
@@ -71,8 +71,8 @@ class SupervisedTraining(Generic[T]):
     def update(
         self,
         examples: Sequence[Example],
-        metrics_of: Callable[[nn.Module, list[Example]], dict[str, Tensor]],
-        together: int = 1,
+        metrics_of: Callable[[nn.Module, MicroBatch], dict[str, Tensor]],
+        together: int | Sequence[int] = 1,
     ) -> Metrics:
         """One optimiser step. `metrics_of` gives a micro-batch's share of `train/loss` and of any other metrics."""
         totals: dict[str, Tensor] = {}
@@ -81,7 +81,7 @@ class SupervisedTraining(Generic[T]):
         def loss_of(module: nn.Module, part: MicroBatch) -> Tensor:
             if self.has_dropout:  # The cursor stands for the step, so a resumed run draws the same masks.
                 seed_dropout(derive_seed(self.seed, "dropout", self.state["cursor"], part.indices[0]), device)
-            metrics = metrics_of(module, [examples[index] for index in part.indices])
+            metrics = metrics_of(module, part)
             for name, value in metrics.items():
                 totals[name] = totals.get(name, 0) + (torch.zeros_like(value) if part.filler else value.detach())
             return metrics["train/loss"]

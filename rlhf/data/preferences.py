@@ -1,0 +1,238 @@
+"""The data of `rlhf dpo`: the pairs that `rlhf rm` reads, or single answers with a label, as a policy's tokens."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rlhf.config.dpo import PreferencesConfig
+from rlhf.data import demonstrations, pairs
+from rlhf.data.cells import text_or_messages
+from rlhf.data.columns import cell, find_column, missing_column
+from rlhf.data.demonstrations import Demonstration, is_reply, label
+from rlhf.data.framing import Framing, split_started_reply
+from rlhf.data.labels import read_label
+from rlhf.data.messages import Content, as_paragraphs, as_question, as_reply, follows
+from rlhf.data.mixture import Examples, Mixture
+from rlhf.data.pairs import PairReader, repeats_prompt, warn_of_rows
+from rlhf.data.rendering import Renderer
+from rlhf.data.splits import FoundColumns, RowFormat, load_splits, report_dropped
+from rlhf.data.table import Table
+from rlhf.data.template import placeholder_names
+from rlhf.data.turns import Turn, TurnEncoder
+from rlhf.errors import UserError
+from rlhf.types import Record, Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+LABELLED_ROLES = {
+    "completion": [name for name in demonstrations.ROLES["completion"] if name != "chosen"],
+    "label": ("label", "kto_tag", "desirable"),
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    sequences: Demonstration
+    """Its tokens behind its prompt's. Of an answer with several turns, only the assistant's are targets."""
+    is_chosen: bool
+    """Or, if it stands alone, desirable."""
+
+    @property
+    def length(self) -> int:
+        return sum(len(sequence.targets) for sequence in self.sequences)
+
+
+@dataclass(frozen=True)
+class Preference:
+    prompt: Content
+    answers: tuple[Answer, ...]
+    """A chosen and then a rejected one, or a single one."""
+    was_cut: bool
+    key: int
+
+
+@dataclass(frozen=True)
+class _Texts:
+    """A row before it is tokenised."""
+
+    prompt: Content
+    answers: list[tuple[Content, bool]]
+    stored_prompt: object
+
+
+Reader = Callable[[Row], _Texts | None]
+
+
+class Preferences:
+    def __init__(
+        self,
+        data: PreferencesConfig,
+        tokenizer: "PreTrainedTokenizerBase",
+        *,
+        takes_labels: bool,
+        max_tokens: int,
+        seed: int,
+        template_kwargs: Record,
+    ) -> None:
+        """Reads and checks every row. Without `takes_labels`, every row is a pair."""
+        self._data, self._takes_labels = data, takes_labels
+        self._renderer = Renderer(tokenizer, template_kwargs, control_tokens=data.control_tokens)
+        self._encoder = TurnEncoder(tokenizer, self._renderer)
+        self.max_tokens = max_tokens
+        self.longest = self.longest_prompt = self.longest_answer = self.longest_row = 0
+        roles = pairs.ROLES | LABELLED_ROLES if takes_labels else pairs.ROLES
+        train, held_out = load_splits(
+            data, RowFormat(roles, self._examples, placeholder_names(data.prompt_template or ""))
+        )
+        self.train = Mixture(train, seed, data.shuffle)
+        self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None
+        self.stop_ids = sorted(self._encoder.stop_ids)
+
+    def _examples(self, table: Table, found: FoundColumns) -> Examples[Preference]:
+        _choose_columns(table, found, self._takes_labels)
+        chat = self._renderer.uses_chat(self._data.chat)
+        read: Reader = partial(_read_labelled, table, found)
+        if found["chosen"]:
+            reader = PairReader(table, found, self._data.prompt_template)
+            read = partial(_read_pair, reader)
+            chat = chat and not (self._data.chat == "auto" and reader.reads_transcripts())
+        framing = Framing.for_table(
+            table,
+            found["prompt"] or "prompt",  # The template calls a transcript's shared start {prompt}.
+            found.spare,
+            prompt_template=self._data.prompt_template,
+            system_prompt=self._data.system_prompt,
+            chat=chat,
+        )
+
+        def build(index: int) -> Preference | None:
+            row = table[index]
+            texts = read(row)
+            return texts and self._preference(texts, framing, row)
+
+        return self._checked_rows(table, build, lacks="an answer" if found["chosen"] else "an answer or a label")
+
+    def _checked_rows(
+        self, table: Table, build: Callable[[int], Preference | None], lacks: str
+    ) -> Examples[Preference]:
+        rows, keys, cut, repeating = [], [], [], []
+        unusable: dict[str, list[int]] = defaultdict(list)
+        for index in range(len(table)):
+            with table.naming_row(index):
+                preference = build(index)
+            reason = self._reason_to_drop(preference) if preference else f"lack {lacks}"
+            if reason or not preference:
+                unusable[reason].append(index)
+                continue
+            rows.append(index)
+            keys.append(preference.key)
+            self._note_lengths(preference)
+            if preference.was_cut:
+                cut.append(index)
+            if repeats_prompt(preference.prompt, [answer.text for answer in preference.answers]):
+                repeating.append(index)
+
+        dropped = report_dropped(table, unusable)
+        warn_of_rows(table, cut, f"Rows with an answer that loses its end at {self._limit}")
+        if len(repeating) > len(rows) / 2:
+            what = "Rows whose answers start with their prompt, which is then read twice"
+            warn_of_rows(table, repeating, what, "If they are whole texts, remove the prompt from them.")
+
+        def build_usable(index: int) -> Preference:
+            preference = build(index)
+            assert preference
+            return preference
+
+        return Examples(table, build_usable, np.array(rows), np.array(keys), dropped)
+
+    @property
+    def _limit(self) -> str:
+        return f"{self.max_tokens} tokens, the limit from data.max_tokens and the model's context"
+
+    def _reason_to_drop(self, preference: Preference) -> str:
+        """Empty for a row that says something."""
+        first, *others = preference.answers
+        if not all(answer.sequences for answer in preference.answers):
+            if preference.was_cut:
+                return f"have no answer within {self._limit}"
+            return "have no prompt (data.prompt_column names its column), or no turn of the assistant"
+        if others and first.sequences == others[0].sequences:
+            differed = preference.was_cut and first.text != others[0].text
+            return f"are equal once cut to {self._limit}" if differed else "have equal answers"
+        return ""
+
+    def _note_lengths(self, preference: Preference) -> None:
+        sequences = [sequence for answer in preference.answers for sequence in answer.sequences]
+        self.longest_row = max(self.longest_row, sum(len(sequence.ids) for sequence in sequences))
+        for sequence in sequences:
+            self.longest = max(self.longest, len(sequence.ids))
+            self.longest_prompt = max(self.longest_prompt, sequence.prompt_length)
+            self.longest_answer = max(self.longest_answer, len(sequence.ids) - sequence.prompt_length)
+
+    def _preference(self, texts: _Texts, framing: Framing, row: Row) -> Preference:
+        raw = framing.context.with_input(texts.prompt, row)
+        prompt = raw if raw == [] else framing.apply(raw, row)
+        answers, was_cut = [], False
+        for content, is_chosen in texts.answers:
+            turns = self._turns(prompt, content) if prompt else []
+            was_cut |= any(len(turn.prompt) + len(turn.reply) > self.max_tokens for turn in turns)
+            answers.append(Answer(as_paragraphs(content), label(turns, self.max_tokens), is_chosen))
+        return Preference(raw, tuple(answers), was_cut, framing.key(texts.stored_prompt, texts.prompt, row))
+
+    def _turns(self, prompt: Content, answer: Content) -> list[Turn]:
+        """As `rlhf sft` would learn them."""
+        if isinstance(answer, str) and isinstance(prompt, str):
+            return [self._encoder.continuation(prompt, as_reply((self._data.separator or "") + answer)[0])]
+        if isinstance(answer, str) and split_started_reply(prompt)[1]:
+            return [self._encoder.continuation(prompt, as_reply(answer)[0])]
+        question = as_question(prompt)
+        messages = [*question, *as_reply(answer)]
+        places = [place for place in range(len(question), len(messages)) if is_reply(messages[place])]
+        return [self._encoder.reply(messages[:place], messages[place]) for place in places]
+
+
+def _choose_columns(table: Table, found: FoundColumns, takes_labels: bool) -> None:
+    """Leaves in `found` the columns of pairs, or those of labelled answers. Pairs win unless the user names others."""
+    is_paired = bool(found["chosen"] and found["rejected"]) and not found.named & LABELLED_ROLES.keys()
+    if is_paired:
+        found.update(completion=None, label=None)
+    elif not takes_labels:
+        if not found["chosen"] and not found["rejected"] and find_column(table, "label", LABELLED_ROLES["label"]):
+            raise UserError(
+                f"{table.name} has a label column and no pairs. For single answers with a label, add dpo.loss=kto. "
+                "For pairs, name their columns with data.chosen_column and data.rejected_column."
+            )
+        raise missing_column(table, "rejected" if found["chosen"] else "chosen")
+    elif not found["label"]:
+        raise missing_column(table, "label")
+    elif not found["prompt"] and not found["completion"]:
+        raise missing_column(table, "completion")
+    else:
+        found.update(chosen=None, rejected=None)
+
+
+def _read_pair(reader: PairReader, row: Row) -> _Texts | None:
+    parts = reader.read(row)
+    return parts and _Texts(parts.prompt, [(parts.chosen, True), (parts.rejected, False)], parts.stored_prompt)
+
+
+def _read_labelled(table: Table, found: FoundColumns, row: Row) -> _Texts | None:
+    """In a whole conversation, the label is about the last message."""
+    is_desirable = read_label(cell(row, found["label"]), found["label"] or "")
+    prompt, answer = (text_or_messages(table, row, found[role]) for role in ("prompt", "completion"))
+    stored = cell(row, found["prompt"])
+    if not found["completion"]:
+        if prompt and isinstance(prompt, str):
+            raise missing_column(table, "completion")
+        prompt, answer = prompt[:-1], prompt[-1:]
+    elif answer and isinstance(answer, list) and not follows(prompt, answer):
+        prompt, answer, stored = answer[:-1], answer[-1:], cell(row, found["completion"])
+    if isinstance(stored, str) and isinstance(prompt, list):  # As text, the cell may hold the answer too.
+        stored = prompt
+    return _Texts(prompt, [(answer, is_desirable)], stored) if answer and is_desirable is not None else None

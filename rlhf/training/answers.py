@@ -1,0 +1,92 @@
+"""The log-probabilities of whole answers, with the tokens that answers have in common computed once."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from rlhf.data.demonstrations import LabelledSequence
+from rlhf.data.pairs import common_length
+from rlhf.data.preferences import Answer, Preference
+from rlhf.models.backbone import Backbone
+from rlhf.models.distributed import infer
+from rlhf.models.packing import Example
+from rlhf.runtime.runtime import Runtime
+
+
+def answers_of(rows: Sequence[Preference]) -> list[Answer]:
+    return [answer for row in rows for answer in row.answers]
+
+
+def answer_id(answer: Answer) -> str:
+    """The same for answers with the same tokens behind the same prompt. A run's folder stores these."""
+    tokens = [(sequence.ids, sequence.read, sequence.targets) for sequence in answer.sequences]
+    return hashlib.sha256(repr(tokens).encode()).hexdigest()[:24]
+
+
+def infer_logprobs(model: Backbone, answers: Sequence[Answer], runtime: Runtime) -> Tensor:
+    """One for each answer, on the CPU. Every process calls this with the same answers."""
+    ids = [answer_id(answer) for answer in answers]
+    distinct = dict(zip(ids, answers, strict=True))  # Ranked answers each stand in several pairs.
+    examples = [_example(sequence) for answer in distinct.values() for sequence in answer.sequences]
+    by_answer = torch.cat(infer(model, examples, runtime)).split([answer.length for answer in distinct.values()])
+    sums = dict(zip(distinct, map(torch.sum, by_answer), strict=True))
+    return torch.stack([sums[one] for one in ids])
+
+
+class PackedRow:
+    """A row as the examples of one micro-batch.
+
+    Two answers often open alike. That opening joins the prompt, and only the chosen answer's example reads it.
+    """
+
+    def __init__(self, row: Preference) -> None:
+        self.examples = [_example(sequence) for answer in row.answers for sequence in answer.sequences]
+        self._shared = 0
+        if len(row.answers) == 2:
+            chosen, rejected = (answer.sequences[0] for answer in row.answers)
+            common = common_length(chosen.ids, rejected.ids)
+            self._shared = _shared_targets(chosen, rejected, common)
+            self.examples[0] = _example(chosen, common)
+            self.examples[len(row.answers[0].sequences)] = _example(rejected, common, skipped=self._shared)
+        self._own = [answer.length - self._shared for answer in row.answers]
+        self.targets = self._shared + sum(self._own)
+
+    def sums(self, logprobs: Tensor) -> Tensor:
+        """Each answer's log-probability, from those of the examples' targets."""
+        shared, *own = map(torch.sum, logprobs.split([self._shared, *self._own]))
+        return torch.stack(own) + shared
+
+
+def _shared_targets(first: LabelledSequence, second: LabelledSequence, common_ids: int) -> int:
+    """How many leading targets are the same token after the same tokens. Each sequence keeps one of its own."""
+    predictions = [
+        [(position, target) for position, target in zip(one.read, one.targets, strict=True) if position < common_ids]
+        for one in (first, second)
+    ]
+    return min(common_length(*predictions), len(first.targets) - 1, len(second.targets) - 1)
+
+
+def _example(sequence: LabelledSequence, common: int = 0, skipped: int = 0) -> Example:
+    split = common or sequence.prompt_length
+    return Example(sequence.ids[:split], sequence.ids[split:], sequence.read[skipped:], sequence.targets[skipped:])
+
+
+def mismatched(row: Preference, other: Preference, max_tokens: int) -> list[Answer]:
+    """For KTO's reference point: this row's prompt with the other row's answers, as many as it has itself."""
+    own = row.answers[0].sequences[0]
+    prompt = own.ids[: own.prompt_length]
+    answers = []
+    for place in range(len(row.answers)):
+        lent = other.answers[place % len(other.answers)]
+        answers.append(replace(lent, sequences=[_behind(prompt, lent.sequences[0], max_tokens)]))
+    return answers
+
+
+def _behind(prompt: list[int], sequence: LabelledSequence, max_tokens: int) -> LabelledSequence:
+    shift = len(prompt) - sequence.prompt_length
+    ids = (prompt + sequence.ids[sequence.prompt_length :])[: max_tokens - 1]
+    read = [position + shift for position in sequence.read if position + shift < len(ids)]
+    return LabelledSequence(ids, len(prompt), read, sequence.targets[: len(read)])

@@ -1,0 +1,186 @@
+"""`rlhf dpo`: a policy that learns from preferences directly, with no reward model and no sampling."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.algo.kto import reference_point
+from rlhf.analysis.preferences import accuracy_interval, wins
+from rlhf.config.dpo import DpoConfig
+from rlhf.data.preferences import Answer, Preference, Preferences
+from rlhf.errors import UserError
+from rlhf.memory.plan import plan_supervised_memory
+from rlhf.models.fingerprint import weights_fingerprint
+from rlhf.models.head import TokenLoss
+from rlhf.models.loading import Source, load_language_model, load_tokenizer
+from rlhf.models.packing import MicroBatch
+from rlhf.models.policy import Policy
+from rlhf.models.vocabulary import require_embeddings
+from rlhf.runtime.phases import Phases
+from rlhf.runtime.runtime import Runtime
+from rlhf.training.answers import PackedRow, answers_of, infer_logprobs, mismatched
+from rlhf.training.preference_loss import PreferenceLoss
+from rlhf.training.reference import ReferenceLogprobs
+from rlhf.training.setup import make_trainable, weight_dtype
+from rlhf.training.supervised import SupervisedTraining, token_limit
+from rlhf.types import Metrics, Record
+
+logger = logging.getLogger(__name__)
+
+KTO_BALANCE = (0.75, 1.5)
+"""Outside these bounds, the ratio of desirable to undesirable weight earns a warning. KTO's authors advise 1 to 4/3."""
+
+
+class DirectTraining(SupervisedTraining[Preference]):
+    def __init__(self, config: DpoConfig, runtime: Runtime, reference_file: Path) -> None:
+        self.settings, self.is_kto = config.dpo, config.dpo.loss == "kto"
+        source = Source.of(config.model)
+        tokenizer = load_tokenizer(source, config.model.chat_template)
+        data = Preferences(
+            config.data,
+            tokenizer,
+            takes_labels=self.is_kto,
+            max_tokens=token_limit(config.model, config.data.max_tokens),
+            seed=config.seed,
+            template_kwargs=config.model.chat_template_kwargs,
+        )
+        self.max_tokens, longest = data.max_tokens, data.longest
+        if self.is_kto:
+            self._check_labels(data)
+            longest = min(data.longest_prompt + data.longest_answer, data.max_tokens)  # Any prompt meets any answer.
+        plan_supervised_memory(config, runtime, data.longest_row, scorer=False)
+        policy = Policy(load_language_model(source, weight_dtype(config.model, runtime)))
+        answers = (answer for row in chain(data.train, data.eval or ()) for answer in row.answers)
+        tokens = (one.ids + one.targets for answer in answers for one in answer.sequences)
+        require_embeddings(policy.model, tokenizer, tokens, source.key)
+        fingerprint = weights_fingerprint(policy.model)
+        make_trainable(policy, config.model, config.seed, runtime, longest)
+        super().__init__(config, runtime, policy, fingerprint, data.train, data.eval)
+        self.state["stop_ids"] = data.stop_ids  # The exported model must stop where it was taught to.
+
+        identity = {"weights": fingerprint, "quantize": config.model.quantize, "precision": config.train.precision}
+        self.reference = ReferenceLogprobs(reference_file, identity, runtime)
+        self.reference.add(self._all_batches(), policy)  # It has not been trained or restored yet.
+
+    def step(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
+        self.reference.save()  # Only a run that has passed every check of a resume may replace the file.
+        strangers = self._mismatched_in_training(self.rows.indices(self.state["cursor"], self.batch_size))
+        rows = self.next_batch()
+        with phases("update"):
+            loss = self._loss(rows, strangers)
+            logprobs, metrics = self._update_on(rows, loss)
+        speed = int(loss.lengths.sum()) / phases.seconds["time/update"]
+        own = {f"train/{name}": value for name, value in loss.metrics(logprobs, rows).items()}
+        return metrics | own | {"speed/trained_tokens_per_second": speed}, []
+
+    def evaluate(self) -> tuple[Metrics, list[Record]]:
+        rows = self.held_out
+        loss = self._loss(rows, self._mismatched_held_out(rows))
+        logprobs = infer_logprobs(self.model, answers_of(rows), self.runtime)
+        metrics = loss.metrics(logprobs, rows)
+        low, high = accuracy_interval([row.key for row in rows], loss.wins(logprobs, rows))
+        metrics |= {"accuracy_low": low, "accuracy_high": high}
+        if all(len(row.answers) == 2 for row in rows):
+            longer_by = torch.tensor([len(row.answers[0].text) - len(row.answers[1].text) for row in rows])
+            metrics["longer_accuracy"] = wins(longer_by).mean().item()
+        rewards = iter(loss.rewards(logprobs).tolist())
+        records = [
+            {
+                "group": group,
+                "prompt": row.prompt,
+                "completion": one.text,
+                "score": next(rewards),
+                "chosen": one.is_chosen,
+            }
+            for group, row in enumerate(rows)
+            for one in row.answers
+        ]
+        return {f"eval/{name}": value for name, value in metrics.items()}, records
+
+    def prepare_to_save(self) -> None:
+        pass
+
+    def _loss(self, rows: Sequence[Preference], strangers: Sequence[Answer]) -> PreferenceLoss:
+        """KTO's reference point is taken over the whole batch first, so no way of splitting the batch can move it."""
+        point = 0.0
+        if strangers:
+            point = reference_point(infer_logprobs(self.model, strangers, self.runtime) - self.reference.of(strangers))
+        return PreferenceLoss.of(rows, self.settings, self.reference.of(answers_of(rows)), point)
+
+    def _update_on(self, rows: Sequence[Preference], loss: PreferenceLoss) -> tuple[Tensor, Metrics]:
+        """One optimiser step. Returns each answer's log-probability before it, too."""
+        packed = [PackedRow(row) for row in rows]
+        sizes = [len(row.examples) for row in packed]
+        row_of_example = [index for index, size in enumerate(sizes) for _ in range(size)]
+        first_answer = [0, *accumulate(len(row.answers) for row in rows)]
+        examples = [example for row in packed for example in row.examples]
+        seen: dict[int, Tensor] = {}
+
+        def metrics_of(module: nn.Module, part: MicroBatch) -> dict[str, Tensor]:
+            members = list(dict.fromkeys(row_of_example[index] for index in part.indices))
+            places = [place for row in members for place in range(first_answer[row], first_answer[row + 1])]
+            share = loss.part(places, self.runtime.device)
+
+            def by_answer(logprobs: Tensor) -> Tensor:
+                by_row = logprobs.split([packed[row].targets for row in members])
+                return torch.cat([packed[row].sums(own) for row, own in zip(members, by_row, strict=True)])
+
+            objective = TokenLoss(lambda logprobs, _entropy, _span: share(by_answer(logprobs)), per_token=False)
+            value, logprobs = module([examples[index] for index in part.indices], objective)
+            if not part.filler:
+                seen.update(zip(places, by_answer(logprobs), strict=True))
+            return {"train/loss": value}
+
+        metrics = self.update(examples, metrics_of, together=sizes)
+        shares = self.runtime.processes.gather({place: value.item() for place, value in seen.items()})
+        logprobs = {place: value for share in shares for place, value in share.items()}
+        return torch.tensor([logprobs[place] for place in range(len(logprobs))]), metrics
+
+    def _all_batches(self) -> Iterator[list[Answer]]:
+        """Every answer that the run will need: the held-out ones, and then each step's that no earlier step had."""
+        yield answers_of(self.held_out)
+        yield self._mismatched_held_out(self.held_out)
+        drawn: set[int] = set()
+        for step in range(self.total_steps):
+            if len(drawn) == len(self.rows):
+                return
+            indices = [
+                index for index in self.rows.indices(step * self.batch_size, self.batch_size) if index not in drawn
+            ]
+            drawn.update(indices)
+            yield answers_of([self.rows[index] for index in indices])
+            yield self._mismatched_in_training(indices)
+
+    def _mismatched_in_training(self, indices: Sequence[int]) -> list[Answer]:
+        """A row borrows from the same row on every pass, so the reference reads these once too."""
+        if not self.is_kto:
+            return []
+        partners = [(self.rows[index], self.rows[self.rows.neighbour(index)]) for index in indices]
+        return [answer for row, other in partners for answer in mismatched(row, other, self.max_tokens)]
+
+    def _mismatched_held_out(self, rows: Sequence[Preference]) -> list[Answer]:
+        if not self.is_kto:
+            return []
+        return [one for place, row in enumerate(rows) for one in mismatched(row, rows[place - 1], self.max_tokens)]
+
+    def _check_labels(self, data: Preferences) -> None:
+        if len(data.train) < 2:
+            raise UserError(
+                "dpo.loss=kto gives each prompt another row's answer, so data.train needs two rows or more."
+            )
+        labels = [answer.is_chosen for row in data.train for answer in row.answers]
+        good, bad = labels.count(True), labels.count(False)
+        counts = f"The training data has {good:,} desirable and {bad:,} undesirable answers"
+        good_weight, bad_weight = good * self.settings.desirable_weight, bad * self.settings.undesirable_weight
+        low, high = KTO_BALANCE
+        if not good or not bad:
+            logger.warning("%s. KTO is meant for both kinds, so check the labels.", counts)
+        elif not low * bad_weight <= good_weight <= high * bad_weight:
+            weights = f"dpo.desirable_weight={max(bad / good, 1):.3g} dpo.undesirable_weight={max(good / bad, 1):.3g}"
+            logger.warning("%s, and one kind outweighs the other. `%s` balances them.", counts, weights)
+        else:
+            logger.info("%s.", counts)
