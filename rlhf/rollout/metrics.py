@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import fmean, pstdev
 
 from rlhf.types import Episode, Metrics, Score, ScoredGroups
@@ -30,6 +31,8 @@ def rollout_metrics(scored: ScoredGroups) -> Metrics:
     }
     if series["reward/mean"]:
         metrics["reward/std"] = pstdev(series["reward/mean"])
+    if pairs := _token_pairs(episodes):
+        metrics["completion/variety"] = len(set(pairs)) / len(pairs)
     if len(episodes) > len(scored):
         metrics["batch/equal_groups"] = fmean(not scores_differ(scores) for _, scores in scored)
     return metrics | episode_metrics(episodes)
@@ -48,6 +51,11 @@ def episode_metrics(episodes: list[Episode]) -> Metrics:
         "tools/calls": fmean(episode.tool_calls for episode in episodes),
         "tools/errors": fmean(episode.tool_errors for episode in episodes),
     }
+
+
+def _token_pairs(episodes: list[Episode]) -> list[tuple[int, int]]:
+    """Every two tokens that the policy wrote in a row."""
+    return [pair for episode in episodes for turn in episode.turns for pair in pairwise(turn.completion.ids)]
 
 
 def _tokens_after_prompt(episode: Episode) -> int:

@@ -13,6 +13,7 @@ NAMES = {
     "policy/entropy": "entropy",
     "policy/clip_fraction": "clip fraction",
     "completion/length": "length",
+    "completion/variety": "variety",
     "completion/truncated": "cut at the limit",
     "episode/turns": "turns",
     "episode/tokens": "length with observations",
@@ -35,13 +36,13 @@ NAMES = {
 
 # An on-policy loss is near 0 by construction and says nothing, so reinforcement learning does not lead with it.
 HEADLINES = {
-    "train": ("reward/mean", "kl/mean", "policy/grad_norm", "completion/length", "episode/turns"),
+    "train": ("reward/mean", "completion/variety", "kl/mean", "policy/grad_norm", "completion/length", "episode/turns"),
     "sft": ("train/loss", "train/grad_norm"),
     "rm": ("train/loss", "train/accuracy", "train/grad_norm"),
     "dpo": ("train/loss", "train/accuracy", "train/margin", "train/grad_norm"),
 }
 HELD_OUT_HEADLINES = {
-    "train": ("eval/reward/mean",),
+    "train": ("eval/reward/mean", "eval/completion/variety"),
     "sft": ("eval/loss",),
     "rm": ("eval/accuracy", "eval/loss"),
     "dpo": ("eval/accuracy", "eval/loss"),

@@ -46,6 +46,7 @@ MAIN_CHARTS = (
 FURTHER_METRICS = (
     "kl/mean",
     "policy/entropy",
+    "completion/variety",
     "completion/length",
     "completion/truncated",
     "episode/turns",
