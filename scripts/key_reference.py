@@ -5,9 +5,11 @@ python -m scripts.key_reference
 
 from pathlib import Path
 
+from rlhf.config.chat import ChatConfig
 from rlhf.config.dpo import DpoConfig
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.fields import Duration
+from rlhf.config.generation import GenerateConfig
 from rlhf.config.hints import alternatives, choices_of, marks_of
 from rlhf.config.meanings import (
     GENERAL,
@@ -31,6 +33,8 @@ OTHER_COMMANDS: dict[str, type] = {
     "rm": RmConfig,
     "dpo": DpoConfig,
     "eval": EvalConfig,
+    "generate": GenerateConfig,
+    "chat": ChatConfig,
     "compare": CompareConfig,
 }
 

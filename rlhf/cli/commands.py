@@ -2,8 +2,10 @@
 
 from rlhf.cli import handlers
 from rlhf.cli.parsing import CONFIG_ARGUMENTS, MULTIRUN, OVERRIDES, Command, user_path
+from rlhf.config.chat import ChatConfig
 from rlhf.config.dpo import DpoConfig
 from rlhf.config.evaluation import EvalConfig
+from rlhf.config.generation import GenerateConfig
 from rlhf.config.schema import TrainConfig
 from rlhf.config.study import CompareConfig
 from rlhf.config.supervised import RmConfig, SftConfig
@@ -41,9 +43,23 @@ _COMMANDS = [
     Command(
         "eval",
         "score a run or a model: rlhf eval RUN_OR_MODEL [key=value ...]",
-        handlers.evaluate,
+        handlers.with_a_model,
         CONFIG_ARGUMENTS,
         EvalConfig,
+    ),
+    Command(
+        "generate",
+        "write a model's answers as training data: rlhf generate RUN_OR_MODEL [key=value ...]",
+        handlers.with_a_model,
+        CONFIG_ARGUMENTS,
+        GenerateConfig,
+    ),
+    Command(
+        "chat",
+        "talk to a run or a model: rlhf chat RUN_OR_MODEL [key=value ...]",
+        handlers.with_a_model,
+        CONFIG_ARGUMENTS,
+        ChatConfig,
     ),
     Command(
         "export",

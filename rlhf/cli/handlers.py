@@ -1,23 +1,29 @@
 """From a command's arguments to a checked config, and then to its function in `rlhf.commands`."""
 
+import logging
 import os
 import re
 from argparse import Namespace
 from dataclasses import replace
+from functools import partial
 
-from rlhf.cli.eval_defaults import run_defaults
 from rlhf.cli.parsing import Command, user_path
 from rlhf.config.build import Config, to_dict
 from rlhf.config.checks import require_inputs, resolve
 from rlhf.config.compose import Request, compose, note_demo
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.files import read_file
+from rlhf.config.generation import GenerateOrTrainConfig
+from rlhf.config.layers import only_known
 from rlhf.config.overrides import expand_sweeps, parse_overrides
 from rlhf.config.presets import options
 from rlhf.config.schema import StageConfig, TrainConfig
 from rlhf.config.study import CompareConfig, plan_study
 from rlhf.errors import UserError
+from rlhf.runs.defaults import with_model
 from rlhf.runs.records import to_yaml
+
+logger = logging.getLogger(__name__)
 
 MOST_NAME_BYTES = 100
 
@@ -46,14 +52,18 @@ def resume(command: Command, args: Namespace) -> None:
     command.function(args.run, args.overrides)
 
 
-def evaluate(command: Command, args: Namespace) -> None:
-    overrides = list(args.overrides)
+def with_a_model(command: Command, args: Namespace) -> None:
+    """For `eval`, `generate` and `chat`, whose first argument may name the model."""
+    config_class, overrides = command.config_class, list(args.overrides)
+    assert config_class
     model = overrides.pop(0) if overrides and _names_a_model(overrides[0]) else None
-    request = _request(EvalConfig, args, overrides)
+    if config_class is EvalConfig:
+        request = _request(config_class, args, overrides)
+    else:
+        request = _without_training_keys(command, _request(GenerateOrTrainConfig, args, overrides))
     if model is not None:
-        defaults = run_defaults(user_path(model), request)
-        request = replace(request, files=(defaults, *request.files)).then({("model", "name"): model})
-    _start(command, args, _checked(EvalConfig, request))
+        request = with_model(config_class, request, model)
+    _start(command, args, _checked(config_class, request))
 
 
 def export(command: Command, args: Namespace) -> None:
@@ -69,6 +79,16 @@ def report(command: Command, args: Namespace) -> None:
 def _request(config_class: type, args: Namespace, overrides: list[str]) -> Request:
     files = tuple(read_file(config_class, path) for path in args.config or ())
     return Request(files, (parse_overrides(config_class, overrides),), args.config_dir)
+
+
+def _without_training_keys(command: Command, request: Request) -> Request:
+    """An experiment's file is expected to hold some. Those that were typed are pointed out."""
+    assert command.config_class
+    known = partial(only_known, command.config_class)
+    unused = [".".join(key) for layer in request.overrides for key in layer if key not in known(layer)]
+    if unused:
+        logger.warning("rlhf %s has no use for %s. Its --help lists its keys.", command.name, ", ".join(unused))
+    return replace(request, files=tuple(map(known, request.files)), overrides=tuple(map(known, request.overrides)))
 
 
 def _checked(config_class: type[Config], request: Request) -> Config:

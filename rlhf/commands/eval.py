@@ -37,9 +37,9 @@ def eval(config: EvalConfig) -> None:
     with reused_memory(runtime.device), Phases()("eval"):
         # One model at a time, so that only one need fit.
         for model, prompts in zip(models, common_prompts(models, config.eval.max_prompts), strict=True):
-            with model.rewards(runtime) as rewards, ExitStack() as stack:
+            with model.rewards(config, model.held_out.columns, runtime) as rewards, ExitStack() as stack:
                 player = open_player(config, model.prompts, runtime.processes, stack)
-                policy = model.load(runtime)
+                policy = model.load(runtime, config.eval.temperature, model.held_out)
                 results.append(sample_and_score(policy, model, prompts, player, rewards, runtime))
             if len(results) == 2 and model.tokenizer.get_vocab() == models[0].tokenizer.get_vocab():
                 with runtime.tf32():

@@ -11,6 +11,7 @@ from rlhf.config.dpo import DpoConfig
 from rlhf.config.env import EnvConfig
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.fields import FROM_PYTHON
+from rlhf.config.inference import InferenceConfig, ScoredInferenceConfig
 from rlhf.config.keys import dotted
 from rlhf.config.messages import suggest
 from rlhf.config.rewards import EnvSource, FunctionSource, ModelSource, RewardSource, ScoreConfig
@@ -26,8 +27,9 @@ REWARD_METRICS = ("mean", "std")
 NAME = re.compile(r"\w[\w-]*")
 """The form of a reward source's or an arm's name."""
 
-CommandConfig = TrainConfig | SftConfig | RmConfig | DpoConfig | EvalConfig
-ConfigWithRewards = TrainConfig | EvalConfig
+CommandConfig = TrainConfig | SftConfig | RmConfig | DpoConfig | InferenceConfig
+ConfigWithEnv = TrainConfig | InferenceConfig
+ConfigWithRewards = TrainConfig | ScoredInferenceConfig
 
 
 def resolve(config: Config) -> Config:
@@ -43,6 +45,7 @@ def missing_inputs(config: object) -> list[str]:
         for name, source in config.reward.items():
             if isinstance(source, FunctionSource) and not source.path:
                 keys.append(f"reward.{name}.path")
+    if isinstance(config, ConfigWithEnv):
         if FROM_PYTHON in config.env.tools:
             keys.append("env.tools")
         if config.env.path == FROM_PYTHON:
@@ -70,7 +73,7 @@ def _resolve(config: object) -> None:
     assert isinstance(config, CommandConfig)
     _point_out_python_none(config)
     if not config.model.name:
-        lacks_reward = isinstance(config, ConfigWithRewards) and not config.reward and not config.env.has_class
+        lacks_reward = isinstance(config, TrainConfig | EvalConfig) and not config.reward and not config.env.has_class
         also = " So is reward, such as reward=math or reward.mine.path=file.py:function." if lacks_reward else ""
         raise UserError(f"model.name is required: a hub id or a folder.{also}")
     if isinstance(config, TrainConfig):
@@ -79,9 +82,13 @@ def _resolve(config: object) -> None:
         config.resolve()
     if isinstance(config, StageConfig):
         _check_training(config)
-    if isinstance(config, ConfigWithRewards):
-        limits.require_at_most("eval.samples", config.eval.samples, limits.MAX_EVAL_SAMPLES)
+    if isinstance(config, ConfigWithEnv):
         config.env.check()
+    if isinstance(config, TrainConfig | EvalConfig):
+        limits.require_at_most("eval.samples", config.eval.samples, limits.MAX_EVAL_SAMPLES)
+        if not config.reward and not config.env.has_class:
+            raise UserError("reward is required, such as reward=math or reward.mine.path=file.py:function.")
+    if isinstance(config, ConfigWithRewards):
         _check_rewards(config.reward, config.score, config.env)
 
 
@@ -160,8 +167,6 @@ def _check_built_in_estimator(estimator: EstimatorConfig) -> None:
 def _check_rewards(sources: dict[str, RewardSource], score: ScoreConfig, env: EnvConfig) -> None:
     if env.has_class and not isinstance(sources.setdefault("env", EnvSource()), EnvSource):
         raise UserError("reward.env is the name of the environment's own rewards. Give your source another.")
-    if not sources:
-        raise UserError("reward is required, such as reward=math or reward.mine.path=file.py:function.")
     score.check("score")
     for name, source in sources.items():
         if not NAME.fullmatch(name):

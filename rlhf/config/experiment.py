@@ -50,8 +50,12 @@ def differences(stored: Record, given: Record) -> list[str]:
     unset = [f"data.{key}" for key in READING_KEYS if key not in stored.get("data", {})]
     # Built again, an earlier release's config gains the keys that were added since, at their defaults.
     stored, given = to_dict(build(cls, stored)), to_dict(build(cls, given))
-    changes = {key: change for key, change in changed_keys(stored, given).items() if key not in unset}
-    return [f"{key}: {_show(old)} in the run, {_show(new)} now" for key, (old, new) in changes.items()]
+    return [line for line in describe_changes(stored, given, "the run") if line.partition(":")[0] not in unset]
+
+
+def describe_changes(stored: Record, given: Record, where: str) -> list[str]:
+    changes = changed_keys(stored, given)
+    return [f"{key}: {_show(old)} in {where}, {_show(new)} now" for key, (old, new) in changes.items()]
 
 
 def changed_keys(first: Record, second: Record) -> dict[str, tuple[object, object]]:

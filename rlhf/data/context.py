@@ -15,7 +15,7 @@ from rlhf.types import Messages, Record, Row
 
 logger = logging.getLogger(__name__)
 
-_USUAL_NAMES = {
+CONTEXT_COLUMNS = {
     "system": ("system", "system_prompt", "system_message"),
     "history": ("history", "chat_history"),
     "tools": ("tools", "functions"),
@@ -36,7 +36,7 @@ class ContextColumns:
         if "functions" in named and not _holds_schemas(table[0].get(named["functions"])):
             del named["functions"]  # In data about code, it holds code.
         columns, unseen = {}, []
-        for part, names in _USUAL_NAMES.items():
+        for part, names in CONTEXT_COLUMNS.items():
             matches = [named[plain_name(name)] for name in names if plain_name(name) in named]
             if matches:
                 columns[part] = matches[0]

@@ -9,7 +9,7 @@ from rlhf.types import Message, Row
 
 logger = logging.getLogger(__name__)
 
-_WEIGHT_COLUMNS = ("weight", "lossweight", "train", "ktotag")  # As plain names.
+WEIGHT_COLUMNS = ("weight", "lossweight", "train", "ktotag")  # As plain names.
 _WEIGHT_FIELDS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")
 _OFF = ("0", "0.0", "false", "no")
 _ON = ("1", "1.0", "true", "yes")
@@ -18,7 +18,7 @@ _ON = ("1", "1.0", "true", "yes")
 class Marks:
     def __init__(self, table: Table, spare_columns: Collection[str]) -> None:
         self._name = table.name
-        self._weight_columns = [column for column in spare_columns if plain_name(column) in _WEIGHT_COLUMNS]
+        self._weight_columns = [column for column in spare_columns if plain_name(column) in WEIGHT_COLUMNS]
         self._label_columns = [column for column in spare_columns if plain_name(column) == "label"]
         self._has_warned = False
         for column in self._label_columns:

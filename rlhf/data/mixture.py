@@ -10,6 +10,7 @@ import numpy as np
 
 from rlhf.data.table import Table
 from rlhf.seeds import derive_seed
+from rlhf.types import Row
 
 T = TypeVar("T")
 
@@ -56,10 +57,13 @@ class Mixture(Generic[T]):
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> T:
-        index = range(len(self))[index]
-        source = int(np.searchsorted(self._starts, index, side="right")) - 1
-        part = self._parts[source]
-        return part.build(int(part.usable[index - self._starts[source]]))
+        part, row = self._locate(index)
+        return part.build(row)
+
+    def row(self, index: int) -> Row:
+        """What an example is made from, as its file has it."""
+        part, row = self._locate(index)
+        return part.table[row]
 
     def __iter__(self) -> Iterator[T]:
         return (self[index] for index in range(len(self)))
@@ -80,6 +84,12 @@ class Mixture(Generic[T]):
     def _neighbours(self) -> np.ndarray:
         ring = _permutation(derive_seed(self._seed, "ring"), len(self)) if self._shuffle else np.arange(len(self))
         return np.roll(ring, 1)[ring.argsort()]
+
+    def _locate(self, index: int) -> tuple[Examples[T], int]:
+        index = range(len(self))[index]
+        source = int(np.searchsorted(self._starts, index, side="right")) - 1
+        part = self._parts[source]
+        return part, int(part.usable[index - self._starts[source]])
 
     def _index_at(self, position: int) -> int:
         source, start, size = 0, 0, len(self)

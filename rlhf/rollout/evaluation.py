@@ -2,31 +2,22 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import chdir
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.schema import ModelConfig
-from rlhf.data.scoring_text import ScoringFormat
 from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers
 from rlhf.models.distributed import infer
-from rlhf.models.loading import Source, load_language_model, load_tokenizer
-from rlhf.models.placement import freeze, frozen_copy, prepare_model
+from rlhf.models.placement import freeze
 from rlhf.models.policy import Policy
-from rlhf.models.vocabulary import require_embeddings
 from rlhf.rewards.combine import Rewards
 from rlhf.rollout.collector import Collector, sampling_settings
 from rlhf.rollout.examples import episode_examples
+from rlhf.rollout.named_model import NamedModel
 from rlhf.rollout.player import Player
-from rlhf.rollout.prompts import BlankPrompts, read_prompts
-from rlhf.runs.checkpoint import read_checkpoint
-from rlhf.runs.directory import directory_of_checkpoint, seen_from_here
-from rlhf.runs.folder import RunFolder
-from rlhf.runs.manifest import is_checkpoint
-from rlhf.runs.rebuild import model_config, rebuild_model
+from rlhf.rollout.prompts import BlankPrompts
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.selection import build_sampler
 from rlhf.types import Prompt, ScoredGroups
@@ -37,63 +28,18 @@ PROMPTS_AT_ONCE = 256  # Per process, between two notes of progress.
 EPISODES_WITHOUT_DATA = 256
 
 
-class EvaluatedModel:
-    """A model, an adapter, a run or a checkpoint, with the prompts as it sees them."""
+class EvaluatedModel(NamedModel):
+    """With the held-out prompts as it sees them."""
+
+    config: EvalConfig
 
     def __init__(self, key: str, named: ModelConfig, config: EvalConfig) -> None:
-        self.name, self.config, self._checkpoint = named.name, config, None
-        folder = Path(named.name).expanduser()
-        run = RunFolder(folder)
-        if run.has_final_model:
-            named = replace(named, name=str(run.model))
-        elif run.is_run or is_checkpoint(folder):
-            self._checkpoint = read_checkpoint(folder)
-            logger.info("%s: taking the checkpoint of step %d.", folder, self._checkpoint[1]["step"])
-            start = model_config(self._checkpoint[1])
-            self._directory = directory_of_checkpoint(folder, self._checkpoint[1])
-            template = named.chat_template or (
-                start.chat_template and seen_from_here(start.chat_template, self._directory)
-            )
-            named = replace(
-                named, name=seen_from_here(start.name, self._directory), revision=start.revision, chat_template=template
-            )
-        self._source = replace(Source.of(named), key=key)
-        is_scorer = any("SequenceClassification" in name for name in self._source.config().architectures or ())
-        if self._source.base() is not self._source:  # An adapter's config is its base model's.
-            is_scorer = is_scorer or ScoringFormat.recorded_in(load_tokenizer(self._source)) is not None
-        if is_scorer or (self._checkpoint and self._checkpoint[1]["kind"] == "rm"):
-            raise UserError(f"{key}: {self.name!r} scores text and cannot write any. Use it as reward.model.name.")
-        prompts = read_prompts(named, config.data, config.rollout.max_new_tokens, config.seed, env=config.env)
-        held_out = prompts.data.eval or prompts.training
+        super().__init__(key, named, config.data, config)
+        held_out = self.prompts.data.eval or self.prompts.training
         if isinstance(held_out, BlankPrompts):
-            count = config.eval.max_prompts or len(prompts.data.eval or ()) or EPISODES_WITHOUT_DATA
+            count = config.eval.max_prompts or len(self.prompts.data.eval or ()) or EPISODES_WITHOUT_DATA
             held_out = BlankPrompts(count, config.data.system_prompt)
-        self.prompts = prompts
-        self.tokenizer, self.max_length, self.held_out = prompts.tokenizer, prompts.max_length, held_out
-
-    def rewards(self, runtime: Runtime) -> Rewards:
-        """Each model has its own, since a reward function may decode `completion_ids`."""
-        return Rewards(
-            self.config.reward,
-            self.config.score,
-            max_new_tokens=self.config.rollout.max_new_tokens,
-            total_steps=1,
-            columns=self.held_out.columns,
-            tokenizer=self.tokenizer,
-            runtime=runtime,
-        )
-
-    def load(self, runtime: Runtime) -> Policy:
-        temperature = self.config.eval.temperature or 1.0
-        if self._checkpoint:
-            with chdir(self._directory):
-                policy = frozen_copy(Policy(rebuild_model(*self._checkpoint), temperature), runtime.dtype)
-            self._checkpoint = None
-        else:
-            policy = Policy(load_language_model(self._source, runtime.dtype), temperature).requires_grad_(False)
-        require_embeddings(policy.model, self.tokenizer, (prompt.ids for prompt in self.held_out), self._source.key)
-        prepare_model(policy, runtime, self.max_length(policy.model.config), fast_path=self.config.model.fast_path)
-        return policy
+        self.held_out = held_out
 
 
 def common_prompts(models: Sequence[EvaluatedModel], most: int | None) -> list[list[Prompt]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from rlhf.config.env import EnvConfig
-from rlhf.config.evaluation import EvalConfig
+from rlhf.config.inference import ScoredInferenceConfig
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import UserError
 from rlhf.rollout.chat_format import ChatFormat
@@ -78,7 +78,7 @@ class WithEnvironment:
 
 
 def open_player(
-    config: TrainConfig | EvalConfig,
+    config: TrainConfig | ScoredInferenceConfig,
     prompts: Prompts,
     processes: Processes,
     stack: ExitStack,
@@ -96,7 +96,8 @@ def open_player(
         return environments
 
     environments = processes.on_each(start)
-    if not environments.gives_rewards and list(config.reward) == ["env"]:
+    needs_reward = isinstance(config, TrainConfig) or config.needs_reward
+    if needs_reward and not environments.gives_rewards and list(config.reward) == ["env"]:
         raise UserError(
             "reward is required, because the environment gives none. Give its class a get_reward method, "
             "or add a source such as reward.mine.path=file.py:function."

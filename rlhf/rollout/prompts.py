@@ -13,7 +13,7 @@ from rlhf.data.prompts import PromptData, PromptSet, load_prompts
 from rlhf.errors import UserError
 from rlhf.models.loading import Source, context_length, load_tokenizer
 from rlhf.models.packing import max_packable_length
-from rlhf.types import Messages, Prompt
+from rlhf.types import Messages, Prompt, Row
 
 NO_LIMIT = 2**20  # For a model that names no context length.
 ENDLESS = 2**62
@@ -65,6 +65,9 @@ class BlankPrompts(PromptSet):
 
     def __getitem__(self, index: int) -> Prompt:
         return self._prompt
+
+    def row(self, index: int) -> Row:
+        return {}
 
     def __iter__(self) -> Iterator[Prompt]:
         """They are all the same, and may be endless."""

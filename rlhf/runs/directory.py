@@ -50,6 +50,24 @@ def seen_from_here(text: str, directory: Path) -> str:
     return text if directory == Path.cwd() else _located(text, directory) or text
 
 
+def with_absolute_paths(config: Record, directory: Path) -> Record:
+    """A stored config whose paths start at `directory`, as it reads from the present one."""
+    groups = [group for group in GROUPS_WITH_PATHS if group in config]
+    config = config | {group: _made_absolute(config[group], group, directory) for group in groups}
+    if directory != Path.cwd():  # A server's command may hold relative paths anywhere.
+        for server in config.get("env", {}).get("mcp", {}).values():
+            server["cwd"] = str(directory / Path(server["cwd"] or ".").expanduser())
+    return config
+
+
+def _made_absolute(value: object, key: str, directory: Path) -> object:
+    if isinstance(value, list):
+        return [_made_absolute(item, key, directory) for item in value]
+    if isinstance(value, dict):
+        return {name: _made_absolute(item, name, directory) for name, item in value.items()}
+    return seen_from_here(value, directory) if isinstance(value, str) and key in PATH_KEYS else value
+
+
 def _located(text: str, directory: Path) -> str | None:
     """The absolute form of a relative path, pattern, `file.py:name` or `module:name`, if it exists from there."""
     if not text or os.path.isabs(text):

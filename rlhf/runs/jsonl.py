@@ -26,7 +26,8 @@ def to_json(value: object) -> str:
     return _FRAGILE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def _parse(line: bytes) -> Record:
+def parse_line(line: bytes) -> Record:
+    """Empty unless the line holds a whole object."""
     try:
         row = json.loads(line, parse_constant=lambda _: None)
     except ValueError:
@@ -38,14 +39,14 @@ def read_records(path: Path) -> list[Record]:
     """The whole objects in a file, so not a line that is still being written. A missing file has none."""
     try:
         with path.open("rb") as file:
-            return [row for line in file if (row := _parse(line))]
+            return [row for line in file if (row := parse_line(line))]
     except FileNotFoundError:
         return []
 
 
 def read_object(path: Path) -> Record:
     """A JSON file's object, or an empty one if the file is missing or torn."""
-    return _parse(path.read_bytes()) if path.is_file() else {}
+    return parse_line(path.read_bytes()) if path.is_file() else {}
 
 
 def write_records(path: Path, records: Iterable[Record]) -> None:
@@ -58,7 +59,7 @@ def cut_after(path: Path, last_step: int) -> None:
         position = end = 0
         for line in file:
             position += len(line)
-            step = _parse(line).get("step")
+            step = parse_line(line).get("step")
             if line.endswith(b"\n") and isinstance(step, int) and step <= last_step:
                 end = position
         file.truncate(end)

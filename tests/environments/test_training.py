@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 import rlhf
-from rlhf.cli.eval_defaults import run_defaults
 from rlhf.cli.main import main
 from rlhf.config.compose import Request
+from rlhf.config.evaluation import EvalConfig
 from rlhf.data.reasoning_gym import _rows
+from rlhf.runs.defaults import run_defaults
 from rlhf.sampling.stopping import Draft
 from tests.environments.playing import write
 from tests.environments.test_servers import SERVER
@@ -75,7 +76,7 @@ def test_an_mcp_server_trains_and_its_script_is_kept_and_found_again(train, tmp_
     assert (observations(better), better["tool_errors"], worse["tool_errors"]) == (["hello"], 0, 1)
     assert (tmp_path / "run/code/env.mcp.notes/step-000001.py").read_text() == Path(SERVER).read_text()
     monkeypatch.chdir(tmp_path)
-    assert run_defaults(Path("run"), Request())["env", "mcp", "notes", "cwd"] == str(Path(SERVER).parent)
+    assert run_defaults(EvalConfig, Path("run"), Request())["env", "mcp", "notes", "cwd"] == str(Path(SERVER).parent)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,107 @@
+"""`rlhf chat`: reads a message from each line of standard input, and writes the model's reply to standard output."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from rlhf.config.chat import ChatConfig
+from rlhf.config.data import DataConfig
+from rlhf.data.rendering import Renderer
+from rlhf.data.table import Table
+from rlhf.data.template import PromptTemplate
+from rlhf.errors import UserError
+from rlhf.rollout.chat_format import ChatFormat
+from rlhf.rollout.collector import sampling_settings
+from rlhf.rollout.dialogue import Continuations, Dialogue
+from rlhf.rollout.environments.pool import Environments
+from rlhf.rollout.interleaving import Interleaver
+from rlhf.rollout.named_model import NamedModel
+from rlhf.rollout.prompts import Prompts
+from rlhf.runtime.phases import Phases
+from rlhf.runtime.runtime import Runtime
+from rlhf.sampling.selection import build_sampler
+from rlhf.seeds import derive_seed
+from rlhf.tracking.console import plain, say
+from rlhf.types import Episode
+
+logger = logging.getLogger(__name__)
+
+START_AGAIN, QUIT = "/new", "/quit"
+EARLY_ENDS = {"length": "The reply was cut at its limit of tokens.", "max_turns": "The model has used env.max_turns."}
+
+
+def chat(config: ChatConfig) -> None:
+    runtime = Runtime(config.train)
+    if runtime.processes.count > 1:
+        raise UserError("rlhf chat reads one terminal, so it runs in one process. Start it without a launcher.")
+    model = NamedModel("model.name", config.model, DataConfig(), config)
+    model.prompts = replace(model.prompts, episode_tokens=model.prompts.context)  # It may fill the whole context.
+    wrap = _wrapping(config.data.prompt_template)
+    with Phases()("rollout"), runtime.tf32(), ExitStack() as stack:
+        partner = _partner(config, model.prompts, stack)
+        policy = model.load(runtime, config.rollout.temperature, ())
+        interleaver = Interleaver(build_sampler(policy, runtime, config.rollout))
+        sampling = sampling_settings(config.rollout, config.rollout.temperature, policy.model, model.tokenizer)
+        logger.info("Type a line, and press Enter. %s starts again, and %s or Ctrl-D ends.", START_AGAIN, QUIT)
+        for number, line in enumerate(_typed_lines()):
+            if line.strip() == START_AGAIN:
+                partner.forget()
+                continue
+            key = derive_seed(config.seed, "chat", number)
+            try:
+                ((_, episode),) = interleaver.play([partner.reply(wrap(line), key, sampling)])
+            except UserError as error:  # One bad line need not end the conversation.
+                logger.warning("%s", error)
+            else:
+                _show(episode)
+
+
+def _wrapping(template: str | None) -> Callable[[str], str]:
+    if not template:
+        return str
+    wrapper = PromptTemplate(template, Table("what you type", [(1, "")]), "prompt")
+    return lambda text: wrapper.fill({}, text)
+
+
+def _partner(config: ChatConfig, prompts: Prompts, stack: ExitStack) -> Dialogue | Continuations:
+    if not config.env.is_set and not Renderer(prompts.tokenizer).uses_chat(config.data.chat):
+        logger.info("No chat template is used, so the model continues each line by itself.")
+        return Continuations(prompts, config.data.system_prompt)
+    environments = Environments(config.env)
+    stack.callback(environments.close)
+    if environments.tools:
+        logger.info("Tools: %s.", ", ".join(tool["function"]["name"] for tool in environments.tools))
+    chat_format = ChatFormat(prompts.tokenizer, config.model.chat_template_kwargs)
+    dialogue = Dialogue(environments, chat_format, config.env, prompts, config.data.system_prompt)
+    stack.callback(dialogue.forget)
+    return dialogue
+
+
+def _typed_lines() -> Iterator[str]:
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (With it, `input` has line editing and a history.)
+    with suppress(EOFError):
+        while (line := input("> " if is_terminal else "")).strip() != QUIT:
+            if line.strip():
+                yield line.encode(errors="replace").decode()
+
+
+def _show(episode: Episode) -> None:
+    """What the model says goes to standard output. Its reasoning and its use of tools go to standard error."""
+    for message in episode.messages or [{"role": "assistant", "content": episode.text}]:
+        if reasoning := message.get("reasoning_content"):
+            say(reasoning, "dim")
+        if message["role"] != "assistant":
+            say(f"  -> {message['content']}", "cyan")
+        elif message["content"] or "tool_calls" not in message:
+            print(plain(message["content"]), flush=True)
+        for call in message.get("tool_calls", []):
+            function = call["function"]
+            say(f"  {function['name']} {json.dumps(function['arguments'], ensure_ascii=False)}", "cyan")
+    if episode.finish_reason in EARLY_ENDS:
+        say(EARLY_ENDS[episode.finish_reason], "dim")

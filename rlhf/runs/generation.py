@@ -1,0 +1,121 @@
+"""The file that `rlhf generate` writes, and the hidden note beside it of its settings and how far it has come."""
+
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from rlhf.config.build import build, to_dict
+from rlhf.config.experiment import describe_changes
+from rlhf.config.generation import GenerateConfig
+from rlhf.errors import TrainingError, UserError
+from rlhf.runs.jsonl import parse_line, to_json
+from rlhf.runs.records import read_record, write_record
+from rlhf.types import Record
+
+ANOTHER_FILE = "Choose another generate.output, or remove the file."
+
+
+class GenerationFile:
+    """Lines are only ever added, in the order of their `group` and `sample`. Only the main process has one."""
+
+    def __init__(self, path: Path, file: BinaryIO, settings: Record) -> None:
+        self.path, self._file = path, file
+        self._note_file = path.with_name(f".{path.name}.json")
+        self._note: Record = {"settings": settings, "fingerprints": {}, "prompts": 0, "bytes": 0}
+        self._last = (-1, -1)
+        """The group and the sample of the last line."""
+        if not self._size():
+            return
+        if not self._note_file.exists():
+            raise UserError(f"generate.output: {path} exists, and `rlhf generate` has no note of it. {ANOTHER_FILE}")
+        self._note = read_record(self._note_file, self._note)
+        # Built again, an earlier release's settings gain the keys that were added since.
+        stored = to_dict(build(GenerateConfig, self._note["settings"]))
+        if changes := describe_changes(_without_free_keys(stored), _without_free_keys(settings), "the file"):
+            listed = "\n  ".join(changes)
+            raise UserError(f"generate.output: {path} was written with other settings:\n  {listed}\n{ANOTHER_FILE}")
+
+    def begin(self, fingerprints: dict[str, str]) -> int:
+        """Returns the number of the first prompt to sample. `fingerprints` is by config key."""
+        for key, fingerprint in fingerprints.items():
+            if self._note["fingerprints"].setdefault(key, fingerprint) != fingerprint:
+                raise UserError(f"{key}: its content has changed since {self.path} was begun. {ANOTHER_FILE}")
+        if self._size() != self._note["bytes"]:
+            self._find_the_last_line()
+        else:  # Before the first line, so that no file is ever without its note.
+            self._write_note(self._note["prompts"])
+        return self._note["prompts"]
+
+    def add(self, lines: Sequence[Record], prompts_done: int) -> None:
+        new = [line for line in lines if _place(line) > self._last]
+        try:
+            self._file.write("".join(to_json(line) + "\n" for line in new).encode())
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            self._write_note(prompts_done)
+        except OSError as error:
+            raise TrainingError(
+                f"Could not write {self.path}: {error.strerror}. Once that is put right, the same command goes on."
+            ) from error
+
+    def lines(self) -> Iterator[Record]:
+        self._file.seek(0)
+        return filter(None, map(parse_line, self._file))
+
+    def _find_the_last_line(self) -> None:
+        """After a kill in the middle of a write, or an edit. Only a torn last line is removed."""
+        self._file.seek(0)
+        text = b""
+        for text in self._file:
+            line = parse_line(text)
+            if isinstance(line.get("group"), int):
+                self._last = max(self._last, _place(line))
+        if not text.endswith(b"\n"):
+            if parse_line(text):
+                self._file.write(b"\n")
+            else:
+                self._file.truncate(self._size() - len(text))
+        # That prompt is sampled again, since some of its lines may be missing.
+        self._note["prompts"] = max(self._last[0], 0)
+
+    def _write_note(self, prompts: int) -> None:
+        self._note |= {"prompts": prompts, "bytes": self._size()}
+        write_record(self._note_file, self._note)
+
+    def _size(self) -> int:
+        return self._file.seek(0, os.SEEK_END)
+
+
+@contextmanager
+def open_generation(path: Path, settings: Record) -> Iterator[GenerationFile]:
+    """Changes nothing in a file that exists."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+b")
+    except OSError as error:
+        raise UserError(f"generate.output: cannot write {path}: {error.strerror}. Choose another file.") from None
+    with file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"generate.output: another command is writing {path}. Choose another file.") from None
+        except OSError:  # Some network file systems have no locks.
+            pass
+        try:
+            yield GenerationFile(path, file, settings)
+        except BaseException:
+            if not file.seek(0, os.SEEK_END):
+                path.unlink()
+            raise
+
+
+def _without_free_keys(settings: Record) -> Record:
+    """A file may be moved with its note, and taken further."""
+    return settings | {"generate": settings["generate"] | {"output": None, "max_prompts": None}}
+
+
+def _place(line: Record) -> tuple[int, int]:
+    return line["group"], line.get("sample", 0)
