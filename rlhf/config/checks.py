@@ -84,6 +84,8 @@ def _resolve(config: object) -> None:
         _check_training(config)
     if isinstance(config, ConfigWithEnv):
         config.env.check()
+        temperatures = {"rollout.temperature": config.rollout.temperature, "eval.temperature": config.eval.temperature}
+        config.rollout.vllm.check(config.rollout.engine, temperatures)
     if isinstance(config, TrainConfig | EvalConfig):
         limits.require_at_most("eval.samples", config.eval.samples, limits.MAX_EVAL_SAMPLES)
         if not config.reward and not config.env.has_class:

@@ -12,11 +12,11 @@ from typing import cast
 
 from rlhf.config.rewards import FunctionSource
 from rlhf.errors import UserError
-from rlhf.rewards.event_loop import EventLoop
 from rlhf.rewards.reasoning import split_channels
 from rlhf.rewards.returns import read_batch, read_one, with_extras
 from rlhf.rewards.scorer import Outcome, Sample, as_text
 from rlhf.rewards.signatures import Signature, strings_in
+from rlhf.runtime.event_loop import EventLoop
 from rlhf.types import Message, Messages, Record, RewardFunction
 
 TRL_ARGUMENTS = ["prompts", "completions", "completion_ids"]

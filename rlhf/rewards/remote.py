@@ -4,10 +4,10 @@ import logging
 from abc import abstractmethod
 
 from rlhf.errors import UserError
-from rlhf.rewards.event_loop import EventLoop
 from rlhf.rewards.returns import read_batch
 from rlhf.rewards.scorer import Outcome, Pending, Sample, Scorer
 from rlhf.rewards.server import RequestError, Server
+from rlhf.runtime.event_loop import EventLoop
 from rlhf.types import Completion, Episode, Prompt
 
 logger = logging.getLogger(__name__)

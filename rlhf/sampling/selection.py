@@ -8,7 +8,6 @@ from typing import TypeVar
 import torch
 
 from rlhf.config.schema import SamplingConfig
-from rlhf.errors import UserError
 from rlhf.kernels.decoding import Kernels, torch_kernels, triton_kernels
 from rlhf.kernels.softmax import Softmax
 from rlhf.kernels.types import Drawing
@@ -26,6 +25,7 @@ from rlhf.sampling.plain import PlainSampler
 from rlhf.sampling.sampler import Request, Sampler, Sampling, complete_groups
 from rlhf.sampling.stand_ins import copy_with
 from rlhf.sampling.stopping import StopRule
+from rlhf.sampling.vllm.sampler import VllmSampler
 from rlhf.sampling.weights import SamplerWeights
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ FUSED_COPY_SHARE = 0.25
 def build_sampler(policy: Policy, runtime: Runtime, config: SamplingConfig) -> Sampler:
     """Every process must call this together, before the policy is sharded or compiled."""
     if config.engine == "vllm":
-        raise UserError(f"rollout.engine=vllm cannot sample yet, with {config.vllm.url or 'no server'}.")
+        return VllmSampler(policy, runtime, config)
     if policy.uses_packing:
         kernels = _choose_kernels(policy, runtime)
         choices = (True, False) if _has_room_to_fuse(policy, runtime) else (False,)

@@ -39,15 +39,15 @@ class StopRule:
     ) -> None:
         self.max_new_tokens = max_new_tokens
         self.ids = frozenset(ids)
-        self._strings = [string for string in strings if string]
+        self.strings = [string for string in strings if string]
         self._tokenizer = tokenizer
         # A token is at least a byte, so a stop string that ends in the newest token starts within this many.
-        self._tail = max((len(string.encode()) for string in self._strings), default=0) + 1
+        self._tail = max((len(string.encode()) for string in self.strings), default=0) + 1
         self._may_end_string: dict[int, bool] = {}
 
     def reason(self, ids: list[int]) -> Literal["stop", "length"] | None:
         """Why the completion ends with its newest token, if it does."""
-        if ids[-1] in self.ids or (self._strings and self._ends_string(ids)):
+        if ids[-1] in self.ids or (self.strings and self._ends_string(ids)):
             return "stop"
         return "length" if len(ids) >= self.max_new_tokens else None
 
@@ -65,11 +65,11 @@ class StopRule:
         token = ids[-1]
         if token not in self._may_end_string:
             piece = " " + self._decode([token])  # Alone, a token may lose its leading space or be part of a character.
-            self._may_end_string[token] = "\ufffd" in piece or any(string[-1] in piece for string in self._strings)
+            self._may_end_string[token] = "\ufffd" in piece or any(string[-1] in piece for string in self.strings)
         if not self._may_end_string[token]:
             return False
         tail = self._decode(ids[-self._tail :])
-        return any(string in tail for string in self._strings)
+        return any(string in tail for string in self.strings)
 
     def _decode(self, ids: list[int]) -> str:
         assert self._tokenizer is not None, "Only a rule that works on ids alone can do without a tokenizer."

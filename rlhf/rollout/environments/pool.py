@@ -10,7 +10,6 @@ from typing import TypeVar
 
 from rlhf.config.env import EnvConfig
 from rlhf.errors import UserError
-from rlhf.rewards.event_loop import EventLoop
 from rlhf.rollout.environments.calls import CallFailed
 from rlhf.rollout.environments.classes import Shape, factories, shape_of
 from rlhf.rollout.environments.combined import CombinedEnvironment, Parts
@@ -28,6 +27,7 @@ from rlhf.rollout.environments.tools import (
     schema_of,
 )
 from rlhf.rollout.environments.types import CHARS_PER_TOKEN, Environment
+from rlhf.runtime.event_loop import EventLoop
 from rlhf.types import Record
 
 T = TypeVar("T")

@@ -10,9 +10,9 @@ T = TypeVar("T")
 
 
 class EventLoop:
-    def __init__(self) -> None:
+    def __init__(self, name: str = "reward-loop") -> None:
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="reward-loop", daemon=True)
+        self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)
         self._thread.start()
 
     def submit(self, coroutine: Coroutine[object, object, T]) -> Future[T]:

@@ -1,0 +1,67 @@
+"""What the sampler asks of vLLM, whether that runs in this process or as a server."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from rlhf.sampling.vllm.weights import Adapter, Weights
+from rlhf.types import Record
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How this vLLM was started."""
+
+    dtype: torch.dtype
+    is_on_cpu: bool
+    has_processed_logprobs: bool
+    """Its log-probabilities come after the temperature, top-k, top-p and min-p. Otherwise they come before them all."""
+    takes_adapters: bool
+    is_shared: bool
+    """All of the run's processes use the same one."""
+
+
+@dataclass(frozen=True)
+class Update:
+    version: str
+    """Never used twice: vLLM's caches know an adapter by its name alone."""
+    weights: Iterator[Weights] | None
+    """None leaves them as they are."""
+    adapter: Adapter | None
+
+
+@dataclass(frozen=True)
+class Output:
+    """A request's new tokens."""
+
+    request_id: str
+    ids: Sequence[int]
+    logprobs: Sequence[float]
+    is_last: bool
+
+
+class Backend(Protocol):
+    settings: Settings
+
+    @property
+    def is_asleep(self) -> bool:
+        """It has given its memory back, and needs a `load` even if no weight has changed."""
+
+    def load(self, update: Update) -> None:
+        """Also empties the prefix cache, which the old weights filled."""
+
+    def submit(self, request_id: str, prompt: list[int], params: Record, stop_strings: Sequence[str]) -> None:
+        """`params` are sampling parameters by vLLM's names. The output may run past a stop string."""
+
+    def poll(self) -> list[Output]:
+        """Waits for a short while at most."""
+
+    def abort(self, request_ids: list[str]) -> None: ...
+
+    def prompt_logprobs(self, ids: list[int]) -> list[float]:
+        """Of each token but the first, at temperature 1. No request may be open."""
+
+    def sleep(self) -> None:
+        """Where it shares a GPU with the trainer."""

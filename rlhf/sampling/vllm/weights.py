@@ -1,0 +1,168 @@
+"""The trainer's weights in the form that vLLM loads: a checkpoint, or a peft adapter."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from rlhf.errors import TrainingError, UserError
+from rlhf.models.policy import Policy
+from rlhf.models.quantization import QuantizedLinear
+from rlhf.runtime.tensors import local, whole
+
+Weights = dict[str, Tensor]
+
+INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    weights: Weights
+    rank: int
+    alpha: float
+    targets: list[str]
+
+
+def checksums(policy: Policy) -> list[int]:
+    """Of the bits of this process's weights, so that the smallest update changes them."""
+    sums = []
+    for weight in policy.parameters():
+        bits = local(weight.detach()).view(INTEGERS_BY_SIZE[weight.element_size()])
+        sums.append(bits.sum(dtype=bits.dtype).long())
+    return torch.stack(sums).tolist()
+
+
+def lora_layers(policy: Policy) -> dict[str, nn.Module]:
+    return {name: module for name, module in policy.model.named_modules() if hasattr(module, "lora_A")}
+
+
+def lora_rank(policy: Policy) -> int:
+    """0 without LoRA."""
+    return max((len(_lora_matrix(layer, "A")) for layer in lora_layers(policy).values()), default=0)
+
+
+def gather_adapter(policy: Policy) -> Adapter:
+    """Every process must call this together."""
+    layers, rank = lora_layers(policy), lora_rank(policy)
+    weights = {
+        f"base_model.model.{name}.lora_{side}.weight": whole(_lora_matrix(layer, side))
+        for name, layer in layers.items()
+        for side in "AB"
+    }
+    scale = _lora_scale(next(iter(layers.values())))
+    return Adapter(weights, rank, scale * rank, sorted({name.rpartition(".")[2] for name in layers}))
+
+
+def gather_weights(policy: Policy, dtype: torch.dtype, *, merge_lora: bool) -> Iterator[Weights]:
+    """A layer at a time, so that no process holds a whole copy. If they are sharded, all must read it to its end."""
+    model = policy.model
+    adapted = lora_layers(policy) if merge_lora else {}
+    for piece in _pieces(policy):
+        weights = {}
+        for name, source in piece.items():
+            weight = source.weight if isinstance(source, QuantizedLinear) else whole(source)
+            if layer := adapted.get(name.removesuffix(".base_layer.weight")):
+                weight = _merged(weight, layer)
+            # vLLM keeps some vectors in float32, such as a recurrent layer's decay.
+            is_matrix = weight.is_floating_point() and weight.dim() > 1
+            weights[name.replace(".base_layer.", ".")] = weight.to(dtype) if is_matrix else weight
+        # transformers renames some weights as it loads them, and joins experts. vLLM reads them as they are stored.
+        yield revert_weight_conversion(model, weights)
+
+
+def _pieces(policy: Policy) -> list[dict[str, Tensor | QuantizedLinear]]:
+    """Each repeated layer's weights, and each other module's. A tied weight comes once."""
+    model = policy.model
+    first_names: dict[Tensor, str] = {}
+    for name, weight in model.state_dict(keep_vars=True).items():
+        if ".lora_" not in name:
+            first_names.setdefault(weight, name)
+    sources: dict[str, Tensor | QuantizedLinear] = {name: weight for weight, name in first_names.items()}
+    sources |= {f"{name}.weight": part for name, part in model.named_modules() if isinstance(part, QuantizedLinear)}
+
+    layers = set(policy.layers())
+    prefixes = [f"{name}." for name, module in model.named_modules() if module in layers]
+    pieces: dict[str, dict[str, Tensor | QuantizedLinear]] = defaultdict(dict)
+    for name, source in sources.items():
+        owner = next((prefix for prefix in prefixes if name.startswith(prefix)), name.rpartition(".")[0])
+        pieces[owner][name] = source
+    return list(pieces.values())
+
+
+def _merged(weight: Tensor, layer: nn.Module) -> Tensor:
+    """In float32, so that the sum is rounded once."""
+    change = whole(_lora_matrix(layer, "B")).float() @ whole(_lora_matrix(layer, "A")).float()
+    return weight.float() + _lora_scale(layer) * (change.T if layer.fan_in_fan_out else change)
+
+
+def _lora_matrix(layer: nn.Module, side: str) -> Tensor:
+    return layer.get_parameter(f"lora_{side}.default.weight")
+
+
+def _lora_scale(layer: nn.Module) -> float:
+    return vars(layer)["scaling"]["default"]
+
+
+class WeightsFolder:
+    """Files for a vLLM in another process. The folder goes when this object does."""
+
+    def __init__(self, parent: str | None) -> None:
+        try:
+            if parent:
+                parent = str(Path(parent).expanduser().resolve())
+                Path(parent).mkdir(parents=True, exist_ok=True)
+            self._folder = TemporaryDirectory(prefix="rlhf-vllm-", dir=parent)
+        except OSError as error:
+            raise UserError(f"rollout.vllm.weights_dir: cannot make a folder there: {error}. Give another.") from error
+        self.path = Path(self._folder.name)
+
+    @contextmanager
+    def holding(self, weights: Iterable[Weights]) -> Iterator[str]:
+        """The path of a checkpoint that lasts for the `with` block."""
+        with self._explained():
+            folder = TemporaryDirectory(prefix="weights-", dir=self.path)
+        with folder as path:
+            with self._explained():
+                for index, piece in enumerate(weights):
+                    _save(piece, Path(path, f"model-{index:05}.safetensors"))
+            yield path
+
+    def write_adapter(self, adapter: Adapter) -> str:
+        """Replaces the one before it."""
+        folder = self.path / "adapter"
+        config = {
+            "peft_type": "LORA",
+            "r": adapter.rank,
+            "lora_alpha": adapter.alpha,
+            "target_modules": adapter.targets,
+        }
+        with self._explained():
+            folder.mkdir(exist_ok=True)
+            (folder / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
+            _save(adapter.weights, folder / "adapter_model.safetensors")
+        return str(folder)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(
+                f"Could not write the weights for vLLM to {self.path}: {error}. "
+                "Make room there, or set rollout.vllm.weights_dir, and resume the run."
+            ) from error
+
+
+def _save(weights: Weights, file: Path) -> None:
+    # Copies, because experts are views of one tensor, and safetensors refuses those.
+    copies = {name: one.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, one in weights.items()}
+    save_file(copies, file, metadata={"format": "pt"})
