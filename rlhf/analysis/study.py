@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from rlhf.analysis.intervals import CONFIDENCE, Difference, interval, mean_or_none, paired_differences, winner
 from rlhf.runs.history import RunHistory
-from rlhf.tracking.formatting import duration, number
+from rlhf.tracking.formatting import duration, held_out_sets, number
 from rlhf.types import Record
 
 LAST_STEPS = 5
@@ -18,6 +18,7 @@ class StudyResults:
         self.seeds = seeds
         every = [run for arm in runs.values() for run in arm]
         self.held_out = all(run.series("eval/reward/mean") for run in every)
+        self.sets = list(dict.fromkeys(name for run in every if run.evals for name in held_out_sets(run.evals[-1])))
         # A penalty that only some arms pay, such as DAPO's for length, would decide the ranking by itself.
         self.by_sources = any(run.config["score"] != every[0].config["score"] for run in every)
         self.refilled = [arm for arm in runs if any(run.config["rollout"]["max_refills"] for run in runs[arm])]
@@ -40,13 +41,16 @@ class StudyResults:
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         reward = "held-out reward" if self.held_out else "final training reward"
-        headers = ["arm", "seeds", reward, f"{CONFIDENCE:.0%} interval", "KL", "time", "peak memory"]
+        reward = f"reward on {self.sets[0]}" if self.sets else reward
+        others = [f"on {name}" for name in self.sets[1:]]
+        headers = ["arm", "seeds", reward, f"{CONFIDENCE:.0%} interval", *others, "KL", "time", "peak memory"]
         rows = [
             [
                 arm,
                 f"{len(results['rewards'])} of {self.seeds}" if arm not in self.ranked else str(self.seeds),
                 number(results["reward"]),
                 _span(results["interval"]),
+                *(number(results["sets"][name]) for name in self.sets[1:]),
                 number(results["kl"]),
                 "-" if results["seconds"] is None else duration(results["seconds"]),
                 "-" if results["peak_memory_gb"] is None else f"{results['peak_memory_gb']:.1f} GB",
@@ -59,6 +63,8 @@ class StudyResults:
         sentences = [self._finding()]
         if unranked := [arm for arm in self.arms if arm not in self.ranked]:
             sentences.append(f"Not ranked, for lack of a result on every seed: {', '.join(unranked)}.")
+        if len(self.sets) > 1:
+            sentences.append(f"The ranking is by the first held-out set, {self.sets[0]}.")
         if self.by_sources:
             sentences.append("The arms differ in `score`, so the reward is the sources' weighted sum before it.")
         if not self.held_out:
@@ -87,15 +93,16 @@ class StudyResults:
         clear = [f"{pair.higher} is above {pair.lower}" for pair in self.differences if pair.is_clear]
         return finding + (f" They do show that {', '.join(clear)}." if clear else "")
 
-    def _reward(self, run: RunHistory) -> float | None:
+    def _reward(self, run: RunHistory, prefix: str) -> float | None:
         sources = run.config["reward"] if self.by_sources else {"mean": {"weight": 1}}
-        means = {name: _final(run, self._prefix + name, self._steps) for name in sources}
+        means = {name: _final(run, prefix + name, self._steps) for name in sources}
         parts = [sources[name]["weight"] * mean for name, mean in means.items() if mean is not None]
         return sum(parts) if parts else None
 
     def _arm_results(self, runs: Sequence[RunHistory]) -> Record:
-        by_seed = {run.config["seed"]: self._reward(run) for run in runs}
+        by_seed = {run.config["seed"]: self._reward(run, self._prefix) for run in runs}
         rewards = {seed: reward for seed, reward in by_seed.items() if reward is not None}
+        sets = {name: mean_or_none(self._reward(run, f"eval/{name}/reward/") for run in runs) for name in self.sets}
         return {
             "reward": mean_or_none(rewards.values()),
             "interval": interval(list(rewards.values())),
@@ -103,7 +110,7 @@ class StudyResults:
             "kl": mean_or_none(_final(run, "kl/mean") for run in runs),
             "seconds": mean_or_none(run.summary.get("seconds") for run in runs),
             "peak_memory_gb": mean_or_none(run.summary.get("peak_memory_gb") for run in runs),
-        }
+        } | ({"sets": sets} if sets else {})
 
 
 def _final(run: RunHistory, key: str, steps: int = LAST_STEPS) -> float | None:

@@ -20,7 +20,7 @@ from rlhf.runtime.runtime import Runtime
 from rlhf.training.advantages import estimate, load_estimator, shape_rewards
 from rlhf.training.batch import Batch
 from rlhf.training.rl import PolicyTraining
-from rlhf.types import Metrics, ScoredGroups
+from rlhf.types import Metrics, Prompt, ScoredGroups
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,9 @@ def check(config: TrainConfig) -> dict[str, str]:
                 preview.show_episode(scored, prompts.tokenizer)
             preview.show_groups(scored)
             preview.show_metrics(f"Over {len(scored)} groups of {config.rollout.group_size}", scored, gap)
-        held_out_trouble = _try_held_out(training, groups) if training.has_held_out else None
+        held_out_trouble = None
+        for name, held_out in prompts.data.eval.by_set().items() if prompts.data.eval else ():
+            held_out_trouble = _try_held_out(training, name, held_out.first(groups)) or held_out_trouble
         del training
 
     metrics = rollout_metrics(scored) | {"policy/logprob_gap": gap}
@@ -96,15 +98,16 @@ def _try_a_batch(training: PolicyTraining, groups: int) -> tuple[ScoredGroups, f
     return scored, (by_trainer - batch.sampled).abs().max().item()
 
 
-def _try_held_out(training: PolicyTraining, prompts: int) -> str | None:
-    advice = "Check that the rows of data.eval have the columns that the reward reads."
+def _try_held_out(training: PolicyTraining, name: str, prompts: list[Prompt]) -> str | None:
+    key = f"data.eval.{name}" if name else "data.eval"
+    advice = f"Check that the rows of {key} have the columns that the reward reads."
     try:
         with Phases()("eval"):
             scored = training.score_held_out(prompts)
     except UserError as error:
         raise UserError(f"On held-out rows: {error} {advice}") from None
     if training.processes.is_main:
-        preview.show_metrics(f"Over {len(scored)} held-out prompts", scored)
+        preview.show_metrics(f"Over {len(scored)} held-out prompts{name and ' of '}{name}", scored)
     share = rollout_metrics(scored)["batch/unscored"]
     return f"{share:.0%} of held-out completions have no score. {advice}" if share >= 0.25 else None
 

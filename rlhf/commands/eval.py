@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -10,56 +11,73 @@ from rlhf.analysis.intervals import CONFIDENCE
 from rlhf.analysis.scorecard import scorecard
 from rlhf.config.build import to_dict
 from rlhf.config.evaluation import EvalConfig
+from rlhf.data.splits import EvalRows
+from rlhf.rollout.environments.tools import Function
 from rlhf.rollout.evaluation import EvaluatedModel, common_prompts, kl_by_prompt, sample_and_score
 from rlhf.rollout.player import open_player
-from rlhf.rollout.records import completion_records
+from rlhf.rollout.records import completion_records, join_records
 from rlhf.runs.evaluation import EvaluationFolder, require_unused
 from rlhf.runs.folder import make_dated_folder
 from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.scorecard import show_examples, show_scorecard
-from rlhf.types import ScoredGroups
+from rlhf.types import Record, RewardFunction, ScoredGroups
 
 logger = logging.getLogger(__name__)
 
 
-def eval(config: EvalConfig) -> None:
-    """Every process calls this."""
+def eval(
+    config: EvalConfig,
+    *,
+    rows: object = None,
+    eval_rows: EvalRows | None = None,
+    functions: Mapping[str, RewardFunction] | None = None,
+    tools: Sequence[Function] = (),
+    env: object = None,
+) -> Record:
+    """Every process calls this, and gets what eval.json holds. The keywords are the objects of `rlhf.evaluate`."""
     runtime = Runtime(config.train)
     runtime.processes.on_main(lambda: require_unused(config.run.dir))
-    models = [EvaluatedModel("model.name", config.model, config)]
+    named = {"model.name": config.model}
     if config.against:
-        models.append(EvaluatedModel("against", replace(config.model, name=config.against, revision=None), config))
+        named["against"] = replace(config.model, name=config.against, revision=None)
+    models = [EvaluatedModel(key, model, config, rows, eval_rows) for key, model in named.items()]
 
-    results: list[ScoredGroups] = []
-    kl = None
+    results: list[dict[str, ScoredGroups]] = []  # For each model, by held-out set.
+    kl: dict[str, list[float]] = {}
     with reused_memory(runtime.device), Phases()("eval"):
         # One model at a time, so that only one need fit.
-        for model, prompts in zip(models, common_prompts(models, config.eval.max_prompts), strict=True):
-            with model.rewards(config, model.held_out.columns, runtime) as rewards, ExitStack() as stack:
-                player = open_player(config, model.prompts, runtime.processes, stack)
+        for model, sets in zip(models, common_prompts(models, config.eval.max_prompts), strict=True):
+            with model.rewards(config, model.held_out.columns, runtime, functions) as rewards, ExitStack() as stack:
+                player = open_player(config, model.prompts, runtime.processes, stack, tools, env)
                 policy = model.load(runtime, config.eval.temperature, model.held_out)
-                results.append(sample_and_score(policy, model, prompts, player, rewards, runtime))
+                results.append(sample_and_score(policy, model, sets, player, rewards, runtime))
             if len(results) == 2 and model.tokenizer.get_vocab() == models[0].tokenizer.get_vocab():
                 with runtime.tf32():
-                    kl = kl_by_prompt(results[0], policy, prompts, runtime)
+                    kl = {name: kl_by_prompt(results[0][name], policy, sets[name], runtime) for name in sets}
             del policy
             gc.collect()
-    runtime.processes.on_main(lambda: _publish(config, results, kl))
+    return runtime.processes.on_main(lambda: _publish(config, results, kl))
 
 
-def _publish(config: EvalConfig, results: list[ScoredGroups], kl: list[float] | None) -> None:
-    summary = {
+def _publish(config: EvalConfig, results: list[dict[str, ScoredGroups]], kl: dict[str, list[float]]) -> Record:
+    settings = {
         "names": {"model": config.model.name, "against": config.against},
-        "prompts": len(results[0]),
         "samples": config.eval.samples,
         "temperature": config.eval.temperature,
         "pass_score": config.eval.pass_score,
-        **scorecard(results, kl, config.eval.pass_score),
     }
-    show_examples(results)
-    show_scorecard(summary, CONFIDENCE)
+    sets = {}
+    for name in results[0]:
+        scored = [by_set[name] for by_set in results]
+        sets[name] = {"prompts": len(scored[0]), **scorecard(scored, kl.get(name), config.eval.pass_score)}
+        show_examples(scored)
+        show_scorecard(settings | sets[name], CONFIDENCE, name)
+    summary = settings | next(iter(sets.values())) | ({} if "" in sets else {"sets": sets})
+
+    records = [join_records({name: completion_records(scored) for name, scored in one.items()}) for one in results]
     folder = EvaluationFolder(Path(config.run.dir).expanduser() if config.run.dir else make_dated_folder("eval"))
-    folder.write(to_dict(config), summary, [completion_records(scored) for scored in results])
+    folder.write(to_dict(config), summary, records)
     logger.info("Figures: %s\nAnswers: %s", folder.scorecard_file, folder.completion_files[0])
+    return folder.scorecard()

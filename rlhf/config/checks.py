@@ -16,7 +16,7 @@ from rlhf.config.keys import dotted
 from rlhf.config.messages import suggest
 from rlhf.config.rewards import EnvSource, FunctionSource, ModelSource, RewardSource, ScoreConfig
 from rlhf.config.schema import EstimatorConfig, StageConfig, TrainConfig
-from rlhf.config.supervised import RmConfig, SftConfig
+from rlhf.config.supervised import RmConfig, SftConfig, SupervisedConfig
 from rlhf.errors import UserError
 from rlhf.plugins import split_path
 
@@ -24,11 +24,13 @@ logger = logging.getLogger(__name__)
 
 ESTIMATORS_DIR = Path(__file__).parents[1] / "algo" / "estimators"  # Listed, not imported: they need torch.
 REWARD_METRICS = ("mean", "std")
+METRIC_GROUPS = ("reward", "completion", "episode", "tools")
 NAME = re.compile(r"\w[\w-]*")
-"""The form of a reward source's or an arm's name."""
+"""The form of the name of a reward source, a held-out set or an arm."""
 
 CommandConfig = TrainConfig | SftConfig | RmConfig | DpoConfig | InferenceConfig
 ConfigWithEnv = TrainConfig | InferenceConfig
+ConfigWithData = TrainConfig | SupervisedConfig | ScoredInferenceConfig
 ConfigWithRewards = TrainConfig | ScoredInferenceConfig
 
 
@@ -41,6 +43,11 @@ def resolve(config: Config) -> Config:
 def missing_inputs(config: object) -> list[str]:
     """The keys that name no file, though they must unless `rlhf.train` is handed the thing itself."""
     keys = []
+    if isinstance(config, ConfigWithData):
+        if config.data.train == FROM_PYTHON:
+            keys.append("data.train")
+        if FROM_PYTHON in config.data.held_out_sets.values():
+            keys.append("data.eval")
     if isinstance(config, ConfigWithRewards):
         for name, source in config.reward.items():
             if isinstance(source, FunctionSource) and not source.path:
@@ -61,7 +68,8 @@ def missing_inputs(config: object) -> list[str]:
 def require_inputs(config: object, given: Collection[str] = ()) -> None:
     for key in missing_inputs(config):
         if key not in given:
-            kinds = {"data.train": "a file, a folder or a hub id", "env.path": "a class, as file.py:Name"}
+            source = "a file, a folder or a hub id"
+            kinds = {"data.train": source, "data.eval": source, "env.path": "a class, as file.py:Name"}
             why = " The run was given it from Python, and so names no file." if key.startswith("env.") else ""
             raise UserError(f"{key} is required: {kinds.get(key, 'a function, as file.py:name')}.{why}")
     has_no_data = isinstance(config, TrainConfig) and not config.data.train and "data.train" not in given
@@ -82,6 +90,8 @@ def _resolve(config: object) -> None:
         config.resolve()
     if isinstance(config, StageConfig):
         _check_training(config)
+    if isinstance(config, ConfigWithData) and isinstance(config.data.eval, dict):
+        _check_set_names(config.data.eval)
     if isinstance(config, ConfigWithEnv):
         config.env.check()
         temperatures = {"rollout.temperature": config.rollout.temperature, "eval.temperature": config.eval.temperature}
@@ -98,6 +108,14 @@ def _point_out_python_none(config: CommandConfig) -> None:
     for key, value in dotted(to_dict(config)).items():
         if value == "None":
             logger.warning("%s is the text 'None'. For no value, write null.", key)
+
+
+def _check_set_names(names: Collection[str]) -> None:
+    for name in names:
+        if not NAME.fullmatch(name):
+            raise UserError(f"data.eval: a set's name may hold only letters, digits, _ and -, not {name!r}.")
+        if name in METRIC_GROUPS:
+            raise UserError(f"data.eval.{name} would share eval/{name}/ with the run's own metrics. Rename it.")
 
 
 def _check_training(config: StageConfig) -> None:

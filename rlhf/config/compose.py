@@ -36,7 +36,8 @@ class Request:
         return replace(self, overrides=(*self.overrides, *layers))
 
     def sets(self, key: Key) -> bool:
-        return any(key in layer for layer in self.layers)
+        """Itself, or anything under it."""
+        return any(given[: len(key)] == key for layer in self.layers for given in layer)
 
     @property
     def is_demo(self) -> bool:

@@ -26,14 +26,18 @@ class SourceConfig:
     """This source's own column names. `{prompt: question}` stands for `data.prompt_column=question`."""
 
 
+Sources = str | list[str | SourceConfig]
+
+
 @dataclass
 class SourcesConfig:
     """Where the rows come from and in what order, for every kind of run."""
 
-    train: str | list[str | SourceConfig] | None = None
+    train: Sources | None = None
     """The training data: a file, a folder, a hub id, or a list of such sources."""
-    eval: str | list[str | SourceConfig] | None = None
-    """The held-out data to evaluate on, in the same forms as `data.train`."""
+    eval: Sources | dict[str, Sources | SourceConfig | None] | None = None
+    """The held-out data to evaluate on, in the same forms as `data.train`. `data.eval.<name>=PATH` gives several sets,
+    each with metrics of its own. The first of them picks the best checkpoint."""
     weights: list[Positive] | None = None
     """Each training source's share of the draws. With null, the shares follow the numbers of rows."""
     config: str | None = None
@@ -58,6 +62,12 @@ class SourcesConfig:
     them."""
     control_tokens: bool = False
     """Whether `<|im_end|>` and its like inside a message are the model's control tokens. False keeps them as text."""
+
+    @property
+    def held_out_sets(self) -> dict[str, Sources]:
+        """By name. A plain `data.eval` is one set, whose name is empty."""
+        given = self.eval if isinstance(self.eval, dict) else {"": self.eval}
+        return {name: [one] if isinstance(one, SourceConfig) else one for name, one in given.items() if one}
 
 
 @dataclass

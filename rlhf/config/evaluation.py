@@ -31,9 +31,9 @@ class EvalConfig(ScoredInferenceConfig):
 
     def resolve(self) -> None:
         super().resolve()
-        if not (self.data.eval or self.data.train or self.env.has_class):
+        if not (self.data.held_out_sets or self.data.train or self.env.has_class):
             raise UserError("data.eval is required: a file, a folder or a hub id with the prompts. Or name a task.")
-        if self.data.eval:  # A run's training data need not be at hand.
+        if self.data.held_out_sets:  # A run's training data need not be at hand.
             self.data.train = self.data.holdout = self.data.weights = None
         if self.eval.temperature is None:
             self.eval.temperature = self.rollout.temperature

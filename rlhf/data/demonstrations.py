@@ -17,7 +17,7 @@ from rlhf.data.mixture import Examples, Mixture
 from rlhf.data.observations import ObservationEncoder
 from rlhf.data.prompts import CONVERSATION_COLUMNS, PROMPT_COLUMNS
 from rlhf.data.rendering import Renderer
-from rlhf.data.splits import FoundColumns, RowFormat, load_splits, report_dropped
+from rlhf.data.splits import EvalRows, FoundColumns, RowFormat, load_splits, report_dropped
 from rlhf.data.table import Table
 from rlhf.data.template import placeholder_names
 from rlhf.data.turns import Turn, TurnEncoder
@@ -59,6 +59,8 @@ class Demonstrations:
         max_tokens: int,
         seed: int,
         template_kwargs: Record,
+        rows: object = None,
+        eval_rows: EvalRows | None = None,
     ) -> None:
         """Reads and checks every row."""
         renderer = Renderer(tokenizer, template_kwargs, control_tokens=data.control_tokens)
@@ -69,7 +71,7 @@ class Demonstrations:
         self._observations = ObservationEncoder(tokenizer, renderer) if data.history == "append" else None
         self.longest = 0
         row_format = RowFormat(ROLES, self._examples, placeholder_names(data.prompt_template or ""))
-        train, held_out = load_splits(data, row_format)
+        train, held_out = load_splits(data, row_format, rows, eval_rows)
         self.train = Mixture(train, seed, data.shuffle)
         self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None
         self.stop_ids = sorted(self._encoder.stop_ids)

@@ -1,10 +1,11 @@
 """Examples from several sources as one set, and the endless order in which training draws them."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 
@@ -34,6 +35,8 @@ class Examples(Generic[T]):
     columns: Sequence[str] = ()
     """What the examples pass on to rewards."""
     weight: float | None = None
+    set_name: str = ""
+    """Of the held-out set that they belong to, if `data.eval` names several."""
 
     @cached_property
     def usable(self) -> np.ndarray:
@@ -67,6 +70,19 @@ class Mixture(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         return (self[index] for index in range(len(self)))
+
+    def by_set(self) -> dict[str, Self]:
+        """Each held-out set as if it were alone. Data that names no sets is one, whose name is empty."""
+        parts: dict[str, list[Examples[T]]] = defaultdict(list)
+        for part in self._parts:
+            parts[part.set_name].append(part)
+        if not any(parts):
+            return {"": self}
+        return {name: type(self)(own, self._seed, self._shuffle) for name, own in parts.items()}
+
+    def first(self, most: int | None) -> list[T]:
+        """The start of the stream, up to as many as there are."""
+        return self.draw(0, min(len(self), most or len(self)))
 
     def draw(self, cursor: int, count: int) -> list[T]:
         """`count` examples of the endless stream, from position `cursor` on. Drawing changes nothing."""

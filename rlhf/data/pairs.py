@@ -18,7 +18,7 @@ from rlhf.data.mixture import Examples, Mixture
 from rlhf.data.prompts import PROMPT_COLUMNS
 from rlhf.data.rendering import Renderer
 from rlhf.data.scoring_text import ScoringFormat, ScoringText, default_separator
-from rlhf.data.splits import FoundColumns, RowFormat, load_splits, report_dropped
+from rlhf.data.splits import EvalRows, FoundColumns, RowFormat, load_splits, report_dropped
 from rlhf.data.table import Table
 from rlhf.data.template import placeholder_names
 from rlhf.errors import UserError
@@ -67,6 +67,8 @@ class Pairs:
         max_tokens: int,
         seed: int,
         template_kwargs: Record,
+        rows: object = None,
+        eval_rows: EvalRows | None = None,
     ) -> None:
         """Reads and checks every row."""
         self._data = data
@@ -76,7 +78,7 @@ class Pairs:
         self.longest = 0
         self.text: ScoringText
         row_format = RowFormat(ROLES, self._examples, placeholder_names(data.prompt_template or ""))
-        train, held_out = load_splits(data, row_format)
+        train, held_out = load_splits(data, row_format, rows, eval_rows)
         self.train = Mixture(train, seed, data.shuffle)
         self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None
 

@@ -19,7 +19,7 @@ from rlhf.data.messages import Content, as_paragraphs, as_question, as_reply, fo
 from rlhf.data.mixture import Examples, Mixture
 from rlhf.data.pairs import PairReader, repeats_prompt, warn_of_rows
 from rlhf.data.rendering import Renderer
-from rlhf.data.splits import FoundColumns, RowFormat, load_splits, report_dropped
+from rlhf.data.splits import EvalRows, FoundColumns, RowFormat, load_splits, report_dropped
 from rlhf.data.table import Table
 from rlhf.data.template import placeholder_names
 from rlhf.data.turns import Turn, TurnEncoder
@@ -79,6 +79,8 @@ class Preferences:
         max_tokens: int,
         seed: int,
         template_kwargs: Record,
+        rows: object = None,
+        eval_rows: EvalRows | None = None,
     ) -> None:
         """Reads and checks every row. Without `takes_labels`, every row is a pair."""
         self._data, self._takes_labels = data, takes_labels
@@ -87,9 +89,8 @@ class Preferences:
         self.max_tokens = max_tokens
         self.longest = self.longest_prompt = self.longest_answer = self.longest_row = 0
         roles = pairs.ROLES | LABELLED_ROLES if takes_labels else pairs.ROLES
-        train, held_out = load_splits(
-            data, RowFormat(roles, self._examples, placeholder_names(data.prompt_template or ""))
-        )
+        row_format = RowFormat(roles, self._examples, placeholder_names(data.prompt_template or ""))
+        train, held_out = load_splits(data, row_format, rows, eval_rows)
         self.train = Mixture(train, seed, data.shuffle)
         self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None
         self.stop_ids = sorted(self._encoder.stop_ids)

@@ -17,7 +17,7 @@ from rlhf.data.lengths import LengthFilter, longest_length
 from rlhf.data.messages import Content, as_paragraphs
 from rlhf.data.mixture import Examples, Mixture
 from rlhf.data.rendering import Renderer, opening
-from rlhf.data.splits import FoundColumns, RowFormat, load_splits, report_dropped
+from rlhf.data.splits import EvalRows, FoundColumns, RowFormat, load_splits, report_dropped
 from rlhf.data.table import Table
 from rlhf.data.template import placeholder_names
 from rlhf.errors import UserError
@@ -66,6 +66,7 @@ def load_prompts(
     seed: int,
     template_kwargs: Record,
     rows: object = None,
+    eval_rows: EvalRows | None = None,
 ) -> PromptData:
     """Reads and checks every row. `rows` is a `Dataset` or a list that stands in for `data.train`."""
     renderer = Renderer(tokenizer, template_kwargs, control_tokens=data.control_tokens)
@@ -81,7 +82,7 @@ def load_prompts(
 
     roles = {"prompt": PROMPT_COLUMNS, "answer": ANSWER_COLUMNS}
     row_format = RowFormat(roles, examples, placeholder_names(data.prompt_template or ""))
-    train, held_out = load_splits(data, row_format, rows)
+    train, held_out = load_splits(data, row_format, rows, eval_rows)
     _point_out_mismatches(train, held_out)
     return PromptData(
         train=PromptSet(train, seed, data.shuffle) if train else None,

@@ -7,7 +7,7 @@ from typing import Generic
 
 import numpy as np
 
-from rlhf.config.data import SourceConfig, SourcesConfig
+from rlhf.config.data import SourceConfig, Sources, SourcesConfig
 from rlhf.data.columns import find_column, match_column, plain_name, quoted
 from rlhf.data.mixture import Examples, T
 from rlhf.data.sources import open_source, pick_split, read_table
@@ -15,6 +15,9 @@ from rlhf.data.table import Table
 from rlhf.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+EvalRows = Mapping[str, object]
+"""Rows from Python that stand in for held-out sets, by the names in `SourcesConfig.held_out_sets`."""
 
 
 class FoundColumns(dict[str, str | None]):
@@ -44,23 +47,28 @@ class RowFormat(Generic[T]):
 
 
 def load_splits(
-    data: SourcesConfig, row_format: RowFormat[T], rows: object = None
+    data: SourcesConfig, row_format: RowFormat[T], rows: object = None, eval_rows: EvalRows | None = None
 ) -> tuple[list[Examples[T]], list[Examples[T]]]:
     """The training and the evaluation examples of each source. `rows` stands in for `data.train`."""
-    if data.holdout and data.eval:
+    sets = data.held_out_sets
+    if data.holdout and sets:
         raise UserError("data.holdout and data.eval both give evaluation data. Set one of them to null.")
     train, held_out = [], []
     for source in _training_sources(data, rows):
         opened = open_source("data.train", source.path, source.config, source.split) if rows is None else rows
         examples = _load(data, row_format, source, opened, training=True)
         train.append(replace(examples, weight=source.weight))
-        if isinstance(opened, Mapping) and source.eval_split and not data.eval and not data.holdout:
+        if isinstance(opened, Mapping) and source.eval_split and not sets and not data.holdout:
             if rows is None and source.eval_split not in opened:  # Only a slice was opened.
                 opened = open_source("data.train", source.path, source.config, source.eval_split)
             held_out.append(_load(data, row_format, source, opened, training=False))
-    for source in _sources("data.eval", data.eval, data):
-        opened = open_source("data.eval", source.path, source.config, source.eval_split)
-        held_out.append(_load(data, row_format, source, opened, training=False))
+    for name, given in sets.items():
+        own_rows = (eval_rows or {}).get(name)
+        for source in _sources("data.eval", given if own_rows is None else name or "eval_data", data):
+            opened = own_rows
+            if opened is None:
+                opened = open_source("data.eval", source.path, source.config, source.eval_split)
+            held_out.append(replace(_load(data, row_format, source, opened, training=False), set_name=name))
     if data.holdout and train:
         return _hold_out(train, data.holdout)
     if train and held_out:
@@ -97,7 +105,7 @@ def _training_sources(data: SourcesConfig, rows: object) -> list[SourceConfig]:
     return [replace(source, weight=weight) for source, weight in zip(sources, data.weights, strict=True)]
 
 
-def _sources(key: str, given: str | list[str | SourceConfig] | None, data: SourcesConfig) -> list[SourceConfig]:
+def _sources(key: str, given: Sources | None, data: SourcesConfig) -> list[SourceConfig]:
     """Each source, with what it leaves out taken from `data`."""
     if not given:
         return []

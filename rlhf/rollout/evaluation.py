@@ -7,6 +7,8 @@ from itertools import chain
 
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.schema import ModelConfig
+from rlhf.data.prompts import PromptSet
+from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers
 from rlhf.models.distributed import infer
@@ -27,14 +29,18 @@ logger = logging.getLogger(__name__)
 PROMPTS_AT_ONCE = 256  # Per process, between two notes of progress.
 EPISODES_WITHOUT_DATA = 256
 
+PromptsBySet = dict[str, list[Prompt]]
+
 
 class EvaluatedModel(NamedModel):
     """With the held-out prompts as it sees them."""
 
     config: EvalConfig
 
-    def __init__(self, key: str, named: ModelConfig, config: EvalConfig) -> None:
-        super().__init__(key, named, config.data, config)
+    def __init__(
+        self, key: str, named: ModelConfig, config: EvalConfig, rows: object, eval_rows: EvalRows | None
+    ) -> None:
+        super().__init__(key, named, config.data, config, rows if config.data.train else None, eval_rows)
         held_out = self.prompts.data.eval or self.prompts.training
         if isinstance(held_out, BlankPrompts):
             count = config.eval.max_prompts or len(self.prompts.data.eval or ()) or EPISODES_WITHOUT_DATA
@@ -42,28 +48,33 @@ class EvaluatedModel(NamedModel):
         self.held_out = held_out
 
 
-def common_prompts(models: Sequence[EvaluatedModel], most: int | None) -> list[list[Prompt]]:
+def common_prompts(models: Sequence[EvaluatedModel], most: int | None) -> list[PromptsBySet]:
     """The same rows for each model, although one's context or tokenizer may have dropped some."""
-    first = models[0].held_out
-    drawn = first.draw(0, min(len(first), most or len(first)))
+    drawn = {name: prompts.first(most) for name, prompts in models[0].held_out.by_set().items()}
     if len(models) == 1:
         return [drawn]
+    theirs = {}
+    for name, prompts in models[1].held_out.by_set().items():
+        drawn[name], theirs[name] = _in_both(drawn[name], prompts, models[1].name)
+    return [drawn, theirs]
 
+
+def _in_both(drawn: list[Prompt], theirs: PromptSet, their_name: str) -> tuple[list[Prompt], list[Prompt]]:
     def identity(prompt: Prompt) -> str:
         return repr((prompt.raw, prompt.columns))
 
-    others = {identity(prompt): prompt for prompt in models[1].held_out}
+    others = {identity(prompt): prompt for prompt in theirs}
     common = [prompt for prompt in drawn if identity(prompt) in others]
     if not common:
-        raise UserError(f"against: none of the prompts fits {models[1].name!r}. Lower rollout.max_new_tokens.")
+        raise UserError(f"against: none of the prompts fits {their_name!r}. Lower rollout.max_new_tokens.")
     if len(common) < len(drawn):
-        logger.warning("%d prompts do not fit %s, and are left out for both.", len(drawn) - len(common), models[1].name)
-    return [common, [others[identity(prompt)] for prompt in common]]
+        logger.warning("%d prompts do not fit %s, and are left out for both.", len(drawn) - len(common), their_name)
+    return common, [others[identity(prompt)] for prompt in common]
 
 
 def sample_and_score(
-    policy: Policy, model: EvaluatedModel, prompts: list[Prompt], player: Player, rewards: Rewards, runtime: Runtime
-) -> ScoredGroups:
+    policy: Policy, model: EvaluatedModel, sets: PromptsBySet, player: Player, rewards: Rewards, runtime: Runtime
+) -> dict[str, ScoredGroups]:
     """With the random numbers of `train`'s own evaluation, and the same ones for both models."""
     config = model.config
     sampler = build_sampler(policy, runtime, config.rollout)
@@ -74,13 +85,17 @@ def sample_and_score(
         freeze(policy, runtime)
     collector = Collector(sampler, player, rewards, runtime.processes, config.seed)
     sampling = sampling_settings(config.rollout, config.eval.temperature or 0.0, policy.model, model.tokenizer)
-    scored: ScoredGroups = []
-    while chunk := prompts[len(scored) : len(scored) + PROMPTS_AT_ONCE * runtime.processes.count]:
-        with runtime.tf32():
+
+    def answer(prompts: list[Prompt]) -> ScoredGroups:
+        scored: ScoredGroups = []
+        while chunk := prompts[len(scored) : len(scored) + PROMPTS_AT_ONCE * runtime.processes.count]:
             samples, first = config.eval.samples, len(scored)
             scored += collector.sample(chunk, samples, sampling, stream="eval", step=0, first_draw=first).await_scores()
-        logger.info("%s: %d of %d prompts.", model.name, len(scored), len(prompts))
-    return scored
+            logger.info("%s: %d of %d prompts.", model.name, len(scored), len(prompts))
+        return scored
+
+    with runtime.tf32():
+        return {name: answer(prompts) for name, prompts in sets.items()}
 
 
 def kl_by_prompt(scored: ScoredGroups, other: Policy, prompts: list[Prompt], runtime: Runtime) -> list[float]:

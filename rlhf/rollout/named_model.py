@@ -1,7 +1,7 @@
 """The model that `eval`, `generate` or `chat` is given: a hub id, a folder, an adapter, a run or a checkpoint."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from rlhf.config.data import DataConfig
 from rlhf.config.inference import InferenceConfig, ScoredInferenceConfig
 from rlhf.config.schema import ModelConfig
 from rlhf.data.scoring_text import ScoringFormat
+from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
 from rlhf.models.loading import Source, load_language_model, load_tokenizer
 from rlhf.models.placement import frozen_copy, prepare_model
@@ -23,7 +24,7 @@ from rlhf.runs.folder import RunFolder
 from rlhf.runs.manifest import is_checkpoint
 from rlhf.runs.rebuild import model_config, rebuild_model
 from rlhf.runtime.runtime import Runtime
-from rlhf.types import Prompt
+from rlhf.types import Prompt, RewardFunction
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,15 @@ logger = logging.getLogger(__name__)
 class NamedModel:
     """Making one reads the tokenizer and the prompts. `load` puts the model together."""
 
-    def __init__(self, key: str, named: ModelConfig, data: DataConfig, config: InferenceConfig) -> None:
+    def __init__(
+        self,
+        key: str,
+        named: ModelConfig,
+        data: DataConfig,
+        config: InferenceConfig,
+        rows: object = None,
+        eval_rows: EvalRows | None = None,
+    ) -> None:
         self.name, self.config, self._checkpoint = named.name, config, None
         folder = Path(named.name).expanduser()
         run = RunFolder(folder)
@@ -51,10 +60,18 @@ class NamedModel:
         self._source = replace(Source.of(named), key=key)
         if self._is_scorer():
             raise UserError(f"{key}: {self.name!r} scores text and cannot write any. Use it as reward.model.name.")
-        self.prompts = read_prompts(named, data, config.rollout.max_new_tokens, config.seed, env=config.env)
+        self.prompts = read_prompts(
+            named, data, config.rollout.max_new_tokens, config.seed, rows, config.env, eval_rows
+        )
         self.tokenizer = self.prompts.tokenizer
 
-    def rewards(self, config: ScoredInferenceConfig, columns: list[str], runtime: Runtime) -> Rewards:
+    def rewards(
+        self,
+        config: ScoredInferenceConfig,
+        columns: list[str],
+        runtime: Runtime,
+        functions: Mapping[str, RewardFunction] | None = None,
+    ) -> Rewards:
         """Each model has its own, since a reward function may decode `completion_ids`."""
         return Rewards(
             config.reward,
@@ -64,6 +81,7 @@ class NamedModel:
             columns=columns,
             tokenizer=self.tokenizer,
             runtime=runtime,
+            functions=functions,
         )
 
     def load(self, runtime: Runtime, temperature: float | None, prompts: Iterable[Prompt]) -> Policy:

@@ -10,6 +10,7 @@ from rlhf.config.data import DataConfig
 from rlhf.config.env import EnvConfig
 from rlhf.config.schema import ModelConfig
 from rlhf.data.prompts import PromptData, PromptSet, load_prompts
+from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
 from rlhf.models.loading import Source, context_length, load_tokenizer
 from rlhf.models.packing import max_packable_length
@@ -81,6 +82,7 @@ def read_prompts(
     seed: int,
     rows: object = None,
     env: EnvConfig | None = None,
+    eval_rows: EvalRows | None = None,
 ) -> Prompts:
     source = Source.of(model)
     model_config = source.config()
@@ -97,9 +99,15 @@ def read_prompts(
         data = replace(data, chat=True) if tokenizer.chat_template else data  # An episode is a conversation.
 
     has_training_data = data.train or rows is not None
-    if has_training_data or data.eval:
+    if has_training_data or data.held_out_sets:
         loaded = load_prompts(
-            data, tokenizer, max_tokens=limit, seed=seed, template_kwargs=model.chat_template_kwargs, rows=rows
+            data,
+            tokenizer,
+            max_tokens=limit,
+            seed=seed,
+            template_kwargs=model.chat_template_kwargs,
+            rows=rows,
+            eval_rows=eval_rows,
         )
     else:
         loaded = PromptData(None, _blank_held_out(data), longest=lambda: 0)

@@ -12,6 +12,17 @@ def completion_records(scored: ScoredGroups) -> list[Record]:
     ]
 
 
+def join_records(by_set: dict[str, list[Record]]) -> list[Record]:
+    """The records of several held-out sets, each marked with its set. No two sets share a group's number."""
+    if "" in by_set:
+        return by_set[""]
+    joined: list[Record] = []
+    for name, records in by_set.items():
+        first_group = joined[-1]["group"] + 1 if joined else 0
+        joined += [record | {"group": first_group + record["group"], "set": name} for record in records]
+    return joined
+
+
 def _record(group: Group, episode: Episode, score: Score) -> Record:
     record: Record = {
         "group": group.draw,

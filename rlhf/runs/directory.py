@@ -64,7 +64,7 @@ def _made_absolute(value: object, key: str, directory: Path) -> object:
     if isinstance(value, list):
         return [_made_absolute(item, key, directory) for item in value]
     if isinstance(value, dict):
-        return {name: _made_absolute(item, name, directory) for name, item in value.items()}
+        return {name: _made_absolute(item, _meaning(key, name), directory) for name, item in value.items()}
     return seen_from_here(value, directory) if isinstance(value, str) and key in PATH_KEYS else value
 
 
@@ -79,12 +79,17 @@ def _located(text: str, directory: Path) -> str | None:
     return f"{file}:{name}" if os.path.isfile(file) else None
 
 
+def _meaning(group: str, name: str) -> str:
+    """Under `data.eval`, a name is the user's own for a set, and its value is a path."""
+    return group if group == "eval" else name
+
+
 def _paths(value: object, key: str) -> Iterator[str]:
     if isinstance(value, str) and key in PATH_KEYS:
         yield value
     elif isinstance(value, dict):
         for name, item in value.items():
-            yield from _paths(item, name)
+            yield from _paths(item, _meaning(key, name))
     elif isinstance(value, list):
         for item in value:
             yield from _paths(item, key)

@@ -16,7 +16,17 @@ from rlhf.runs.history import RunHistory
 from rlhf.runs.jsonl import read_records
 from rlhf.runs.logs import dumps_by_step
 from rlhf.tracking.console import print_table, say, stderr_console
-from rlhf.tracking.formatting import HEADLINES, HELD_OUT_HEADLINES, duration, metric_name, number, prompt_text, shorten
+from rlhf.tracking.formatting import (
+    HEADLINES,
+    HELD_OUT_HEADLINES,
+    duration,
+    for_each_set,
+    held_out_sets,
+    metric_name,
+    number,
+    prompt_text,
+    shorten,
+)
 from rlhf.types import Kind, Metrics, Record
 
 LINES_IN_A_TERMINAL = 20
@@ -65,7 +75,7 @@ class Display:
     def evaluation(self, step: int, metrics: Metrics) -> None:
         if step == 0:
             self._step_ends[0] = monotonic()  # The first evaluation is no part of a step's time.
-        if line := _metrics_line(metrics, HELD_OUT_HEADLINES[self.kind]):
+        if line := _metrics_line(metrics, for_each_set(HELD_OUT_HEADLINES[self.kind], held_out_sets(metrics))):
             say(f"{self._position(step)}  {line}", "cyan")
 
     def step(self, step: int, metrics: Metrics) -> None:
@@ -101,8 +111,9 @@ def show_summary(run: RunHistory) -> None:
 def _held_out_keys(run: RunHistory) -> list[str]:
     """The headlines first."""
     first, last = run.evals[0], run.evals[-1]
-    headlines = HELD_OUT_HEADLINES[run.kind]
-    keys = [key for key in first | last if key.startswith("eval/")]
+    sets = held_out_sets(last)
+    headlines = for_each_set(HELD_OUT_HEADLINES[run.kind], sets)
+    keys = [key for key in first | last if key.startswith(tuple(for_each_set(["eval/"], sets)))]
     # Counts of mishaps that never happened would bury the rest.
     keys = [key for key in keys if key in headlines or first.get(key) or last.get(key)]
     return sorted(keys, key=lambda key: key not in headlines)

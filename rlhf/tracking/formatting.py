@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections.abc import Iterable, Sequence
 
 from rlhf.types import Message, Messages
 
@@ -49,10 +51,22 @@ HELD_OUT_HEADLINES = {
 }
 
 
+def held_out_sets(keys: Iterable[str]) -> list[str]:
+    """The names of the sets that an evaluation's metrics are about. None if `data.eval` names no sets."""
+    matches = (re.fullmatch(r"eval/(?!reward/)([^/]+)/(reward/mean|loss)", key) for key in keys)
+    return [match[1] for match in matches if match]
+
+
+def for_each_set(keys: Sequence[str], sets: Sequence[str]) -> list[str]:
+    """Held-out metrics under the name of each set, or as they are if there is none."""
+    return [key.replace("eval/", f"eval/{name}/", 1) for name in sets for key in keys] or list(keys)
+
+
 def metric_name(key: str) -> str:
     if key.startswith("eval/"):
         return "held-out " + metric_name(key.removeprefix("eval/"))
-    return NAMES.get(key, key)
+    set_name, _, metric = key.partition("/")
+    return f"{set_name} {NAMES[metric]}" if metric in NAMES else NAMES.get(key, key)
 
 
 def number(value: object) -> str:

@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 from rlhf.runs.history import RunHistory
 from rlhf.tracking.arms import UNSET, Arm, all_runs, settings
-from rlhf.tracking.formatting import HEADLINES, HELD_OUT_HEADLINES, duration, metric_name, number
+from rlhf.tracking.formatting import (
+    HEADLINES,
+    HELD_OUT_HEADLINES,
+    duration,
+    for_each_set,
+    held_out_sets,
+    metric_name,
+    number,
+)
 
 Table = tuple[list[str], list[list[str]]]
 """Headers and rows."""
@@ -110,7 +118,11 @@ def _final_value(runs: Sequence[RunHistory], key: str) -> float | None:
     return fmean(ends) if ends else None
 
 
+def held_out_headlines(run: RunHistory) -> list[str]:
+    return for_each_set(HELD_OUT_HEADLINES[run.kind], held_out_sets(run.evals[-1] if run.evals else ()))
+
+
 def _headline_keys(runs: Sequence[RunHistory]) -> list[str]:
-    keys = dict.fromkeys(key for run in runs for key in (*HELD_OUT_HEADLINES[run.kind], *HEADLINES[run.kind]))
+    keys = dict.fromkeys(key for run in runs for key in (*held_out_headlines(run), *HEADLINES[run.kind]))
     logged = [key for key in keys if any(run.series(key) for run in runs)]
     return [key for key in logged if not key.endswith("grad_norm")]

@@ -94,7 +94,7 @@ def write_report(
         command=overview.command_line(runs[0]) if is_single else "",
         last_values=overview.final_values_table(arms),
         samples=_samples(arms, root),
-        main_charts=_drawn(arms, MAIN_CHARTS, MAIN_CHART_INCHES),
+        main_charts=_drawn(arms, _main_charts(runs), MAIN_CHART_INCHES),
         further_charts=_drawn(arms, _further_charts(runs), FURTHER_CHART_INCHES),
         differing=differing,
         shared=shared,
@@ -147,6 +147,14 @@ def _render(**content: object) -> str:
 
 def _asset(name: str) -> str:
     return (resources.files("rlhf.tracking") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _main_charts(runs: Sequence[RunHistory]) -> list[Chart]:
+    """Where runs name several held-out sets, each set has its own."""
+    headlines = dict.fromkeys(key for run in runs for key in overview.held_out_headlines(run))
+    charts = [chart for chart in MAIN_CHARTS if not chart.key.startswith("eval/") or chart.key in headlines]
+    drawn = {chart.key for chart in charts}
+    return charts + [Chart(key, metric_name(key)) for key in headlines if key not in drawn]
 
 
 def _further_charts(runs: Sequence[RunHistory]) -> list[Chart]:

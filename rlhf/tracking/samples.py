@@ -84,8 +84,9 @@ def _choose_groups(records: Sequence[Record], budget: int) -> Record:
 def _group(records: list[Record]) -> Record:
     ranked = sorted(records, key=lambda record: _best_first(record.get("score")))
     kept_ranks = sorted(_outside_in(len(ranked))[:COMPLETIONS_PER_GROUP])
+    held_out_set = f"[{records[0]['set']}] " if "set" in records[0] else ""
     return {
-        "prompt": plain(shorten(prompt_text(records[0]["prompt"]), TEXT_CHARACTERS)),
+        "prompt": plain(held_out_set + shorten(prompt_text(records[0]["prompt"]), TEXT_CHARACTERS)),
         "mean": _mean_score(records),
         "count": len(records),
         "completions": [_completion(ranked[rank]) for rank in kept_ranks],

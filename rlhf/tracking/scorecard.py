@@ -25,7 +25,7 @@ def show_examples(results: Sequence[ScoredGroups]) -> None:
     print_table("The first answers, with their scores", ["prompt", *ROLES[: len(results)]], rows)
 
 
-def show_scorecard(summary: Record, confidence: float) -> None:
+def show_scorecard(summary: Record, confidence: float, held_out_set: str) -> None:
     columns = [column for column in (*ROLES, "difference") if column in summary]
     rows = []
     for name in summary["model"]:
@@ -36,11 +36,12 @@ def show_scorecard(summary: Record, confidence: float) -> None:
     if "difference" in summary:
         rows.append(["win rate", "", "", _with_interval(summary["win_rate"])])
         rows.append(["KL", "", "", _with_interval(summary["kl"])])
-    print_table(_title(summary, confidence), ["", *columns], rows)
+    print_table(_title(summary, confidence, held_out_set), ["", *columns], rows)
 
 
-def _title(summary: Record, confidence: float) -> str:
+def _title(summary: Record, confidence: float, held_out_set: str) -> str:
     models = " against ".join(name for name in summary["names"].values() if name)
+    models += f", on {held_out_set}" if held_out_set else ""
     sampling = "greedy"
     if summary["temperature"]:
         sampling = f"{summary['samples']} sampled at temperature {summary['temperature']:g}"

@@ -22,7 +22,7 @@ Mode = Literal["online", "offline", "disabled"]
 
 TABLE_ROWS = 64
 PATIENCE_SECONDS = 60
-OPTIONAL_COLUMNS = ("finish_reason", "turns", "chosen", "score")
+OPTIONAL_COLUMNS = ("set", "finish_reason", "turns", "chosen", "score")
 """Sampled completions have a reason for ending. The answers in `rlhf rm`'s pairs are chosen or not."""
 SERVICE_VARIABLE = "WANDB_SERVICE"
 """wandb sets this when it starts its background process."""

@@ -12,6 +12,7 @@ from rlhf.algo.kto import reference_point
 from rlhf.analysis.preferences import accuracy_interval, wins
 from rlhf.config.dpo import DpoConfig
 from rlhf.data.preferences import Answer, Preference, Preferences
+from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.fingerprint import weights_fingerprint
@@ -36,7 +37,14 @@ KTO_BALANCE = (0.75, 1.5)
 
 
 class DirectTraining(SupervisedTraining[Preference]):
-    def __init__(self, config: DpoConfig, runtime: Runtime, reference_file: Path) -> None:
+    def __init__(
+        self,
+        config: DpoConfig,
+        runtime: Runtime,
+        reference_file: Path,
+        rows: object = None,
+        eval_rows: EvalRows | None = None,
+    ) -> None:
         self.settings, self.is_kto = config.dpo, config.dpo.loss == "kto"
         source = Source.of(config.model)
         tokenizer = load_tokenizer(source, config.model.chat_template)
@@ -47,6 +55,8 @@ class DirectTraining(SupervisedTraining[Preference]):
             max_tokens=token_limit(config.model, config.data.max_tokens),
             seed=config.seed,
             template_kwargs=config.model.chat_template_kwargs,
+            rows=rows,
+            eval_rows=eval_rows,
         )
         self.max_tokens, longest = data.max_tokens, data.longest
         if self.is_kto:
@@ -77,8 +87,7 @@ class DirectTraining(SupervisedTraining[Preference]):
         own = {f"train/{name}": value for name, value in loss.metrics(logprobs, rows).items()}
         return metrics | own | {"speed/trained_tokens_per_second": speed}, []
 
-    def evaluate(self) -> tuple[Metrics, list[Record]]:
-        rows = self.held_out
+    def evaluate_on(self, rows: list[Preference]) -> tuple[Metrics, list[Record]]:
         loss = self._loss(rows, self._mismatched_held_out(rows))
         logprobs = infer_logprobs(self.model, answers_of(rows), self.runtime)
         metrics = loss.metrics(logprobs, rows)
@@ -142,8 +151,9 @@ class DirectTraining(SupervisedTraining[Preference]):
 
     def _all_batches(self) -> Iterator[list[Answer]]:
         """Every answer that the run will need: the held-out ones, and then each step's that no earlier step had."""
-        yield answers_of(self.held_out)
-        yield self._mismatched_held_out(self.held_out)
+        for rows in self.held_out.values():
+            yield answers_of(rows)
+            yield self._mismatched_held_out(rows)
         drawn: set[int] = set()
         for step in range(self.total_steps):
             if len(drawn) == len(self.rows):

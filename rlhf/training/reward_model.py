@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rlhf.analysis.preferences import preference_metrics, wins
 from rlhf.config.supervised import RmConfig
 from rlhf.data.pairs import Pair, Pairs, common_length
+from rlhf.data.splits import EvalRows
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.distributed import infer
 from rlhf.models.fingerprint import weights_fingerprint
@@ -34,7 +35,9 @@ FEWEST_CENTRING_PAIRS, MOST_CENTRING_PAIRS = 256, 1024
 class PreferenceTraining(SupervisedTraining[Pair]):
     model: PairScorer
 
-    def __init__(self, config: RmConfig, runtime: Runtime) -> None:
+    def __init__(
+        self, config: RmConfig, runtime: Runtime, rows: object = None, eval_rows: EvalRows | None = None
+    ) -> None:
         source = Source.of(config.model)
         tokenizer = load_tokenizer(source, config.model.chat_template)
         data = Pairs(
@@ -43,6 +46,8 @@ class PreferenceTraining(SupervisedTraining[Pair]):
             max_tokens=token_limit(config.model, config.data.max_tokens, tokenizer.model_max_length),
             seed=config.seed,
             template_kwargs=config.model.chat_template_kwargs,
+            rows=rows,
+            eval_rows=eval_rows,
         )
         plan_supervised_memory(config, runtime, data.longest, scorer=True)
         model = load_classifier(source, weight_dtype(config.model, runtime), new_head_seed=config.seed)
@@ -77,19 +82,19 @@ class PreferenceTraining(SupervisedTraining[Pair]):
         tokens = sum(len(ids) for pair in pairs for ids in pair.ids)
         return metrics | {"speed/trained_tokens_per_second": tokens / phases.seconds["time/update"]}, []
 
-    def evaluate(self) -> tuple[Metrics, list[Record]]:
+    def evaluate_on(self, rows: list[Pair]) -> tuple[Metrics, list[Record]]:
         """Of the model as it would be saved now."""
         self.prepare_to_save()
-        scores, features = self._scores(self.held_out)
+        scores, features = self._scores(rows)
         if self.state["shift"]:
             scores = scores + features @ torch.tensor(self.state["shift"])
         scores = scores.view(-1, 2)
         records = [
             {"group": group, "prompt": pair.prompt, "completion": answer, "score": score, "chosen": is_chosen}
-            for group, (pair, both) in enumerate(zip(self.held_out, scores.tolist(), strict=True))
+            for group, (pair, both) in enumerate(zip(rows, scores.tolist(), strict=True))
             for answer, score, is_chosen in zip(pair.answers, both, (True, False), strict=True)
         ]
-        return preference_metrics(self.held_out, scores[:, 0] - scores[:, 1]), records
+        return preference_metrics(rows, scores[:, 0] - scores[:, 1]), records
 
     def prepare_to_save(self) -> None:
         """Finds the shift that centres the current weights' scores on training pairs, spread evenly over the data."""

@@ -10,6 +10,7 @@ from rlhf.algo import kl
 from rlhf.algo.estimation import Estimator
 from rlhf.analysis.warnings import Watchdog
 from rlhf.config.schema import RolloutConfig, TrainConfig
+from rlhf.data.prompts import PromptSet
 from rlhf.rewards.combine import Rewards
 from rlhf.rollout.collector import Collector, Rollout, sampling_settings
 from rlhf.rollout.metrics import rollout_metrics
@@ -21,11 +22,12 @@ from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.advantages import estimate, shape_rewards
 from rlhf.training.batch import Batch
+from rlhf.training.held_out import join_evaluations
 from rlhf.training.metrics import experience_metrics, token_details
 from rlhf.training.models import Models
 from rlhf.training.replay_buffer import ReplayBuffer
 from rlhf.training.updates import Updates
-from rlhf.types import Metrics, Record, RewardFunction, ScoredGroups
+from rlhf.types import Metrics, Prompt, Record, RewardFunction, ScoredGroups
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +126,11 @@ class PolicyTraining:
         self.fingerprints = {"data.train": self.prompts.fingerprint, **self.models.fingerprints, **rewards.fingerprints}
 
     def evaluate(self) -> tuple[Metrics, list[Record]]:
-        scored = self.score_held_out(self.config.eval.max_prompts)
+        assert self.held_out is not None
+        return join_evaluations({name: self._evaluate_on(prompts) for name, prompts in self.held_out.by_set().items()})
+
+    def _evaluate_on(self, held_out: PromptSet) -> tuple[Metrics, list[Record]]:
+        scored = self.score_held_out(held_out.first(self.config.eval.max_prompts))
         metrics = {
             f"eval/{name}": value
             for name, value in rollout_metrics(scored).items()
@@ -132,10 +138,8 @@ class PolicyTraining:
         }
         return metrics, completion_records(scored)
 
-    def score_held_out(self, most: int | None) -> ScoredGroups:
+    def score_held_out(self, prompts: list[Prompt]) -> ScoredGroups:
         """Every evaluation uses the same random numbers, so that a change in its figure is the model's."""
-        assert self.held_out is not None
-        prompts = self.held_out.draw(0, min(len(self.held_out), most or len(self.held_out)))
         settings, sampling = self.config.eval, self.sampling
         if settings.temperature is not None:
             sampling = replace(sampling, drawing=sampling.drawing._replace(temperature=settings.temperature))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rlhf.config.supervised import SftConfig
 from rlhf.data.demonstrations import Demonstration, Demonstrations
+from rlhf.data.splits import EvalRows
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.distributed import infer
 from rlhf.models.fingerprint import weights_fingerprint
@@ -24,7 +25,9 @@ from rlhf.types import Metrics, Record
 
 
 class FineTuning(SupervisedTraining[Demonstration]):
-    def __init__(self, config: SftConfig, runtime: Runtime) -> None:
+    def __init__(
+        self, config: SftConfig, runtime: Runtime, rows: object = None, eval_rows: EvalRows | None = None
+    ) -> None:
         source = Source.of(config.model)
         tokenizer = load_tokenizer(source, config.model.chat_template)
         data = Demonstrations(
@@ -33,6 +36,8 @@ class FineTuning(SupervisedTraining[Demonstration]):
             max_tokens=token_limit(config.model, config.data.max_tokens),
             seed=config.seed,
             template_kwargs=config.model.chat_template_kwargs,
+            rows=rows,
+            eval_rows=eval_rows,
         )
         plan_supervised_memory(config, runtime, data.longest, scorer=False)
         policy = Policy(load_language_model(source, weight_dtype(config.model, runtime)))
@@ -56,8 +61,8 @@ class FineTuning(SupervisedTraining[Demonstration]):
         speed = tokens / phases.seconds["time/update"]
         return metrics | {"train/tokens": tokens, "speed/trained_tokens_per_second": speed}, []
 
-    def evaluate(self) -> tuple[Metrics, list[Record]]:
-        logprobs = torch.cat(infer(self.model, _examples(self.held_out), self.runtime))
+    def evaluate_on(self, rows: list[Demonstration]) -> tuple[Metrics, list[Record]]:
+        logprobs = torch.cat(infer(self.model, _examples(rows), self.runtime))
         return {"eval/loss": -logprobs.double().mean().item()}, []
 
     def prepare_to_save(self) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Generic
@@ -20,6 +21,7 @@ from rlhf.models.packing import Example, MicroBatch
 from rlhf.rollout.prompts import NO_LIMIT
 from rlhf.runtime.runtime import Runtime
 from rlhf.seeds import derive_seed
+from rlhf.training.held_out import Evaluation, join_evaluations
 from rlhf.training.setup import make_learner
 from rlhf.types import Metrics, Record
 
@@ -31,7 +33,7 @@ def token_limit(model: ModelConfig, *limits: int | None) -> int:
     return min(filter(None, (context, NO_LIMIT, *limits)))
 
 
-class SupervisedTraining(Generic[T]):
+class SupervisedTraining(ABC, Generic[T]):
     sampler_name: str | None = None
 
     def __init__(
@@ -46,13 +48,12 @@ class SupervisedTraining(Generic[T]):
         self.runtime, self.model, self.rows = runtime, model, rows
         self.seed, self.has_dropout = config.seed, config.model.lora.dropout > 0
         self.has_held_out = held_out is not None
-        self.held_out: list[T] = []
-        if held_out:
-            self.held_out = held_out.draw(0, min(len(held_out), config.eval.max_prompts or len(held_out)))
-        if held_out and len(self.held_out) < len(held_out):
-            logger.info(
-                "Evaluating on %d of %d rows. eval.max_prompts=null takes all.", len(self.held_out), len(held_out)
-            )
+        self.held_out: dict[str, list[T]] = {}
+        """The rows to evaluate on, by their set's name."""
+        for name, own in held_out.by_set().items() if held_out else ():
+            self.held_out[name] = own.first(config.eval.max_prompts)
+            if (taken := len(self.held_out[name])) < len(own):
+                logger.info("Evaluating on %d of %d rows. eval.max_prompts=null takes all.", taken, len(own))
         self.batch_size = min(config.train.batch_size, len(rows))
         if self.batch_size < config.train.batch_size:
             logger.info("The data has fewer rows than train.batch_size, so each step takes all %d.", len(rows))
@@ -97,6 +98,12 @@ class SupervisedTraining(Generic[T]):
             "train/epoch": self.state["cursor"] / len(self.rows),
             "train/skipped_updates": learner.counts["skipped"],
         }
+
+    def evaluate(self) -> Evaluation:
+        return join_evaluations({name: self.evaluate_on(rows) for name, rows in self.held_out.items()})
+
+    @abstractmethod
+    def evaluate_on(self, rows: list[T]) -> Evaluation: ...
 
     def merit(self, evaluation: Metrics) -> float | None:
         return -evaluation["eval/loss"] if math.isfinite(evaluation["eval/loss"]) else None
