@@ -33,7 +33,7 @@ class Colocated:
     def __init__(self, config: SamplingConfig, policy: Policy, runtime: Runtime, *, processed_logprobs: bool) -> None:
         if not find_spec("vllm"):
             raise UserError(
-                "rollout.engine=vllm needs vLLM. Install it with `pip install -e '.[vllm]'` in the checkout, or give "
+                "rollout.engine=vllm needs vLLM. Install it with `pip install '.[vllm]'` in the checkout, or give "
                 "a running server as rollout.vllm.url."
             )
         self._device = runtime.device
