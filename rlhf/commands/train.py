@@ -2,18 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from rlhf.algo.estimation import Estimator
 from rlhf.config.schema import TrainConfig
 from rlhf.memory.plan import plan_memory
 from rlhf.rollout.environments.tools import Function
-from rlhf.rollout.player import open_player
-from rlhf.rollout.prompts import read_prompts
+from rlhf.rollout.player import Player, open_player
+from rlhf.rollout.prompts import Prompts, read_prompts
 from rlhf.runs.result import Run
+from rlhf.runtime.link import Link
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.advantages import load_estimator
-from rlhf.training.driver import drive
+from rlhf.training.driver import drive, open_and_run, take_part
+from rlhf.training.remote_producer import RemoteProducer
 from rlhf.training.rl import PolicyTraining
+from rlhf.training.sampler_process import SamplerProcess
 from rlhf.types import Callback, RewardFunction
 
 
@@ -29,12 +33,28 @@ def train(
 ) -> Run:
     """The keywords are the objects that `rlhf.train` was given in place of paths."""
 
-    def build(runtime: Runtime, stack: ExitStack) -> PolicyTraining:
+    def read() -> Prompts:
+        return read_prompts(config.model, config.data, config.rollout.max_new_tokens, config.seed, rows, config.env)
+
+    def start_player(prompts: Prompts, runtime: Runtime, stack: ExitStack) -> Player:
+        return open_player(config, prompts, runtime.processes, stack, tools, env)
+
+    def build(runtime: Runtime, stack: ExitStack, samplers: RemoteProducer | None = None) -> PolicyTraining:
         chosen = estimator or load_estimator(config.algo.estimator)
-        prompts = read_prompts(config.model, config.data, config.rollout.max_new_tokens, config.seed, rows, config.env)
-        player = open_player(config, prompts, runtime.processes, stack, tools, env)
+        prompts = read()
+        player = samplers.open(runtime) if samplers else start_player(prompts, runtime, stack)
         plan_memory(config, runtime, prompts.training, player.tool_tokens)
         return PolicyTraining(config, runtime, stack, prompts, player, chosen, functions)
 
+    def train_or_sample(stack: ExitStack) -> Run:
+        link = Link(config.rollout.processes, config.train.device)
+        if link.is_sampler:
+            return SamplerProcess(config, link, stack, read, start_player, functions).serve()
+        samplers = RemoteProducer(link)
+        with_samplers = partial(build, samplers=samplers)
+        return samplers.direct(lambda: open_and_run(config, "train", label, with_samplers, callbacks, stack, link.team))
+
     label = f"{config.task}-{config.algo.name}" if config.task else config.algo.name
+    if config.rollout.processes:
+        return take_part(config.train.device, train_or_sample)
     return drive(config, "train", label, build, callbacks)

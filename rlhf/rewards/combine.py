@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Self
@@ -57,6 +58,7 @@ class Rewards:
             for name in sorted(sources, key=lambda name: isinstance(sources[name], ModelSource)):
                 self._scorers[name].wait_until_ready()
             self._stack = stack.pop_all()
+        self.reads_environments = any(scorer.reads_environments for scorer in self._scorers.values())
         self.fingerprints = {
             f"reward.{name}.name": scorer.fingerprint for name, scorer in self._scorers.items() if scorer.fingerprint
         }
@@ -140,7 +142,8 @@ class Scoring:
         self._score = score
         self._groups: dict[int, list[Sample]] = {}
         self._sizes: dict[int, int] = {}
-        self._pending: list[tuple[str, list[Sample], Pending]] = []
+        self._pending: dict[Start, list[tuple[str, list[Sample], Pending]]] = defaultdict(list)
+        self._outcomes: dict[tuple[str, int, int], Outcome] = {}
         self._is_closed = False
 
     def add(self, group: Group, environments: Sequence[object] = ()) -> None:
@@ -159,25 +162,31 @@ class Scoring:
             self._submit("whole_batch", samples)
             self._submit("when_asked", samples)
 
+    def run_foreground(self) -> None:
+        """Runs the sources that have no background, such as reward models. Any thread may then take the result."""
+        self.close()
+        self._collect("when_asked")
+
     def result(self) -> dict[int, list[Score]]:
         """Each group's scores, by its draw."""
-        self.close()
-        outcomes: dict[tuple[str, int, int], Outcome] = {}
-        # This thread does its own share before it waits for the others.
-        jobs = sorted(self._pending, key=lambda job: self._scorers[job[0]].starts != "when_asked")
-        for name, samples, pending in jobs:
-            for sample, outcome in zip(samples, pending(), strict=True):
-                outcomes[name, sample.draw, sample.index] = outcome
+        self.run_foreground()  # This thread does its own share before it waits for the others.
+        self._collect("each_group")
+        self._collect("whole_batch")
 
         unscored = Score(None, dict.fromkeys(self._scorers))
         scores = {draw: [unscored] * self._sizes[draw] for draw in self._groups}
         for draw, samples in self._groups.items():
             for sample in samples:
-                by_source = {name: outcomes[name, draw, sample.index] for name in self._scorers}
+                by_source = {name: self._outcomes[name, draw, sample.index] for name in self._scorers}
                 scores[draw][sample.index] = self._score(sample, by_source)
         return scores
 
     def _submit(self, starts: Start, samples: list[Sample]) -> None:
         for name, scorer in self._scorers.items():
             if scorer.starts == starts:
-                self._pending.append((name, samples, scorer.submit(samples)))
+                self._pending[starts].append((name, samples, scorer.submit(samples)))
+
+    def _collect(self, starts: Start) -> None:
+        for name, samples, pending in self._pending.pop(starts, []):
+            for sample, outcome in zip(samples, pending(), strict=True):
+                self._outcomes[name, sample.draw, sample.index] = outcome

@@ -57,6 +57,10 @@ class FunctionScorer(Scorer):
         self._worker = Worker(key, functools.partial(_load_in_worker, self._load, pickled), config.timeout)
         self._loading = self._thread.submit(self._worker.start)
 
+    @property
+    def reads_environments(self) -> bool:
+        return self._local is not None and self._local.reads_environments
+
     def wait_until_ready(self) -> None:
         if self._worker is None:
             return

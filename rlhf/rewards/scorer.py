@@ -93,6 +93,11 @@ class Scorer(ABC):
     fingerprint: str | None = None
     """Of a reward model's weights, so that a resumed run can tell if they were replaced."""
 
+    @property
+    def reads_environments(self) -> bool:
+        """Whether it looks at the episodes' instances of an environment's class, which must then still be alive."""
+        return False
+
     @abstractmethod
     def submit(self, samples: list[Sample]) -> Pending:
         """Returns at once. Calling the result gives one outcome for each sample."""

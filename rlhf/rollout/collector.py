@@ -38,6 +38,8 @@ class Rollout:
     await_scores: Callable[[], ScoredGroups]
     """Every process must call this together, once."""
     metrics: Metrics = field(default_factory=dict)
+    scoring: Scoring | None = None
+    """This process's share of it."""
 
 
 class Collector:
@@ -55,6 +57,7 @@ class Collector:
         stream: str,
         step: int,
         first_draw: int = 0,
+        is_scored: bool = True,
     ) -> Rollout:
         """`stream` and `step` pick the random numbers. Nothing about the processes does, nor any tool's speed."""
         by_draw = dict(enumerate(prompts, start=first_draw))
@@ -71,12 +74,17 @@ class Collector:
         scoring, interleaver = self.rewards.begin(step), Interleaver(self.sampler)
         places = [(draw, sample) for draw in attempts for sample in range(samples)]
         played: dict[int, dict[int, Episode]] = defaultdict(dict)
-        for index, episode in interleaver.play([attempts[draw][sample].steps for draw, sample in places]):
-            draw, sample = places[index]
-            played[draw][sample] = episode
-            if len(played[draw]) == samples:
-                scoring.add(group_of(draw), [attempt.instance for attempt in attempts[draw]])
-        scoring.close()
+
+        def play() -> None:
+            for index, episode in interleaver.play([attempts[draw][sample].steps for draw, sample in places]):
+                draw, sample = places[index]
+                played[draw][sample] = episode
+                if is_scored and len(played[draw]) == samples:
+                    scoring.add(group_of(draw), [attempt.instance for attempt in attempts[draw]])
+            if is_scored:
+                scoring.close()
+
+        self.processes.on_each(play)
 
         shares, env_seconds = zip(*self.processes.gather((played, interleaver.env_seconds)), strict=True)
         for share in shares:
@@ -84,19 +92,36 @@ class Collector:
         groups = [group_of(draw) for draw in by_draw]
         self._failures.observe([episode for group in groups for episode in group.episodes], step)
         metrics = {"time/env": max(env_seconds)} if any(env_seconds) else {}
-        own_attempts = [attempts[draw][sample] for draw, sample in places]
-        return Rollout(groups, partial(self._await_scores, groups, scoring, own_attempts), metrics)
+        held = [attempts[draw][sample] for draw, sample in places]
+        while held and not self.rewards.reads_environments:  # The next batch may be played before this one is scored.
+            held.pop(0).release()
+        return Rollout(groups, partial(self._await_scores, groups, scoring, held), metrics, scoring)
+
+    def score(self, groups: list[Group], step: int) -> Rollout:
+        """Starts to score groups that were sampled earlier."""
+        scoring = self.rewards.begin(step)
+        for group in groups[self.processes.rank :: self.processes.count]:
+            scoring.add(group)
+        scoring.close()
+        return Rollout(groups, partial(self._await_scores, groups, scoring, []), scoring=scoring)
 
     def _environment_seed(self, stream: str, step: int, draw: int) -> int:
         run_seed = 0 if stream == "eval" else self.seed  # Every seed is evaluated on the same tasks.
         return derive_seed(run_seed, "env", stream, step, draw) % SEEDS
 
     def _await_scores(self, groups: list[Group], scoring: Scoring, attempts: list[Attempt]) -> ScoredGroups:
-        by_draw: dict[int, list[Score]] = {}
-        for share in self.processes.gather(self.processes.on_each(scoring.result)):
-            by_draw |= share
+        by_draw = gather_scores(scoring.result, self.rewards.check_batch, self.processes)
         for attempt in attempts:
             attempt.release()
-        every_score = [score for scores in by_draw.values() for score in scores]
-        self.processes.on_each(lambda: self.rewards.check_batch(every_score))
         return [(group, by_draw[group.draw]) for group in groups]
+
+
+def gather_scores(
+    own: Callable[[], dict[int, list[Score]]], check: Callable[[list[Score]], None], processes: Processes
+) -> dict[int, list[Score]]:
+    """All processes' scores, by draw. If one fails to score, or its `check` of them fails, they all raise."""
+    by_draw: dict[int, list[Score]] = {}
+    for share in processes.gather(processes.on_each(own)):
+        by_draw |= share
+    processes.on_each(lambda: check([score for scores in by_draw.values() for score in scores]))
+    return by_draw

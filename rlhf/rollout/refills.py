@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from rlhf.rollout.collector import Rollout
 from rlhf.rollout.metrics import rollout_metrics, scores_differ
@@ -16,7 +17,7 @@ def sample_with_refills(sample: Callable[[int], Rollout], max_refills: int, phas
     with phases("rollout"):
         first = sample(0)
     if not max_refills:
-        return Rollout(first.groups, first.await_scores, first.metrics | _speed(first.groups, phases))
+        return replace(first, metrics=first.metrics | _speed(first.groups, phases))
 
     wanted, refills, seconds = len(first.groups), 0, Counter(first.metrics)
     with phases("reward"):

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from rlhf.errors import UserError
+from rlhf.runs.jsonl import to_json
 from rlhf.runs.records import FORMAT
 from rlhf.types import Kind, Record
 
 MANIFEST = "manifest.json"
 STATE = "state.json"
+IN_FLIGHT = "in_flight.json"
 BLOCK_BYTES = 2**22
 
 
@@ -45,6 +47,8 @@ class CheckpointState(TypedDict):
     learners: NotRequired[dict[str, Record]]
     directory: NotRequired[str]
     """Where relative paths start, for a checkpoint that lies outside its run's folder."""
+    in_flight: NotRequired[list[Record]]
+    """The batches that were sampled for later steps. They are large, and so have a file of their own."""
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -53,6 +57,9 @@ def is_checkpoint(folder: Path) -> bool:
 
 def write_state(folder: Path, state: CheckpointState) -> None:
     """Comes last, because the manifest lists every file that is in the folder by then."""
+    state = state.copy()
+    if in_flight := state.pop("in_flight", None):
+        (folder / IN_FLIGHT).write_text(to_json(in_flight), encoding="utf-8")
     (folder / STATE).write_text(json.dumps(state, indent=1))
     checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir())}
     (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "crc32": checksums}, indent=1))
@@ -60,6 +67,11 @@ def write_state(folder: Path, state: CheckpointState) -> None:
 
 def read_state(folder: Path) -> CheckpointState:
     return json.loads((folder / STATE).read_bytes())
+
+
+def read_in_flight(folder: Path) -> list[Record]:
+    file = folder / IN_FLIGHT
+    return json.loads(file.read_bytes()) if file.exists() else []
 
 
 def damage(folder: Path) -> str | None:

@@ -6,8 +6,9 @@ from datetime import timedelta
 from typing import NoReturn, TypeVar, cast
 
 import torch
+import torch.distributed as dist
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env
+from accelerate.utils import parse_flag_from_env
 
 from rlhf.errors import Interrupted, TrainingError, UserError
 from rlhf.runtime.failures import join_ranks
@@ -27,27 +28,37 @@ def _wants_cpu(device: str) -> bool:
 
 
 class Processes:
-    def __init__(self, device: str = "auto") -> None:
-        """`device` is `train.device`. Under a launcher, the first one made decides where the processes join."""
+    def __init__(self, device: str = "auto", group: dist.ProcessGroup | None = None) -> None:
+        """`device` is `train.device`. Under a launcher, the first one made decides where the processes join.
+
+        With a `group` it stands for that group's processes only, and counts ranks within it.
+        """
         join_ranks()
         self._state = PartialState(cpu=_wants_cpu(device), timeout=COLLECTIVE_TIMEOUT)
         self.device: torch.device = self._state.device
         self.is_launched = self._state.backend is not None
-        self.rank: int = self._state.process_index
-        self.count: int = self._state.num_processes
+        self.group = group
+        self.rank: int = group.rank() if group else self._state.process_index
+        self.count: int = group.size() if group else self._state.num_processes
         self.is_main = self.rank == 0
         self._shared_error: int | None = None
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank."""
-        return gather_object([value])
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
 
-    def broadcast(self, value: T) -> T:
-        """The main process's value."""
-        return broadcast_object_list([value])[0]
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The main process's value, or that of the rank `source`."""
+        values = [value]
+        if self.count > 1:
+            dist.broadcast_object_list(values, group=self.group, group_src=source)
+        return values[0]
 
     def wait(self) -> None:
-        self._state.wait_for_everyone()
+        self.gather(None)
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Runs on the main process alone. All get its result, or raise its error, so none is left waiting."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator
 from accelerate.utils import disable_fsdp_ram_efficient_loading, parse_flag_from_env, patch_environment
 from torch import nn
 
@@ -23,11 +23,12 @@ GPU_MICRO_BATCH_TOKENS = 8192
 
 
 class Runtime:
-    def __init__(self, config: ComputeConfig) -> None:
+    def __init__(self, config: ComputeConfig, processes: Processes | None = None) -> None:
+        """`processes` are those that share the models, if not all the launched ones do."""
         if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
             raise UserError("Accelerate's config asks for DeepSpeed, which is not supported. Use train.sharding=fsdp2.")
         require_device(config.device)
-        self.processes = Processes(config.device)
+        self.processes = processes or Processes(config.device)
         launched_with_fsdp = parse_flag_from_env("ACCELERATE_USE_FSDP")
         wants_sharding = launched_with_fsdp if config.sharding == "auto" else config.sharding == "fsdp2"
         self.sharded = wants_sharding and self.processes.count > 1
@@ -36,11 +37,8 @@ class Runtime:
 
         # Accelerate's own FSDP plugin becomes DDP on a CPU, and its precision is fixed once per process. Both are
         # applied here instead, in the same way on every device, so that the tested path is the shipped one.
-        ddp = DistributedDataParallelKwargs(
-            find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
-        )
         with patch_environment(accelerate_use_fsdp="false", accelerate_mixed_precision="no"):
-            self.accelerator = Accelerator(device_placement=False, kwargs_handlers=[ddp])
+            self.accelerator = Accelerator(device_placement=False)
         # Accelerate's state is shared, so another trainer in this process may have left it on a 16-bit precision.
         self.accelerator.native_amp = False
 
@@ -77,15 +75,25 @@ class Runtime:
         if self.sharded:
             self.shard(module, layers)
             return module
+        module.to(self.device)
+        if self.processes.count == 1:
+            return module.eval()
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate has no other switch.
-            return self.accelerator.prepare_model(module.to(self.device)).eval()
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 has no other switch.
+            # Not through Accelerate, which knows no group but that of all processes.
+            return nn.parallel.DistributedDataParallel(
+                module,
+                process_group=self.processes.group,
+                find_unused_parameters=True,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+            ).eval()
 
     def shard(self, module: nn.Module, layers: Iterable[nn.Module], *, offload: bool = False) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-        mesh = init_device_mesh(self.device.type, (self.processes.count,))
+        mesh = DeviceMesh.from_group(self.processes.group or torch.distributed.group.WORLD, self.device.type)
         for unit in (*layers, module):
             fully_shard(
                 unit,

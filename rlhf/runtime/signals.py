@@ -21,6 +21,12 @@ def signal_has_come() -> bool:
     return any(request.signal for request in _active)
 
 
+def pass_on(reason: str) -> None:
+    """Takes another process's reason to stop as this one's own."""
+    for request in _active:
+        request.signal = request.signal or reason
+
+
 class StopRequest:
     def __init__(self, deadline: float | None = None) -> None:
         """`deadline` is on the clock of `time.monotonic`."""

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from rlhf.config.build import to_dict
@@ -24,7 +25,7 @@ from rlhf.runtime.processes import Processes
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.signals import StopRequest
 from rlhf.tracking.tracker import Tracker
-from rlhf.training.objective import Objective
+from rlhf.training.objective import Objective, require_same_inputs
 from rlhf.training.progress import Progress, is_evaluated, is_finished, starting_checkpoint
 from rlhf.types import Callback, Kind, Metrics, Record
 
@@ -34,25 +35,37 @@ Build = Callable[[Runtime, ExitStack], Objective]
 """Loads an objective's data and models. What it puts on the stack is closed when the run ends."""
 
 
-@ending_together()
 def drive(config: StageConfig, kind: Kind, label: str, build: Build, callbacks: Sequence[Callback] = ()) -> Run:
     """Starts the run, continues it, or returns at once if it is finished. Every process calls this."""
-    require_device(config.train.device)
-    device = choose_device(config.train.device, Processes(config.train.device))
+    return take_part(config.train.device, partial(open_and_run, config, kind, label, build, callbacks))
+
+
+@ending_together()
+def take_part(device_setting: str, part: Callable[[ExitStack], Run]) -> Run:
+    """Goes around one process's part in a run, whether it trains or only samples."""
+    require_device(device_setting)
+    device = choose_device(device_setting, Processes(device_setting))
     try:
         with reused_memory(device), ExitStack() as stack, ending_together():
             # In a function of its own, so that the models are freed before the memory is given back.
-            return _open_and_run(config, kind, label, build, callbacks, stack)
+            return part(stack)
     except Interrupted:
         Processes().wait()  # A launcher kills all processes once one exits, and the first has logs to close.
         raise
 
 
-def _open_and_run(
-    config: StageConfig, kind: Kind, label: str, build: Build, callbacks: Sequence[Callback], stack: ExitStack
+def open_and_run(
+    config: StageConfig,
+    kind: Kind,
+    label: str,
+    build: Build,
+    callbacks: Sequence[Callback],
+    stack: ExitStack,
+    trainers: Processes | None = None,
 ) -> Run:
+    """A trainer's part. Without `trainers`, every process is one."""
     began = time.monotonic()
-    runtime = Runtime(config.train)
+    runtime = Runtime(config.train, trainers)
     on_main = runtime.processes.on_main
     folder = RunFolder(
         on_main(lambda: Path(config.run.dir).expanduser() if config.run.dir else make_dated_folder(label))
@@ -70,7 +83,7 @@ def _open_and_run(
     reset_peak_memory(runtime.device)
     with Phases()("loading"):
         objective = build(runtime, stack)
-        _require_same_inputs(objective.fingerprints, runtime.processes)
+        require_same_inputs(runtime.processes.gather(objective.fingerprints))
         progress = Progress(objective, folder, kind, values, config.checkpoint, runtime)
         if checkpoint:
             progress.restore(checkpoint)
@@ -99,16 +112,6 @@ def _open_and_run(
     on_main(begin)
     driver.run()
     return Run(folder.path)
-
-
-def _require_same_inputs(fingerprints: dict[str, str], processes: Processes) -> None:
-    """Each process reads the data and the models itself, perhaps from another machine's disk."""
-    first, *others = processes.gather(fingerprints)
-    for key in first:
-        if any(other.get(key) != first[key] for other in others):
-            raise UserError(
-                f"{key}: the processes did not all read the same content. Give every machine the same files."
-            )
 
 
 class Driver:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
+import torch
 from torch import Tensor
 
 from rlhf.config.schema import ModelConfig, TrainConfig
@@ -27,19 +28,20 @@ from rlhf.training.setup import make_learner, make_trainable, weight_dtype
 
 
 class Models:
-    def __init__(self, config: TrainConfig, runtime: Runtime, prompts: Prompts, total_steps: int) -> None:
+    def __init__(
+        self, config: TrainConfig, runtime: Runtime, prompts: Prompts, total_steps: int, samples: bool = True
+    ) -> None:
+        """`samples` is False where other processes do that."""
         self.runtime, self.algo, self.correction = runtime, config.algo, config.correction
         dtype = weight_dtype(config.model, runtime)
         has_critic = config.algo.estimator.needs_critic
         critic_source = _critic_source(config.critic.name, config.model, prompts) if has_critic else None
         self.critic_warmup_steps = config.critic.warmup_steps if has_critic else 0
 
-        self.policy = Policy(load_language_model(Source.of(config.model), dtype), config.rollout.temperature)
-        prompt_ids = (prompt.ids for prompt in chain(prompts.data.train or (), prompts.data.eval or ()))
-        require_embeddings(self.policy.model, prompts.tokenizer, prompt_ids, "model.name")
-        self.fingerprints = {"model.name": weights_fingerprint(self.policy.model)}
+        self.policy, fingerprint = load_policy(config, dtype, prompts)
+        self.fingerprints = {"model.name": fingerprint}
         make_trainable(self.policy, config.model, config.seed, runtime, prompts.max_length(self.policy.model.config))
-        self.sampler = build_sampler(self.policy, runtime, config.rollout)
+        self.sampler = build_sampler(self.policy, runtime, config.rollout) if samples else None
 
         self.reference: Policy | None = None
         if config.algo.kl.coef and not config.model.lora.rank:
@@ -84,6 +86,14 @@ class Models:
             return infer(self.reference, examples, self.runtime)
         with without_lora(self.policy):
             return infer(self.policy, examples, self.runtime)
+
+
+def load_policy(config: TrainConfig, dtype: torch.dtype, prompts: Prompts) -> tuple[Policy, str]:
+    """The starting model, and its fingerprint."""
+    policy = Policy(load_language_model(Source.of(config.model), dtype), config.rollout.temperature)
+    prompt_ids = (prompt.ids for prompt in chain(prompts.data.train or (), prompts.data.eval or ()))
+    require_embeddings(policy.model, prompts.tokenizer, prompt_ids, "model.name")
+    return policy, weights_fingerprint(policy.model)
 
 
 def _critic_source(name: str | None, policy: ModelConfig, prompts: Prompts) -> Source:

@@ -1,7 +1,9 @@
 """What `train`, `sft` and `rm` each give the one driver: a step, an evaluation, and their state."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
+from rlhf.errors import UserError
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.phases import Phases
 from rlhf.types import Metrics, Record
@@ -28,3 +30,22 @@ class Objective(Protocol):
 
     def prepare_to_save(self) -> None:
         """Brings `state` up to date with the weights, before a checkpoint or the final model is written."""
+
+
+@runtime_checkable
+class SamplesAhead(Protocol):
+    """An objective whose weights have already sampled for later steps. A checkpoint holds those batches."""
+
+    def in_flight(self, step: int) -> list[Record]: ...
+
+    def restore_in_flight(self, batches: list[Record]) -> None: ...
+
+
+def require_same_inputs(fingerprints: Sequence[dict[str, str]]) -> None:
+    """Takes each process's. They read the data and the models themselves, perhaps from another machine's disk."""
+    seen: dict[str, str] = {}
+    for key, fingerprint in (pair for own in fingerprints for pair in own.items()):
+        if seen.setdefault(key, fingerprint) != fingerprint:
+            raise UserError(
+                f"{key}: the processes did not all read the same content. Give every machine the same files."
+            )

@@ -18,14 +18,14 @@ from rlhf.runs import checkpoint
 from rlhf.runs.export import write_model
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.jsonl import read_records
-from rlhf.runs.manifest import Best, CheckpointState, read_state
+from rlhf.runs.manifest import Best, CheckpointState, read_in_flight, read_state
 from rlhf.runs.probe import probe_rows, take_probe
 from rlhf.runs.rescue import rescue
 from rlhf.runtime.allocator import return_kept_memory
 from rlhf.runtime.peak_memory import peak_memory_gb
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.tensors import whole
-from rlhf.training.objective import Objective
+from rlhf.training.objective import Objective, SamplesAhead
 from rlhf.types import Kind, Record
 
 logger = logging.getLogger(__name__)
@@ -104,6 +104,8 @@ class Progress:
             )
         checkpoint.restore(source, objective.learners)
         objective.state = stored["stage"]
+        if isinstance(objective, SamplesAhead):
+            objective.restore_in_flight(self.runtime.processes.on_main(lambda: read_in_flight(source)))
         self.step = self.saved_step = stored["step"]
         self.seconds, self.best = stored["seconds"], stored["best"]
 
@@ -167,7 +169,10 @@ class Progress:
 
     def _write_checkpoint(self) -> None:
         processes = self.runtime.processes
-        checkpoint.save(self.folder.checkpoint(self.step), self.objective.learners, self._state_to_save(), processes)
+        state = self._state_to_save()
+        if isinstance(self.objective, SamplesAhead):
+            state["in_flight"] = self.objective.in_flight(self.step)
+        checkpoint.save(self.folder.checkpoint(self.step), self.objective.learners, state, processes)
         self.saved_step, self.saved_at = self.step, time.monotonic()
         processes.on_main(lambda: self.folder.prune(self.schedule.keep, self._best_step))
 

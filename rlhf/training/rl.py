@@ -1,23 +1,21 @@
 """The loop of reinforcement learning: prompts -> episodes -> score -> shape -> estimate -> replay buffer -> update."""
 
 import logging
-import math
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 
 from rlhf.algo import kl
 from rlhf.algo.estimation import Estimator
 from rlhf.analysis.warnings import Watchdog
 from rlhf.config.schema import RolloutConfig, TrainConfig
 from rlhf.data.prompts import PromptSet
-from rlhf.rewards.combine import Rewards
-from rlhf.rollout.collector import Collector, Rollout, sampling_settings
+from rlhf.rollout.collector import Collector, sampling_settings
 from rlhf.rollout.metrics import rollout_metrics
 from rlhf.rollout.player import Player
+from rlhf.rollout.producer import LocalProducer, Producer, open_rewards, planned_steps
 from rlhf.rollout.prompts import Prompts
+from rlhf.rollout.queue import RolloutQueue
 from rlhf.rollout.records import completion_records
-from rlhf.rollout.refills import sample_with_refills
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.advantages import estimate, shape_rewards
@@ -25,6 +23,7 @@ from rlhf.training.batch import Batch
 from rlhf.training.held_out import join_evaluations
 from rlhf.training.metrics import experience_metrics, token_details
 from rlhf.training.models import Models
+from rlhf.training.remote_producer import RemoteProducer
 from rlhf.training.replay_buffer import ReplayBuffer
 from rlhf.training.updates import Updates
 from rlhf.types import Metrics, Prompt, Record, RewardFunction, ScoredGroups
@@ -37,6 +36,8 @@ class PolicyTraining:
 
     models: Models
     """The policy, which is the model being trained, with its sampler, the reference and the critic."""
+    rollouts: RolloutQueue
+    """Samples and scores each step's episodes, here or in other processes."""
     estimator: Estimator
     state: Record
     """The place in the data, and the KL coefficient."""
@@ -45,14 +46,14 @@ class PolicyTraining:
         algo, train, kl_coef = self.config.algo, self.config.train, self.state["kl_coef"]
 
         # Play a group of episodes for each prompt: one turn each, or many with an environment.
-        # Scoring starts in the background.
-        rollout = self._sample(step, phases)
+        # Scoring starts in the background. With `rollout.lag`, both began that many steps ago.
+        rollout = self.rollouts.take(step, self.state["cursor"], phases)
+        self.state["cursor"] = rollout.next_cursor
 
         # Ask the reference model and the critic about each token, and then wait for the scores.
         with phases("forward"):
             batch = self.models.add_reference_and_values(Batch.of(rollout.groups))
-        with phases("reward"):
-            scored_groups = rollout.await_scores()
+        scored_groups = self.rollouts.await_scores(rollout, phases)
 
         # Take the KL penalty off the scores, and turn them into an advantage for each token.
         estimator_input = shape_rewards(batch, scored_groups, algo, kl_coef)
@@ -72,7 +73,7 @@ class PolicyTraining:
 
         metrics = estimator_metrics | rollout_metrics(scored_groups) | rollout.metrics
         metrics |= experience_metrics(experience, is_stale=self.config.rollout.lag > 0)
-        metrics |= {"kl/coef": kl_coef} | updates.metrics()
+        metrics |= {"kl/coef": kl_coef, "policy/staleness": step - 1 - rollout.order.version} | updates.metrics()
         metrics["speed/trained_tokens_per_second"] = updates.trained_tokens / phases.seconds["time/update"]
         if algo.kl.target and "kl/mean" in metrics:
             completions = len(batch.rows)
@@ -92,38 +93,44 @@ class PolicyTraining:
         runtime: Runtime,
         stack: ExitStack,
         prompts: Prompts,
-        player: Player,
+        player: Player | RemoteProducer,
         estimator: Estimator,
         functions: Mapping[str, RewardFunction] | None = None,
     ) -> None:
-        """The rewards come before the models, because a mistake in them shows sooner."""
+        """`player` plays the episodes in this process, or stands for the sampling processes that do."""
         self.config, self.estimator, self.processes = config, estimator, runtime.processes
         rollout = config.rollout
         self.tokenizer, self.prompts, self.held_out = prompts.tokenizer, prompts.training, prompts.data.eval
         self.has_held_out = self.held_out is not None
-        self.total_steps = config.train.steps or math.ceil(len(self.prompts) / rollout.prompts_per_step)
+        self.total_steps = planned_steps(config, self.prompts)
         _point_out_surprises(rollout, len(self.prompts))
 
-        rewards = Rewards(
-            config.reward,
-            config.score,
-            max_new_tokens=rollout.max_new_tokens,
-            total_steps=self.total_steps,
-            columns=self.prompts.columns,
-            tokenizer=self.tokenizer,
-            runtime=runtime,
-            functions=dict(functions or {}),
-        )
-        stack.enter_context(rewards)
+        producer: Producer
+        self.sampler_name: str | None
+        self.fingerprints = {"data.train": self.prompts.fingerprint}
+        if isinstance(player, RemoteProducer):
+            producer = player
+            player.start_loading()
+            self.models = Models(config, runtime, prompts, self.total_steps, samples=False)
+            self.fingerprints |= self.models.fingerprints
+            is_lora = config.model.lora.rank > 0
+            self.sampler_name, theirs = player.follow(self.models.learners["model"], is_lora, self.fingerprints)
+            self.fingerprints |= theirs
+        else:
+            # The rewards come before the models, because a mistake in them shows sooner.
+            rewards = stack.enter_context(open_rewards(config, prompts, runtime, functions))
+            self.models = Models(config, runtime, prompts, self.total_steps)
+            self.fingerprints |= self.models.fingerprints | rewards.fingerprints
+            assert self.models.sampler is not None
+            self.sampler_name = self.models.sampler.name
+            self.collector = Collector(self.models.sampler, player, rewards, runtime.processes, config.seed)
+            self.sampling = sampling_settings(rollout, rollout.temperature, self.models.policy.model, self.tokenizer)
+            producer = LocalProducer(config, self.collector, self.sampling, self.prompts)
 
-        self.models = Models(config, runtime, prompts, self.total_steps)
-        self.collector = Collector(self.models.sampler, player, rewards, runtime.processes, config.seed)
-        self.sampling = sampling_settings(rollout, rollout.temperature, self.models.policy.model, self.tokenizer)
+        self.rollouts = RolloutQueue(producer, rollout.lag, self.total_steps, self.prompts, runtime.processes)
         self.watchdog = Watchdog(config, runtime.device.type, runtime.precision)
-        self.sampler_name: str | None = self.models.sampler.name
         self.learners = self.models.learners
         self.state = {"cursor": 0, "kl_coef": config.algo.kl.coef}
-        self.fingerprints = {"data.train": self.prompts.fingerprint, **self.models.fingerprints, **rewards.fingerprints}
 
     def evaluate(self) -> tuple[Metrics, list[Record]]:
         assert self.held_out is not None
@@ -139,11 +146,7 @@ class PolicyTraining:
         return metrics, completion_records(scored)
 
     def score_held_out(self, prompts: list[Prompt]) -> ScoredGroups:
-        """Every evaluation uses the same random numbers, so that a change in its figure is the model's."""
-        settings, sampling = self.config.eval, self.sampling
-        if settings.temperature is not None:
-            sampling = replace(sampling, drawing=sampling.drawing._replace(temperature=settings.temperature))
-        return self.collector.sample(prompts, settings.samples, sampling, stream="eval", step=0).await_scores()
+        return self.rollouts.evaluate(prompts)
 
     def merit(self, evaluation: Metrics) -> float | None:
         return evaluation.get("eval/reward/mean")
@@ -151,17 +154,11 @@ class PolicyTraining:
     def prepare_to_save(self) -> None:
         pass
 
-    def _sample(self, step: int, phases: Phases) -> Rollout:
-        settings = self.config.rollout
+    def in_flight(self, step: int) -> list[Record]:
+        return self.rollouts.in_flight(step)
 
-        def sample_next_prompts(first_draw: int) -> Rollout:
-            prompts = self.prompts.draw(self.state["cursor"], settings.prompts_per_step)
-            self.state["cursor"] += len(prompts)
-            return self.collector.sample(
-                prompts, settings.group_size, self.sampling, stream="train", step=step, first_draw=first_draw
-            )
-
-        return sample_with_refills(sample_next_prompts, settings.max_refills, phases)
+    def restore_in_flight(self, batches: list[Record]) -> None:
+        self.rollouts.restore(batches)
 
 
 def _point_out_surprises(rollout: RolloutConfig, prompts: int) -> None:

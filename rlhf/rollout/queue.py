@@ -1,0 +1,98 @@
+"""The batches that are sampled ahead of their steps, under `rollout.lag`.
+
+At the start of step t the weights are those after step t-1, and they sample the batch of step t+lag. So no old weights
+are kept, and the age of a batch never depends on how fast anything ran.
+"""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from rlhf.data.prompts import PromptSet
+from rlhf.errors import TrainingError, UserError
+from rlhf.rollout.in_flight import from_record, to_record
+from rlhf.rollout.producer import Order, Producer, Sampled
+from rlhf.runtime.phases import Phases
+from rlhf.runtime.processes import Processes
+from rlhf.types import Prompt, Record, ScoredGroups
+
+logger = logging.getLogger(__name__)
+
+
+class RolloutQueue:
+    """Every trainer calls its methods together."""
+
+    def __init__(self, producer: Producer, lag: int, last_step: int, prompts: PromptSet, processes: Processes) -> None:
+        self._producer, self._lag, self._last_step = producer, lag, last_step
+        self._prompts, self._processes = prompts, processes
+        self._batches: deque[Sampled] = deque()
+        """Of consecutive steps. A step's own stays until the next begins, since a step that fails is taken again."""
+        self._under_way: tuple[Order, Callable[[], Sampled]] | None = None
+        self._lost_step: int | None = None
+        """Of a batch whose sampling failed after its weights were gone."""
+
+    def take(self, step: int, cursor: int, phases: Phases) -> Sampled:
+        """The step's batch, once that of step + lag has been ordered. The step's prompts start at `cursor`."""
+        while self._batches and self._batches[0].order.step < step:
+            self._batches.popleft()
+        start = time.perf_counter()
+        self._receive()
+        waited = time.perf_counter() - start
+
+        while len(self._batches) <= self._lag and not self._lost_step:
+            ahead = step + len(self._batches)
+            first_prompt = self._batches[-1].next_cursor if self._batches else cursor
+            order = Order(ahead, step - 1, first_prompt, is_scored=ahead <= self._last_step)
+            self._under_way = order, self._producer.start(order)
+            if self._lag and ahead == step + self._lag:
+                break  # This one is sampled while the step trains.
+            start = time.perf_counter()
+            self._receive()
+            waited += time.perf_counter() - start
+
+        batch = self._batches[0]
+        phases.seconds.update(batch.seconds | {"time/wait": waited})
+        return batch
+
+    def await_scores(self, batch: Sampled, phases: Phases) -> ScoredGroups:
+        if batch.scores is not None:
+            return list(zip(batch.groups, batch.scores, strict=True))
+        with phases("wait"), phases("reward"):
+            return self._producer.await_scores(batch)
+
+    def evaluate(self, prompts: Sequence[Prompt]) -> ScoredGroups:
+        self._receive()
+        return self._producer.evaluate(prompts)
+
+    def in_flight(self, step: int) -> list[Record]:
+        """What a checkpoint after this step has to hold: the batches that earlier weights sampled for later steps."""
+        wanted = range(step + 1, step + self._lag + 1)
+        if self._under_way and self._under_way[0].step in wanted:
+            self._receive()
+        if self._lost_step in wanted and self._lost_step <= self._last_step:
+            self._processes.raise_on_all(
+                TrainingError(f"The samples of step {self._lost_step} were lost, and only earlier weights make them.")
+            )
+        return [to_record(batch) for batch in self._batches if batch.order.step in wanted]
+
+    def restore(self, records: list[Record]) -> None:
+        for record in records:
+            batch = from_record(record, self._prompts)
+            batch = replace(batch, order=replace(batch.order, is_scored=batch.order.step <= self._last_step))
+            self._batches.append(batch)
+            if batch.is_being_scored:
+                self._producer.start_scoring(batch)
+
+    def _receive(self) -> None:
+        if not self._under_way:
+            return
+        (order, wait), self._under_way = self._under_way, None
+        try:
+            self._batches.append(wait())
+        except Exception as error:
+            self._lost_step = order.step
+            if order.step <= self._last_step or not isinstance(error, UserError | TrainingError):
+                raise
+            logger.warning("If this run is continued, step %d will be sampled by newer weights. %s", order.step, error)

@@ -1,0 +1,126 @@
+"""The trainers' side of `rollout.processes`: a producer whose work is done by the sampling processes."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Concatenate, ParamSpec, Self, TypeVar, cast
+
+from rlhf.errors import Interrupted, TrainingError, UserError
+from rlhf.rollout.collector import gather_scores
+from rlhf.rollout.producer import Order, Sampled
+from rlhf.runs.result import Run
+from rlhf.runtime.learner import Learner
+from rlhf.runtime.link import Link
+from rlhf.runtime.runtime import Runtime
+from rlhf.runtime.signals import pass_on
+from rlhf.training.objective import require_same_inputs
+from rlhf.training.sampler_process import Call, End, Reply, SamplerProcess, travelling_dtype
+from rlhf.types import Prompt, Score, ScoredGroups
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class RemoteProducer:
+    """Every trainer calls its methods together. At most one call to the samplers is open at a time."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._open_call: Callable[[], object] | None = None
+        self._undelivered = 0
+        """The batches whose scores the samplers will send."""
+        self._learner: Learner | None = None
+        self._sent_updates: int | None = None
+        """The optimiser steps behind the samplers' weights."""
+
+    def direct(self, train: Callable[[], Run]) -> Run:
+        """Runs the trainers' part, and then has the samplers end as they have."""
+        try:
+            run = train()
+        except (UserError, TrainingError, Interrupted) as error:
+            team = self._link.team
+            if isinstance(error, Interrupted) or team.all_raised(error) or self._link.whole_team_failed():
+                self._end(error)
+            raise
+        self._end(run)
+        return run
+
+    def open(self, runtime: Runtime) -> Self:
+        """Has the samplers start the environment and the rewards."""
+        self.tool_tokens = self._call(SamplerProcess.open, runtime.dtype)()
+        return self
+
+    def start_loading(self) -> None:
+        """The samplers load their policy while the trainers load theirs."""
+        self._loaded = self._call(SamplerProcess.load)
+
+    def follow(self, learner: Learner, is_lora: bool, fingerprints: dict[str, str]) -> tuple[str, dict[str, str]]:
+        """From now on the samplers get this learner's weights. Returns their sampler's name and their fingerprints."""
+        name, theirs = self._loaded()
+        require_same_inputs([fingerprints, *theirs])
+        self._learner, self._dtype = learner, travelling_dtype(is_lora, learner.runtime)
+        return name, theirs[0]
+
+    def start(self, order: Order) -> Callable[[], Sampled]:
+        reply = self._call(SamplerProcess.sample, order)
+
+        def receive() -> Sampled:
+            batch = reply()
+            self._undelivered += batch.is_being_scored
+            return batch
+
+        self._open_call = receive
+        return receive
+
+    def start_scoring(self, batch: Sampled) -> None:
+        self._call(SamplerProcess.start_scoring, batch)()
+        self._undelivered += 1
+
+    def await_scores(self, batch: Sampled) -> ScoredGroups:
+        by_draw = self._receive_scores()
+        return [(group, by_draw[group.draw]) for group in batch.groups]
+
+    def evaluate(self, prompts: Sequence[Prompt]) -> ScoredGroups:
+        return self._call(SamplerProcess.evaluate, prompts)()
+
+    def _call(
+        self, method: Callable[Concatenate[SamplerProcess, P], T], *arguments: P.args, **_: P.kwargs
+    ) -> Callable[[], T]:
+        """Sends the call, and the weights if they have changed. The result waits for the reply."""
+        assert self._open_call is None
+        link, learner = self._link, self._learner
+        if learner and learner.counts["updates"] != self._sent_updates:
+            link.messages.broadcast(Call(method, arguments, list(learner.parameters)))
+            link.send_weights(learner.parameters, self._dtype)
+            self._sent_updates = learner.counts["updates"]
+        else:
+            link.messages.broadcast(Call(method, arguments))
+
+        def receive() -> T:
+            self._open_call = None
+            reply = link.messages.broadcast(Reply(), source=link.first_sampler)
+            if reply.error:
+                link.team.raise_on_all(reply.error)
+            if reply.stop_reason:
+                pass_on(reply.stop_reason)
+            return cast(T, reply.value)
+
+        self._open_call = receive
+        return receive
+
+    def _receive_scores(self) -> dict[int, list[Score]]:
+        self._undelivered -= 1
+        try:
+            return gather_scores(dict, lambda _: None, self._link.scores)
+        except (UserError, TrainingError) as error:
+            self._link.team.raise_on_all(error)
+
+    def _end(self, outcome: Run | Exception) -> None:
+        """Takes all that is still on its way, so that the next run of a study starts with nothing in the link."""
+        if self._open_call:
+            with suppress(UserError, TrainingError):
+                self._open_call()
+        self._link.messages.broadcast(End(outcome))
+        while self._undelivered:
+            with suppress(UserError, TrainingError):
+                self._receive_scores()
+        self._link.messages.gather(None)

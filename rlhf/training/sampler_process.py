@@ -1,0 +1,175 @@
+"""A process that only samples and scores, under `rollout.processes`. It answers the trainers' calls one at a time."""
+
+import threading
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from queue import SimpleQueue
+
+import torch
+
+from rlhf.config.schema import TrainConfig
+from rlhf.errors import TrainingError, UserError
+from rlhf.rewards.combine import Scoring
+from rlhf.rollout.collector import Collector, gather_scores, sampling_settings
+from rlhf.rollout.player import Player
+from rlhf.rollout.producer import LocalProducer, Order, Sampled, open_rewards
+from rlhf.rollout.prompts import Prompts
+from rlhf.runs.result import Run
+from rlhf.runtime.allocator import spare_small_blocks
+from rlhf.runtime.link import Link
+from rlhf.runtime.phases import Phases
+from rlhf.runtime.runtime import Runtime
+from rlhf.runtime.signals import StopRequest
+from rlhf.sampling.selection import build_sampler
+from rlhf.training.models import load_policy
+from rlhf.training.setup import make_trainable
+from rlhf.types import Prompt, RewardFunction, Score, ScoredGroups
+
+
+@dataclass(frozen=True)
+class Call:
+    """Of one of `SamplerProcess`'s methods."""
+
+    method: Callable[..., object]
+    arguments: tuple[object, ...]
+    weights: list[str] = field(default_factory=list)
+    """The names of the weights that follow this message."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: object = None
+    error: Exception | None = None
+    stop_reason: str | None = None
+    """Of a signal, which may have reached only a sampler."""
+
+
+@dataclass(frozen=True)
+class End:
+    """The trainers' last message: how the run has ended for them, and so for all."""
+
+    outcome: Run | Exception
+
+
+def travelling_dtype(is_lora: bool, runtime: Runtime) -> torch.dtype:
+    """That in which a sampler reads the trained weights. An adapter stays float32 until it is merged."""
+    return torch.float32 if is_lora else runtime.dtype
+
+
+class SamplerProcess:
+    def __init__(
+        self,
+        config: TrainConfig,
+        link: Link,
+        stack: ExitStack,
+        read_prompts: Callable[[], Prompts],
+        open_player: Callable[[Prompts, Runtime, ExitStack], Player],
+        functions: Mapping[str, RewardFunction] | None,
+    ) -> None:
+        self._config, self._link, self._functions = config, link, functions
+        self._read_prompts, self._open_player = read_prompts, open_player
+        self._stack = stack
+        self._stop = StopRequest()
+        self._undelivered: SimpleQueue[Scoring | None] = SimpleQueue()
+
+    def serve(self) -> Run:
+        """Until the trainers end the run. Then it returns or raises as they do."""
+        link = self._link
+        # A daemon, so that it cannot keep a process alive that has failed.
+        courier = threading.Thread(target=self._deliver_scores, name="rlhf-scores", daemon=True)
+        courier.start()
+        while isinstance(message := link.messages.broadcast(None), Call):
+            link.messages.broadcast(self._answer(message), source=link.first_sampler)
+
+        assert isinstance(message, End)
+        self._stack.close()  # It ends the scoring that no step will wait for.
+        self._undelivered.put(None)
+        courier.join()
+        link.messages.gather(None)
+        if isinstance(message.outcome, Exception):
+            raise message.outcome
+        return message.outcome
+
+    def open(self, dtype: torch.dtype) -> int:
+        """Starts the environment and the rewards. Returns the tokens that the tools add to a prompt."""
+        self._runtime = runtime = Runtime(self._config.train, self._link.team)
+        runtime.dtype, runtime.sharded = dtype, False
+        self._prompts = self._read_prompts()
+        self._player = self._open_player(self._prompts, runtime, self._stack)
+        with Phases()("loading"):
+            rewards = open_rewards(self._config, self._prompts, runtime, self._functions)
+        self._rewards = self._stack.enter_context(rewards)
+        return self._player.tool_tokens
+
+    def load(self) -> tuple[str, list[dict[str, str]]]:
+        """Loads the policy. Returns its sampler's name, and each process's fingerprints."""
+        config, runtime, prompts = self._config, self._runtime, self._prompts
+        with Phases()("loading"):
+            self._policy, fingerprint = load_policy(config, runtime.dtype, prompts)
+            model = self._policy.model
+            make_trainable(self._policy, config.model, config.seed, runtime, prompts.max_length(model.config))
+            sampler = build_sampler(self._policy, runtime, config.rollout)
+        collector = Collector(sampler, self._player, self._rewards, runtime.processes, config.seed)
+        sampling = sampling_settings(config.rollout, config.rollout.temperature, model, prompts.tokenizer)
+        self._producer = LocalProducer(config, collector, sampling, prompts.training)
+        for context in (runtime.tf32(), spare_small_blocks(), self._stop):
+            self._stack.enter_context(context)
+        fingerprints = {"data.train": prompts.training.fingerprint, "model.name": fingerprint}
+        return sampler.name, runtime.processes.gather(fingerprints | self._rewards.fingerprints)
+
+    def sample(self, order: Order) -> Sampled:
+        batch = self._producer.start(order)()
+        if batch.is_being_scored:
+            self._hand_to_courier(order.step)
+        return batch
+
+    def start_scoring(self, batch: Sampled) -> None:
+        self._producer.start_scoring(batch)
+        self._hand_to_courier(batch.order.step)
+
+    def evaluate(self, prompts: Sequence[Prompt]) -> ScoredGroups:
+        with Phases()("eval"):
+            return self._producer.evaluate(prompts)
+
+    def _answer(self, call: Call) -> Reply:
+        link = self._link
+        if call.weights:
+            weights = {name: self._policy.get_parameter(name) for name in call.weights}
+            dtype = travelling_dtype(self._config.model.lora.rank > 0, self._runtime)
+            link.receive_weights(weights, dtype, self._runtime.device)
+        try:
+            value = call.method(self, *call.arguments)
+        except (UserError, TrainingError) as error:
+            if not link.team.all_raised(error) and not link.whole_team_failed():
+                raise
+            return Reply(error=error)
+        return Reply(value, stop_reason=next(filter(None, link.team.gather(self._stop.reason)), None))
+
+    def _hand_to_courier(self, step: int) -> None:
+        """A reward model runs first, on this thread, which alone uses the device."""
+        scoring = self._producer.being_scored.pop(step).scoring
+        assert scoring is not None
+        with Phases()("reward"):
+            self._link.team.on_each(scoring.run_foreground)
+        self._undelivered.put(scoring)
+
+    def _deliver_scores(self) -> None:
+        """The trainers make the same call for each batch, when they need its scores."""
+        while scoring := self._undelivered.get():
+            try:
+                gather_scores(partial(_scores_of, scoring), self._rewards.check_batch, self._link.scores)
+            except (UserError, TrainingError):
+                continue  # The trainers have it too, and it is theirs to end the run.
+
+
+def _scores_of(scoring: Scoring) -> dict[int, list[Score]]:
+    """No error may end the thread, or the trainers would wait for it."""
+    try:
+        return scoring.result()
+    except (UserError, TrainingError):
+        raise
+    except Exception as error:
+        raise TrainingError(f"Scoring failed in a sampling process:\n{traceback.format_exc().rstrip()}") from error

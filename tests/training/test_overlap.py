@@ -1,0 +1,181 @@
+"""`rollout.lag` and `rollout.processes`: wherever samples are made, and however a run is cut, it is one experiment."""
+
+import json
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import rlhf
+from rlhf.cli.main import main
+from rlhf.rewards.scorer import Outcome, Scorer
+from rlhf.runs.manifest import damage
+from rlhf.runtime import link
+from tests.lagged import EXPERIMENTS, STEPS, Lab, samples
+from tests.launch import finish, launch_ranks
+from tests.small_runs import dump, train, untimed
+
+pytestmark = pytest.mark.usefixtures("no_report")
+ONE = {"rollout__processes": 1}
+ON_THREE = {
+    "fsdp2": ("lag1", ONE | {"train__sharding": "fsdp2"}),
+    "fsdp2-lora": ("lora", ONE | {"train__sharding": "fsdp2"}),
+    "ddp": ("lag0", ONE),
+    "two-samplers": ("lag2", {"rollout__processes": 2, "train__sharding": "fsdp2"}),
+}
+
+
+def assert_same(found, expected):
+    assert samples(found) == samples(expected)
+    for row, expected_row in zip(untimed(found), untimed(expected), strict=True):
+        assert row == pytest.approx(expected_row, abs=1e-4, rel=1e-3)
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    return Lab(tmp_path_factory.mktemp("lag"))
+
+
+def assert_same_bits(found, expected):
+    if expected.name == "episodes":  # Which turns are sampled together depends on the environments' speed.
+        return assert_same(found, expected)
+    assert untimed(found) == untimed(expected) and samples(found) == samples(expected)
+    assert (found / "model/model.safetensors").read_bytes() == (expected / "model/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("lag", [0, 1, 2])
+def test_a_step_trains_on_samples_from_the_weights_of_its_age(lab, lag):
+    run = lab.alone(f"lag{lag}")
+    for step, metrics in enumerate(untimed(run), start=1):
+        records, version = dump(run, step), max(step - 1 - lag, 0)
+        assert lab.error_of_weights(run, version, records) < 1e-5
+        assert lab.error_of_weights(run, version + 1, records) > 1e-3
+        assert metrics["policy/staleness"] == step - 1 - version
+        assert metrics["reward/mine/step"] == step
+        assert [row["prompt"] for row in records] == [row["prompt"] for row in dump(lab.alone("lag0"), step)]
+
+
+def test_an_evaluation_is_of_the_current_weights(lab):
+    run = lab.alone("lag2")
+    again = lab.arguments("lag0", "from-result", model__name=str(run / "model"), train__steps=1)
+    assert main(["train", *again]) == 0
+    last, first = run / f"evals/step-{STEPS:06}.jsonl", lab.root / "from-result/evals/step-000000.jsonl"
+    texts = [[json.loads(line)["completion"] for line in file.read_bytes().splitlines()] for file in (last, first)]
+    assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize("name", list(EXPERIMENTS)[1:])
+def test_a_killed_run_resumes_bit_for_bit(lab, name):
+    killed = lab.killed(lab.alone(name), f"killed-{name}", after=2)
+    assert main(["resume", str(killed)]) == 0
+    assert_same_bits(killed, lab.alone(name))
+    assert name != "refills" or len({row["batch/refills"] for row in untimed(killed)}) > 1
+
+
+def test_a_finished_run_goes_on_as_if_it_had_never_ended(lab):
+    assert main(["train", *lab.arguments("lag2", "continued", train__steps=3)]) == 0
+    assert main(["resume", str(lab.root / "continued"), f"train.steps={STEPS}"]) == 0
+    assert_same_bits(lab.root / "continued", lab.alone("lag2"))
+
+
+def test_a_step_whose_scoring_fails_is_taken_again_with_the_same_samples(lab, monkeypatch):
+    command = lab.arguments("lag1", "outage", reward__mine__path="tests.lagged:fails_at_step_3", checkpoint__every=9)
+    monkeypatch.setenv("OUTAGE", "1")
+    assert main(["train", *command]) == 2
+    assert [path.name for path in (lab.root / "outage/checkpoints").iterdir()] == ["step-000002"]
+    monkeypatch.delenv("OUTAGE")
+    assert main(["train", *command]) == 0
+    assert_same_bits(lab.root / "outage", lab.alone("lag1"))
+
+
+def test_only_a_run_with_lag_stores_samples_and_they_have_a_checksum(lab):
+    assert not list(lab.alone("lag0").glob("checkpoints/*/in_flight.json"))
+    checkpoint = lab.killed(lab.alone("lag2"), "damaged", after=2) / "checkpoints/step-000002"
+    file = checkpoint / "in_flight.json"
+    assert [batch["order"]["step"] for batch in json.loads(file.read_bytes())] == [3, 4]
+    file.write_text("[]")
+    assert damage(checkpoint) == "in_flight.json does not match its checksum"
+
+
+def test_the_next_batch_is_being_scored_while_a_step_trains(tiny_llama, tmp_path, monkeypatch):
+    events = []
+
+    class Background(Scorer):
+        starts = "whole_batch"
+
+        def submit(self, samples):
+            events.append(f"start {samples[0].step}")
+            return lambda: events.append(f"wait {samples[0].step}") or [Outcome(one.index) for one in samples]
+
+    monkeypatch.setattr("rlhf.rewards.combine.build_scorer", lambda *_: Background())
+    train(tiny_llama, tmp_path, rollout__lag=1, train__steps=3, callbacks=lambda step, _: events.append(f"end {step}"))
+    assert ", ".join(events) == "start 1, start 2, wait 1, end 1, start 3, wait 2, end 2, wait 3, end 3"
+
+
+def test_sampling_processes_need_a_process_that_trains(tiny_llama, tmp_path):
+    with pytest.raises(rlhf.UserError, match=r"--num_processes 2`, or set rollout.processes=0"):
+        train(tiny_llama, tmp_path / "run", rollout__processes=1)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture(scope="module")
+def two(lab):
+    """One trains and one samples. The last command is a sweep whose first run fails. Returns what each printed."""
+    commands = [["train", *lab.arguments(name, f"two-{name}", **ONE)] for name in EXPERIMENTS]
+    with patch("rlhf.tracking.tracker.write_report"):
+        commands.append(["resume", str(lab.killed(lab.alone("lag2"), "resumed", after=2)), "rollout.processes=1"])
+    commands.append(commands[0])  # It is finished by then.
+    rewards = "tests.lagged:fails_at_step_3,tests.lagged:looks_around"
+    changes = {"reward__mine__path": rewards, "checkpoint__every": 9}
+    commands.append(["train", "-m", *lab.arguments("lag1", "sweep", **ONE, **changes)])
+    return [finish(rank, code=2) for rank in launch_ranks([commands] * 2, OUTAGE="1")]
+
+
+@pytest.fixture(scope="module")
+def three(lab):
+    """The last command's sampler gets SIGTERM, and no trainer does."""
+    commands = [["train", *lab.arguments(name, folder, **changes)] for folder, (name, changes) in ON_THREE.items()]
+    signalling = {"reward__mine__path": "tests.lagged:signals_at_step_3", "checkpoint__every": 9}
+    commands.append(["train", *lab.arguments("lag1", "signalled", **ONE, **signalling)])
+    return [finish(rank, code=75) for rank in launch_ranks([commands] * 3, OUTAGE="1")]
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_a_trainer_and_a_sampler_have_the_bits_of_one_process(lab, two, name):
+    found, expected = lab.root / f"two-{name}", lab.alone(name)
+    assert_same_bits(found, expected)
+    assert {"time/wait", "time/rollout"} < set(json.loads((found / "metrics.jsonl").read_text().splitlines()[-1]))
+
+
+@pytest.mark.parametrize("folder", ON_THREE)
+def test_three_processes_run_the_same_experiment(lab, three, folder):
+    assert_same(lab.root / folder, lab.alone(ON_THREE[folder][0]))
+
+
+def test_samples_in_flight_pass_between_layouts(lab, two):
+    assert_same(lab.root / "resumed", lab.alone("lag2"))
+    killed = lab.killed(lab.root / "two-episodes", "back", after=2)
+    assert main(["resume", str(killed), "rollout.processes=0"]) == 0
+    assert_same(killed, lab.alone("episodes"))
+
+
+def test_a_samplers_error_is_every_ranks_and_a_sweep_goes_on_after_it(lab, two):
+    assert all("1 of 2 runs failed" in output and "the judge is down" in output for output in two)
+    failed, after = (next(lab.root.glob(f"sweep/*{name}*")) for name in ("fails", "looks"))
+    assert samples(after) == samples(lab.alone("lag1"))
+    assert {row["reward/mine/optimisers"] for row in untimed(after)} == {0}
+    assert [path.name for path in (failed / "checkpoints").iterdir()] == ["step-000002"]
+    assert main(["resume", str(failed), "rollout.processes=0"]) == 0
+    assert_same(failed, lab.alone("lag1"))
+
+
+def test_a_signal_to_a_sampler_stops_the_run_with_a_checkpoint(lab, three):
+    assert "Stopped by SIGTERM after step 3" in three[0]
+    assert main(["resume", str(lab.root / "signalled"), "rollout.processes=0"]) == 0
+    assert_same(lab.root / "signalled", lab.alone("lag1"))
+
+
+def test_a_bucket_holds_its_bytes_or_one_larger_weight(monkeypatch):
+    monkeypatch.setattr(link, "BUCKET_BYTES", 20)
+    weights = {name: torch.zeros(size) for name, size in zip("abcde", [4, 6, 1, 50, 2], strict=True)}
+    assert list(link._buckets(weights, torch.bfloat16)) == [["a", "b"], ["c"], ["d"], ["e"]]
