@@ -94,7 +94,9 @@ def _resolve(config: object) -> None:
         _check_set_names(config.data.eval)
     if isinstance(config, ConfigWithEnv):
         config.env.check()
-        temperatures = {"rollout.temperature": config.rollout.temperature, "eval.temperature": config.eval.temperature}
+        temperatures: dict[str, float | None] = {"rollout.temperature": config.rollout.temperature}
+        if isinstance(config, TrainConfig | EvalConfig):
+            temperatures["eval.temperature"] = config.eval.temperature
         config.rollout.vllm.check(config.rollout.engine, temperatures)
     if isinstance(config, TrainConfig | EvalConfig):
         limits.require_at_most("eval.samples", config.eval.samples, limits.MAX_EVAL_SAMPLES)

@@ -24,6 +24,8 @@ PROMPT_FORMAT = (
     "model.chat_template_kwargs",
 )
 EXPERIMENT = (*PROMPT_FORMAT, "data", "env", "reward", "score", "rollout", "eval.temperature", "eval.samples")
+# Sampling through the run's vLLM server would replace the weights that the run may be sampling from.
+NOT_INHERITED = (("rollout", "engine"), ("rollout", "vllm"))
 DATA_LOCATION = [("data", name) for name in field_types(SourcesConfig)]
 
 
@@ -48,6 +50,6 @@ def run_defaults(config_class: type, model: Path, request: Request) -> Layer:
     defaults = {}
     for key, value in only_known(config_class, layer).items():
         is_inherited = any(".".join(key[:length]) in inherited for length in (1, 2))
-        if is_inherited and not (has_other_data and key in DATA_LOCATION):
+        if is_inherited and key[:2] not in NOT_INHERITED and not (has_other_data and key in DATA_LOCATION):
             defaults[key] = value
     return defaults
