@@ -57,12 +57,12 @@ gpu-check:
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q $(INSTALL_FLAGS) "$(TORCH)"
-	$(BIN)/pip install -q $(INSTALL_FLAGS) -e ".[dev,bench,8bit]"
+	$(BIN)/pip install -q $(INSTALL_FLAGS) -e ".[dev,bench,8bit,mlflow,tensorboard]"
 	touch $@
 
 .venv-oldest/.installed: pyproject.toml
 	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q $(OLDEST) -e ".[dev,bench,8bit]"
+	.venv-oldest/bin/pip install -q $(OLDEST) -e ".[dev,bench,8bit,mlflow,tensorboard]"
 	touch $@
 
 # The extras that only tests/environments needs. reasoning-gym compiles a C module, which is quick without optimising.

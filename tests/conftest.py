@@ -5,6 +5,7 @@ import pytest
 
 # The tests hold exact float32 results on the CPU, whatever the machine has. `make gpu-check` covers a GPU.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true", "HF_HUB_OFFLINE": "1"}
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["TRITON_INTERPRET"] = "1"  # Triton's kernels then run on the CPU.
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and test processes share cores.
 

@@ -70,6 +70,8 @@ _COMMANDS = [
             "output": {"type": user_path, "metavar": "OUTPUT"},
             "--dtype": {"choices": ["float32", "bfloat16", "float16"], "help": "the type of the written weights"},
             "--adapter": {"action": "store_true", "help": "write the LoRA adapter instead of merging it"},
+            "--push": {"metavar": "OWNER/NAME", "help": "also upload it to this repository on the Hugging Face hub"},
+            "--public": {"action": "store_true", "help": "let that repository be public; by default it is private"},
         },
     ),
     Command(

@@ -69,7 +69,9 @@ def with_a_model(command: Command, args: Namespace) -> None:
 def export(command: Command, args: Namespace) -> None:
     if not args.source.is_dir():
         raise UserError(f"There is no folder {args.source}. Give a run's folder, or one of its checkpoints.")
-    command.function(args.source, args.output, dtype=args.dtype, adapter=args.adapter)
+    command.function(
+        args.source, args.output, dtype=args.dtype, adapter=args.adapter, repository=args.push, public=args.public
+    )
 
 
 def report(command: Command, args: Namespace) -> None:

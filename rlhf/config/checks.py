@@ -1,5 +1,6 @@
 """Defaults that depend on other keys, and the checks across keys."""
 
+import importlib.util
 import logging
 import re
 from collections.abc import Collection
@@ -122,6 +123,9 @@ def _check_set_names(names: Collection[str]) -> None:
 
 def _check_training(config: StageConfig) -> None:
     limits.require_at_most("model.lora.rank", config.model.lora.rank, limits.MAX_LORA_RANK)
+    for tracker in ("tensorboard", "mlflow"):
+        if getattr(config.log, tracker) and not importlib.util.find_spec(tracker):
+            raise UserError(f"log.{tracker} needs its library. In rlhf's folder, run: pip install '.[{tracker}]'")
     if config.model.quantize and not config.model.lora.rank:
         raise UserError("model.quantize is for a frozen base, so it needs LoRA. Add model.lora.rank=16.")
     if config.train.optimizer == "adamw_8bit" and config.train.sharding == "fsdp2":

@@ -304,6 +304,11 @@ class WandbConfig:
 @dataclass
 class LogConfig:
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard, to the run's `tensorboard/`. It needs the extra `tensorboard`."""
+    mlflow: bool = False
+    """Also log the settings and the metrics to MLflow. It needs the extra `mlflow`, and follows `MLFLOW_TRACKING_URI`
+    and `MLFLOW_EXPERIMENT_NAME`."""
 
 
 @dataclass

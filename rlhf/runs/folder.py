@@ -76,6 +76,8 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.code = self.path / "code"
+        self.tensorboard = self.path / "tensorboard"
+        self.wandb_progress_file = self.path / ".wandb.json"
 
     @classmethod
     def holding(cls, path: Path) -> "RunFolder | None":

@@ -16,6 +16,7 @@ METHODS = {
     "rm": "Bradley-Terry training on preference pairs",
     "dpo": "direct training on preferences",
 }
+PRIVATE_KEYS = ("url", "kwargs", "headers", "command")
 PIPELINES = {
     "AutoModelForCausalLM": "text-generation",
     "AutoModelForImageTextToText": "image-text-to-text",
@@ -52,9 +53,6 @@ def model_card(state: CheckpointState, recipe: Recipe) -> str:
 
 
 def _without_addresses(config: Record) -> Record:
-    """A card gets published, and a scorer's address or arguments may be private."""
-    if "reward" not in config:
-        return config
-    private = ("url", "kwargs", "headers")
-    sources = {name: {k: v for k, v in source.items() if k not in private} for name, source in config["reward"].items()}
-    return config | {"reward": sources}
+    """A card gets published, and the address or the arguments of a scorer, a server or a game may be private."""
+    kept = {key: value for key, value in config.items() if key not in PRIVATE_KEYS}
+    return {key: _without_addresses(value) if isinstance(value, dict) else value for key, value in kept.items()}

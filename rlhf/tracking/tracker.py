@@ -12,6 +12,7 @@ from rlhf.runs.history import read_run
 from rlhf.runs.logs import RunLogs
 from rlhf.tracking.console import say
 from rlhf.tracking.display import Display, is_milestone, show_summary
+from rlhf.tracking.mirrors import Mirrors
 from rlhf.tracking.report import write_report
 from rlhf.tracking.wandb_log import WandbLog
 from rlhf.types import Kind, Metrics, Record
@@ -40,6 +41,10 @@ class Tracker:
         self._report_file = RunFolder(folder).report_file
         self._files = RunLogs(folder, start_step)
         self._wandb = WandbLog(wandb, folder, config, kind, run_id)
+        self._mirrors = Mirrors(folder, config, kind, run_id)
+        self._last_step = start_step
+        self._evaluated: Sequence[Record] = ()
+        """The completions of an evaluation whose step is yet to be logged."""
         self._display = Display(kind, total_steps, start_step)
 
     def __enter__(self) -> Self:
@@ -52,20 +57,28 @@ class Tracker:
             write_report([self.folder], self._report_file)
         except Exception as failure:
             logger.warning("Could not write the report (%s). `rlhf report %s` tries again.", failure, self.folder)
-        self._wandb.close(failed=error is not None and not isinstance(error, Interrupted))
+        ending = "finished" if error is None else "stopped" if isinstance(error, Interrupted) else "failed"
+        self._wandb.close(failed=ending == "failed")
+        self._mirrors.close(ending)
 
     def evaluation(self, step: int, metrics: Metrics, records: Sequence[Record]) -> None:
         """Step 0 is before training."""
         self._files.add_evaluation(step, metrics, records)
-        # A later evaluation's metrics reach wandb with their step's.
-        self._wandb.log(step, metrics if step == 0 else {}, {"eval/completions": records})
+        if step > self._last_step:  # Its metrics come again with their step's.
+            self._evaluated = records
+        else:  # It is the first, or one that failed before the run was resumed.
+            self._wandb.log(step, metrics, {"eval/completions": records}, is_addition=step > 0)
+            self._mirrors.log(step, metrics, is_addition=step > 0)
         self._display.evaluation(step, metrics)
 
     def step(self, step: int, metrics: Metrics, records: Sequence[Record]) -> None:
         """Comes after the step's evaluation, whose results `metrics` includes."""
         self._files.add_step(step, metrics, records)
         table_due = is_milestone(step, self.total_steps, WANDB_TABLES_PER_RUN)
-        self._wandb.log(step, metrics, {"completions": records} if table_due else {})
+        tables = {"completions": records if table_due else (), "eval/completions": self._evaluated}
+        self._wandb.log(step, metrics, tables)
+        self._mirrors.log(step, metrics)
+        self._last_step, self._evaluated = step, ()
         self._display.step(step, metrics)
 
     def sync(self) -> None:

@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from rlhf.config.schema import WandbConfig
+from rlhf.runs import atomic
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.jsonl import read_object, to_json
 from rlhf.tracking.console import plain
 from rlhf.tracking.formatting import prompt_text
 from rlhf.types import Kind, Metrics, Record
@@ -52,6 +55,8 @@ class WandbLog:
     def __init__(self, settings: WandbConfig, folder: Path, config: Record, kind: Kind, run_id: str) -> None:
         self._run: wandb.Run | None = None
         self._broken = False
+        self._progress_file = RunFolder(folder).wandb_progress_file
+        self._last_step = read_object(self._progress_file).get("step", -1)
         self._service_was_running = SERVICE_VARIABLE in os.environ
         self._exit_hooks = (sys.exit, sys.excepthook)
         with self._surviving_failure():
@@ -78,7 +83,7 @@ class WandbLog:
                 console="off", silent=True, init_timeout=PATIENCE_SECONDS, finish_timeout=PATIENCE_SECONDS
             ),
         )
-        # wandb drops steps that go backwards, as they do after resuming, so its charts use a step of our own.
+        # wandb's own step counts calls, and offline starts again at each resume, so its charts use a step of ours.
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
         if mode == "online":
@@ -86,13 +91,21 @@ class WandbLog:
         else:
             logger.info("wandb: offline; upload with `wandb sync %s`", Path(self._run.dir).parent)
 
-    def log(self, step: int, metrics: Metrics, completions: Mapping[str, Sequence[Record]]) -> None:
-        """`completions` holds records by the name of their table."""
-        if self._run is None or self._broken:
+    def log(
+        self, step: int, metrics: Metrics, completions: Mapping[str, Sequence[Record]], *, is_addition: bool = False
+    ) -> None:
+        """`completions` holds records by the name of their table.
+
+        wandb cannot delete a point, so a step that a resumed run takes again is not sent again. With `is_addition`,
+        these metrics are new although their step is not.
+        """
+        if self._run is None or self._broken or (step <= self._last_step and not is_addition):
             return
         with self._surviving_failure():
             tables = {name: _table(step, records) for name, records in completions.items() if records}
             self._run.log({"step": step, **metrics, **tables})
+            self._last_step = max(self._last_step, step)
+            atomic.write_text(self._progress_file, to_json({"step": self._last_step}), durable=False)
 
     def close(self, failed: bool) -> None:
         if self._run is not None:

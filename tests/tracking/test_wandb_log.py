@@ -72,7 +72,7 @@ def test_metrics_and_completions_reach_one_run_across_a_resume(tmp_path, caplog)
         for items in (each.history.item for each in records if each.HasField("history")):
             row = {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
             logged.append((row["step"], row.get("reward/mean", row.get("eval/reward/mean"))))
-    assert logged == [(0, 0.25), (1, 0.1), (2, 0.2), (2, 0.2), (3, 0.3)]
+    assert logged == [(0, 0.25), (1, 0.1), (2, 0.2), (3, 0.3)]
 
     (path,) = folder.glob("first/offline-run-*/files/media/table/completions*.json")
     rows = read_table(path)

@@ -1,0 +1,59 @@
+"""Keeps TensorBoard and MLflow level with the run's own log. Their failures never end a run."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.history import read_run
+from rlhf.tracking.metric_logs import MetricLog, MlflowLog, TensorBoardLog
+from rlhf.types import Kind, Metrics, Record
+
+logger = logging.getLogger(__name__)
+
+
+class Mirrors:
+    """Each starts with what it lacks of the steps so far, so it can be turned on when a run resumes."""
+
+    def __init__(self, folder: Path, config: Record, kind: Kind, run_id: str) -> None:
+        openers: dict[str, Callable[[], MetricLog]] = {
+            "tensorboard": lambda: TensorBoardLog(RunFolder(folder).tensorboard),
+            "mlflow": lambda: MlflowLog(folder.resolve().name, config, kind, run_id),
+        }
+        self._logs: dict[str, MetricLog] = {}
+        for key, open_log in openers.items():
+            if config.get("log", {}).get(key):
+                with self._surviving_failure(key):
+                    self._logs[key] = open_log()
+        if self._logs:
+            for step, metrics in _steps_so_far(folder).items():
+                self.log(step, metrics)
+
+    def log(self, step: int, metrics: Metrics, *, is_addition: bool = False) -> None:
+        """With `is_addition`, these metrics are new although their step is not."""
+        for key, log in list(self._logs.items()):
+            if is_addition or step > log.last_step:
+                with self._surviving_failure(key):
+                    log.log(step, metrics)
+
+    def close(self, ending: str) -> None:
+        for key, log in list(self._logs.items()):
+            with self._surviving_failure(key):
+                log.close(ending)
+
+    @contextmanager
+    def _surviving_failure(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._logs.pop(key, None)
+            logger.warning("log.%s failed and is now off; the run's folder still gets everything. (%s)", key, error)
+
+
+def _steps_so_far(folder: Path) -> dict[int, Metrics]:
+    run = read_run(folder)
+    steps: dict[int, Metrics] = {}
+    for row in (*run.metrics, *run.evals):
+        steps.setdefault(row["step"], {}).update(row)
+    return dict(sorted(steps.items()))
