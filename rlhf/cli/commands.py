@@ -25,6 +25,17 @@ _COMMANDS = [
         handlers.resume,
         {"run": {"type": user_path, "metavar": "RUN"}} | OVERRIDES,
     ),
+    Command(
+        "fork",
+        "start a new run from a run's checkpoint, with other keys",
+        handlers.fork,
+        {
+            "run": {"type": user_path, "metavar": "RUN"},
+            "new": {"type": user_path, "metavar": "NEW", "help": "the new run's folder"},
+            "--step": {"type": int, "metavar": "N", "help": "the checkpoint to start from; by default the newest"},
+        }
+        | {names: keywords for names, keywords in CONFIG_ARGUMENTS.items() if "--cfg" not in names},
+    ),
     Command("sft", "supervised fine-tuning", handlers.with_config, CONFIG_ARGUMENTS | MULTIRUN, SftConfig),
     Command(
         "rm",

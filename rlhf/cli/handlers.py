@@ -52,6 +52,10 @@ def resume(command: Command, args: Namespace) -> None:
     command.function(args.run, args.overrides)
 
 
+def fork(command: Command, args: Namespace) -> None:
+    command.function(args.run, args.new, args.step, partial(_request, args=args, overrides=args.overrides))
+
+
 def with_a_model(command: Command, args: Namespace) -> None:
     """For `eval`, `generate` and `chat`, whose first argument may name the model."""
     config_class, overrides = command.config_class, list(args.overrides)

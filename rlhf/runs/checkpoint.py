@@ -79,6 +79,8 @@ def read_checkpoint(source: Path) -> tuple[dict[str, Tensor], CheckpointState]:
 def restore(folder: Path, learners: Mapping[str, Learner]) -> None:
     states = read_state(folder)["learners"]
     for role, learner in learners.items():
+        if role not in states:  # A fork's new critic.
+            continue
         learner.load_state(states[role])
         missing = set(learner.parameters)
         for stored_name, tensor in read_tensors(folder, f"{role}-weights"):

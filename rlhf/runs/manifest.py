@@ -47,6 +47,8 @@ class CheckpointState(TypedDict):
     learners: NotRequired[dict[str, Record]]
     directory: NotRequired[str]
     """Where relative paths start, for a checkpoint that lies outside its run's folder."""
+    afresh: NotRequired[list[str]]
+    """In a fork's first checkpoint: the keys of `stage` that the fork's own config replaces."""
     in_flight: NotRequired[list[Record]]
     """The batches that were sampled for later steps. They are large, and so have a file of their own."""
 

@@ -98,6 +98,7 @@ class Progress:
                     f"{key}: its content has changed since {self.folder.path} began. Restore it, or start a new run. "
                     "If a model is the same, go back to the transformers version in run.json."
                 )
+        stored["stage"] |= {key: value for key, value in objective.state.items() if key in stored.get("afresh", ())}
         if stored["step"] > objective.total_steps:
             raise UserError(
                 f"train.steps is {objective.total_steps}, but {self.folder.path} is already at step {stored['step']}."

@@ -1,0 +1,90 @@
+"""`rlhf fork`: starts a new run from another's checkpoint. It checks the new config before anything loads torch."""
+
+import logging
+import pkgutil
+from collections.abc import Callable
+from pathlib import Path
+
+from rlhf.config.build import build, to_dict
+from rlhf.config.checks import missing_inputs, resolve
+from rlhf.config.compose import Request
+from rlhf.config.experiment import CONFIG_CLASSES, describe_changes
+from rlhf.config.fork import Changes, fork_config
+from rlhf.config.schema import StageConfig
+from rlhf.errors import UserError
+from rlhf.runs import atomic
+from rlhf.runs.directory import directory_of, with_absolute_paths
+from rlhf.runs.folder import RunFolder, step_name
+from rlhf.runs.fork import choose_checkpoint, write_fork
+from rlhf.runs.history import read_run
+from rlhf.runs.manifest import read_state
+
+logger = logging.getLogger(__name__)
+
+
+def fork(path: Path, target: Path, step: int | None, request_for: Callable[[type], Request]) -> None:
+    """`request_for` reads the arguments as keys of a config class, which depends on the kind of the run."""
+    parent = RunFolder(path)
+    kind, stored = parent.experiment()
+    config_class: type[StageConfig] = pkgutil.resolve_name(CONFIG_CLASSES[kind])
+    request = request_for(config_class)
+    if any(("run", "dir") in layer for layer in request.overrides):
+        raise UserError(f"The fork's folder is its second argument, {target}. Leave run.dir out.")
+    if target.resolve().is_relative_to(path.resolve()):
+        raise UserError(f"{target} is inside {path}, which a fork leaves as it is. Choose another folder.")
+
+    # Built again, an earlier release's config gains the keys that were added since.
+    values = to_dict(build(config_class, with_absolute_paths(stored, directory_of(parent))))
+    values["log"]["wandb"]["name"] = None
+    config = resolve(fork_config(config_class, values, request.then({("run", "dir"): str(target)})))
+    if missing := missing_inputs(config):
+        raise UserError(f"{path} got {', '.join(missing)} from Python. Give the fork a file for each, as key=value.")
+    changes = Changes(values, to_dict(config))
+    changes.require_possible(str(path))
+
+    from rlhf.runtime.processes import Processes  # It loads torch.
+
+    processes = Processes(config.train.device)
+    first_step = processes.on_main(lambda: _make_folder(parent, step, target, changes))
+    try:
+        pkgutil.resolve_name(f"rlhf.commands.{kind}:{kind}")(config)
+    except UserError:
+        if processes.is_main and first_step is not None and not _has_trained(target, first_step):
+            atomic.remove_folder(target.resolve())  # It holds only copies, and would refuse the corrected command.
+        raise
+
+
+def _make_folder(parent: RunFolder, step: int | None, target: Path, changes: Changes) -> int | None:
+    """Returns the step that the fork starts at, or None if an earlier call has made it, and it is to go on."""
+    if _is_fork_of(parent, step, RunFolder(target)):
+        return None
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} already exists and is not empty. Choose another folder for the fork.")
+    source = choose_checkpoint(parent, step)
+    step = read_state(source)["step"]
+    _require_steps_left(parent, step, changes)
+    write_fork(parent, source, target, changes)
+    differences = describe_changes(changes.parent, changes.fork, "the parent")
+    logger.info("%s", "\n  ".join([f"Forked {parent.path} at step {step}.", *differences]))
+    return step
+
+
+def _is_fork_of(parent: RunFolder, step: int | None, run: RunFolder) -> bool:
+    source = Path(run.record().get("parent", "")) if run.is_run else Path()
+    return source.parent == parent.checkpoints.resolve() and (step is None or source.name == step_name(step))
+
+
+def _require_steps_left(parent: RunFolder, step: int, changes: Changes) -> None:
+    """Without train.steps, only the data can tell how many there are."""
+    planned = changes.fork["train"]["steps"]
+    if not planned and not changes.parent["train"]["steps"] and not changes.touch("data", "train", "rollout"):
+        planned = (parent.summary() or {}).get("planned_steps")
+    if planned and (planned < step or (planned == step and changes.keys)):
+        raise UserError(
+            f"The fork would start after step {step} and end at step {planned}, since its steps go on from its "
+            f"parent's. Set train.steps above {step}, or choose an earlier --step."
+        )
+
+
+def _has_trained(folder: Path, first_step: int) -> bool:
+    return any(row["step"] > first_step for row in read_run(folder).metrics)
