@@ -7,12 +7,23 @@ from rlhf.errors import Interrupted, TrainingError, UserError
 from rlhf.runtime.environment import tune_process
 
 if TYPE_CHECKING:
+    from rlhf.algo.loss_types import LossInput
     from rlhf.algo.types import Estimate, EstimatorInput
     from rlhf.api import train
     from rlhf.runs.result import Run
 
 __version__ = "0.1.0"
-__all__ = ["Estimate", "EstimatorInput", "Interrupted", "Run", "TrainingError", "UserError", "train", "tune_process"]
+__all__ = [
+    "Estimate",
+    "EstimatorInput",
+    "Interrupted",
+    "LossInput",
+    "Run",
+    "TrainingError",
+    "UserError",
+    "train",
+    "tune_process",
+]
 
 # Imported on first use, so that `rlhf --help` and a config error do not wait for torch.
 _HOMES = {
@@ -20,6 +31,7 @@ _HOMES = {
     "Run": "rlhf.runs.result",
     "Estimate": "rlhf.algo.types",
     "EstimatorInput": "rlhf.algo.types",
+    "LossInput": "rlhf.algo.loss_types",
 }
 
 

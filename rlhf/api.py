@@ -19,6 +19,7 @@ from rlhf.types import Callback, RewardFunction
 
 if TYPE_CHECKING:
     from rlhf.algo.estimation import Estimator
+    from rlhf.algo.loss_types import Loss
     from rlhf.runs.result import Run
 
 
@@ -30,6 +31,7 @@ def train(
     tools: Callable[..., object] | Iterable[Callable[..., object]] = (),
     env: object = None,
     estimator: "Estimator | None" = None,
+    loss: "Loss | None" = None,
     callbacks: Callback | Iterable[Callback] = (),
 ) -> "Run":
     """Trains a model as `rlhf train` does, and returns the run.
@@ -41,6 +43,7 @@ def train(
         tools: functions that the model may call, in place of `env.tools`.
         env: an environment's class, or a function that makes an instance, in place of `env.path`.
         estimator: an advantage estimator, in place of the algo's.
+        loss: a function of a `LossInput` and the `algo.loss` settings, in place of the algo's loss.
         callbacks: called as `callback(step, metrics)` after each step. Returning True ends the run and saves the model.
 
     Raises:
@@ -55,6 +58,9 @@ def train(
     names = source_names(data)
     rows = None if names or isinstance(data, str | os.PathLike) else data
     arguments = _arguments_layer(names or data, rows, functions, estimator) | _environment_layer(tools, env)
+    if loss is not None:
+        _require_callable({"loss": loss})
+        arguments["algo", "loss", "path"] = FROM_PYTHON
     request = _request(config, functions).then(arguments)
     with notes_for_a_caller():
         resolved = resolve(compose(TrainConfig, request))
@@ -64,7 +70,14 @@ def train(
         from rlhf.commands.train import train as run  # It loads torch.
 
         return run(
-            resolved, rows=rows, functions=functions, estimator=estimator, tools=tools, env=env, callbacks=listeners
+            resolved,
+            rows=rows,
+            functions=functions,
+            estimator=estimator,
+            loss=loss,
+            tools=tools,
+            env=env,
+            callbacks=listeners,
         )
 
 

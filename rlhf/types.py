@@ -171,6 +171,8 @@ class Score:
     """Further figures by metric name, such as `reward/judge/failed`. A step logs each one's mean."""
     per_turn: list[float] | None = None
     """The environment's weighted reward for each turn. They are part of `total`."""
+    weights: dict[str, float] = field(default_factory=dict)
+    """The weight of each source that is part of `total`."""
 
 
 ScoredGroups = list[tuple[Group, list[Score]]]

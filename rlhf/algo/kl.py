@@ -14,7 +14,7 @@ def shape(
     scores: Tensor, logprobs: Tensor, ref_logprobs: Tensor | None, mask: Tensor, coef: float, placement: str
 ) -> tuple[Tensor, Tensor]:
     """The scores [N] that the estimator gets, and the costs [N, T] to take from its token rewards."""
-    if ref_logprobs is None or placement == "loss":
+    if ref_logprobs is None or placement in ("loss", "none"):
         return scores, torch.zeros_like(logprobs)
     costs = coef * (logprobs - ref_logprobs).where(mask, 0)
     if placement == "sequence":

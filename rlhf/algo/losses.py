@@ -1,43 +1,19 @@
-"""Per-token losses on flat [M] tensors, and the weights that sum them into a minibatch's loss."""
-
-from typing import Protocol
+"""What the policy's losses share, the other per-token losses, and the weights that sum them over a minibatch."""
 
 import torch
 from torch import Tensor
 
+from rlhf.algo.loss_types import LossInput
+
 MAX_LOG_RATIO = 20.0
 
 
-class ClipSettings(Protocol):
-    """The `algo.loss` keys that shape the policy's loss."""
-
-    clip_low: float
-    clip_high: float
-    dual_clip: float | None
-
-    @property
-    def ratio(self) -> str: ...
-
-
-def clipped_policy_loss(
-    logprobs: Tensor, old: Tensor, advantages: Tensor, settings: ClipSettings, sequences: Tensor
-) -> tuple[Tensor, Tensor]:
-    """PPO's clipped loss, and which tokens a bound has cut off from the gradient.
-
-    `sequences` numbers each token's completion from 0. A sequence-level ratio needs whole completions.
-    """
-    log_ratio = logprobs - old
-    if settings.ratio != "token":
-        log_ratio = _sequence_log_ratio(log_ratio, sequences, average=settings.ratio == "sequence_mean")
-    ratio = _bounded(log_ratio).exp()
-    # Of `min(ratio * A, clip(ratio) * A)`, only the bound on the side that A pushes towards can bind.
-    limited = torch.where(
-        advantages > 0,
-        ratio.clamp(max=1 + settings.clip_high),
-        ratio.clamp(min=1 - settings.clip_low, max=settings.dual_clip),
-    )
-    is_clipped = (limited != ratio) & (advantages != 0)
-    return -advantages * limited, is_clipped
+def importance_ratio(batch: LossInput, level: str) -> Tensor:
+    """The current probability over the old one, of each token or of its completion. `level` is `algo.loss.ratio`."""
+    log_ratio = batch.logprobs - batch.old_logprobs
+    if level != "token":
+        log_ratio = _sequence_log_ratio(log_ratio, batch.mask, average=level == "sequence_mean")
+    return _bounded(log_ratio).exp()
 
 
 def kl_loss(logprobs: Tensor, ref: Tensor, old: Tensor, estimator: str) -> Tensor:
@@ -73,15 +49,17 @@ def aggregation_weights(mask: Tensor, aggregation: str, max_new_tokens: int) -> 
     return mask / denominators[aggregation].clamp(min=1)
 
 
-def _sequence_log_ratio(log_ratio: Tensor, sequences: Tensor, average: bool) -> Tensor:
+def _sequence_log_ratio(log_ratio: Tensor, mask: Tensor, average: bool) -> Tensor:
     """Gives each token its completion's mean or total, with the gradient passing through that token alone.
 
     Where a completion has one advantage, that is the gradient of the shared ratio. Where advantages differ
     by token, each token still answers for its own.
     """
     fixed = log_ratio.detach()
-    totals = torch.zeros_like(fixed).index_add(0, sequences, fixed)[sequences]
-    lengths = sequences.bincount()[sequences]
+    # Added in the tokens' order. The rounding of `sum` would depend on how wide the padding is.
+    rows = torch.arange(len(mask), device=mask.device).repeat_interleave(mask.shape[1])
+    totals = fixed.new_zeros(len(mask)).index_add(0, rows, fixed.where(mask, 0).flatten())[:, None]
+    lengths = mask.sum(1, keepdim=True).clamp(min=1)
     own = log_ratio - fixed  # Its value is 0, and it carries the token's gradient.
     if average:
         return totals / lengths + own

@@ -35,6 +35,8 @@ class EstimatorInput:
     """The data's columns, one entry for each completion."""
     turn_rewards: Tensor | None = None
     """[N, T] the part of `scores` that an environment gave for each turn, on that turn's last token."""
+    weights: Mapping[str, float] = field(default_factory=dict)
+    """The weight in `scores` of each source of `rewards`. One that pays by the token has none."""
 
     @property
     def trained(self) -> Tensor:

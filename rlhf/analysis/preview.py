@@ -12,7 +12,7 @@ from rlhf.rollout.metrics import rollout_metrics, scores_differ
 from rlhf.rollout.prompts import BlankPrompts, Prompts
 from rlhf.tracking.console import print_table
 from rlhf.tracking.formatting import number, prompt_text, shorten
-from rlhf.types import ScoredGroups
+from rlhf.types import Metrics, ScoredGroups
 
 SHOWN_GROUPS = 3
 SHOWN_COMPLETIONS = 4
@@ -104,8 +104,8 @@ def show_groups(scored: ScoredGroups) -> None:
         print_table(title, ["best and worst completions", "", "score", *scores[0].by_source], rows)
 
 
-def show_metrics(title: str, scored: ScoredGroups, logprob_gap: float | None = None) -> None:
-    metrics, sources = rollout_metrics(scored), scored[0][1][0].by_source
+def show_metrics(title: str, scored: ScoredGroups, further: Metrics | None = None) -> None:
+    metrics, sources = rollout_metrics(scored) | (further or {}), scored[0][1][0].by_source
     shares = {
         "batch/equal_groups": "groups whose rewards are all equal",
         "completion/truncated": "completions cut at the limit",
@@ -127,6 +127,8 @@ def show_metrics(title: str, scored: ScoredGroups, logprob_gap: float | None = N
         *((meaning, f"{metrics[name]:.0%}") for name, meaning in shares.items() if name in metrics),
         *((f"{meaning}, mean", f"{metrics[name]:.1f}") for name, meaning in counts.items() if name in metrics),
     ]
-    if logprob_gap is not None:
-        rows.append(("largest sampler-trainer gap in a log-probability", f"{logprob_gap:.1e}"))
+    if "teacher/kl" in metrics:
+        rows.append(("KL to the teacher, nats in a completion", number(metrics["teacher/kl"])))
+    if "policy/logprob_gap" in metrics:
+        rows.append(("largest sampler-trainer gap in a log-probability", f"{metrics['policy/logprob_gap']:.1e}"))
     print_table(None, [title, ""], rows)

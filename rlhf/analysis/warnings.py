@@ -33,6 +33,7 @@ class RunSettings:
     is_exact: bool
     has_tools: bool = False
     has_correction: bool = False
+    has_teacher: bool = False
 
     @classmethod
     def of(cls, config: TrainConfig, device: str, precision: str) -> "RunSettings":
@@ -47,6 +48,7 @@ class RunSettings:
             is_exact=precision == "fp32" and device != "cuda",  # There, products are TF32.
             has_tools=bool(config.env.tools or config.env.mcp),
             has_correction=config.correction is not None,
+            has_teacher=config.algo.distill.coef > 0,
         )
 
 
@@ -77,7 +79,8 @@ class Watchdog:
 
 def diagnose(run: RunSettings, now: Metrics, first: Metrics) -> dict[str, str]:
     """A message for each kind of trouble in `now`. `first` is how the run began."""
-    rules = (_unscored, _equal_rewards, _cut, _tools, _runaway_kl, _collapsed_entropy, _sampler_gap, _off_policy)
+    of_rewards = (_unscored, _equal_rewards, _negative_scores, _cut, _tools)
+    rules = (*of_rewards, _runaway_kl, _collapsed_entropy, _sampler_gap, _off_policy)
     return {rule.__name__.strip("_"): message for rule in rules if (message := rule(run, now, first))}
 
 
@@ -112,7 +115,7 @@ def _unscored(run: RunSettings, now: Metrics, _: Metrics) -> str | None:
 
 
 def _equal_rewards(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
-    if "reward/mean" not in now or _is_solved(now, first) or _is_paid_by_token(run, now):
+    if "reward/mean" not in now or run.has_teacher or _is_solved(now, first) or _is_paid_by_token(run, now):
         return None
     if now["reward/std"] == 0 and run.completions_per_step > 1:
         return (
@@ -128,6 +131,17 @@ def _equal_rewards(run: RunSettings, now: Metrics, first: Metrics) -> str | None
             "or rollout.temperature, or set rollout.max_refills=3 to replace such groups."
         )
     return None
+
+
+def _negative_scores(_: RunSettings, now: Metrics, __: Metrics) -> str | None:
+    share = now.get("estimator/negative_scores", 0)
+    if not share:
+        return None
+    return (
+        f"{share:.0%} of scores are negative, and MaxRL divides by a group's mean. A mean near 0 makes its group "
+        "drown the others, and one below 0 teaches nothing. Make the lowest score 0, as with score.clip=[0,1], or use "
+        "algo=grpo."
+    )
 
 
 def _cut(run: RunSettings, now: Metrics, first: Metrics) -> str | None:

@@ -19,7 +19,9 @@ from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.advantages import estimate, load_estimator, shape_rewards
 from rlhf.training.batch import Batch
+from rlhf.training.own_loss import try_own_loss
 from rlhf.training.rl import PolicyTraining
+from rlhf.training.teacher import kl_to_teacher
 from rlhf.types import Metrics, Prompt, ScoredGroups
 
 logger = logging.getLogger(__name__)
@@ -46,21 +48,23 @@ def check(config: TrainConfig) -> dict[str, str]:
             training = PolicyTraining(config, runtime, stack, prompts, player, estimator)
         runtime.announce(training.sampler_name)
         stack.enter_context(runtime.tf32())
-        scored, gap = _try_a_batch(training, groups)
+        scored, found, loss_trouble = _try_a_batch(training, groups)
         if runtime.processes.is_main:
             if config.env.is_set:
                 preview.show_episode(scored, prompts.tokenizer)
             preview.show_groups(scored)
-            preview.show_metrics(f"Over {len(scored)} groups of {config.rollout.group_size}", scored, gap)
+            preview.show_metrics(f"Over {len(scored)} groups of {config.rollout.group_size}", scored, found)
         held_out_trouble = None
         for name, held_out in prompts.data.eval.by_set().items() if prompts.data.eval else ():
             held_out_trouble = _try_held_out(training, name, held_out.first(groups)) or held_out_trouble
         del training
 
-    metrics = rollout_metrics(scored) | {"policy/logprob_gap": gap}
+    metrics = rollout_metrics(scored) | found
     troubles = diagnose(RunSettings.of(config, runtime.device.type, runtime.precision), metrics, metrics)
     if shape and (message := shortage(shape)):
         troubles["memory"] = message
+    if loss_trouble:
+        troubles["loss"] = loss_trouble
     if held_out_trouble and "unscored" not in troubles:
         troubles["held out"] = held_out_trouble
     if runtime.processes.is_main:
@@ -81,8 +85,8 @@ def _groups_to_sample(rollout: RolloutConfig, runtime: Runtime) -> int:
     return 8 if rollout.group_size * rollout.max_new_tokens <= 512 else 4
 
 
-def _try_a_batch(training: PolicyTraining, groups: int) -> tuple[ScoredGroups, float]:
-    """The first step of the run up to where its update would begin. Also returns the sampler's gap from the trainer."""
+def _try_a_batch(training: PolicyTraining, groups: int) -> tuple[ScoredGroups, Metrics, str | None]:
+    """The first step of the run up to where its update would begin. Also gives any trouble with the user's loss."""
     algo, group_size = training.config.algo, training.config.rollout.group_size
     models, phases = training.models, Phases()
     prompts = training.prompts.draw(0, groups)
@@ -94,8 +98,12 @@ def _try_a_batch(training: PolicyTraining, groups: int) -> tuple[ScoredGroups, f
     with phases("forward"):
         batch = models.add_reference_and_values(Batch.of(rollout.groups))
         by_trainer = batch.spread(infer(models.policy, batch.all_examples, models.runtime))
-    estimate(training.estimator, batch, shape_rewards(batch, scored, algo, algo.kl.coef), algo.estimator)
-    return scored, (by_trainer - batch.sampled).abs().max().item()
+    shaped = shape_rewards(batch, scored, algo, algo.kl.coef)
+    experience, metrics = estimate(training.estimator, batch, shaped, algo.estimator)
+    metrics["policy/logprob_gap"] = (by_trainer - batch.sampled).abs().max().item()
+    if models.teacher:
+        metrics["teacher/kl"] = kl_to_teacher(models.policy, models.teacher, scored, models.runtime)
+    return scored, metrics, try_own_loss(training.loss, experience, algo.loss) if algo.loss.path else None
 
 
 def _try_held_out(training: PolicyTraining, name: str, prompts: list[Prompt]) -> str | None:

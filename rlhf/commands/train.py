@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from rlhf.algo.estimation import Estimator
+from rlhf.algo.loss_types import Loss
 from rlhf.config.schema import TrainConfig
 from rlhf.memory.plan import plan_memory
 from rlhf.rollout.environments.tools import Function
@@ -27,6 +28,7 @@ def train(
     rows: object = None,
     functions: Mapping[str, RewardFunction] | None = None,
     estimator: Estimator | None = None,
+    loss: Loss | None = None,
     tools: Sequence[Function] = (),
     env: object = None,
     callbacks: Sequence[Callback] = (),
@@ -44,7 +46,7 @@ def train(
         prompts = read()
         player = samplers.open(runtime) if samplers else start_player(prompts, runtime, stack)
         plan_memory(config, runtime, prompts.training, player.tool_tokens)
-        return PolicyTraining(config, runtime, stack, prompts, player, chosen, functions)
+        return PolicyTraining(config, runtime, stack, prompts, player, chosen, functions, loss)
 
     def train_or_sample(stack: ExitStack) -> Run:
         link = Link(config.rollout.processes, config.train.device)

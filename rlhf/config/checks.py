@@ -63,6 +63,8 @@ def missing_inputs(config: object) -> list[str]:
             keys.append("data.train")
         if config.algo.estimator.path == FROM_PYTHON:
             keys.append("algo.estimator.path")
+        if config.algo.loss.path == FROM_PYTHON:
+            keys.append("algo.loss.path")
     return keys
 
 
@@ -101,7 +103,8 @@ def _resolve(config: object) -> None:
         config.rollout.vllm.check(config.rollout.engine, temperatures)
     if isinstance(config, TrainConfig | EvalConfig):
         limits.require_at_most("eval.samples", config.eval.samples, limits.MAX_EVAL_SAMPLES)
-        if not config.reward and not config.env.has_class:
+        has_teacher = isinstance(config, TrainConfig) and config.algo.distill.coef > 0
+        if not config.reward and not config.env.has_class and not has_teacher:
             raise UserError("reward is required, such as reward=math or reward.mine.path=file.py:function.")
     if isinstance(config, ConfigWithRewards):
         _check_rewards(config.reward, config.score, config.env)
@@ -137,6 +140,10 @@ def _resolve_train(config: TrainConfig) -> None:
     if train.lr is None:
         train.lr = 1e-5 if config.model.lora.rank else 1e-6
 
+    config.algo.distill.check(config.teacher, config.algo.name)
+    if config.algo.distill.coef and not config.reward and not config.env.has_class:
+        config.algo.estimator.needs_groups = False  # There are no scores to compare.
+    config.algo.loss.check()
     _check_estimator(config.algo.estimator, config.algo.name, rollout.group_size)
     config.algo.correction.check()
     limits.require_at_most("train.epochs", train.epochs, limits.MAX_STEP_EPOCHS)

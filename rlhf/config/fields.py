@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 FROM_PYTHON = "<python>"
-"""Stands for the path of an estimator, a tool or an environment that was passed to `rlhf.train`."""
+"""Stands for the path of an estimator, a loss, a tool or an environment that was passed to `rlhf.train`."""
 
 
 @dataclass(frozen=True)

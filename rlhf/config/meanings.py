@@ -20,7 +20,21 @@ from rlhf.config.rewards import SOURCE_TYPES, RewardSource
 
 GENERAL = "general"
 # As a run goes. A group that is not listed comes after these.
-GROUP_ORDER = (GENERAL, "model", "data", "env", "reward", "score", "rollout", "algo", "dpo", "critic", "train", "eval")
+GROUP_ORDER = (
+    GENERAL,
+    "model",
+    "data",
+    "env",
+    "reward",
+    "score",
+    "rollout",
+    "algo",
+    "dpo",
+    "critic",
+    "teacher",
+    "train",
+    "eval",
+)
 
 
 @dataclass(frozen=True)

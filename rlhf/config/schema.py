@@ -9,8 +9,10 @@ from typing import Annotated, Literal
 
 from rlhf.config.correction import CorrectionConfig
 from rlhf.config.data import DataConfig
+from rlhf.config.distill import DistillConfig, TeacherConfig
 from rlhf.config.env import EnvConfig
 from rlhf.config.fields import BelowOne, Count, Fraction, NonNegative, Positive, PositiveCount, Range, Seconds
+from rlhf.config.loss import LossConfig
 from rlhf.config.rewards import RewardSource, ScoreConfig
 from rlhf.config.vllm import VllmConfig
 from rlhf.types import Record
@@ -112,15 +114,15 @@ class RolloutConfig(SamplingConfig):
 @dataclass
 class EstimatorConfig:
     name: str = "grpo"
-    """The built-in estimator, which turns scores into advantages. It is `ppo`, `rloo`, `grpo` or `reinforce_pp`. Choose
-    it through `algo=`, which also sets the two `needs` keys."""
+    """The built-in estimator, which turns scores into advantages. It is `ppo`, `rloo`, `grpo`, `reinforce_pp`,
+    `maxrl` or `gdpo`. Choose it through `algo=`, which also sets the two `needs` keys."""
     path: str | None = None
     """Your own estimator, as `file.py:name`. It replaces the named one."""
     needs_critic: bool = False
     """Load and train a critic, and pass its values to the estimator. `algo=ppo` sets it."""
     needs_groups: bool = True
     """The estimator compares the completions of one prompt. A group size of 1 is then refused, and a group's only
-    scored member counts as unscored. It is true for `rloo` and `grpo`, and false for `ppo` and `reinforce_pp`."""
+    scored member counts as unscored. It is false for `ppo` and `reinforce_pp`, and in a run with no reward."""
     gamma: Fraction = 1.0
     """The discount for each token between an action and a later reward."""
     lam: Fraction = 0.95
@@ -141,9 +143,10 @@ class KlConfig:
     coef: NonNegative = 0.01
     """The weight of the KL penalty, which keeps the policy near the starting model. At 0, no reference model is loaded.
     With `algo.kl.target` it is the starting value."""
-    placement: Literal["token", "sequence", "loss"] = "loss"
+    placement: Literal["token", "sequence", "loss", "none"] = "loss"
     """Where the penalty goes: into each token's reward, the completion's score, or the loss. `algo=` sets it, to `loss`
-    for `grpo` and to `token` for `ppo`, `rloo` and `reinforce_pp`."""
+    for `grpo` and to `token` for `ppo`, `rloo` and `reinforce_pp`. With `none` the reference is run, for the metric and
+    for your own loss or estimator, and nothing is charged."""
     estimator: Literal["k3", "k2", "k3_weighted"] = "k3"
     """The formula of the KL term under `algo.kl.placement=loss`."""
     target: Positive | None = None
@@ -151,26 +154,6 @@ class KlConfig:
     coefficient above 0."""
     horizon: PositiveCount = 10000
     """The larger this number of completions, the slower the coefficient moves under a target."""
-
-
-@dataclass
-class LossConfig:
-    aggregation: Literal["token_mean", "sequence_mean", "constant"] = "token_mean"
-    """How the tokens' losses are weighted. Under `token_mean` every token weighs the same, and under `sequence_mean`
-    every completion. `constant` divides by completions times `rollout.max_new_tokens`."""
-    ratio: Literal["token", "sequence_mean", "sequence_sum"] = "token"
-    """What one importance ratio covers: a token or a whole completion. The ratio is the current probability over the
-    one at sampling. A completion's is from the mean or the sum of its tokens' log-ratios."""
-    clip_low: Fraction = 0.2
-    """How far below 1 the ratio may go."""
-    clip_high: NonNegative = 0.2
-    """How far above 1 the ratio may go."""
-    dual_clip: Annotated[float, Range(above=1)] | None = None
-    """The ratio's cap where the advantage is negative; null is none."""
-    value_clip: Positive | None = 0.2
-    """How far the critic's value of a token may move in one step; null is any distance."""
-    entropy_coef: NonNegative = 0.0
-    """The weight of the entropy bonus."""
 
 
 @dataclass
@@ -188,6 +171,7 @@ class AlgoConfig:
     """Take the old log-probabilities from the trainer instead of the sampler. It costs a forward pass, and corrects for
     the difference between their rounding. Any `algo.correction` does this too."""
     correction: CorrectionConfig = field(default_factory=CorrectionConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
 
 
 @dataclass
@@ -349,11 +333,12 @@ class TrainConfig(StageConfig):
     env: EnvConfig = field(default_factory=EnvConfig)
     reward: dict[str, RewardSource] = field(default_factory=dict)
     """The reward sources, by name. A completion's score is their weighted sum. Required, unless an environment gives
-    rewards."""
+    rewards or the run follows a teacher."""
     score: ScoreConfig = field(default_factory=ScoreConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     algo: AlgoConfig = field(default_factory=AlgoConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
     train: PolicyUpdateConfig = field(default_factory=PolicyUpdateConfig)
     eval: SampledEvalConfig = field(default_factory=SampledEvalConfig)
     log: RolloutLogConfig = field(default_factory=RolloutLogConfig)

@@ -84,12 +84,15 @@ class RunShape:
     has_reference: bool = False
     critic: Footprint | None = None
     reward_weights: tuple[int, ...] = ()
+    teacher_weights: int = 0
+    teacher_in_update: bool = False
 
     def estimate(self) -> MemoryEstimate:
         trained = [self.model, *filter(None, [self.critic])]
         frozen = {
             "reference": self.model.weights * self._width if self.has_reference and not self.rank else 0,
             "reward models": sum(self.reward_weights) * self._width,
+            "teacher": self.teacher_weights * self._width,
         }
         is_offloaded = self.offload_frozen and self.is_gpu
         learned = sum(map(self._learned, trained))
@@ -107,8 +110,11 @@ class RunShape:
         if self.step.is_sampled:
             phases["sampling"] = self._sampling(free=self.capacity - sum(always.values()))
         if is_offloaded and self._shards == 1:
-            largest = max([frozen["reference"], *(weights * self._width for weights in self.reward_weights)])
+            largest = max(
+                [frozen["reference"], frozen["teacher"], *(weights * self._width for weights in self.reward_weights)]
+            )
             phases["scoring"] = {"offloaded model": largest}
+            phases["update"]["offloaded teacher"] = frozen["teacher"] if self.teacher_in_update else 0
         if self.quantize and not self.is_gpu:  # A GPU gets one layer at a time.
             phases["loading"] = {"unquantised weights": self.model.quantizable * self._width}
         return MemoryEstimate(always, phases)

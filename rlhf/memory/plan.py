@@ -63,6 +63,8 @@ def describe_run(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool
     critic = source
     if config.critic.name:
         critic = replace(source, key="critic.name", name=config.critic.name, revision=None)
+    distill = config.algo.distill
+    teacher = Source("teacher.name", config.teacher.name or "", config.teacher.revision, source.trust_remote_code)
     reward_models = [
         Source(f"reward.{name}.name", reward.name, reward.revision, reward.trust_remote_code)
         for name, reward in config.reward.items()
@@ -76,6 +78,8 @@ def describe_run(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool
             has_reference=config.algo.kl.coef > 0,
             critic=Footprint.of(critic, scorer=True) if config.algo.estimator.needs_critic else None,
             reward_weights=tuple(Footprint.of(model, scorer=True).weights for model in reward_models),
+            teacher_weights=Footprint.of(teacher).weights if distill.coef else 0,
+            teacher_in_update=distill.form == "vocabulary",
         )
 
     return _choose_micro_batch(describe, config, runtime)

@@ -31,7 +31,7 @@ def local_micro_batches(
 def infer(backbone: Backbone, examples: Sequence[Example], runtime: Runtime) -> list[Tensor]:
     """Each example's output, on the CPU. Every process calls this with the same examples and gets all results."""
     results: dict[int, np.ndarray] = {}
-    with _on_device(backbone, runtime):
+    with on_device(backbone, runtime):
         batches = local_micro_batches(backbone, examples, runtime)
         # All passes are queued before any result is fetched, so a GPU does not wait for the host between them.
         outputs = [backbone([examples[index] for index in batch.indices]) for batch in batches]
@@ -47,7 +47,7 @@ def infer(backbone: Backbone, examples: Sequence[Example], runtime: Runtime) -> 
 
 
 @contextmanager
-def _on_device(backbone: Backbone, runtime: Runtime) -> Iterator[None]:
+def on_device(backbone: Backbone, runtime: Runtime) -> Iterator[None]:
     """Brings a model that is offloaded to the CPU back for the while. FSDP2 does that itself."""
     offloaded = not runtime.sharded and next(backbone.parameters()).device.type != runtime.device.type
     if offloaded:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ SOFTCAP_NAMES = ("final_logit_softcapping", "logits_soft_cap", "output_logit_sof
 # Logits per chunk. Large enough for efficient products; on a CPU, small enough to matter little beside the weights.
 CPU_CHUNK_LOGITS = 2**24
 GPU_CHUNK_LOGITS = 2**28
+VOCABULARY_LOSS_TENSORS = 4
+"""A loss over the vocabulary holds about this many times as much of a chunk, so its chunks are that much smaller."""
 FP16_SLOPE = 1024.0
 """A chunk's largest slope is brought to this in fp16, where most of the logits' gradient would round to zero."""
 
@@ -29,7 +32,9 @@ class TokenLoss:
     """(log-probabilities, entropies, which of the tokens these are) -> their summed loss."""
     needs_entropy: bool = False
     per_token: bool = True
-    """False if a token's loss depends on other tokens, which costs a second pass over the head."""
+    """False if a token's loss depends on other tokens, which costs a second pass over a head of several chunks."""
+    vocabulary_loss: Callable[[slice, Tensor], Tensor] | None = None
+    """(which of the tokens, their log-probabilities [tokens, vocabulary]) -> a further summed loss."""
 
 
 class Head:
@@ -55,12 +60,25 @@ class Head:
         products = float_product(hidden.to(self.weight.dtype), self.weight.T)
         return products if self.linear.bias is None else products.add_(self.linear.bias)
 
-    def softmax(self, hidden: Tensor, targets: Tensor, needs_entropy: bool) -> Softmax:
-        return self._softmax(self.products(hidden), self.scaling, self.temperature, targets, needs_entropy)
+    def softmax(self, products: Tensor, targets: Tensor, needs_entropy: bool) -> Softmax:
+        """It may overwrite the products."""
+        return self._softmax(products, self.scaling, self.temperature, targets, needs_entropy)
 
-    def chunks(self, tokens: int) -> list[slice]:
+    @torch.enable_grad()
+    def vocabulary_slopes(self, products: Tensor, loss_of: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """A loss on the log-probabilities of the whole vocabulary, and its derivative by the products."""
+        products = products.detach().requires_grad_()
+        scale, cap = self.scaling.scale, self.scaling.softcap
+        if cap:
+            logits = (products * (scale / cap)).tanh() * (cap / self.temperature)
+        else:
+            logits = products if scale == self.temperature else products * (scale / self.temperature)
+        loss = loss_of(logits.log_softmax(-1))
+        return loss.detach(), torch.autograd.grad(loss, products)[0]
+
+    def chunks(self, tokens: int, smaller_by: int = 1) -> list[slice]:
         """Of near-equal size."""
-        most_logits = GPU_CHUNK_LOGITS if self.weight.is_cuda else CPU_CHUNK_LOGITS
+        most_logits = (GPU_CHUNK_LOGITS if self.weight.is_cuda else CPU_CHUNK_LOGITS) // smaller_by
         most_tokens = max(1, most_logits // len(self.weight))
         count = math.ceil(tokens / most_tokens)
         return [slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count)]
@@ -76,7 +94,7 @@ class Head:
         """The targets' log-probabilities and, if asked for, the entropies."""
         logprobs, entropies = [], []
         for span in self.chunks(len(hidden)):
-            softmax = self.softmax(hidden[span], targets[span], needs_entropy)
+            softmax = self.softmax(self.products(hidden[span]), targets[span], needs_entropy)
             logprobs.append(softmax.logprobs)
             if softmax.entropy is not None:
                 entropies.append(softmax.entropy)
@@ -93,7 +111,7 @@ def _slopes(objective: TokenLoss, logprobs: Tensor, entropy: Tensor | None, span
     """The loss, then its derivative by each log-probability and, if it uses them, by each entropy."""
     inputs = [tensor.detach().requires_grad_() for tensor in (logprobs, entropy) if tensor is not None]
     loss = objective.loss(inputs[0], None if entropy is None else inputs[1], span)
-    return (loss.detach(), *torch.autograd.grad(loss, inputs))
+    return (loss.detach(), *torch.autograd.grad(loss, inputs, materialize_grads=True))
 
 
 def _in_units(values: Tensor, unit: Tensor | None) -> Tensor:
@@ -113,14 +131,22 @@ class _FusedLoss(torch.autograd.Function):
         grad_bias = weight.new_zeros(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         total = logprobs.new_zeros(())
-        if not objective.per_token:
+        vocabulary_loss = objective.vocabulary_loss
+        chunks = head.chunks(len(hidden), VOCABULARY_LOSS_TENSORS if vocabulary_loss else 1)
+        in_one_pass = objective.per_token or len(chunks) == 1
+        if not in_one_pass:
             first_pass = head.statistics(hidden, targets, objective.needs_entropy)
             total, *all_slopes = _slopes(objective, *first_pass, slice(None))
 
-        for span in head.chunks(len(hidden)):
-            softmax = head.softmax(hidden[span], targets[span], objective.needs_entropy)
+        for span in chunks:
+            products, further = head.products(hidden[span]), []
+            if vocabulary_loss:
+                loss, *further = head.vocabulary_slopes(products, partial(vocabulary_loss, span))
+                total += loss
+            softmax = head.softmax(products, targets[span], objective.needs_entropy)
+            del products
             logprobs[span] = softmax.logprobs
-            if objective.per_token:
+            if in_one_pass:
                 loss, *slopes = _slopes(objective, softmax.logprobs, softmax.entropy, span)
                 total += loss
             else:
@@ -128,10 +154,13 @@ class _FusedLoss(torch.autograd.Function):
 
             unit = None
             if head.weight.dtype == torch.float16:
-                unit = torch.stack(slopes).abs().max().clamp(min=1e-30) / FP16_SLOPE
-                slopes = [slope / unit for slope in slopes]
+                largest = torch.stack([slope.abs().max() for slope in slopes + further]).max()
+                unit = largest.clamp(min=1e-30) / FP16_SLOPE
+                slopes, further = ([slope / unit for slope in kind] for kind in (slopes, further))
             grad_products = softmax.gradient(slopes, head.weight.dtype)
             del softmax
+            if further:
+                grad_products += further.pop()
             grad_hidden[span] = _in_units(float_product(grad_products, head.weight), unit)
             if grad_bias is not None:
                 grad_bias += _in_units(grad_products.sum(0, dtype=torch.float32), unit)

@@ -47,7 +47,11 @@ class Policy(Backbone):
     ) -> Tensor | tuple[Tensor, Tensor]:
         logits = self.read_padded(self.model, examples).float() / self.temperature
         needs_entropy = objective is not None and objective.needs_entropy
-        logprobs, entropy = token_statistics(logits.log_softmax(-1), targets, needs_entropy)
+        distribution = logits.log_softmax(-1)
+        logprobs, entropy = token_statistics(distribution, targets, needs_entropy)
         if objective is None:
             return logprobs.detach()
-        return objective.loss(logprobs, entropy, slice(None)), logprobs.detach()
+        loss = objective.loss(logprobs, entropy, slice(None))
+        if objective.vocabulary_loss:
+            loss = loss + objective.vocabulary_loss(slice(None), distribution)
+        return loss, logprobs.detach()

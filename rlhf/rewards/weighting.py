@@ -15,6 +15,7 @@ def weighted_score(
     max_new_tokens: int,
 ) -> Score:
     by_source: dict[str, float | None] = {}
+    weights: dict[str, float] = {}
     total = 0.0
     per_token: list[float] | None = None
     per_turn: list[float] | None = None
@@ -30,7 +31,7 @@ def weighted_score(
                 per_token = [earlier + source.weight * reward for earlier, reward in zip(so_far, rewards, strict=True)]
         else:
             value = _clip(outcome.value, source.clip)
-            by_source[name] = value
+            by_source[name], weights[name] = value, source.weight
             total += source.weight * value
             if isinstance(source, EnvSource):
                 per_turn = _turn_rewards(episode, source, config)
@@ -40,7 +41,7 @@ def weighted_score(
     if is_left_out or _is_unknown(outcomes, sources):
         return Score(None, by_source, None, extras)
     total -= _penalty(episode, config, max_new_tokens)
-    return Score(_clip(total, config.clip), by_source, per_token, extras, per_turn)
+    return Score(_clip(total, config.clip), by_source, per_token, extras, per_turn, weights)
 
 
 def _turn_rewards(episode: Episode, source: RewardSource, config: ScoreConfig) -> list[float]:
@@ -60,6 +61,8 @@ def _metrics(outcomes: dict[str, Outcome]) -> Metrics:
 
 
 def _is_unknown(outcomes: dict[str, Outcome], sources: dict[str, RewardSource]) -> bool:
+    if not sources:  # A run that only follows a teacher.
+        return False
     weighted = [outcome for name, outcome in outcomes.items() if sources[name].weight]
     counted = weighted or list(outcomes.values())
     # A failed source is not left out like one that does not apply: the rest of the sum would pass for a real score.

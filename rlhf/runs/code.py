@@ -15,7 +15,7 @@ def code_files(config: StageConfig) -> dict[str, Path]:
     """The user's own Python files that the config names, by key. An installed library's are not among them."""
     if not isinstance(config, TrainConfig):
         return {}
-    paths = {"algo.estimator": config.algo.estimator.path}
+    paths = {"algo.estimator": config.algo.estimator.path, "algo.loss": config.algo.loss.path}
     for name, source in config.reward.items():
         if isinstance(source, FunctionSource):
             paths[f"reward.{name}"] = source.path

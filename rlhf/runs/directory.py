@@ -11,7 +11,7 @@ from rlhf.runs.folder import RunFolder
 from rlhf.runs.manifest import CheckpointState
 from rlhf.types import Record
 
-GROUPS_WITH_PATHS = ("model", "critic", "data", "env", "reward", "algo")
+GROUPS_WITH_PATHS = ("model", "critic", "teacher", "data", "env", "reward", "algo")
 PATH_KEYS = ("train", "eval", "path", "name", "chat_template", "tools")
 
 

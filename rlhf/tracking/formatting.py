@@ -10,6 +10,7 @@ from rlhf.types import Message, Messages
 NAMES = {
     "reward/mean": "reward",
     "kl/mean": "KL",
+    "teacher/kl": "KL to teacher",
     "kl/coef": "KL coefficient",
     "policy/grad_norm": "grad norm",
     "policy/entropy": "entropy",
@@ -38,13 +39,21 @@ NAMES = {
 
 # An on-policy loss is near 0 by construction and says nothing, so reinforcement learning does not lead with it.
 HEADLINES = {
-    "train": ("reward/mean", "completion/variety", "kl/mean", "policy/grad_norm", "completion/length", "episode/turns"),
+    "train": (
+        "reward/mean",
+        "completion/variety",
+        "teacher/kl",
+        "kl/mean",
+        "policy/grad_norm",
+        "completion/length",
+        "episode/turns",
+    ),
     "sft": ("train/loss", "train/grad_norm"),
     "rm": ("train/loss", "train/accuracy", "train/grad_norm"),
     "dpo": ("train/loss", "train/accuracy", "train/margin", "train/grad_norm"),
 }
 HELD_OUT_HEADLINES = {
-    "train": ("eval/reward/mean", "eval/completion/variety"),
+    "train": ("eval/reward/mean", "eval/completion/variety", "eval/teacher/kl"),
     "sft": ("eval/loss",),
     "rm": ("eval/accuracy", "eval/loss"),
     "dpo": ("eval/accuracy", "eval/loss"),

@@ -44,6 +44,7 @@ MAIN_CHARTS = (
     Chart("eval/accuracy", "held-out accuracy"),
 )
 FURTHER_METRICS = (
+    "teacher/kl",
     "kl/mean",
     "policy/entropy",
     "completion/variety",

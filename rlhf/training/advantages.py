@@ -30,7 +30,6 @@ def shape_rewards(batch: Batch, groups: ScoredGroups, algo: AlgoConfig, kl_coef:
     shaped, costs = kl.shape(totals, batch.old, batch.ref, batch.mask, kl_coef, algo.kl.placement)
     lengths = batch.mask.sum(1).tolist()
     per_token = [torch.tensor(score.per_token or [0.0] * length) for score, length in zip(scores, lengths, strict=True)]
-    prompts = [group.prompt for group, _ in batch.rows]
     return EstimatorInput(
         scores=shaped.where(scored, 0),
         scored=scored,
@@ -41,8 +40,9 @@ def shape_rewards(batch: Batch, groups: ScoredGroups, algo: AlgoConfig, kl_coef:
         logprobs=batch.old,
         ref_logprobs=batch.ref,
         rewards={name: _rewards_of(name, scores) for name in scores[0].by_source},
-        columns={name: [prompt.columns[name] for prompt in prompts] for name in prompts[0].columns},
+        columns=batch.columns(range(len(scores))),
         turn_rewards=_turn_rewards(batch, scores, scored),
+        weights={name: weight for score in scores for name, weight in score.weights.items()},
     )
 
 

@@ -33,6 +33,8 @@ class Batch:
     """[N, T] the same, or the trainer's if they were recomputed."""
     ref: Tensor | None = None
     values: Tensor | None = None
+    teacher: Tensor | None = None
+    """[N, T] the teacher's log-probabilities, in the `sampled` form of distillation."""
     correction: Correction | None = None
     """Weights for the difference between `old` and `sampled`."""
 
@@ -48,6 +50,11 @@ class Batch:
     @property
     def all_examples(self) -> list[Example]:
         return [example for examples in self.examples for example in examples]
+
+    def columns(self, rows: Sequence[int]) -> dict[str, list[object]]:
+        """The data's columns, with an entry for each of these rows."""
+        prompts = [self.rows[row][0].prompt for row in rows]
+        return {name: [prompt.columns[name] for prompt in prompts] for name in prompts[0].columns}
 
     def with_old(self, logprobs: Sequence[Tensor], correction: CorrectionSettings | None) -> "Batch":
         """With the trainer's log-probabilities of each example, from before the step's first update."""

@@ -13,8 +13,9 @@ def experience_metrics(experience: Experience, is_stale: bool) -> Metrics:
     batch, trained, metrics = experience.batch, experience.trained, {}
     # A mean over samples estimates a KL only for the weights that drew them. For any others it can even be negative.
     drawn_with = batch.sampled if is_stale else batch.old
-    if batch.ref is not None and trained.any():
-        metrics["kl/mean"] = float((drawn_with - batch.ref)[trained].double().sum() / experience.scored.sum())
+    for name, other in (("kl/mean", batch.ref), ("teacher/kl", batch.teacher)):
+        if other is not None and trained.any():
+            metrics[name] = float((drawn_with - other)[trained].double().sum() / experience.scored.sum())
     if batch.correction and trained.any():
         metrics |= batch.correction.metrics(trained)
     if batch.values is not None and experience.returns is not None:
@@ -33,6 +34,7 @@ def token_details(experience: Experience, tokenizer: PreTrainedTokenizerBase) ->
     tensors = {
         "logprobs": batch.old,
         "ref_logprobs": batch.ref,
+        "teacher_logprobs": batch.teacher,
         "values": batch.values,
         "advantages": experience.advantages,
     }

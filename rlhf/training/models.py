@@ -1,4 +1,4 @@
-"""The models of a reinforcement-learning run: policy, sampler, reference and critic."""
+"""The models of a reinforcement-learning run: policy, sampler, reference, critic and teacher."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,12 +19,14 @@ from rlhf.models.packing import Example
 from rlhf.models.placement import freeze, frozen_copy
 from rlhf.models.policy import Policy
 from rlhf.models.scorer import Scorer
+from rlhf.models.teacher import Teacher
 from rlhf.models.vocabulary import require_embeddings
 from rlhf.rollout.prompts import Prompts
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.selection import build_sampler
 from rlhf.training.batch import Batch
 from rlhf.training.setup import make_learner, make_trainable, weight_dtype
+from rlhf.training.teacher import load_teacher
 
 
 class Models:
@@ -50,6 +52,10 @@ class Models:
                 compile_layers(self.reference)
             freeze(self.reference, runtime)
 
+        self.teacher: Teacher | None = None
+        if config.algo.distill.coef:
+            self.teacher, self.fingerprints["teacher.name"] = load_teacher(config, runtime, prompts)
+
         per_step = config.train.epochs * config.train.minibatches
         policy_steps = max(total_steps - self.critic_warmup_steps, 1)
         learner_for = partial(make_learner, model=config.model, train=config.train, runtime=runtime)
@@ -71,7 +77,7 @@ class Models:
             )
 
     def add_reference_and_values(self, batch: Batch) -> Batch:
-        """Adds what the reference and the critic say of each token, and the trainer's own figure if asked."""
+        """Adds what the reference, critic and teacher say of each token, and the trainer's own figure if asked."""
         examples = batch.all_examples
         if self.algo.recompute_logprobs or self.correction:
             batch = batch.with_old(infer(self.policy, examples, self.runtime), self.correction)
@@ -79,6 +85,8 @@ class Models:
             batch = replace(batch, ref=batch.spread(self._reference_logprobs(examples)))
         if self.critic:
             batch = replace(batch, values=batch.spread(infer(self.critic, examples, self.runtime)))
+        if self.teacher and self.algo.distill.form == "sampled":
+            batch = replace(batch, teacher=batch.spread(infer(self.teacher, examples, self.runtime)))
         return batch
 
     def _reference_logprobs(self, examples: Sequence[Example]) -> list[Tensor]:

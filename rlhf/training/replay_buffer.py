@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from rlhf.algo.distillation import teacher_advantages
 from rlhf.algo.estimation import whiten
 from rlhf.config.schema import AlgoConfig
 from rlhf.seeds import derive_seed
@@ -17,6 +18,10 @@ class ReplayBuffer:
         if algo.whiten:  # An estimator's baseline compares answers to one prompt. This compares across prompts.
             whitened = whiten(experience.advantages, experience.trained, algo.whiten_std_correction)
             experience = replace(experience, advantages=whitened)
+        batch = experience.batch
+        if batch.teacher is not None:  # After whitening, which would keep the teacher's term from fading to 0.
+            from_teacher = teacher_advantages(batch.teacher, batch.old, experience.trained)
+            experience = replace(experience, advantages=experience.advantages + algo.distill.coef * from_teacher)
         self.experience = experience
 
     def minibatches(self, epochs: int, count: int, seed: int, step: int) -> Iterator[Tensor]:

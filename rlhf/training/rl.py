@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from rlhf.algo import kl
 from rlhf.algo.estimation import Estimator
+from rlhf.algo.loss_types import Loss
 from rlhf.analysis.warnings import Watchdog
 from rlhf.config.schema import RolloutConfig, TrainConfig
 from rlhf.data.prompts import PromptSet
@@ -23,8 +24,10 @@ from rlhf.training.batch import Batch
 from rlhf.training.held_out import join_evaluations
 from rlhf.training.metrics import experience_metrics, token_details
 from rlhf.training.models import Models
+from rlhf.training.own_loss import load_loss
 from rlhf.training.remote_producer import RemoteProducer
 from rlhf.training.replay_buffer import ReplayBuffer
+from rlhf.training.teacher import kl_to_teacher
 from rlhf.training.updates import Updates
 from rlhf.types import Metrics, Prompt, Record, RewardFunction, ScoredGroups
 
@@ -39,6 +42,7 @@ class PolicyTraining:
     rollouts: RolloutQueue
     """Samples and scores each step's episodes, here or in other processes."""
     estimator: Estimator
+    loss: Loss
     state: Record
     """The place in the data, and the KL coefficient."""
 
@@ -63,7 +67,7 @@ class PolicyTraining:
 
         # Take an optimiser step on each minibatch. With `algo.whiten`, the buffer first normalises the advantages.
         buffer = ReplayBuffer(experience, algo)
-        updates = Updates(self.models, buffer.experience, algo, kl_coef, self.config.rollout.max_new_tokens)
+        updates = Updates(self.models, buffer.experience, self.loss, algo, kl_coef, self.config.rollout.max_new_tokens)
         with phases("update"):
             for rows in buffer.minibatches(train.epochs, train.minibatches, self.config.seed, step):
                 if step > self.models.critic_warmup_steps:
@@ -96,9 +100,11 @@ class PolicyTraining:
         player: Player | RemoteProducer,
         estimator: Estimator,
         functions: Mapping[str, RewardFunction] | None = None,
+        loss: Loss | None = None,
     ) -> None:
         """`player` plays the episodes in this process, or stands for the sampling processes that do."""
         self.config, self.estimator, self.processes = config, estimator, runtime.processes
+        self.loss = loss or load_loss(config.algo.loss)
         rollout = config.rollout
         self.tokenizer, self.prompts, self.held_out = prompts.tokenizer, prompts.training, prompts.data.eval
         self.has_held_out = self.held_out is not None
@@ -143,12 +149,16 @@ class PolicyTraining:
             for name, value in rollout_metrics(scored).items()
             if name.startswith(("reward/", "completion/", "episode/", "tools/"))
         }
+        if teacher := self.models.teacher:
+            metrics["eval/teacher/kl"] = kl_to_teacher(self.models.policy, teacher, scored, self.models.runtime)
         return metrics, completion_records(scored)
 
     def score_held_out(self, prompts: list[Prompt]) -> ScoredGroups:
         return self.rollouts.evaluate(prompts)
 
     def merit(self, evaluation: Metrics) -> float | None:
+        if self.models.teacher and not any(source.weight for source in self.config.reward.values()):
+            return -evaluation["eval/teacher/kl"]
         return evaluation.get("eval/reward/mean")
 
     def prepare_to_save(self) -> None:

@@ -4,8 +4,10 @@ import importlib
 
 import torch
 
+from rlhf.algo.loss_types import LossInput
 from rlhf.algo.types import EstimatorInput
 from rlhf.config.schema import EstimatorConfig
+from rlhf.training.own_loss import load_loss
 
 
 def built_in(name):
@@ -14,6 +16,15 @@ def built_in(name):
 
 def advantages_of(name, batch, **settings):
     return built_in(name)(batch, EstimatorConfig(**settings)).advantages
+
+
+def policy_loss(logprobs, old, advantages, settings, sequences):
+    """The built-in loss of `settings` on flat tokens, and which were clipped. `sequences` gives each one's row."""
+    mask = sequences == torch.arange(int(sequences.max()) + 1)[:, None]
+    batch = LossInput(logprobs * mask, old * mask, None, advantages * mask, mask)
+    losses, metrics = load_loss(settings)(batch, settings)
+    clipped = metrics.get("policy/clip_fraction", torch.zeros_like(mask))
+    return losses.where(mask, 0).sum(0), (clipped & mask).any(0)
 
 
 def batch_of(scores, groups=None, tokens=1, **fields):

@@ -33,6 +33,9 @@ def test_gae_worked_example():
         ("grpo", [1, 0, 3, 2], [0, 0, 1, 1], {}, [0.7071, -0.7071, 0.7071, -0.7071]),
         ("reinforce_pp", [1, 0, 3, 2], [0, 0, 1, 1], {}, [-0.3873, -1.1619, 1.1619, 0.3873]),
         ("reinforce_pp", [1, 0, 3, 2], [0, 0, 1, 1], {"normalize": False}, [-0.5, -1.5, 1.5, 0.5]),
+        ("maxrl", [1, 0, 0, 0], None, {}, [3, -1, -1, -1]),
+        ("maxrl", [1, None, 0, 0, 0, -1, -3], [0, 0, 0, 1, 1, 2, 2], {}, [1, 0, -1, 0, 0, 0, 0]),
+        ("grpo", [1, 10, 20], None, {}, [-0.9820, -0.0351, 1.0171]),
     ],
 )
 def test_worked_examples(name, scores, groups, settings, expected):
@@ -127,3 +130,31 @@ def test_discounting_holds_on_long_completions():
 def test_ppo_without_a_critic_names_the_key():
     with pytest.raises(ValueError, match=r"algo\.estimator\.needs_critic"):
         advantages_of("ppo", batch_of([1]))
+
+
+def test_maxrl_counts_negative_scores():
+    assert built_in("maxrl")(batch_of([1, -1, None, 0, 0]), EstimatorConfig()).metrics == {"negative_scores": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("weights", "penalties", "expected"),
+    [
+        ({"a": 1, "b": 1}, [0, 0, 0], [0.2989, -1.1154, 0.8165]),
+        ({"a": 0, "b": 3}, [0, 0, 0], [-1, 0, 1]),
+        ({"b": 1}, [0, 0, 3], [0, 1, -1]),  # The source `a` pays by the token here, so it is not in the score.
+    ],
+)
+def test_gdpo_worked_examples(weights, penalties, expected):
+    rewards = {"a": torch.tensor([1.0, 0, 0]), "b": torch.tensor([0.0, 10, 20])}
+    scores = sum(weight * rewards[name] for name, weight in weights.items()) - torch.tensor(penalties)
+    batch = batch_of(scores.tolist(), rewards=rewards, weights=weights)
+    assert_near(advantages_of("gdpo", batch, eps=0)[:, 0], expected)
+
+
+def test_gdpo_leaves_out_what_a_source_did_not_rate_and_keeps_equal_groups_at_zero():
+    rewards = {"a": torch.tensor([1, 0, torch.nan, 9, 0.35, 0.35]), "b": torch.full((6,), 0.1)}
+    scores = [1.1, 0.1, 0.1, None, 0.45, 0.45]
+    batch = batch_of(scores, [0, 0, 0, 0, 1, 1], rewards=rewards, weights={"a": 1, "b": 1})
+    advantages = advantages_of("gdpo", batch)[:, 0]
+    assert_near(advantages, [2**0.5, -(2**0.5), 0, 0, 0, 0])
+    assert not advantages[3:].any()

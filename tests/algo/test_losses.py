@@ -3,12 +3,16 @@ import math
 import pytest
 import torch
 
-from rlhf.algo.losses import aggregation_weights, clipped_policy_loss, kl_loss, value_loss
+from rlhf.algo.correction import correct
+from rlhf.algo.distillation import generalized_jsd, teacher_advantages
+from rlhf.algo.losses import aggregation_weights, kl_loss, value_loss
+from rlhf.config.correction import CorrectionConfig
 from rlhf.config.schema import LossConfig
-from tests.algo.batches import assert_near
+from tests.algo.batches import assert_near, policy_loss
 
 RATIOS = ["token", "sequence_mean", "sequence_sum"]
 KL_ESTIMATORS = ["k3", "k2", "k3_weighted"]
+OTHER_LOSSES = ["cispo", "sapo", "dppo"]
 ZERO = torch.zeros(1)
 
 
@@ -44,7 +48,7 @@ def textbook_loss(ratio, advantage, settings):
 def test_policy_loss_on_both_sides_of_each_bound(kind, ratio, advantage, dual_clip, expected, clipped):
     logprobs = torch.tensor([math.log(ratio)], requires_grad=True)
     settings = LossConfig(ratio=kind, clip_high=0.28, dual_clip=dual_clip)
-    loss, flags = clipped_policy_loss(logprobs, ZERO, ZERO + advantage, settings, ZERO.long())
+    loss, flags = policy_loss(logprobs, ZERO, ZERO + advantage, settings, ZERO.long())
     assert_near(loss, [expected], 1e-5)
     assert_near(gradient(loss, logprobs), [0 if clipped else expected], 1e-5)
     assert flags.tolist() == [clipped]
@@ -65,7 +69,7 @@ def test_policy_loss_agrees_with_a_loop_over_completions(kind, dual_clip):
         for row in range(count)
     )
 
-    losses, clipped = clipped_policy_loss(logprobs, old, advantages[sequences], settings, sequences)
+    losses, clipped = policy_loss(logprobs, old, advantages[sequences], settings, sequences)
     loss = (losses / sequences.bincount()[sequences]).sum()
     assert clipped.any() and not clipped.all()
     assert_near(loss, expected.detach())
@@ -75,8 +79,66 @@ def test_policy_loss_agrees_with_a_loop_over_completions(kind, dual_clip):
 def test_under_a_sequence_ratio_each_token_keeps_its_own_advantage():
     logprobs, advantages = torch.zeros(3, requires_grad=True), torch.tensor([1.0, -2.0, 0.0])
     settings = LossConfig(ratio="sequence_mean")
-    loss, _ = clipped_policy_loss(logprobs, torch.zeros(3), advantages, settings, torch.zeros(3).long())
+    loss, _ = policy_loss(logprobs, torch.zeros(3), advantages, settings, torch.zeros(3).long())
     assert gradient(loss, logprobs).equal(-advantages)
+
+
+@pytest.mark.parametrize(
+    ("settings", "old", "current", "advantage", "expected", "slope", "clipped"),
+    [
+        (LossConfig("cispo"), 0.1, 0.6, 1, 2.5541, -5, True),
+        (LossConfig("cispo"), 0.6, 0.06, -1, -0.2813, 0.1, False),
+        (LossConfig("sapo"), 0.2, 0.3, 1, -2.4898, -1.4100, False),
+        (LossConfig("sapo"), 0.2, 0.3, -1, 2.3936, 1.4012, False),
+        (LossConfig("sapo"), 0.2, 0.2, -1, 1.9048, 1, False),
+        (LossConfig("dppo"), 0.01, 0.03, 1, -3, -3, False),
+        (LossConfig("dppo"), 0.6, 0.85, 1, 0, 0, True),
+        (LossConfig("dppo"), 0.6, 0.85, -1, 1.4167, 1.4167, False),
+        (LossConfig("dppo"), 0.85, 0.6, -1, 0, 0, True),
+        (LossConfig("dppo", dppo_divergence="kl", dppo_delta=0.1832), 0.6, 0.85, 1, 0, 0, True),
+        (LossConfig("dppo", dppo_divergence="kl", dppo_delta=0.1834), 0.6, 0.85, 1, -1.4167, -1.4167, False),
+        (LossConfig("dppo", dppo_divergence="kl"), 1.0, 0.5, -1, 0, 0, True),
+    ],
+)
+def test_worked_values_of_the_other_losses(settings, old, current, advantage, expected, slope, clipped):
+    logprobs = torch.tensor([math.log(current)], requires_grad=True)
+    loss, flags = policy_loss(logprobs, ZERO + math.log(old), ZERO + advantage, settings, ZERO.long())
+    assert_near(loss, [expected])
+    assert_near(gradient(loss, logprobs), [slope])
+    assert flags.tolist() == [clipped]
+
+
+def test_the_decoupled_loss_keeps_a_gradient_that_the_clip_against_the_sampler_loses():
+    sampler, old, current = torch.tensor([[0.2], [0.3], [0.33]]).log()
+    current.requires_grad_()
+    weight = correct(old[None], sampler[None], torch.tensor([[True]]), CorrectionConfig("truncate")).weights[0]
+    decoupled = weight * policy_loss(current, old, ZERO + 1, LossConfig(), ZERO.long())[0]
+    plain, _ = policy_loss(current, sampler, ZERO + 1, LossConfig(), ZERO.long())
+    assert_near(torch.cat([decoupled, gradient(decoupled, current)]), [-1.65, -1.65])
+    assert_near(torch.cat([plain, gradient(plain, current)]), [-1.2, 0])
+
+
+def test_worked_values_of_distillation():
+    student, teacher = torch.tensor([[[0.5, 0.5]], [[0.8, 0.2]]]).log()
+    assert_near(teacher_advantages(teacher, student, torch.tensor([[True, True]])), [[0.4700, -0.9163]])
+    assert_near(torch.cat([generalized_jsd(student, teacher, beta) for beta in (0, 0.5, 1)]), [0.1927, 0.0507, 0.2231])
+
+
+def test_the_teachers_advantages_descend_the_reverse_kl_in_expectation():
+    torch.manual_seed(0)
+    logits, teacher = torch.randn(1, 6, requires_grad=True), torch.randn(1, 6).log_softmax(1)
+    old = logits.detach().log_softmax(1)
+    expected_loss = -old.exp() * teacher_advantages(teacher, old, old.isfinite()) * logits.log_softmax(1)
+    assert_near(gradient(expected_loss, logits), gradient(generalized_jsd(logits.log_softmax(1), teacher, 1), logits))
+
+
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+def test_a_token_that_both_models_rule_out_adds_nothing(beta):
+    logits = torch.tensor([[0.0, 0.0, -math.inf]], requires_grad=True)
+    student, teacher = logits.log_softmax(1), torch.tensor([[0.8, 0.2, 0]]).log()
+    divergence = generalized_jsd(student, teacher, beta)
+    assert_near(divergence, generalized_jsd(student[:, :2], teacher[:, :2], beta).detach())
+    assert gradient(divergence, logits).isfinite().all()
 
 
 @pytest.mark.parametrize("gap", [199.0, -199.0])
@@ -84,7 +146,8 @@ def test_an_enormous_log_ratio_gives_a_finite_loss_and_gradient(gap):
     logprobs, other = torch.full((2,), -200.0, requires_grad=True), torch.full((2,), -200.0 - gap)
     advantages, sequences = torch.tensor([1.0, -1.0]), torch.zeros(2).long()
     losses = [
-        *(clipped_policy_loss(logprobs, other, advantages, LossConfig(ratio=kind), sequences)[0] for kind in RATIOS),
+        *(policy_loss(logprobs, other, advantages, LossConfig(ratio=kind), sequences)[0] for kind in RATIOS),
+        *(policy_loss(logprobs, other, advantages, LossConfig(name), sequences)[0] for name in OTHER_LOSSES),
         *(kl_loss(logprobs, other, other, estimator) for estimator in KL_ESTIMATORS),
         *(kl_loss(logprobs, other + 2 * gap, other, estimator) for estimator in KL_ESTIMATORS),
     ]
@@ -156,7 +219,7 @@ def test_the_gradient_does_not_depend_on_micro_batches(kind, aggregation):
 
     def part(rows):
         flat = [tensor[rows][mask[rows]] for tensor in (logprobs, old, advantages)]
-        loss, _ = clipped_policy_loss(*flat, LossConfig(ratio=kind), mask[rows].nonzero()[:, 0])
+        loss, _ = policy_loss(*flat, LossConfig(ratio=kind), mask[rows].nonzero()[:, 0])
         return gradient(loss * weights[rows][mask[rows]], logprobs)
 
     assert_near(sum(part(rows) for rows in torch.randperm(7).split(3)), part(torch.arange(7)), 1e-6)

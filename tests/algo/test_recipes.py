@@ -7,9 +7,9 @@ import torch
 import yaml
 
 from rlhf.algo.estimation import run_estimator, whiten
-from rlhf.algo.losses import aggregation_weights, clipped_policy_loss, kl_loss
+from rlhf.algo.losses import aggregation_weights, kl_loss
 from rlhf.config.schema import AlgoConfig, EstimatorConfig, KlConfig, LossConfig
-from tests.algo.batches import assert_near, batch_of, built_in
+from tests.algo.batches import assert_near, batch_of, built_in, policy_loss
 
 FOLDER = Path(__file__).parents[2] / "configs" / "algo"
 SCORES = torch.tensor([[1.0, 0.0, 0.3, 0.3], [5.0, 2.0, 4.0, 9.0]])
@@ -41,13 +41,22 @@ def gspo(row, log_ratio, _):
     return surrogate(log_ratio.mean().exp(), STANDARD[row], 3e-4, 4e-4) / 8
 
 
+def sapo(row, log_ratio, _):
+    tau = 1 if STANDARD[row] > 0 else 1.05
+    return (4 / tau * torch.sigmoid(tau * (log_ratio.exp() - 1)) * STANDARD[row]).mean() / 8
+
+
+def maxrl(row, log_ratio, _):
+    return surrogate(log_ratio.exp(), CENTERED[row] / SCORES[row // 4].mean()).sum() / LENGTHS.sum()
+
+
 def reinforce_pp_baseline(row, log_ratio, ref_gap):
     every_token = CENTERED.repeat_interleave(LENGTHS)
     advantage = (CENTERED[row] - every_token.mean()) / every_token.std()
     return (surrogate(log_ratio.exp(), advantage) - 0.01 * ref_gap**2 / 2).sum() / LENGTHS.sum()
 
 
-@pytest.mark.parametrize("objective", [dr_grpo, dapo, gspo, reinforce_pp_baseline])
+@pytest.mark.parametrize("objective", [dr_grpo, dapo, gspo, reinforce_pp_baseline, sapo, maxrl])
 @pytest.mark.parametrize("drift", [1e-3, 0.3])
 def test_a_recipe_gives_its_papers_objective(objective, drift):
     algo = load(objective.__name__)
@@ -61,7 +70,7 @@ def test_a_recipe_gives_its_papers_objective(objective, drift):
     advantages = run_estimator(built_in(algo.estimator.name), batch, algo.estimator).advantages
     if algo.whiten:
         advantages = whiten(advantages, mask, algo.whiten_std_correction)
-    losses, _ = clipped_policy_loss(current, old, advantages[mask], algo.loss, rows)
+    losses, _ = policy_loss(current, old, advantages[mask], algo.loss, rows)
     losses = losses + algo.kl.coef * kl_loss(current, ref, old, algo.kl.estimator)
     loss = (losses * aggregation_weights(mask, algo.loss.aggregation, MAX_NEW_TOKENS)[mask]).sum()
 
@@ -76,4 +85,4 @@ def test_a_config_names_itself_and_what_its_estimator_needs(name):
     algo = load(name)
     assert algo.name == name
     assert algo.estimator.needs_critic == (algo.estimator.name == "ppo")
-    assert algo.estimator.needs_groups == (algo.estimator.name in ("rloo", "grpo"))
+    assert algo.estimator.needs_groups == (algo.estimator.name not in ("ppo", "reinforce_pp"))

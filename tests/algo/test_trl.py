@@ -5,16 +5,23 @@ import torch
 import transformers
 
 from tests.small_runs import checksum, dump, optimizer_steps, train
-from tests.tiny import tiny_tokenizer
+from tests.tiny import save_tiny, tiny_tokenizer
 
 trl = pytest.importorskip("trl")
 
 GROUP_SIZE, TEMPERATURE = 4, 0.8
 GSPO = {"importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 3e-4, "epsilon_high": 4e-4}
+GDPO = {"multi_objective_aggregation": "normalize_then_sum", "reward_weights": [1, 0.5]}
+LENGTH = {"path": "tests.algo.test_trl:length", "in_process": True, "weight": 0.5}
+EPS = {"algo.estimator.eps": 1e-4}
 
 
 def flat(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def length(completion_ids, **_):
+    return [float(len(ids)) for ids in completion_ids]
 
 
 def our_second_step(model, folder, overrides):
@@ -33,7 +40,8 @@ def our_second_step(model, folder, overrides):
     return updates[2:], dump(folder, 2), run.metrics[-1]
 
 
-def trl_gradients(kind, folder, output_dir, rows, weights_by_update, settings):
+def trl_gradients(kind, folder, output_dir, rows, weights_by_update, settings, signal):
+    """`signal` is the reward functions, or the teacher."""
     from datasets import Dataset
 
     gradients = []
@@ -52,12 +60,12 @@ def trl_gradients(kind, folder, output_dir, rows, weights_by_update, settings):
         def on_pre_optimizer_step(self, args, state, control, model, **_):
             gradients.append(flat(weight.grad for weight in model.parameters()))
 
+    if kind != "Distillation":
+        settings = settings | {"num_iterations": 2, "num_generations": GROUP_SIZE}
     config = getattr(trl, f"{kind}Config")(
         output_dir=str(output_dir),
         model_init_kwargs={"dtype": "float32"},
         max_steps=2,
-        num_iterations=2,
-        num_generations=GROUP_SIZE,
         temperature=TEMPERATURE,
         per_device_train_batch_size=len(rows) // 2,
         gradient_accumulation_steps=2,
@@ -70,9 +78,16 @@ def trl_gradients(kind, folder, output_dir, rows, weights_by_update, settings):
         report_to="none",
         **settings,
     )
-    data = Dataset.from_list([{"prompt": row["prompt"]} for row in rows[::GROUP_SIZE]])
-    Replay(folder, checksum, config, data, processing_class=tiny_tokenizer(), callbacks=[FollowOurWeights()]).train()
+    data = Dataset.from_list(
+        [{"prompt": row["prompt"]} for row in (rows if kind == "Distillation" else rows[::GROUP_SIZE])]
+    )
+    Replay(folder, signal, config, data, processing_class=tiny_tokenizer(), callbacks=[FollowOurWeights()]).train()
     return gradients
+
+
+def assert_same_gradients(updates, expected):
+    errors = [float((flat(got) - want).norm() / want.norm()) for (_, got), want in zip(updates, expected, strict=True)]
+    assert len(errors) == 2 and max(errors) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -81,16 +96,28 @@ def trl_gradients(kind, folder, output_dir, rows, weights_by_update, settings):
         ("GRPO", {"algo": "trl_grpo"}, {}),
         ("GRPO", {"algo": "trl_grpo", "algo.kl.coef": 0.5}, {"beta": 0.5}),
         ("RLOO", {"algo": "trl_rloo"}, {}),
-        ("GRPO", {"algo": "gspo", "algo.estimator.eps": 1e-4}, GSPO),
+        ("GRPO", {"algo": "gspo", **EPS}, GSPO),
+        ("GRPO", {"algo": "cispo", "algo.loss.cispo_cap": 1.1, **EPS}, {"loss_type": "cispo", "epsilon_high": 1.1}),
+        ("GRPO", {"algo": "sapo", **EPS}, {"loss_type": "sapo"}),
+        ("GRPO", {"algo": "gdpo", "algo.kl.coef": 0, "reward.long": LENGTH}, GDPO),
     ],
-    ids=["grpo", "grpo with KL", "rloo", "gspo"],
+    ids=["grpo", "grpo with KL", "rloo", "gspo", "cispo", "sapo", "gdpo"],
 )
 def test_a_preset_gives_trls_gradient(tiny_llama, no_report, tmp_path, kind, ours, theirs):
     updates, rows, metrics = our_second_step(tiny_llama, tmp_path / "run", ours)
     assert len({len(row["completion_ids"]) for row in rows}) > 2
-    assert 0 < metrics["policy/clip_fraction"] < 0.5
+    assert ours["algo"] == "sapo" or 0 < metrics["policy/clip_fraction"] < 0.5
     assert metrics["kl/coef"] == 0 or abs(metrics["kl/mean"]) > 0.01
 
-    expected = trl_gradients(kind, tiny_llama, tmp_path / "trl", rows, [weights for weights, _ in updates], theirs)
-    errors = [float((flat(got) - want).norm() / want.norm()) for (_, got), want in zip(updates, expected, strict=True)]
-    assert len(errors) == 2 and max(errors) < 1e-5
+    weights, rewards = [weights for weights, _ in updates], [checksum, length] if theirs is GDPO else checksum
+    assert_same_gradients(updates, trl_gradients(kind, tiny_llama, tmp_path / "trl", rows, weights, theirs, rewards))
+
+
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+def test_distillation_gives_trls_gradient(tiny_llama, no_report, tmp_path, beta):
+    teacher = save_tiny(tmp_path / "teacher", seed=1)
+    ours = {"algo": "distill", "teacher.name": teacher, "algo.distill": {"form": "vocabulary", "beta": beta}}
+    updates, rows, _ = our_second_step(tiny_llama, tmp_path / "run", ours | {"reward.mine.weight": 0})
+    weights = [weights for weights, _ in updates]
+    expected = trl_gradients("Distillation", tiny_llama, tmp_path / "trl", rows, weights, {"beta": beta}, teacher)
+    assert_same_gradients(updates, expected)

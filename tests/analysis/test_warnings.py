@@ -65,6 +65,7 @@ def warnings_of(caplog):
         ([{"policy/logprob_gap": 3.0}] + [STALE] * 20, {"rollout.lag": 1}, "up to 3 at the same", "model.fast_path"),
         ([STALE | {"policy/corrected_fraction": 0.6}] * 20, {"rollout.lag": 1}, "60% of tokens", "rollout.lag"),
         ([STALE | {"policy/effective_samples": 0.1}] * 20, {"rollout.lag": 1}, "worth 10%", "train.lr"),
+        ([{"estimator/negative_scores": 0.2}] * 20, {}, "20% of scores are negative", "score.clip"),
         ([ALL_WRONG], {"train.steps": 1}, "At step 1", "data.train"),
     ],
 )

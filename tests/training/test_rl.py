@@ -293,7 +293,7 @@ def test_the_kl_coefficient_adapts(tiny_llama, tmp_path):
 def test_a_non_finite_gradient_is_skipped_and_counted_and_repeated_ones_stop_the_run(tiny_llama, tmp_path, monkeypatch):
     def poison(step, _):
         monkeypatch.setattr(
-            "rlhf.training.updates.kl_loss", lambda logprobs, *_: logprobs * (0 if step == 2 else math.nan)
+            "rlhf.training.policy_loss.kl_loss", lambda logprobs, *_: logprobs * (0 if step == 2 else math.nan)
         )
 
     with optimizer_steps() as seen, pytest.raises(rlhf.TrainingError, match="not finite 3 times"):

@@ -1,0 +1,77 @@
+"""The teacher of `algo=distill`: which models can be one, loading it, and how far the student is from it."""
+
+from collections.abc import Mapping
+
+import transformers
+
+from rlhf.config.schema import TrainConfig
+from rlhf.errors import UserError
+from rlhf.models.compiling import compile_layers
+from rlhf.models.distributed import infer
+from rlhf.models.fingerprint import weights_fingerprint
+from rlhf.models.loading import Source, context_length, load_language_model, load_tokenizer
+from rlhf.models.placement import freeze, prepare_model
+from rlhf.models.policy import Policy
+from rlhf.models.teacher import Teacher
+from rlhf.rollout.prompts import Prompts
+from rlhf.runtime.runtime import Runtime
+from rlhf.training.batch import Batch
+from rlhf.types import ScoredGroups
+
+OTHER_VOCABULARY = (
+    "A teacher rates the student's own tokens, so it needs the same vocabulary. Give a model of the same family, or "
+    "sample the teacher's answers with `rlhf generate` and train on their text with `rlhf sft`."
+)
+
+
+def load_teacher(config: TrainConfig, runtime: Runtime, prompts: Prompts) -> tuple[Teacher, str]:
+    """The frozen teacher, and the fingerprint of its weights."""
+    assert config.teacher.name
+    source = Source("teacher.name", config.teacher.name, config.teacher.revision, config.model.trust_remote_code)
+    max_length = prompts.max_length(source.config())
+    _require_same_tokens(load_tokenizer(source).get_vocab(), prompts.tokenizer.get_vocab())
+    _require_room(source.config(), Source.of(config.model).config(), max_length)
+
+    teacher = Teacher(load_language_model(source, runtime.dtype), config.rollout.temperature)
+    fingerprint = weights_fingerprint(teacher.model)
+    prepare_model(teacher, runtime, max_length, fast_path=config.model.fast_path)
+    if runtime.compiles(config.model.compile):
+        compile_layers(teacher)
+    freeze(teacher, runtime)
+    teacher.is_sharded = runtime.sharded
+    return teacher, fingerprint
+
+
+def kl_to_teacher(policy: Policy, teacher: Teacher, scored: ScoredGroups, runtime: Runtime) -> float:
+    """For a completion, estimated from the policy's samples. Every process calls this together."""
+    batch = Batch.of([group for group, _ in scored])
+    students, teachers = (batch.spread(infer(model, batch.all_examples, runtime)) for model in (policy, teacher))
+    return float((students - teachers).double().sum() / len(batch.rows))
+
+
+def _require_same_tokens(teacher: Mapping[str, int], student: Mapping[str, int]) -> None:
+    differing = {token for token, _ in teacher.items() ^ student.items()}
+    if not differing:
+        return
+    token = min(differing)
+    places = [f"id {ids[token]}" if token in ids else "missing" for ids in (teacher, student)]
+    raise UserError(
+        f"teacher.name: its tokenizer has {len(teacher)} tokens and the student's {len(student)}, and "
+        f"{len(differing)} differ. For one, {token!r} is {places[0]} for the teacher and {places[1]} for the student. "
+        f"{OTHER_VOCABULARY}"
+    )
+
+
+def _require_room(teacher: transformers.PreTrainedConfig, student: transformers.PreTrainedConfig, length: int) -> None:
+    """Models of one family pad their vocabulary to different sizes. The student may sample any id below its own."""
+    teachers, students = (config.get_text_config().vocab_size for config in (teacher, student))
+    if teachers < students:
+        raise UserError(
+            f"teacher.name: it has {teachers} embeddings, and the student can sample any of {students} ids. "
+            f"Call `model.resize_token_embeddings({students})` on the teacher and save it again."
+        )
+    if (context := context_length(teacher)) and context < length:
+        raise UserError(
+            f"teacher.name: its context is {context} tokens, and a prompt with its completion may reach {length}. "
+            "Lower data.max_prompt_tokens, rollout.max_new_tokens or env.max_tokens."
+        )

@@ -1,0 +1,61 @@
+"""A micro-batch's policy tokens: flat, in the order in which a model returns them, or a completion to a row."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from rlhf.kernels.transfer import to_device
+from rlhf.models.backbone import Backbone
+from rlhf.models.distributed import local_micro_batches
+from rlhf.models.packing import Example
+from rlhf.runtime.runtime import Runtime
+from rlhf.training.batch import Batch
+
+
+class Tokens:
+    def __init__(
+        self, examples: list[Example], places: Tensor, width: int, device: torch.device, filler: bool = False
+    ) -> None:
+        """`places` says where each token is in a flattened [N, width] tensor of the batch."""
+        self.examples, self.places, self.filler, self._device = examples, places, filler, device
+        rows, own_rows = (places // width).unique(return_inverse=True)
+        self.rows: list[int] = rows.tolist()
+        """The batch's row for each row of a padded tensor."""
+        positions = places % width
+        self._padded_shape = (len(rows), int(positions.max()) + 1)
+        self._padded_places = to_device(own_rows * self._padded_shape[1] + positions, device)
+
+    def of(self, per_token: Tensor) -> Tensor:
+        """Flat and on the device, from [N, T]."""
+        return to_device(per_token.take(self.places), self._device)
+
+    def pad(self, flat: Tensor) -> Tensor:
+        padded = flat.new_zeros(self._padded_shape).flatten()
+        return padded.index_copy(0, self._padded_places, flat).view(self._padded_shape)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        return padded.flatten().index_select(0, self._padded_places)
+
+
+class MicroBatches:
+    """Cuts rows of a batch into this process's micro-batches."""
+
+    def __init__(self, batch: Batch, runtime: Runtime) -> None:
+        self._batch, self._runtime = batch, runtime
+        self._examples = batch.all_examples
+        self._places = batch.mask.flatten().nonzero().squeeze(1).split([len(one.read) for one in self._examples])
+        self._first_example = [0, *accumulate(map(len, batch.examples))]
+
+    def cut(self, model: Backbone, rows: Sequence[int], whole: bool = False) -> list[Tokens]:
+        """With `whole`, an episode's examples stay in one micro-batch."""
+        chosen = [index for row in rows for index in range(self._first_example[row], self._first_example[row + 1])]
+        together = [len(self._batch.examples[row]) for row in rows] if whole else 1
+        plan = local_micro_batches(model, [self._examples[index] for index in chosen], self._runtime, together)
+        return [self._tokens([chosen[index] for index in part.indices], part.filler) for part in plan]
+
+    def _tokens(self, indices: list[int], filler: bool) -> Tokens:
+        examples = [self._examples[index] for index in indices]
+        places = torch.cat([self._places[index] for index in indices])
+        return Tokens(examples, places, self._batch.mask.shape[1], self._runtime.device, filler)
