@@ -9,7 +9,7 @@ from rlhf.runtime.environment import tune_process
 if TYPE_CHECKING:
     from rlhf.algo.loss_types import LossInput
     from rlhf.algo.types import Estimate, EstimatorInput
-    from rlhf.api import train
+    from rlhf.api import dpo, evaluate, rm, sft, train
     from rlhf.runs.result import Run
 
 __version__ = "0.1.0"
@@ -21,6 +21,10 @@ __all__ = [
     "Run",
     "TrainingError",
     "UserError",
+    "dpo",
+    "evaluate",
+    "rm",
+    "sft",
     "train",
     "tune_process",
 ]
@@ -28,6 +32,10 @@ __all__ = [
 # Imported on first use, so that `rlhf --help` and a config error do not wait for torch.
 _HOMES = {
     "train": "rlhf.api",
+    "sft": "rlhf.api",
+    "rm": "rlhf.api",
+    "dpo": "rlhf.api",
+    "evaluate": "rlhf.api",
     "Run": "rlhf.runs.result",
     "Estimate": "rlhf.algo.types",
     "EstimatorInput": "rlhf.algo.types",

@@ -40,7 +40,7 @@ def _resume_run(run: RunFolder, overrides: Sequence[str]) -> None:
         if missing_inputs(config):
             raise UserError(
                 f"{path} got its data, rewards, tools, environment or estimator from Python. "
-                "To continue it, call rlhf.train again with the same arguments and this folder as run.dir."
+                f"To continue it, call rlhf.{kind} again with the same arguments and this folder as run.dir."
             )
         pkgutil.resolve_name(f"rlhf.commands.{kind}:{kind}")(config)
 

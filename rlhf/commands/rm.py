@@ -1,10 +1,17 @@
 """`rlhf rm`: trains a reward model on preference pairs."""
 
+from collections.abc import Sequence
+
 from rlhf.config.supervised import RmConfig
+from rlhf.data.splits import EvalRows
 from rlhf.runs.result import Run
 from rlhf.training.driver import drive
 from rlhf.training.reward_model import PreferenceTraining
+from rlhf.types import Callback
 
 
-def rm(config: RmConfig) -> Run:
-    return drive(config, "rm", "rm", lambda runtime, _: PreferenceTraining(config, runtime))
+def rm(
+    config: RmConfig, *, rows: object = None, eval_rows: EvalRows | None = None, callbacks: Sequence[Callback] = ()
+) -> Run:
+    """The keywords are the objects that `rlhf.rm` was given."""
+    return drive(config, "rm", "rm", lambda runtime, _: PreferenceTraining(config, runtime, rows, eval_rows), callbacks)

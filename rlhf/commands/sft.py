@@ -1,10 +1,17 @@
 """`rlhf sft`: supervised fine-tuning."""
 
+from collections.abc import Sequence
+
 from rlhf.config.supervised import SftConfig
+from rlhf.data.splits import EvalRows
 from rlhf.runs.result import Run
 from rlhf.training.driver import drive
 from rlhf.training.sft import FineTuning
+from rlhf.types import Callback
 
 
-def sft(config: SftConfig) -> Run:
-    return drive(config, "sft", "sft", lambda runtime, _: FineTuning(config, runtime))
+def sft(
+    config: SftConfig, *, rows: object = None, eval_rows: EvalRows | None = None, callbacks: Sequence[Callback] = ()
+) -> Run:
+    """The keywords are the objects that `rlhf.sft` was given."""
+    return drive(config, "sft", "sft", lambda runtime, _: FineTuning(config, runtime, rows, eval_rows), callbacks)

@@ -7,6 +7,7 @@ from functools import partial
 from rlhf.algo.estimation import Estimator
 from rlhf.algo.loss_types import Loss
 from rlhf.config.schema import TrainConfig
+from rlhf.data.splits import EvalRows
 from rlhf.memory.plan import plan_memory
 from rlhf.rollout.environments.tools import Function
 from rlhf.rollout.player import Player, open_player
@@ -26,6 +27,7 @@ def train(
     config: TrainConfig,
     *,
     rows: object = None,
+    eval_rows: EvalRows | None = None,
     functions: Mapping[str, RewardFunction] | None = None,
     estimator: Estimator | None = None,
     loss: Loss | None = None,
@@ -36,7 +38,9 @@ def train(
     """The keywords are the objects that `rlhf.train` was given in place of paths."""
 
     def read() -> Prompts:
-        return read_prompts(config.model, config.data, config.rollout.max_new_tokens, config.seed, rows, config.env)
+        return read_prompts(
+            config.model, config.data, config.rollout.max_new_tokens, config.seed, rows, config.env, eval_rows
+        )
 
     def start_player(prompts: Prompts, runtime: Runtime, stack: ExitStack) -> Player:
         return open_player(config, prompts, runtime.processes, stack, tools, env)

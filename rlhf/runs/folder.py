@@ -75,6 +75,7 @@ class RunFolder:
         self.evals = self.path / "evals"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
+        self.starting_model = self.path / "start"
         self.code = self.path / "code"
         self.tensorboard = self.path / "tensorboard"
         self.wandb_progress_file = self.path / ".wandb.json"

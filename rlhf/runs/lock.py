@@ -19,7 +19,8 @@ def locked(folder: RunFolder) -> Iterator[None]:
     path = folder.path
     try:
         path.mkdir(parents=True, exist_ok=True)
-        if not folder.is_run and has_visible_files(path):
+        has_other_files = any(file != folder.starting_model for file in path.glob("[!.]*"))
+        if not folder.is_run and has_other_files:
             raise UserError(f"run.dir: {path} is not empty and is not a run's folder. Choose a new or empty one.")
         lock = folder.lock_file.open("a")
     except OSError as error:

@@ -25,9 +25,11 @@ class Run:
     @cached_property
     def model(self) -> "PreTrainedModel":
         """The trained model, read from the folder when first asked for."""
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-        return AutoModelForCausalLM.from_pretrained(RunFolder(self.folder).model, trust_remote_code=self._is_trusted)
+        is_scorer = read_run(self.folder).kind == "rm"
+        auto_class = AutoModelForSequenceClassification if is_scorer else AutoModelForCausalLM
+        return auto_class.from_pretrained(RunFolder(self.folder).model, trust_remote_code=self._is_trusted)
 
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerBase":

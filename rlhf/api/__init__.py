@@ -1,0 +1,132 @@
+"""The commands as functions, for a script or a notebook. docs/python.md describes them.
+
+They raise UserError, TrainingError or Interrupted where the command would exit with 2, 1 or 75.
+"""
+
+import pkgutil
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rlhf.api.arguments import Arguments, ConfigArgument, Rewards, Tools, listed
+from rlhf.api.models import in_a_run, in_a_temporary_folder
+from rlhf.config.compose import note_demo
+from rlhf.config.dpo import DpoConfig
+from rlhf.config.evaluation import EvalConfig
+from rlhf.config.schema import TrainConfig
+from rlhf.config.supervised import RmConfig, SftConfig
+from rlhf.runs.result import Run
+from rlhf.tracking.console import notes_for_a_caller
+from rlhf.types import Callback, Kind, Record
+
+if TYPE_CHECKING:
+    from rlhf.algo.estimation import Estimator
+    from rlhf.algo.loss_types import Loss
+
+
+def train(
+    config: ConfigArgument = None,
+    *,
+    model: object = None,
+    tokenizer: object = None,
+    data: object = None,
+    eval_data: object = None,
+    rewards: Rewards = None,
+    tools: Tools = (),
+    env: object = None,
+    estimator: "Estimator | None" = None,
+    loss: "Loss | None" = None,
+    callbacks: Callback | Iterable[Callback] = (),
+) -> Run:
+    """Trains a model as `rlhf train` does, and returns the run.
+
+    Args:
+        config: a nested or dotted dict, a list of `key=value` overrides, or the path of a YAML file.
+        model: a transformers or peft model, a `Run`, or what `model.name` takes. An object is copied, not trained.
+        tokenizer: a tokenizer in place of the model's own.
+        data: a list of prompts or rows, a `datasets.Dataset`, or what `data.train` takes: a name or several.
+        eval_data: held-out data in the same forms, or a dict of such sets by name.
+        rewards: reward functions. Each is a source under its own name, or under its key in a dict.
+        tools: functions that the model may call, in place of `env.tools`.
+        env: an environment's class, or a function that makes an instance, in place of `env.path`.
+        estimator: an advantage estimator, in place of the algo's.
+        loss: a function of a `LossInput` and the `algo.loss` settings, in place of the algo's loss.
+        callbacks: called as `callback(step, metrics)` after each step. Returning True ends the run and saves the model.
+    """
+    arguments = Arguments(TrainConfig, config, model, tokenizer, data, eval_data)
+    arguments.add_scoring(rewards, tools, env)
+    arguments.add_function("estimator", estimator)
+    arguments.add_function("loss", loss)
+    return _run("train", arguments, callbacks)
+
+
+def sft(
+    config: ConfigArgument = None,
+    *,
+    model: object = None,
+    tokenizer: object = None,
+    data: object = None,
+    eval_data: object = None,
+    callbacks: Callback | Iterable[Callback] = (),
+) -> Run:
+    """Fine-tunes a model on demonstrations as `rlhf sft` does. The arguments are as for `rlhf.train`."""
+    return _run("sft", Arguments(SftConfig, config, model, tokenizer, data, eval_data), callbacks)
+
+
+def rm(
+    config: ConfigArgument = None,
+    *,
+    model: object = None,
+    tokenizer: object = None,
+    data: object = None,
+    eval_data: object = None,
+    callbacks: Callback | Iterable[Callback] = (),
+) -> Run:
+    """Trains a reward model on pairs as `rlhf rm` does. The arguments are as for `rlhf.train`."""
+    return _run("rm", Arguments(RmConfig, config, model, tokenizer, data, eval_data), callbacks)
+
+
+def dpo(
+    config: ConfigArgument = None,
+    *,
+    model: object = None,
+    tokenizer: object = None,
+    data: object = None,
+    eval_data: object = None,
+    callbacks: Callback | Iterable[Callback] = (),
+) -> Run:
+    """Trains a model on preferences as `rlhf dpo` does. The arguments are as for `rlhf.train`."""
+    return _run("dpo", Arguments(DpoConfig, config, model, tokenizer, data, eval_data), callbacks)
+
+
+def evaluate(
+    config: ConfigArgument = None,
+    *,
+    model: object = None,
+    tokenizer: object = None,
+    data: object = None,
+    eval_data: object = None,
+    rewards: Rewards = None,
+    tools: Tools = (),
+    env: object = None,
+) -> Record:
+    """Scores a model as `rlhf eval` does, and returns what eval.json holds. The arguments are as for `rlhf.train`."""
+    arguments = Arguments(EvalConfig, config, model, tokenizer, data, eval_data)
+    arguments.add_scoring(rewards, tools, env)
+    with notes_for_a_caller():
+        resolved = arguments.config()
+
+        from rlhf.commands.eval import eval as run  # It loads torch.
+
+        with in_a_temporary_folder(resolved, arguments.model, tokenizer):
+            return run(resolved, **arguments.objects)
+
+
+def _run(kind: Kind, arguments: Arguments, callbacks: Callback | Iterable[Callback]) -> Run:
+    listeners = listed("callbacks", callbacks)
+    with notes_for_a_caller():
+        resolved = arguments.config()
+        if kind == "train":
+            note_demo(arguments.request())
+        run = pkgutil.resolve_name(f"rlhf.commands.{kind}:{kind}")  # It loads torch.
+        with in_a_run(resolved, kind, arguments.model, arguments.tokenizer):
+            return run(resolved, callbacks=listeners, **arguments.objects)
