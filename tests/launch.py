@@ -98,11 +98,11 @@ def launch_commands(commands, *options, processes, port=None, **where):
     return Fork("torch.distributed.run", *options, RUN_COMMANDS, json.dumps(commands), **where)
 
 
-def launch_ranks(commands_by_rank, **variables):
+def launch_ranks(commands_by_rank, module="tests.launch", **variables):
     """With no launcher, as srun starts them. Each ends with the exit code of its first command that fails."""
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(len(commands_by_rank))}
     return [
-        Fork("tests.launch", json.dumps(commands), variables=variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+        Fork(module, json.dumps(commands), variables=variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
         for rank, commands in enumerate(commands_by_rank)
     ]
 

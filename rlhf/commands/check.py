@@ -74,7 +74,7 @@ def check(config: TrainConfig) -> dict[str, str]:
 
 def _require_room_to_sample(shape: RunShape, runtime: Runtime) -> None:
     needs = shape.estimate()
-    to_sample = sum(needs.always.values()) - needs.always["optimiser"] + sum(needs.phases["sampling"].values())
+    to_sample = sum(needs.always.values()) - needs.always["optimiser"] + sum(needs.phases.get("sampling", {}).values())
     if may_refuse(shape, runtime) and to_sample > shape.capacity:
         raise UserError(f"{shortage(shape)}\nNothing was sampled. To try anyway, add train.check_memory=false.")
 

@@ -13,28 +13,38 @@ from rlhf.config.layers import merge, to_layer
 from rlhf.config.overrides import parse_overrides
 from rlhf.config.study import CompareConfig, stored_study
 from rlhf.errors import UserError
-from rlhf.runs.directory import directory_of, starting_directory
+from rlhf.runs.directory import starting_directory
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.study import StudyFolder
+from rlhf.runtime.failures import from_first_rank
+from rlhf.types import Record
 
 logger = logging.getLogger(__name__)
 
 
 def resume(path: Path, overrides: Sequence[str]) -> None:
-    if StudyFolder(path).is_study:
-        _resume_study(StudyFolder(path), overrides)
+    stored = from_first_rank(lambda: _read(path))  # Other machines may not see the folder.
+    if "plan" in stored:
+        _resume_study(path, stored["plan"], overrides)
     else:
-        _resume_run(RunFolder(path), overrides)
+        _resume_run(path, stored, overrides)
 
 
-def _resume_run(run: RunFolder, overrides: Sequence[str]) -> None:
-    kind, stored = run.experiment()
+def _read(folder: Path) -> Record:
+    if StudyFolder(folder).is_study:
+        return {"plan": StudyFolder(folder).plan()}
+    kind, config = RunFolder(folder).experiment()
+    return {"kind": kind, "config": config, "directory": RunFolder(folder).record().get("directory")}
+
+
+def _resume_run(folder: Path, run: Record, overrides: Sequence[str]) -> None:
+    kind, stored = run["kind"], run["config"]
     config_class = pkgutil.resolve_name(CONFIG_CLASSES[kind])
     changes = parse_overrides(config_class, overrides)
     if ("run", "dir") in changes:
-        raise UserError(f"A run goes on in its own folder. To move it, move {run.path} and resume it there.")
+        raise UserError(f"A run goes on in its own folder. To move it, move {folder} and resume it there.")
 
-    with _working_in(directory_of(run), run.path) as path:
+    with _working_in(starting_directory(stored, folder, run["directory"]), folder) as path:
         values = merge(to_layer(config_class, stored), changes, {("run", "dir"): str(path)})
         config = resolve(build(config_class, values))
         if missing_inputs(config):
@@ -45,10 +55,9 @@ def _resume_run(run: RunFolder, overrides: Sequence[str]) -> None:
         pkgutil.resolve_name(f"rlhf.commands.{kind}:{kind}")(config)
 
 
-def _resume_study(folder: StudyFolder, overrides: Sequence[str]) -> None:
-    plan = folder.plan()
+def _resume_study(folder: Path, plan: Record, overrides: Sequence[str]) -> None:
     first_arm = next(iter(plan["arms"].values()))
-    with _working_in(starting_directory(first_arm, folder.path, plan.get("directory")), folder.path) as path:
+    with _working_in(starting_directory(first_arm, folder, plan.get("directory")), folder) as path:
         study = stored_study(plan, path, parse_overrides(CompareConfig, overrides))
         pkgutil.resolve_name("rlhf.commands.compare:compare")(study)
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import product
 
 from rlhf.memory.estimate import RunShape
+from rlhf.memory.samplers import sampling_estimate, too_large_to_sample
 from rlhf.runtime.runtime import CPU_MICRO_BATCH_TOKENS
 
 Setting = int | bool | str
@@ -22,22 +23,33 @@ def micro_batch_sizes(run: RunShape) -> tuple[int, ...]:
     return (CPU_MICRO_BATCH_TOKENS + shared, *CPU_MICRO_BATCHES) if shared else CPU_MICRO_BATCHES
 
 
+def peak_bytes(run: RunShape) -> float:
+    """Of the kind of process that needs most."""
+    return max(run.estimate().peak, sampling_estimate(run).peak if run.sampling_processes else 0)
+
+
 def shortage(run: RunShape) -> str | None:
     """What to tell the user if the memory is too little, or barely enough."""
-    peak = run.estimate().peak
+    peak = peak_bytes(run)
     if peak <= run.capacity * CLOSE:
         return None
     where = "GPU memory" if run.is_gpu else "memory"
     each = " in each process" if run.processes > 1 else ""
+    if run.sampling_processes:
+        each = f" in each process that {'trains' if peak == run.estimate().peak else 'samples'}"
     verdict = "will not fit" if peak > run.capacity and not (run.is_gpu or run.step.is_open_ended) else "may not fit"
     problem = f"This run {verdict}: it needs about {gigabytes(peak)} of {where}{each}, of {gigabytes(run.capacity)}."
     if run.step.has_environment:
         problem += f" That is if episodes reach {run.step.new_tokens} tokens, which env.max_tokens can lower."
+    if way_to_sample := too_large_to_sample(run):
+        problem += f" {way_to_sample}"
     if not (overrides := overrides_that_fit(run)):
         shorter = ", a lower rollout.max_new_tokens or data.max_prompt_tokens" if run.step.is_sampled else ""
-        return f"{problem} No memory setting is enough. Try a smaller model.name{shorter}, or more or larger GPUs."
+        none = "No other" if way_to_sample else "No"
+        return f"{problem} {none} memory setting is enough. Try a smaller model.name{shorter}, or more or larger GPUs."
     typed = " ".join(f"{key}={str(value).lower()}" for key, value in overrides.items())
-    return f"{problem} With these it needs about {gigabytes(overridden(run, overrides).estimate().peak)}:\n  {typed}"
+    instead = "Or, with" if way_to_sample else "With"
+    return f"{problem} {instead} these it needs about {gigabytes(peak_bytes(overridden(run, overrides)))}:\n  {typed}"
 
 
 def overrides_that_fit(run: RunShape) -> dict[str, Setting] | None:
@@ -47,7 +59,7 @@ def overrides_that_fit(run: RunShape) -> dict[str, Setting] | None:
         for values in product(*([None, *savings[key]] for key in reversed(savings))):
             overrides = {key: value for key, value in zip(savings, reversed(values), strict=True) if value is not None}
             changed = overridden(run, overrides)
-            if _is_allowed(changed) and changed.estimate().peak <= run.capacity * share:
+            if _is_allowed(changed) and peak_bytes(changed) <= run.capacity * share:
                 return overrides
     return None
 

@@ -81,6 +81,9 @@ class RunShape:
     targets: list[str] | None
     quantize: str | None = None
     cache_tokens: int | None = None
+    sampling_processes: int = 0
+    """Those that only sample and score. `processes` counts the others, and `estimate` is of one of those."""
+    has_server: bool = False
     has_reference: bool = False
     critic: Footprint | None = None
     reward_weights: tuple[int, ...] = ()
@@ -90,9 +93,9 @@ class RunShape:
     def estimate(self) -> MemoryEstimate:
         trained = [self.model, *filter(None, [self.critic])]
         frozen = {
-            "reference": self.model.weights * self._width if self.has_reference and not self.rank else 0,
-            "reward models": sum(self.reward_weights) * self._width,
-            "teacher": self.teacher_weights * self._width,
+            "reference": self.model.weights * self.width if self.has_reference and not self.rank else 0,
+            "reward models": 0 if self.sampling_processes else sum(self.reward_weights) * self.width,
+            "teacher": self.teacher_weights * self.width,
         }
         is_offloaded = self.offload_frozen and self.is_gpu
         learned = sum(map(self._learned, trained))
@@ -107,16 +110,16 @@ class RunShape:
             "torch itself": GPU_OVERHEAD if self.is_gpu else CPU_OVERHEAD,
         }
         phases = {"update": max(map(self._update, trained), key=lambda parts: sum(parts.values()))}
-        if self.step.is_sampled:
+        if self._samples:
             phases["sampling"] = self._sampling(free=self.capacity - sum(always.values()))
         if is_offloaded and self._shards == 1:
             largest = max(
-                [frozen["reference"], frozen["teacher"], *(weights * self._width for weights in self.reward_weights)]
+                [frozen["reference"], frozen["teacher"], *(weights * self.width for weights in self.reward_weights)]
             )
             phases["scoring"] = {"offloaded model": largest}
             phases["update"]["offloaded teacher"] = frozen["teacher"] if self.teacher_in_update else 0
         if self.quantize and not self.is_gpu:  # A GPU gets one layer at a time.
-            phases["loading"] = {"unquantised weights": self.model.quantizable * self._width}
+            phases["loading"] = {"unquantised weights": self.model.quantizable * self.width}
         return MemoryEstimate(always, phases)
 
     @property
@@ -127,7 +130,12 @@ class RunShape:
         return any(self._activations(model) > CPU_MOST_ACTIVATIONS for model in models)
 
     @property
-    def _width(self) -> int:
+    def _samples(self) -> bool:
+        return self.step.is_sampled and not self.sampling_processes and not self.has_server
+
+    @property
+    def width(self) -> int:
+        """The bytes of a weight that is computed with."""
         return 2 if self.precision == "bf16" else FLOAT
 
     @property
@@ -142,7 +150,7 @@ class RunShape:
     @property
     def _has_graphs(self) -> bool:
         """They keep the memory of a step's logits for the whole run."""
-        return self.is_gpu and self.fast_path and self.step.is_sampled
+        return self.is_gpu and self.fast_path and self._samples
 
     @property
     def _rows(self) -> int:
@@ -151,17 +159,17 @@ class RunShape:
 
     @property
     def _packs_weights(self) -> bool:
-        return self.fast_path and not self.is_gpu and self._width == FLOAT and not self.quantize
+        return self.fast_path and not self.is_gpu and self.width == FLOAT and not self.quantize
 
     def _sampler_copy(self) -> float:
-        whole = self.model.weights * self._width
-        if not self.step.is_sampled or self.quantize:
+        whole = self.model.weights * self.width
+        if not self._samples or self.quantize:
             return 0
-        if self._shards > 1 or (self._width < FLOAT and not self.rank):
+        if self._shards > 1 or (self.width < FLOAT and not self.rank):
             return whole
         has_room = whole <= FUSED_COPY_SHARE * self.capacity
         is_fused = self.fast_path and has_room and not self._packs_weights
-        return self.model.layers * self.model.layer_weights * self._width if is_fused else 0
+        return self.model.layers * self.model.layer_weights * self.width if is_fused else 0
 
     def _optimiser(self, model: Footprint) -> float:
         if self.optimizer != "adamw_8bit":
@@ -173,9 +181,9 @@ class RunShape:
         return model.adapter_weights(self.rank, self.targets) if self.rank else model.weights
 
     def _weights(self, model: Footprint) -> float:
-        frozen: float = model.weights * self._width if self.rank else 0
+        frozen: float = model.weights * self.width if self.rank else 0
         if self.quantize:
-            frozen -= model.quantizable * (self._width - BYTES_PER_WEIGHT[self.quantize])
+            frozen -= model.quantizable * (self.width - BYTES_PER_WEIGHT[self.quantize])
         return (self._learned(model) * FLOAT + frozen) / self._shards
 
     def _pass_tokens(self) -> int:
@@ -195,14 +203,14 @@ class RunShape:
         tokens, activations = self._pass_tokens(), self._activations(model)
         holes = 0 if self.is_gpu else activations * CPU_HOLES
         if self.recomputes_mlp and model.has_mlp_modules:
-            activations -= tokens * model.layers * 2 * model.inner * self._width
+            activations -= tokens * model.layers * 2 * model.inner * self.width
         # The head's gradient is whole and float32, and waits beside the embedding's until they are added.
         head = 0 if self.rank else model.vocabulary * model.hidden * 2 * FLOAT
         if self._shards > 1:
             gathered = model.weights - (model.layers - 2) * model.layer_weights
-            copies = gathered * (self._width + (0 if self.rank else FLOAT))
-        elif self._width < FLOAT and not self.rank:  # Autograd keeps the weights that autocast made.
-            copies = (2 * model.layer_weights if self.activation_checkpointing else model.weights) * self._width
+            copies = gathered * (self.width + (0 if self.rank else FLOAT))
+        elif self.width < FLOAT and not self.rank:  # Autograd keeps the weights that autocast made.
+            copies = (2 * model.layer_weights if self.activation_checkpointing else model.weights) * self.width
         else:
             copies = 0
         chunk = GPU_CHUNK_LOGITS if self.is_gpu else CPU_CHUNK_LOGITS
@@ -223,14 +231,14 @@ class RunShape:
         values = 2 * model.query + key_value + 2 * model.inner
         if self.compile and self.is_gpu and self.fast_path:  # It keeps every product's input, once.
             values += 2 * model.hidden + model.inner
-        elif self._width < FLOAT:  # Each linear layer keeps its own cast of its input.
+        elif self.width < FLOAT:  # Each linear layer keeps its own cast of its input.
             values += 5 * model.hidden + (model.inner if self.rank else 0)
         elif self.rank or not model.is_gated:
             values += 2 * model.hidden
         if not self.fast_path:
             values += 2 * model.inner + 4 * model.hidden
         recurrent = RECURRENT_ACTIVATIONS * model.convolved / model.layers
-        return values * self._width + (model.norms * model.hidden + recurrent) * FLOAT
+        return values * self.width + (model.norms * model.hidden + recurrent) * FLOAT
 
     def _prompt_repeats(self) -> float:
         """Further copies of prompt tokens, for each token of a micro-batch."""
@@ -240,7 +248,7 @@ class RunShape:
 
     def _sampling(self, free: float) -> Parts:
         model, step = self.model, self.step
-        per_token = max(model.attention_layers, 1) * model.key_value * self._width
+        per_token = max(model.attention_layers, 1) * model.key_value * self.width
         rows = self._rows
         prompt_copies = math.ceil(step.prompts / self.processes) if self.fast_path else rows
         wanted = prompt_copies * step.longest_prompt + rows * (step.new_tokens + 2 * PAGE)

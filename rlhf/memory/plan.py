@@ -13,7 +13,7 @@ from rlhf.config.rewards import ModelSource
 from rlhf.config.schema import StageConfig, TrainConfig
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import UserError
-from rlhf.memory.advice import CLOSE, micro_batch_sizes, shortage
+from rlhf.memory.advice import CLOSE, micro_batch_sizes, peak_bytes, shortage
 from rlhf.memory.estimate import RunShape, StepShape
 from rlhf.models.footprint import Footprint
 from rlhf.models.loading import Source, context_length
@@ -75,6 +75,8 @@ def describe_run(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool
         return replace(
             _run_shape(config, runtime, capacity, Footprint.of(source), step),
             cache_tokens=rollout.cache_tokens,
+            sampling_processes=rollout.processes,
+            has_server=rollout.engine == "vllm" and bool(rollout.vllm.url),
             has_reference=config.algo.kl.coef > 0,
             critic=Footprint.of(critic, scorer=True) if config.algo.estimator.needs_critic else None,
             reward_weights=tuple(Footprint.of(model, scorer=True).weights for model in reward_models),
@@ -153,7 +155,7 @@ def may_refuse(run: RunShape, runtime: Runtime) -> bool:
 def _speak_up(run: RunShape | None, config: StageConfig, runtime: Runtime) -> None:
     if run is None or not config.train.check_memory or not (message := shortage(run)):
         return
-    if may_refuse(run, runtime) and run.estimate().peak > run.capacity:
+    if may_refuse(run, runtime) and peak_bytes(run) > run.capacity:
         raise UserError(f"{message}\nThis is an estimate. To try anyway, add train.check_memory=false.")
     if os.environ.get("RANK", "0") == "0":
         logger.warning(message)

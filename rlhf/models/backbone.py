@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from rlhf.models.activations import rebuild_cheap_activations
 from rlhf.models.attention import IMPLEMENTATION, AttentionKernel
 from rlhf.models.layout import Layout
 from rlhf.models.packing import Example, max_packable_length
+from rlhf.models.widening import widened
 
 MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
 
@@ -36,7 +38,17 @@ class Backbone(nn.Module):
         """Likewise, the convolutions and scans of a hybrid model, in the order of their calls."""
         self.is_causal = False
         self.is_compiled = False
+        self.awaits_sharding = False
+        """Until then its matrices may still be in their files, and in whatever dtype they have there."""
         self._plain_implementation: str = model.config._attn_implementation
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        with self.runnable():
+            return super().__call__(*args, **kwargs)
+
+    def runnable(self) -> AbstractContextManager[None]:
+        """A model that awaits sharding can make a pass without gradients inside this."""
+        return widened(self, self.layers()) if self.awaits_sharding else nullcontext()
 
     @property
     def text_config(self) -> PreTrainedConfig:

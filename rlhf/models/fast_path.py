@@ -1,8 +1,7 @@
 """Decides at load whether a model may take the fast path. Its failures are silent, so it has to prove itself."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -21,6 +20,7 @@ from rlhf.models.loading import quiet_transformers
 from rlhf.models.packing import MIN_SHARED_TOKENS, Example
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem, output_disagreement
+from rlhf.models.widening import widened
 
 logger = logging.getLogger(__name__)
 
@@ -44,30 +44,9 @@ def random_tokens(model: PreTrainedModel, count: int, seed: int) -> list[int]:
     return torch.randint(vocabulary, (count,), generator=generator).tolist()
 
 
-@contextmanager
-def in_float32(backbone: Backbone) -> Iterator[None]:
-    """16-bit rounding would hide a real fault. Layers are widened one at a time, which loses nothing and fits."""
-    dtypes = {weight: weight.dtype for weight in backbone.parameters()}
-    narrow = {weight for weight, dtype in dtypes.items() if dtype in (torch.bfloat16, torch.float16)}
-
-    def widen(weights: set[nn.Parameter], *_hook_arguments: object) -> None:
-        for weight in weights:
-            weight.data = weight.data.float()
-
-    def restore(weights: set[nn.Parameter], *_hook_arguments: object) -> None:
-        for weight in weights:
-            weight.data = weight.data.to(dtypes[weight])
-
-    with ExitStack() as stack:
-        outside_layers = set(narrow)
-        for layer in backbone.layers():
-            in_layer = outside_layers & set(layer.parameters())
-            outside_layers -= in_layer
-            stack.enter_context(layer.register_forward_pre_hook(partial(widen, in_layer)))
-            stack.enter_context(layer.register_forward_hook(partial(restore, in_layer), always_call=True))
-        widen(outside_layers)
-        stack.callback(restore, outside_layers)
-        yield
+def in_float32(backbone: Backbone) -> AbstractContextManager[None]:
+    """16-bit rounding would hide a real fault."""
+    return widened(backbone, backbone.layers())
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ from rlhf.errors import UserError
 from rlhf.hub import HubUnreachable, cache_if_hub_is_unreachable
 from rlhf.models.adapters import AdapterMisfit, merge_adapter
 from rlhf.models.fingerprint import may_be_new
+from rlhf.models.mapped import cast_on_disk, load_mapped
 from rlhf.models.multimodal import as_text_model, language_model_class
 from rlhf.models.proofs import first_line
 from rlhf.seeds import derive_seed
@@ -164,13 +165,16 @@ def is_classifier(config: PreTrainedConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
-def load_language_model(source: Source, dtype: torch.dtype) -> PreTrainedModel:
-    """For text alone: a multimodal checkpoint's other towers are left out."""
-    return as_text_model(load_whole_language_model(source, dtype))
+def load_language_model(source: Source, dtype: torch.dtype, *, mapped: bool = False) -> PreTrainedModel:
+    """For text alone: a multimodal checkpoint's other towers are left out.
+
+    A model that is going to be sharded is loaded `mapped`. Its matrices then stay in files, and sharding casts them.
+    """
+    return as_text_model(load_whole_language_model(source, dtype, mapped=mapped))
 
 
-def load_whole_language_model(source: Source, dtype: torch.dtype) -> PreTrainedModel:
-    model, missing = _load(source, language_model_class(source.config()), dtype)
+def load_whole_language_model(source: Source, dtype: torch.dtype, *, mapped: bool = False) -> PreTrainedModel:
+    model, missing = _load(source, language_model_class(source.config()), dtype, mapped)
     if missing:
         raise UserError(
             f"{source.key}: {source.name!r} has no weights for {sorted(missing)[0]}, so it is not a whole causal "
@@ -179,12 +183,16 @@ def load_whole_language_model(source: Source, dtype: torch.dtype) -> PreTrainedM
     return model
 
 
-def load_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: int | None = None) -> PreTrainedModel:
+def load_classifier(
+    source: Source, dtype: torch.dtype, *, new_head_seed: int | None = None, mapped: bool = False
+) -> PreTrainedModel:
     """With a seed, a model that has no one-label head gets a new one. Without, it must have been trained."""
-    return as_text_model(load_whole_classifier(source, dtype, new_head_seed=new_head_seed))
+    return as_text_model(load_whole_classifier(source, dtype, new_head_seed=new_head_seed, mapped=mapped))
 
 
-def load_whole_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: int | None = None) -> PreTrainedModel:
+def load_whole_classifier(
+    source: Source, dtype: torch.dtype, *, new_head_seed: int | None = None, mapped: bool = False
+) -> PreTrainedModel:
     config = source.config()
     brings_its_own = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
     if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not brings_its_own:
@@ -193,7 +201,7 @@ def load_whole_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: 
             f"so {source.name!r} cannot be a reward model. Give a model of another family."
         )
     if new_head_seed is None:
-        model, missing = _load(source, transformers.AutoModelForSequenceClassification, dtype)
+        model, missing = _load(source, transformers.AutoModelForSequenceClassification, dtype, mapped)
         if missing:
             raise UserError(
                 f"{source.key}: {source.name!r} has no trained {sorted(missing)[0]}, so its scores would be noise. "
@@ -204,7 +212,7 @@ def load_whole_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: 
         auto_class = transformers.AutoModelForSequenceClassification
         # `num_labels=1` would be checked against the old head's problem type, and refused.
         one_label = {"id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}, "problem_type": None}
-        model, missing = _load(source, auto_class, dtype, **one_label, ignore_mismatched_sizes=True)
+        model, missing = _load(source, auto_class, dtype, mapped, **one_label, ignore_mismatched_sizes=True)
     body = f"{model.base_model_prefix}."
     untrained = sorted(name for name in missing if name.startswith(body) and not may_be_new(name))
     if untrained:
@@ -215,20 +223,20 @@ def load_whole_classifier(source: Source, dtype: torch.dtype, *, new_head_seed: 
     return model
 
 
-def load_value_model(source: Source, dtype: torch.dtype) -> PreTrainedModel:
+def load_value_model(source: Source, dtype: torch.dtype, *, mapped: bool = False) -> PreTrainedModel:
     """A reward model keeps its head. A language model gets one that starts at zero."""
     adapter_file = source.file("adapter_config.json")
     is_scorers_adapter = adapter_file and json.loads(Path(adapter_file).read_bytes()).get("task_type") == "SEQ_CLS"
     if is_scorers_adapter or is_classifier(source.config()):
         # An adapter's head takes the place of the new one.
-        model = load_classifier(source, dtype, new_head_seed=0 if is_scorers_adapter else None)
+        model = load_classifier(source, dtype, new_head_seed=0 if is_scorers_adapter else None, mapped=mapped)
         if not isinstance(getattr(model, "score", None), nn.Linear) or model.score.out_features != 1:
             raise UserError(
                 f"{source.key}: {source.name!r} cannot value every token. Give a causal language model, or a decoder "
                 "reward model with one label."
             )
         return model
-    model = load_language_model(source, dtype)
+    model = load_language_model(source, dtype, mapped=mapped)
     model.score = nn.utils.skip_init(nn.Linear, model.get_output_embeddings().in_features, 1)
     for parameter in model.score.parameters():
         nn.init.zeros_(parameter)
@@ -244,7 +252,9 @@ def attention_options(config: PreTrainedConfig) -> Record:
     return {"attn_implementation": "eager"} if is_capped else {}
 
 
-def _load(source: Source, auto_class: type, dtype: torch.dtype, **options: object) -> tuple[PreTrainedModel, set[str]]:
+def _load(
+    source: Source, auto_class: type, dtype: torch.dtype, mapped: bool, **options: object
+) -> tuple[PreTrainedModel, set[str]]:
     """The model, and the names of the weights that its files lack."""
     base, config = source.base(), source.config()
     if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
@@ -254,13 +264,16 @@ def _load(source: Source, auto_class: type, dtype: torch.dtype, **options: objec
             "model.lora.rank=16 model.quantize=4bit."
         )
     options |= attention_options(config)
-    model, report = base.load(auto_class, dtype=dtype, output_loading_info=True, **options)
+    load = partial(base.load, auto_class, dtype=dtype, output_loading_info=True, **options)
+    model, report = load_mapped(load, dtype) if mapped else load()
     missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     if base is not source:
+        if mapped:
+            cast_on_disk(model, dtype, None, to_change=True)
         adapters_heads = _merge_adapter(model, source)
         missing = {name for name in missing if name.partition(".")[0] not in adapters_heads}
     if dtype == torch.float16:  # For `weights_fingerprint`.
-        model.rlhf_load_in_bf16 = partial(_load, source, auto_class, torch.bfloat16, **options)
+        model.rlhf_load_in_bf16 = partial(_load, source, auto_class, torch.bfloat16, mapped, **options)
     return model, missing
 
 

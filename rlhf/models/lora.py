@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from rlhf.config.schema import LoraConfig
 from rlhf.errors import UserError
 from rlhf.models.loading import seeded
+from rlhf.models.mapped import posing_as_loaded
 from rlhf.models.multimodal import is_multimodal, text_body
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def add_lora(
         **peft_options,
     )
     try:
-        with seeded(seed, "lora"):
+        with seeded(seed, "lora"), posing_as_loaded(model):  # peft rounds a new adapter to its base's dtype.
             wrapper = peft.get_peft_model(model, settings)
     except ValueError as error:
         raise UserError(f"model.lora.targets: peft cannot adapt these layers. Name others. It says: {error}") from error

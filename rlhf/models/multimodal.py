@@ -8,6 +8,8 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from rlhf.models.widening import widened
+
 TEXT_BODY = "text_body"
 
 
@@ -81,7 +83,8 @@ def _drop_towers(model: PreTrainedModel, body: nn.Module) -> None:
 @torch.no_grad()
 def _used_by_text(model: PreTrainedModel, parts: list[nn.Module]) -> set[nn.Module]:
     called: set[nn.Module] = set()
-    with ExitStack() as stack:
+    layers = [layer for stack in text_body(model).modules() if isinstance(stack, nn.ModuleList) for layer in stack]
+    with widened(model, layers), ExitStack() as stack:  # Mapped weights may have several dtypes.
         for module in model.modules():
             stack.enter_context(module.register_forward_pre_hook(lambda module, _inputs: called.add(module)))
         model(input_ids=torch.tensor([[1, 2]]), use_cache=False)

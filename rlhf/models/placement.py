@@ -21,6 +21,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 def prepare_model(backbone: Backbone, runtime: Runtime, max_length: int, *, fast_path: bool = True) -> None:
     """Picks the model's path and precision. A model that is going to be sharded stays on the CPU until then."""
+    backbone.awaits_sharding = runtime.sharded
     if not runtime.sharded:
         backbone.to(runtime.device)
         backbone.device = runtime.device
@@ -48,10 +49,14 @@ def _speed_up(backbone: Backbone, runtime: Runtime, max_length: int) -> None:
 
 
 def frozen_copy(module: Module, dtype: torch.dtype, device: torch.device | None = None) -> Module:
-    """Casts weights only: rotary frequencies and other buffers keep their precision."""
+    """Casts weights only: rotary frequencies and other buffers keep their precision.
+
+    A model that awaits sharding is cast and copied by that, one layer at a time, so here its copy takes no memory.
+    """
+    shares = isinstance(module, Backbone) and module.awaits_sharding
     memo = {}  # deepcopy takes what this holds for an object as that object's copy.
     for weight in module.parameters():
-        converted = weight.detach().to(device or weight.device, dtype, copy=True)
+        converted = weight.detach() if shares else weight.detach().to(device or weight.device, dtype, copy=True)
         memo[id(weight)] = nn.Parameter(converted, requires_grad=False)
     duplicate = copy.deepcopy(module, memo)
     return duplicate if device is None else duplicate.to(device)
@@ -61,6 +66,7 @@ def freeze(backbone: Backbone, runtime: Runtime) -> None:
     """Shards or offloads a model that is only ever read, as the run asks."""
     backbone.requires_grad_(False)
     if runtime.sharded:
+        backbone.awaits_sharding = False
         runtime.shard(backbone, backbone.layers(), offload=runtime.offload_frozen)
     elif runtime.offload_frozen:
         backbone.cpu()

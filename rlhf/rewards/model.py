@@ -33,10 +33,10 @@ class RewardModel:
         self._recorded = ScoringFormat.recorded_in(tokenizer)
         self._framing: Framing | None = None
         if self._recorded and source.base() is not source:  # Its base knows neither its one label nor its pad token.
-            model = load_classifier(source, runtime.dtype, new_head_seed=0)
+            model = load_classifier(source, runtime.dtype, new_head_seed=0, mapped=runtime.sharded)
             model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         else:
-            model = load_classifier(source, runtime.dtype)
+            model = load_classifier(source, runtime.dtype, mapped=runtime.sharded)
         self._scorer = Scorer(model)
         self.fingerprint = weights_fingerprint(model)
         self._label = _label_index(model.config, config.label, f"reward.{name}.label")

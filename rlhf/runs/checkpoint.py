@@ -5,6 +5,7 @@ Tensors are stored unsharded, so any number of processes can go on from it. Noth
 
 import re
 from collections.abc import Container, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -19,45 +20,54 @@ from rlhf.runs.manifest import STATE, CheckpointState, damage, is_checkpoint, re
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.processes import Processes
 from rlhf.runtime.tensors import placed_like, whole
+from rlhf.types import Record
+
+NamedTensors = list[tuple[str, Tensor]]
 
 FILE_BYTES = 2**31  # The most that the writing process holds at once.
+FEWEST_SHARDED_FILES = 8  # So that this is a small part of a small model too.
 TOWER = re.compile(r"model\.model\.(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio)\.")
 """Release 0.1.0 stored these with the trained weights, though text gave them no gradient."""
 
 
 def save(folder: Path, learners: Mapping[str, Learner], state: CheckpointState, processes: Processes) -> None:
     """Every process must call this. The main one writes."""
-    files = _files(learners)
+    parts: dict[str, NamedTensors] = {}
+    for role, learner in learners.items():
+        parts[f"{role}-weights"] = list(learner.parameters.items())
+        parts[f"{role}-optimizer"] = list(_optimizer_state(learner))
+    states = {role: learner.state() for role, learner in learners.items()}
+    _write(folder, parts, {**state, "learners": states}, processes, run=folder.parent.parent)
+
+
+def save_weights(folder: Path, learner: Learner, state: CheckpointState, processes: Processes) -> None:
+    """The same for a checkpoint that `rlhf export` and `rlhf eval` can read, but that no run can go on from."""
+    _write(folder, {"model-weights": list(learner.parameters.items())}, state, processes, run=folder.parent)
+
+
+def _write(
+    folder: Path, parts: Mapping[str, NamedTensors], state: CheckpointState, processes: Processes, run: Path
+) -> None:
+    files = _files(parts, state.get("sharded", False))
 
     def write() -> None:
         try:
             with atomic.new_folder(folder) as partial:
                 for name, tensors in files:
                     save_file(tensors, partial / name)
-                states = {role: learner.state() for role, learner in learners.items()}
-                write_state(partial, {**state, "learners": states})
+                write_state(partial, state)
         except (OSError, SafetensorError) as error:
             for _ in files:  # The other processes are still gathering shards with this one.
                 pass
             raise TrainingError(
                 f"Could not write {folder}: {error}. Earlier checkpoints are intact. If the disk is full, make room, "
-                f"then go on with `rlhf resume {folder.parent.parent}`."
+                f"then go on with `rlhf resume {run}`."
             ) from error
 
     if not processes.is_main:
-        for learner in learners.values():
-            for _, tensor in (*learner.parameters.items(), *_optimizer_state(learner)):
-                whole(tensor)
+        for _, tensor in chain.from_iterable(parts.values()):
+            whole(tensor)
     processes.on_main(write)
-
-
-def save_weights(folder: Path, weights: Mapping[str, Tensor], state: CheckpointState) -> None:
-    """A checkpoint that `rlhf export` and `rlhf eval` can read, but that no run can go on from."""
-    with atomic.new_folder(folder) as partial:
-        save_file(
-            {name: weight.contiguous() for name, weight in weights.items()}, partial / "model-weights-000.safetensors"
-        )
-        write_state(partial, state)
 
 
 def read_checkpoint(source: Path) -> tuple[dict[str, Tensor], CheckpointState]:
@@ -76,14 +86,14 @@ def read_checkpoint(source: Path) -> tuple[dict[str, Tensor], CheckpointState]:
     return dict(read_tensors(source, "model-weights")), read_state(source)
 
 
-def restore(folder: Path, learners: Mapping[str, Learner]) -> None:
-    states = read_state(folder)["learners"]
+def restore(folder: Path, learners: Mapping[str, Learner], states: Record, processes: Processes) -> None:
+    """Every process must call this. `states` are the learners' own, from the checkpoint's state."""
     for role, learner in learners.items():
         if role not in states:  # A fork's new critic.
             continue
         learner.load_state(states[role])
         missing = set(learner.parameters)
-        for stored_name, tensor in read_tensors(folder, f"{role}-weights"):
+        for stored_name, tensor in _read_together(folder, f"{role}-weights", processes):
             name = current_name(stored_name, learner.parameters)
             if name not in learner.parameters and TOWER.match(name):
                 continue
@@ -98,7 +108,7 @@ def restore(folder: Path, learners: Mapping[str, Learner]) -> None:
             missing.remove(name)
         if missing:
             raise UserError(f"{folder} lacks the {role}'s weight {min(missing)}. Restore the model it started from.")
-        for name, tensor in read_tensors(folder, f"{role}-optimizer"):
+        for name, tensor in _read_together(folder, f"{role}-optimizer", processes):
             owner, _, part = name.rpartition(":")
             weight = learner.parameters.get(current_name(owner, learner.parameters))
             if weight is None:  # A tower's.
@@ -127,18 +137,37 @@ def read_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:
                 yield name, file.get_tensor(name)
 
 
-def _files(learners: Mapping[str, Learner]) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    for role, learner in learners.items():
-        for part, named in (("weights", learner.parameters.items()), ("optimizer", _optimizer_state(learner))):
-            tensors: dict[str, Tensor] = {}
-            number = size = 0
-            for name, tensor in named:
-                if size > FILE_BYTES:
-                    yield f"{role}-{part}-{number:03}.safetensors", tensors
-                    tensors, number, size = {}, number + 1, 0
-                tensors[name] = whole(tensor).cpu().contiguous()
-                size += tensors[name].nbytes
-            yield f"{role}-{part}-{number:03}.safetensors", tensors
+def _read_together(folder: Path, stem: str, processes: Processes) -> Iterator[tuple[str, Tensor]]:
+    """The main process reads, and sends the others one tensor at a time. So they need not see the run's folder."""
+    if processes.count == 1:
+        yield from read_tensors(folder, stem)
+        return
+    stored = dict(read_tensors(folder, stem)) if processes.is_main else {}  # Mapped, so this reads nothing yet.
+    for name, shape, dtype in processes.broadcast([(name, one.shape, one.dtype) for name, one in stored.items()]):
+        tensor = torch.empty(shape, dtype=dtype, device=processes.device)
+        if processes.is_main:
+            tensor.copy_(stored.pop(name))
+        torch.distributed.broadcast(tensor, group=processes.group, group_src=0)
+        yield name, tensor
+
+
+def _files(parts: Mapping[str, NamedTensors], is_sharded: bool) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Each file's tensors are dropped before the next one's are gathered."""
+    for stem, named in parts.items():
+        limit = FILE_BYTES
+        if is_sharded:
+            limit = min(limit, sum(tensor.nbytes for _, tensor in named) // FEWEST_SHARDED_FILES)
+        tensors: dict[str, Tensor] = {}
+        number = size = 0
+        for name, tensor in named:
+            if size > limit:
+                yield f"{stem}-{number:03}.safetensors", tensors
+                tensors.clear()
+                number, size = number + 1, 0
+            tensors[name] = whole(tensor).cpu().contiguous()
+            size += tensors[name].nbytes
+        yield f"{stem}-{number:03}.safetensors", tensors
+        tensors.clear()
 
 
 def _optimizer_state(learner: Learner) -> Iterator[tuple[str, Tensor]]:

@@ -3,19 +3,22 @@
 import gc
 import shutil
 from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import torch
 import transformers
 from safetensors import SafetensorError
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from rlhf.config.schema import ModelConfig
 from rlhf.data.turn_end import turn_end_id
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.loading import Source, quiet_transformers
+from rlhf.models.mapped import copies_on_disk
 from rlhf.runs import atomic
 from rlhf.runs.export_check import ExportCheck
 from rlhf.runs.manifest import CheckpointState
@@ -53,27 +56,36 @@ def write_model(
     if adapter and source.base() is not source:
         raise UserError("--adapter: this run started from another adapter, so its own has no base. Leave the flag out.")
     tokenizer, recipe = rebuild_tokenizer(state), Recipe.of(state, adapter)
+    # A model that was sharded may not fit in memory, so it stays in files, on the disk that it is written to.
+    scratch = next(parent for parent in folder.absolute().parents if parent.exists()) if state.get("sharded") else None
+    in_files = partial(copies_on_disk, scratch) if scratch else nullcontext
     try:
-        model = rebuild_whole_model(weights, state, as_adapter=adapter)
+        model = rebuild_whole_model(weights, state, as_adapter=adapter, scratch=scratch)
         check = ExportCheck(model, state, is_rounded=dtype != "float32")
         if config.lora.rank and not adapter:
             model = model.merge_and_unload()
         if dtype != "float32":
-            model.to(getattr(torch, dtype))
+            with in_files():
+                model.to(getattr(torch, dtype))
     except (MemoryError, RuntimeError) as error:  # A CPU that is out of memory raises either.
         raise TrainingError(f"Could not put the model for {folder} together: {error!r}.") from error
     stop_ids = [turn_end_id(tokenizer)] if state["kind"] == "train" else state["stage"].get("stop_ids", [])
 
+    def load(written: Path) -> nn.Module:
+        with in_files():
+            return recipe.load(written)
+
     try:
-        with atomic.new_folder(folder) as partial, quiet_transformers():
-            _save_model(model, partial, [token for token in stop_ids if token is not None], adapter)
-            tokenizer.save_pretrained(partial)
-            _copy_processor_files(config, partial)
-            (partial / "README.md").write_text(model_card(state, recipe), encoding="utf-8")
+        with atomic.new_folder(folder) as written, quiet_transformers():
+            with in_files():
+                _save_model(model, written, [token for token in stop_ids if token is not None], adapter)
+            tokenizer.save_pretrained(written)
+            _copy_processor_files(config, written)
+            (written / "README.md").write_text(model_card(state, recipe), encoding="utf-8")
             del model  # Makes room for the one that the check loads.
             gc.collect()
-            if problem := check.problem(recipe, partial):
-                raise _set_aside(partial, folder, problem)
+            if problem := check.problem(recipe, partial(load, written)):
+                raise _set_aside(written, folder, problem)
     except (OSError, SafetensorError) as error:
         raise TrainingError(f"Could not write {folder}: {error}. Make room, and run the same command again.") from error
 

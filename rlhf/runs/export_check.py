@@ -2,8 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -39,12 +39,13 @@ class ExportCheck:
         self._figures = "scores" if state["kind"] == "rm" else "log-probabilities"
         self._rebuilt_values = self._values(rebuilt)
 
-    def problem(self, recipe: Recipe, folder: Path) -> str | None:
-        return find_problem(partial(self._compare, recipe, folder))
+    def problem(self, recipe: Recipe, load: Callable[[], nn.Module]) -> str | None:
+        """`load` follows the recipe."""
+        return find_problem(partial(self._compare, recipe, load))
 
-    def _compare(self, recipe: Recipe, folder: Path) -> str | None:
+    def _compare(self, recipe: Recipe, load: Callable[[], nn.Module]) -> str | None:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-            loaded = recipe.load(folder)
+            loaded = load()
             found = self._values(loaded)
         if recipe.base and (problem := self._adapter_problem(_adapter_weights(loaded))):
             return problem

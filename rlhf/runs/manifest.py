@@ -45,6 +45,8 @@ class CheckpointState(TypedDict):
     fingerprints: dict[str, str]
     probe: NotRequired[Probe]
     learners: NotRequired[dict[str, Record]]
+    sharded: NotRequired[bool]
+    """Whether the model was split between processes, so that one may be unable to hold it."""
     directory: NotRequired[str]
     """Where relative paths start, for a checkpoint that lies outside its run's folder."""
     afresh: NotRequired[list[str]]

@@ -1,6 +1,7 @@
 """The model that a checkpoint stands for: the starting model, loaded again, with the trained weights put in."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from rlhf.errors import UserError
 from rlhf.models.fingerprint import is_same_fingerprint, weights_fingerprint
 from rlhf.models.loading import Source, load_tokenizer, load_whole_classifier, load_whole_language_model
 from rlhf.models.lora import add_lora
+from rlhf.models.mapped import cast_on_disk
 from rlhf.models.multimodal import as_text_model, is_multimodal
 from rlhf.models.reward_head import add_scorer_lora, shifted_parameter
 from rlhf.runs.checkpoint import current_name
@@ -32,15 +34,18 @@ def rebuild_model(weights: Mapping[str, Tensor], state: CheckpointState) -> PreT
 
 
 def rebuild_whole_model(
-    weights: Mapping[str, Tensor], state: CheckpointState, *, as_adapter: bool = False
+    weights: Mapping[str, Tensor], state: CheckpointState, *, as_adapter: bool = False, scratch: Path | None = None
 ) -> PreTrainedModel:
-    """With any other towers, in float32. Under LoRA it is peft's wrapper, set up for saving if `as_adapter`."""
+    """With any other towers, in float32. Under LoRA it is peft's wrapper, set up for saving if `as_adapter`.
+
+    With a `scratch` folder the matrices stay in files, and those that have to be cast or merged into go there.
+    """
     config, seed, is_scorer = model_config(state), state["config"]["seed"], state["kind"] == "rm"
     source = Source.of(config)
     if is_scorer:
-        model = load_whole_classifier(source, torch.float32, new_head_seed=seed)
+        model = load_whole_classifier(source, torch.float32, new_head_seed=seed, mapped=bool(scratch))
     else:
-        model = load_whole_language_model(source, torch.float32)
+        model = load_whole_language_model(source, torch.float32, mapped=bool(scratch))
 
     # An adapter under the run's own is merged in the run's precision, so that model has no one fingerprint.
     has_fingerprint = config.lora.rank and source.base() is source
@@ -49,6 +54,8 @@ def rebuild_whole_model(
 
     # Heads go in before peft wraps them, and LoRA's weights after it has made them.
     waiting = _assign(model, {name.removeprefix("model."): tensor for name, tensor in weights.items()})
+    if scratch:
+        cast_on_disk(model, torch.float32, scratch, to_change=config.lora.rank > 0 and not as_adapter)
     if is_scorer:
         _finish_scorer(model, state["stage"])
     rebuilt = model

@@ -15,6 +15,7 @@ from rlhf.errors import UserError
 from rlhf.runtime.device import choose_device, require_device, warn_of_unused_gpu
 from rlhf.runtime.precision import DTYPES, choose_dtype, tf32_products
 from rlhf.runtime.processes import Processes
+from rlhf.runtime.tensors import cast_unsharded
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +96,7 @@ class Runtime:
 
         mesh = DeviceMesh.from_group(self.processes.group or torch.distributed.group.WORLD, self.device.type)
         for unit in (*layers, module):
+            cast_unsharded(unit, frozen=self.dtype)
             fully_shard(
                 unit,
                 mesh=mesh,

@@ -1,6 +1,7 @@
 """Between a process's shard of a tensor and the whole of it."""
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 
@@ -12,6 +13,13 @@ def whole(tensor: Tensor) -> Tensor:
 def local(tensor: Tensor) -> Tensor:
     """This process's shard."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def cast_unsharded(module: nn.Module, frozen: torch.dtype) -> None:
+    """Trained weights become float32. Done layer by layer as a model is sharded, it never makes the whole of it."""
+    for weight in module.parameters():
+        if weight.is_floating_point() and not isinstance(weight, DTensor):
+            weight.data = weight.data.to(torch.float32 if weight.requires_grad else frozen)
 
 
 def placed_like(full: Tensor, model: Tensor) -> Tensor:

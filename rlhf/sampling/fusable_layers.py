@@ -72,7 +72,7 @@ def _layer_inputs(policy: Policy, layers: list[nn.Module]) -> dict[nn.Module, _L
     device = next(policy.parameters()).device
     ids = torch.tensor(probe_prompts(policy.model)[0][:5], device=device)
     positions = 7 * torch.arange(len(ids), device=device)  # Far enough apart for a rotation to show.
-    with ExitStack() as stack:
+    with policy.runnable(), ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
         policy.run_flat(ids, positions, _RecordedAttention())

@@ -32,6 +32,7 @@ class SamplerWeights:
         if self._for_onednn and is_linear(head):
             replacements[head] = Projection([head])
         self.policy = copy_with(trained, replacements)
+        self.policy.awaits_sharding = False
         self._changing_copies = self._copy_weights()
         self.policy.to(runtime.device)  # The buffers.
         if fused_with:

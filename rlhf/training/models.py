@@ -40,7 +40,7 @@ class Models:
         critic_source = _critic_source(config.critic.name, config.model, prompts) if has_critic else None
         self.critic_warmup_steps = config.critic.warmup_steps if has_critic else 0
 
-        self.policy, fingerprint = load_policy(config, dtype, prompts)
+        self.policy, fingerprint = load_policy(config, dtype, prompts, mapped=runtime.sharded)
         self.fingerprints = {"model.name": fingerprint}
         make_trainable(self.policy, config.model, config.seed, runtime, prompts.max_length(self.policy.model.config))
         self.sampler = build_sampler(self.policy, runtime, config.rollout) if samples else None
@@ -64,7 +64,7 @@ class Models:
 
         self.critic: Scorer | None = None
         if critic_source:
-            self.critic = Scorer(load_value_model(critic_source, dtype))
+            self.critic = Scorer(load_value_model(critic_source, dtype, mapped=runtime.sharded))
             last_token = min(len(prompts.tokenizer), len(self.policy.model.get_input_embeddings().weight)) - 1
             require_embeddings(self.critic.model, prompts.tokenizer, [[last_token]], critic_source.key)
             if config.model.lora.rank:  # Otherwise a checkpoint holds all of it.
@@ -96,9 +96,11 @@ class Models:
             return infer(self.policy, examples, self.runtime)
 
 
-def load_policy(config: TrainConfig, dtype: torch.dtype, prompts: Prompts) -> tuple[Policy, str]:
+def load_policy(
+    config: TrainConfig, dtype: torch.dtype, prompts: Prompts, *, mapped: bool = False
+) -> tuple[Policy, str]:
     """The starting model, and its fingerprint."""
-    policy = Policy(load_language_model(Source.of(config.model), dtype), config.rollout.temperature)
+    policy = Policy(load_language_model(Source.of(config.model), dtype, mapped=mapped), config.rollout.temperature)
     prompt_ids = (prompt.ids for prompt in chain(prompts.data.train or (), prompts.data.eval or ()))
     require_embeddings(policy.model, prompts.tokenizer, prompt_ids, "model.name")
     return policy, weights_fingerprint(policy.model)

@@ -1,8 +1,9 @@
 """How far a run has come, and keeping that: restoring a checkpoint, saving one, and writing the final model."""
 
 import logging
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
@@ -24,7 +25,6 @@ from rlhf.runs.rescue import rescue
 from rlhf.runtime.allocator import return_kept_memory
 from rlhf.runtime.peak_memory import peak_memory_gb
 from rlhf.runtime.runtime import Runtime
-from rlhf.runtime.tensors import whole
 from rlhf.training.objective import Objective, SamplesAhead
 from rlhf.types import Kind, Record
 
@@ -91,7 +91,8 @@ class Progress:
         return minutes > 0 and time.monotonic() - self.saved_at >= minutes * 60
 
     def restore(self, source: Path) -> None:
-        objective, stored = self.objective, read_state(source)
+        objective, processes = self.objective, self.runtime.processes
+        stored = processes.on_main(lambda: read_state(source))
         for key, fingerprint in objective.fingerprints.items():
             if not is_same_fingerprint(stored["fingerprints"].get(key, fingerprint), fingerprint):
                 raise UserError(
@@ -103,10 +104,10 @@ class Progress:
             raise UserError(
                 f"train.steps is {objective.total_steps}, but {self.folder.path} is already at step {stored['step']}."
             )
-        checkpoint.restore(source, objective.learners)
+        checkpoint.restore(source, objective.learners, stored["learners"], processes)
         objective.state = stored["stage"]
         if isinstance(objective, SamplesAhead):
-            objective.restore_in_flight(self.runtime.processes.on_main(lambda: read_in_flight(source)))
+            objective.restore_in_flight(processes.on_main(lambda: read_in_flight(source)))
         self.step = self.saved_step = stored["step"]
         self.seconds, self.best = stored["seconds"], stored["best"]
 
@@ -139,9 +140,7 @@ class Progress:
         except (TrainingError, UserError) as error:
             if self.saved_step == self.step or not processes.all_raised(error):
                 raise
-            state = self._state_to_save()
-            weights = self._gather_weights()
-            outcome = processes.on_main(lambda: rescue(self.folder, weights, state))
+            outcome = rescue(self.folder, self.objective.learners["model"], self._state_to_save(), processes)
             raise type(error)(f"{error}\n{outcome}") from error
 
     @property
@@ -189,18 +188,27 @@ class Progress:
         for learner in self.objective.learners.values():
             learner.optimizer.state.clear()  # Makes room for writing the model.
         return_kept_memory()
-        weights = self._gather_weights()
-        processes.on_main(lambda: write_model(self.folder.model, weights, state))
+        with self._whole_weights(state) as weights:
+            processes.on_main(lambda: write_model(self.folder.model, weights(), state))
         processes.on_main(lambda: self.folder.finish(summary))
 
-    def _gather_weights(self) -> dict[str, Tensor]:
-        """The trained model's, on the main process. The others only help."""
-        weights = {}
-        for name, weight in self.objective.learners["model"].parameters.items():
-            gathered = whole(weight)
-            if self.runtime.processes.is_main:
-                weights[name] = gathered.cpu()
-        return weights
+    @contextmanager
+    def _whole_weights(self, state: CheckpointState) -> Iterator[Callable[[], dict[str, Tensor]]]:
+        """Yields what gives the main process the trained weights. Sharded ones it maps from a checkpoint's files."""
+        learner, processes = self.objective.learners["model"], self.runtime.processes
+        if not self.runtime.sharded:
+            yield lambda: {name: weight.detach().cpu() for name, weight in learner.parameters.items()}
+            return
+        source = self.folder.checkpoint(self.step)
+        temporary = self.folder.path / ".weights.partial"
+        if self.saved_step != self.step:
+            source = temporary
+            checkpoint.save_weights(source, learner, state, processes)
+        try:
+            yield lambda: dict(checkpoint.read_tensors(source, "model-weights"))
+        finally:
+            if processes.is_main:
+                shutil.rmtree(temporary, ignore_errors=True)
 
     def _state_to_save(self) -> CheckpointState:
         self.objective.prepare_to_save()
@@ -213,5 +221,6 @@ class Progress:
             "config": self.config,
             "stage": self.objective.state,
             "fingerprints": self.objective.fingerprints,
+            "sharded": self.runtime.sharded,
             "probe": take_probe(model, self._probe_rows, self.objective.state.get("shift"), self.runtime),
         }

@@ -50,7 +50,9 @@ class PreferenceTraining(SupervisedTraining[Pair]):
             eval_rows=eval_rows,
         )
         plan_supervised_memory(config, runtime, data.longest, scorer=True)
-        model = load_classifier(source, weight_dtype(config.model, runtime), new_head_seed=config.seed)
+        model = load_classifier(
+            source, weight_dtype(config.model, runtime), new_head_seed=config.seed, mapped=runtime.sharded
+        )
         pairs = chain(data.train, data.eval or ())
         require_embeddings(model, tokenizer, (ids for pair in pairs for ids in pair.ids), source.key)
         last_token = data.train[0].ids[0][-1]

@@ -54,4 +54,5 @@ def make_learner(
         checkpoint_layers(backbone.layers())
     elif runtime.recomputes_mlp:
         checkpoint_layers(backbone.mlps())
+    backbone.awaits_sharding = False
     return Learner(backbone, backbone.layers(), runtime, train, lr=lr, total_updates=total_updates)

@@ -40,7 +40,7 @@ class FineTuning(SupervisedTraining[Demonstration]):
             eval_rows=eval_rows,
         )
         plan_supervised_memory(config, runtime, data.longest, scorer=False)
-        policy = Policy(load_language_model(source, weight_dtype(config.model, runtime)))
+        policy = Policy(load_language_model(source, weight_dtype(config.model, runtime), mapped=runtime.sharded))
         sequences = chain.from_iterable(chain(data.train, data.eval or ()))
         require_embeddings(policy.model, tokenizer, (one.ids + one.targets for one in sequences), source.key)
         fingerprint = weights_fingerprint(policy.model)

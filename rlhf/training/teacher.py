@@ -32,7 +32,7 @@ def load_teacher(config: TrainConfig, runtime: Runtime, prompts: Prompts) -> tup
     _require_same_tokens(load_tokenizer(source).get_vocab(), prompts.tokenizer.get_vocab())
     _require_room(source.config(), Source.of(config.model).config(), max_length)
 
-    teacher = Teacher(load_language_model(source, runtime.dtype), config.rollout.temperature)
+    teacher = Teacher(load_language_model(source, runtime.dtype, mapped=runtime.sharded), config.rollout.temperature)
     fingerprint = weights_fingerprint(teacher.model)
     prepare_model(teacher, runtime, max_length, fast_path=config.model.fast_path)
     if runtime.compiles(config.model.compile):

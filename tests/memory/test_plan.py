@@ -1,3 +1,4 @@
+import re
 import resource
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from rlhf.config.overrides import parse_overrides
 from rlhf.config.schema import LoraConfig, TrainConfig
 from rlhf.errors import UserError
 from rlhf.memory import plan as memory
+from rlhf.memory.samplers import sampling_estimate
 from rlhf.models.footprint import Footprint
 from rlhf.models.loading import Source
 from rlhf.models.lora import add_lora
@@ -247,3 +249,25 @@ def test_a_cpus_estimate_counts_holes_and_leaves_out_recomputed_mlps(setting):
     assert kept["activations"] - recomputed["activations"] == 1024 * 32 * 2 * 14336 * 4
     assert recomputed["allocator's holes"] == kept["allocator's holes"] > 0
     assert replace(job, is_gpu=True).estimate().phases["update"]["allocator's holes"] == 0
+
+
+@pytest.mark.parametrize("apart", [["rollout.processes=2"], ["rollout.engine=vllm", "rollout.vllm.url=http://h:1"]])
+def test_trainers_that_do_not_sample_hold_only_shards(setting, large, apart):
+    keys = ("train.sharding=fsdp2", f"reward.model.name={large}", *apart)
+    job = memory.describe_run(*setting(*keys, capacity=80 * GB, gpus=8))
+    needs = job.estimate()
+    assert "sampling" not in needs.phases and needs.always["sampler's copy"] == needs.always["sampler's graphs"] == 0
+    assert (needs.always["reward models"] == 0) == ("rollout.processes=2" in apart)
+    sampler = sampling_estimate(job).always
+    assert sampler["weights"] == pytest.approx(2 * 8.03e9, rel=0.01) and sampler["reward models"] > 14 * GB
+
+
+@pytest.mark.parametrize("layout", ["rollout.processes=0", "rollout.processes=8"])
+def test_a_model_too_large_for_one_device_is_sent_to_a_server(setting, caplog, layout):
+    keys, machine = ("train.sharding=fsdp2", "train.activation_checkpointing=true"), {"capacity": 16 * GB, "gpus": 64}
+    memory.plan_memory(*setting(*keys, layout, **machine))
+    assert "16.1 GB do not fit on one device" in caplog.text and "--tensor-parallel-size 2 " in caplog.text
+    server = re.search(r"add (rollout\S+ \S+)\.", caplog.text)[1].split()
+    caplog.clear()
+    memory.plan_memory(*setting(*keys, layout, *server, **machine))
+    assert "on one device" not in caplog.text

@@ -49,7 +49,8 @@ def test_an_exception_on_one_rank_ends_a_sweep_on_all_and_the_checkpoint_stands(
 
 
 def test_a_death_ends_ranks_that_notice_nothing(keys):
-    ranks = launch_ranks([[["train", *keys, f"algo.estimator.path={HERE}:dies_on_rank_1"]]] * 3)
+    command = ["train", *keys, f"algo.estimator.path={HERE}:dies_on_rank_1", "rollout.processes=1"]
+    ranks = launch_ranks([[command]] * 3)
     finish(ranks.pop(1), code=-signal.SIGKILL)
     for rank in ranks:
         assert f"Rank 1 on {socket.gethostname()} has died" in finish(rank, code=1)

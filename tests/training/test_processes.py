@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import psutil
 import pytest
+import torch
 import transformers
 
 from rlhf.cli.main import main
@@ -41,7 +42,8 @@ def only_first(prompts, completion_ids, **_):
 
 class Lab:
     def __init__(self, root):
-        self.root, self.model = root, save_tiny(root / "model", tie_word_embeddings=True)
+        # Stored in 16 bits, as most models are, so that sharding has to cast it.
+        self.root, self.model = root, save_tiny(root / "model", tie_word_embeddings=True, dtype=torch.bfloat16)
         self.scorer = save_tiny(
             root / "scorer", seed=1, auto_class=transformers.AutoModelForSequenceClassification, num_labels=1
         )
@@ -94,9 +96,10 @@ def lab(tmp_path_factory):
     return lab
 
 
-@pytest.fixture(scope="module", params=[2, 3])
-def processes(request, lab):
-    count = request.param
+@pytest.fixture(scope="module")
+def processes(lab):
+    """Three divide some matrices evenly and others not. The launches further down have two."""
+    count = 3
     commands = [lab.command(name, f"{name}-{sharding}-{count}", train__sharding=sharding) for name, sharding in CASES]
     commands += [
         ["resume", lab.first_step_of("ppo", f"resumed-{kind}-{count}"), f"train.sharding={kind}"]
@@ -157,19 +160,29 @@ def test_processes_that_read_different_content_are_refused(lab, monkeypatch, cap
     assert "model.name: the processes did not all read the same content" in caplog.text
 
 
-def launch_two_nodes(commands):
-    port = free_port()
-    return [launch_commands(commands, "--nnodes", 2, "--node-rank", node, processes=1, port=port) for node in (0, 1)]
+def launch_two_nodes(lab, commands):
+    """Each has a working folder and a cache of its own."""
+    port, nodes = free_port(), []
+    for node in (0, 1):
+        home = lab.root / f"node-{node}"
+        home.mkdir(exist_ok=True)
+        where = {"cwd": home, "variables": {"HOME": str(home), "TMPDIR": str(home), "HF_HOME": str(home)}}
+        nodes.append(launch_commands(commands, "--nnodes", 2, "--node-rank", node, processes=1, port=port, **where))
+    return nodes
 
 
-def test_two_nodes_run_the_same_experiment(lab):
+def test_two_nodes_run_the_same_experiment_with_and_without_a_shared_run_folder(lab):
     commands = [
-        lab.command("ppo", "nodes-ppo", train__sharding="fsdp2"),
+        lab.command("ppo", "", run__dir="own", train__sharding="fsdp2"),
+        ["resume", "resumed", "train.sharding=fsdp2"],
         lab.command("grpo", "nodes-grpo", train__sharding="ddp"),
     ]
-    for node in launch_two_nodes(commands):
+    lab.first_step_of("ppo", "node-0/resumed")
+    for node in launch_two_nodes(lab, commands):
         finish(node)
-    lab.assert_same("nodes-ppo", "ppo")
+    assert not any((lab.root / "node-1" / name).exists() for name in ("own", "resumed"))
+    lab.assert_same("node-0/own", "ppo")
+    lab.assert_same("node-0/resumed", "ppo")
     lab.assert_same("nodes-grpo", "grpo")
 
 
@@ -179,12 +192,12 @@ def wait_for_step(step, folder, launcher):
 
 
 def test_when_one_process_dies_the_other_node_exits(lab):
-    nodes = launch_two_nodes([lab.command("ppo", "dies", train__steps=100_000, checkpoint__every=0)])
+    nodes = launch_two_nodes(lab, [lab.command("ppo", "dies", train__steps=100_000, checkpoint__every=0)])
     wait_for_step(1, lab.root / "dies", nodes[0])
     (worker,) = psutil.Process(nodes[1].pid).children()
     os.kill(worker.pid, signal.SIGKILL)
-    for node in nodes:
-        finish(node, code=1)
+    outputs = [finish(node, code=1) for node in nodes]
+    assert "Rank 1 on" in outputs[0] and "has died" in outputs[0]
 
 
 def test_fresh_processes_run_the_same_experiment_and_save_when_their_launcher_is_killed(lab):
