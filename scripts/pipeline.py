@@ -1,6 +1,7 @@
-"""All of RLHF on generated data: sft, rm, PPO and eval. docs/pipeline.md describes it.
+"""All of RLHF on generated data: sft, rm, PPO, DPO and eval. docs/pipeline.md describes it.
 
-A rule prefers kind reviews to harsh ones. It labels the pairs and judges the result; PPO sees only the reward model.
+A rule prefers kind reviews to harsh ones. It labels the pairs and judges the results.
+PPO sees only the reward model, and DPO only the pairs.
 """
 
 import argparse
@@ -74,7 +75,14 @@ def commands(model: str, folder: Path) -> list[list[str]]:
         "algo=ppo algo.kl.coef=0.05 rollout.prompts_per_step=8 rollout.group_size=3 rollout.max_new_tokens=12 "
         "train.steps=12 train.lr=3e-5 critic.lr=3e-5"
     )
-    judged = [f"reward.rule.path={__file__}:rule", "reward.model.weight=0", "eval.samples=2"]
+    judged = [f"reward.rule.path={__file__}:rule", "eval.samples=2"]
+    # `rlhf eval` takes these from a run of `train`. DPO's model is given the same.
+    as_for_ppo = [f"data.eval={folder}/data/prompts-test.jsonl", "rollout.max_new_tokens=12"]
+
+    def evaluation(name: str, run: str, against: str, settings: list[str]) -> list[str]:
+        models = [str(folder / run), f"against={folder / against / 'model'}"]
+        return ["eval", *models, *judged, *settings, f"run.dir={folder / name}"]
+
     return [
         stage("sft", "sft", model, "answers", supervised),
         stage("rm", "rm", sft, "pairs", f"{supervised} train.warmup_steps=4"),
@@ -83,17 +91,26 @@ def commands(model: str, folder: Path) -> list[list[str]]:
             f"reward.model.name={reward_model}",
             f"critic.name={reward_model}",
         ],
-        ["eval", str(folder / "ppo"), f"against={sft}", *judged, f"run.dir={folder / 'eval'}"],
+        stage("dpo", "dpo", sft, "pairs", "train.batch_size=16 train.lr=1e-5 train.schedule=linear"),
+        evaluation("eval", "ppo", "sft", ["reward.model.weight=0"]),
+        evaluation("eval-dpo", "dpo", "sft", as_for_ppo),
+        evaluation("eval-dpo-ppo", "dpo", "ppo", as_for_ppo),
     ]
 
 
 def verdict(folder: Path) -> bool:
     held_out = json.loads((folder / "rm/metrics.jsonl").read_text().splitlines()[-1])
-    gain = json.loads((folder / "eval/eval.json").read_text())["difference"]["reward/rule"]
+    ppo, dpo, between = (
+        json.loads((folder / name / "eval.json").read_text())["difference"]["reward/rule"]
+        for name in ("eval", "eval-dpo", "eval-dpo-ppo")
+    )
     accuracy, low, high = (held_out[f"eval/accuracy{end}"] for end in ("", "_low", "_high"))
     print(f"The reward model's held-out accuracy: {accuracy:.3f} [{low:.3f}, {high:.3f}]; wanted {LEAST_ACCURACY}.")
-    print("PPO's gain over sft on the rule: {mean:.3f} [{low:.3f}, {high:.3f}]; wanted above 0.".format(**gain))
-    return accuracy >= LEAST_ACCURACY and gain["low"] > 0
+    figure = "{mean:.3f} [{low:.3f}, {high:.3f}]"
+    print(f"PPO's gain over sft on the rule: {figure.format(**ppo)}; wanted above 0.")
+    print(f"DPO's gain over sft on the rule: {figure.format(**dpo)}; wanted above 0.")
+    print(f"DPO minus PPO: {figure.format(**between)}.")
+    return accuracy >= LEAST_ACCURACY and ppo["low"] > 0 and dpo["low"] > 0
 
 
 def main() -> int:
@@ -105,7 +122,7 @@ def main() -> int:
     arguments = parser.parse_args()
     write_data(arguments.output / "data")
     for command in commands(arguments.model, arguments.output):
-        if command[0] == "eval" and (arguments.output / "eval/eval.json").exists():
+        if command[0] == "eval" and Path(command[-1].removeprefix("run.dir="), "eval.json").exists():
             continue
         print(f"\n$ rlhf {shlex.join(command)}", flush=True)
         if code := rlhf(command):

@@ -23,7 +23,7 @@ def test_the_rule_labels_the_pairs_and_no_held_out_prompt_is_trained_on(tmp_path
 def test_the_commands_chain_and_an_untrained_model_fails_the_verdict(tiny_llama, tmp_path):
     pipeline.write_data(tmp_path / "data")
     commands = pipeline.commands(tiny_llama, tmp_path)
-    assert not any("rule" in argument.split("=")[0] for command in commands[:3] for argument in command)
+    assert not any("rule" in argument.split("=")[0] for command in commands[:4] for argument in command)
     for command in commands:
         brief = [] if command[0] == "eval" else ["train.steps=1", "log.wandb.mode=disabled"]
         assert main([*command, *brief, "eval.max_prompts=8"]) == 0
