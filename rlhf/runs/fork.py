@@ -53,8 +53,6 @@ def _starting_state(state: CheckpointState, changes: Changes) -> CheckpointState
             del state["fingerprints"][key]
     if state["kind"] == "train":
         _adapt_learners(state, changes)
-    if state["kind"] == "dpo":  # Its reference reads only the rows that the fork's own steps could have reached.
-        state["stage"]["cursor"] = min(state["stage"]["cursor"], state["step"] * changes.fork["train"]["batch_size"])
     return state
 
 

@@ -41,7 +41,6 @@ class DirectTraining(SupervisedTraining[Preference]):
         self,
         config: DpoConfig,
         runtime: Runtime,
-        reference_file: Path,
         rows: object = None,
         eval_rows: EvalRows | None = None,
     ) -> None:
@@ -73,11 +72,12 @@ class DirectTraining(SupervisedTraining[Preference]):
         self.state["stop_ids"] = data.stop_ids  # The exported model must stop where it was taught to.
 
         identity = {"weights": fingerprint, "quantize": config.model.quantize, "precision": config.train.precision}
-        self.reference = ReferenceLogprobs(reference_file, identity, runtime)
-        self.reference.add(self._all_batches(), policy)  # It has not been trained or restored yet.
+        self.reference = ReferenceLogprobs(identity, runtime)
+
+    def read_reference(self, file: Path, step: int, state: Record) -> None:
+        self.reference.read(self._all_batches(state["cursor"], self.total_steps - step), self.model, file)
 
     def step(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
-        self.reference.save()  # Only a run that has passed every check of a resume may replace the file.
         strangers = self._mismatched_in_training(self.rows.indices(self.state["cursor"], self.batch_size))
         rows = self.next_batch()
         with phases("update"):
@@ -89,7 +89,7 @@ class DirectTraining(SupervisedTraining[Preference]):
 
     def evaluate_on(self, rows: list[Preference]) -> tuple[Metrics, list[Record]]:
         loss = self._loss(rows, self._mismatched_held_out(rows))
-        logprobs = infer_logprobs(self.model, answers_of(rows), self.runtime)
+        logprobs = self._logprobs(answers_of(rows))
         metrics = loss.metrics(logprobs, rows)
         low, high = accuracy_interval([row.key for row in rows], loss.wins(logprobs, rows))
         metrics |= {"accuracy_low": low, "accuracy_high": high}
@@ -113,11 +113,17 @@ class DirectTraining(SupervisedTraining[Preference]):
     def prepare_to_save(self) -> None:
         pass
 
+    def _logprobs(self, answers: Sequence[Answer]) -> Tensor:
+        """Until its first update the model is the reference, which has read these already."""
+        if not self.learners["model"].counts["updates"]:
+            return self.reference.of(answers)
+        return infer_logprobs(self.model, answers, self.runtime)
+
     def _loss(self, rows: Sequence[Preference], strangers: Sequence[Answer]) -> PreferenceLoss:
         """KTO's reference point is taken over the whole batch first, so no way of splitting the batch can move it."""
         point = 0.0
         if strangers:
-            point = reference_point(infer_logprobs(self.model, strangers, self.runtime) - self.reference.of(strangers))
+            point = reference_point(self._logprobs(strangers) - self.reference.of(strangers))
         return PreferenceLoss.of(rows, self.settings, self.reference.of(answers_of(rows)), point)
 
     def _update_on(self, rows: Sequence[Preference], loss: PreferenceLoss) -> tuple[Tensor, Metrics]:
@@ -149,18 +155,16 @@ class DirectTraining(SupervisedTraining[Preference]):
         logprobs = {place: value for share in shares for place, value in share.items()}
         return torch.tensor([logprobs[place] for place in range(len(logprobs))]), metrics
 
-    def _all_batches(self) -> Iterator[list[Answer]]:
+    def _all_batches(self, cursor: int, steps: int) -> Iterator[list[Answer]]:
         """Every answer that the run will need: the held-out ones, and then each step's that no earlier step had."""
         for rows in self.held_out.values():
             yield answers_of(rows)
             yield self._mismatched_held_out(rows)
         drawn: set[int] = set()
-        for step in range(self.total_steps):
+        for start in range(cursor, cursor + steps * self.batch_size, self.batch_size):
             if len(drawn) == len(self.rows):
                 return
-            indices = [
-                index for index in self.rows.indices(step * self.batch_size, self.batch_size) if index not in drawn
-            ]
+            indices = [index for index in self.rows.indices(start, self.batch_size) if index not in drawn]
             drawn.update(indices)
             yield answers_of([self.rows[index] for index in indices])
             yield self._mismatched_in_training(indices)

@@ -87,6 +87,8 @@ def open_and_run(
         progress = Progress(objective, folder, kind, values, config.checkpoint, runtime)
         if checkpoint:
             progress.restore(checkpoint)
+        else:
+            progress.read_reference(0, objective.state)
     runtime.announce(objective.sampler_name)
 
     stack.enter_context(runtime.tf32())

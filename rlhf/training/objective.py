@@ -1,6 +1,7 @@
-"""What `train`, `sft` and `rm` each give the one driver: a step, an evaluation, and their state."""
+"""What `train`, `sft`, `rm` and `dpo` each give the one driver: a step, an evaluation, and their state."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from rlhf.errors import UserError
@@ -39,6 +40,14 @@ class SamplesAhead(Protocol):
     def in_flight(self, step: int) -> list[Record]: ...
 
     def restore_in_flight(self, batches: list[Record]) -> None: ...
+
+
+@runtime_checkable
+class ReadsReference(Protocol):
+    """An objective that needs the starting model's figures for its steps, and keeps no copy of that model."""
+
+    def read_reference(self, file: Path, step: int, state: Record) -> None:
+        """Called while the weights are still the starting ones. The run will go on from `step` and `state`."""
 
 
 def require_same_inputs(fingerprints: Sequence[dict[str, str]]) -> None:

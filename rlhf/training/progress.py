@@ -25,7 +25,7 @@ from rlhf.runs.rescue import rescue
 from rlhf.runtime.allocator import return_kept_memory
 from rlhf.runtime.peak_memory import peak_memory_gb
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.objective import Objective, SamplesAhead
+from rlhf.training.objective import Objective, ReadsReference, SamplesAhead
 from rlhf.types import Kind, Record
 
 logger = logging.getLogger(__name__)
@@ -104,6 +104,7 @@ class Progress:
             raise UserError(
                 f"train.steps is {objective.total_steps}, but {self.folder.path} is already at step {stored['step']}."
             )
+        self.read_reference(stored["step"], stored["stage"])
         checkpoint.restore(source, objective.learners, stored["learners"], processes)
         objective.state = stored["stage"]
         if isinstance(objective, SamplesAhead):
@@ -116,6 +117,10 @@ class Progress:
             logger.info("The evaluation has changed, so the next one starts the search for the best checkpoint anew.")
             self.best["merit"] = None
         logger.info("Going on from %s.", source)
+
+    def read_reference(self, step: int, state: Record) -> None:
+        if isinstance(self.objective, ReadsReference):
+            self.objective.read_reference(self.folder.reference_file, step, state)
 
     def save(self) -> None:
         self._require_finite_weights()

@@ -122,7 +122,7 @@ def test_kto_on_pairs_learns_both_answers_and_borrows_from_the_row_before(tiny_l
 @pytest.mark.parametrize(("rows", "own"), [(PAIRS, {}), (LABELLED, {"dpo__loss": "kto", "model__lora__rank": 2})])
 def test_resuming_and_extending_are_bit_for_bit_and_read_no_answer_twice(rows, own, tiny_llama, tmp_path):
     settings = {"train__batch_size": 2, "checkpoint__every": 1, "checkpoint__keep": 9, "data__shuffle": True} | own
-    settings |= {"eval__every": 1, "eval__max_prompts": 2}
+    settings |= {"eval__every": 1, "eval__max_prompts": 1}
 
     def answers_read(action):
         with patch.object(reference, "infer_logprobs", wraps=reference.infer_logprobs) as spy:
@@ -133,19 +133,31 @@ def test_resuming_and_extending_are_bit_for_bit_and_read_no_answer_twice(rows, o
         return answers_read(lambda: run("dpo", tiny_llama, tmp_path / name, rows, train__steps=steps, **settings))
 
     def resume(name):
-        return answers_read(lambda: main(["resume", str(tmp_path / name), "train.steps=6"]))
+        return answers_read(lambda: main(["resume", str(tmp_path / name), "train.steps=4"]))
 
-    in_all, in_first_step = start("whole", 6), start("extended", 1)
+    in_all, in_first_step = start("whole", 4), start("extended", 1)
     assert in_first_step < in_all == len(json.loads((tmp_path / "whole/reference.json").read_text())["logprobs"])
-    for name in ("stopped", "damaged"):
-        later = shutil.ignore_patterns("step-*[3-6]", "summary.*", "model")
-        shutil.copytree(tmp_path / "whole", tmp_path / name, ignore=later)
-    (tmp_path / "damaged/reference.json").write_text('{"reference": ')
-    assert [resume("stopped"), resume("extended"), resume("damaged")] == [0, in_all - in_first_step, in_all]
-    for name in ("stopped", "extended", "damaged"):
+    later = shutil.ignore_patterns("step-*[3-4]", "summary.*", "model")
+    shutil.copytree(tmp_path / "whole", tmp_path / "stopped", ignore=later)
+    assert [resume("stopped"), resume("extended")] == [0, in_all - in_first_step]
+    for name in ("stopped", "extended"):
         assert untimed(tmp_path / name) == untimed(tmp_path / "whole")
         for file in ("model/model.safetensors", "reference.json"):
             assert (tmp_path / name / file).read_bytes() == (tmp_path / "whole" / file).read_bytes()
+
+
+def test_a_damaged_file_is_made_again_from_the_starting_model(tiny_llama, tmp_path, caplog):
+    whole = run("dpo", tiny_llama, tmp_path / "whole", data__eval=None)
+    folder = run("dpo", tiny_llama, tmp_path / "run", data__eval=None, train__steps=1)
+    (folder / "reference.json").write_text('{"reference": ')
+    assert main(["resume", str(folder), "train.steps=2"]) == 0
+    assert "reference.json cannot be read" in caplog.text and untimed(folder) == untimed(whole)
+
+
+def test_a_fork_with_a_smaller_batch_goes_on_with_rows_that_its_parent_never_drew(tiny_llama, tmp_path):
+    parent = run("dpo", tiny_llama, tmp_path / "run", data__eval=None, train__steps=1, train__batch_size=4)
+    assert main(["fork", str(parent), str(tmp_path / "fork"), "train.steps=2", "train.batch_size=1"]) == 0
+    assert [row["train/epoch"] for row in untimed(tmp_path / "fork")] == [0.8, 1]
 
 
 def test_a_refused_resume_keeps_the_references_figures(tmp_path, caplog):

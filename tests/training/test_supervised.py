@@ -1,4 +1,4 @@
-"""What `rlhf sft` and `rlhf rm` promise alike: resuming, and the same gradient on several processes."""
+"""What `rlhf sft`, `rm` and `dpo` promise alike: resuming, and the same gradient on several processes."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from rlhf.runs.checkpoint import read_tensors
 from tests.launch import run_commands
 from tests.oracle import relative_error
 from tests.small_runs import untimed
-from tests.supervised import ANSWERS, command, held_out_scores, read_rows, run, write_rows
+from tests.supervised import ANSWERS, LABELLED, PAIRS, command, held_out_scores, read_rows, run, write_rows
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -61,8 +61,27 @@ def test_two_processes_give_the_gradient_and_the_figures_of_one(tiny_llama, tmp_
         evaluation += [f"reward.model.name={tmp_path}/one-3/model", "rollout.max_new_tokens=4", "train.sharding=fsdp2"]
         return [*training, ["eval", *evaluation, f"run.dir={tmp_path}/{name}-eval"]]
 
-    assert [main(arguments) for arguments in commands("one")] == [0] * (len(cases) + 1)
-    run_commands(2, commands("two"))
+    def direct(loss, name, **changes):
+        """Its second step is the first with a margin, and with a reference point for KTO."""
+        rows, size = (LABELLED, 5) if loss == "kto" else (PAIRS, 1)
+        folder = tmp_path / loss / name
+        folder.parent.mkdir(exist_ok=True)
+        return command("dpo", tiny_llama, folder, rows, dpo__loss=loss, train__batch_size=size, **changes)
+
+    alone = [*commands("one"), direct("kto", "one"), direct("ipo", "one"), direct("ipo", "begun", train__steps=1)]
+    assert [main(arguments) for arguments in alone] == [0] * len(alone)
+    together = [
+        direct("kto", "two", train__micro_batch_tokens=20),
+        direct("ipo", "two", train__sharding="fsdp2"),
+        ["resume", str(tmp_path / "ipo/begun"), "train.steps=2"],
+    ]
+    run_commands(2, commands("two") + together)
+    assert untimed(tmp_path / "kto/one")[1]["train/reference_point"] > 0.05
+    for name in ("kto/two", "ipo/two", "ipo/begun"):
+        folder = tmp_path / name
+        assert untimed(folder)[1] == pytest.approx(untimed(folder.with_name("one"))[1], abs=1e-4, rel=1e-3)
+    assert (tmp_path / "ipo/begun/reference.json").read_text() == (tmp_path / "ipo/one/reference.json").read_text()
+
     for index, (kind, *_) in enumerate(cases):
         one, two = tmp_path / f"one-{index}", tmp_path / f"two-{index}"
         assert relative_error(first_gradient(two), first_gradient(one)) < 1e-5
