@@ -1,21 +1,24 @@
 """Whether an answer is desirable, as people and spreadsheets write it."""
 
+import re
+import unicodedata
+
 from rlhf.data.columns import is_blank
 from rlhf.errors import UserError
 
-# A spreadsheet saves its truth values in its own language, and a column of numbers may gain decimals.
+# A spreadsheet saves its truth values in its own language.
 DESIRABLE = {"true", "yes", "y", "t", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"}
 UNDESIRABLE = {"false", "no", "n", "f", "falsch", "faux", "falso", "onwaar"}
+ZERO_OR_ONE = re.compile(r"[01]([.,]0{1,2})?(e\+?0+)?")  # With three zeros it could be a thousand.
 
 
 def read_label(value: object, column: str) -> bool | None:
     """None for a blank cell. A rating or a -1 is refused, since its meaning would be a guess."""
     if is_blank(value):
         return None
-    spelling = str(value).strip().casefold()
-    whole, _, decimals = spelling.replace(",", ".").partition(".")
-    if whole in ("0", "1") and decimals in ("", "0", "00"):
-        return whole == "1"
+    spelling = unicodedata.normalize("NFKC", str(value)).strip().casefold()
+    if ZERO_OR_ONE.fullmatch(spelling):
+        return spelling[0] == "1"
     if spelling in DESIRABLE or spelling in UNDESIRABLE:
         return spelling in DESIRABLE
     raise UserError(

@@ -203,13 +203,15 @@ def _choose_columns(table: Table, found: FoundColumns, takes_labels: bool) -> No
     is_paired = bool(found["chosen"] and found["rejected"]) and not found.named & LABELLED_ROLES.keys()
     if is_paired:
         found.update(completion=None, label=None)
+    elif bool(found["chosen"]) != bool(found["rejected"]) and not found.get("label"):
+        raise missing_column(table, "rejected" if found["chosen"] else "chosen")
     elif not takes_labels:
-        if not found["chosen"] and not found["rejected"] and find_column(table, "label", LABELLED_ROLES["label"]):
+        if find_column(table, "label", LABELLED_ROLES["label"]):
             raise UserError(
                 f"{table.name} has a label column and no pairs. For single answers with a label, add dpo.loss=kto. "
                 "For pairs, name their columns with data.chosen_column and data.rejected_column."
             )
-        raise missing_column(table, "rejected" if found["chosen"] else "chosen")
+        raise missing_column(table, "chosen")
     elif not found["label"]:
         raise missing_column(table, "label")
     elif not found["prompt"] and not found["completion"]:
