@@ -29,7 +29,7 @@ MOST_NAME_BYTES = 100
 
 
 def with_config(command: Command, args: Namespace) -> None:
-    """For `train`, `check`, `sft` and `rm`."""
+    """For `train`, `check`, `sft`, `rm` and `dpo`."""
     assert command.config_class
     if getattr(args, "multirun", False):
         _sweep(command, command.config_class, args)

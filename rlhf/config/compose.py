@@ -47,7 +47,7 @@ class Request:
 
 def compose(cls: type[Config], request: Request) -> Config:
     """The typed config, before `checks.resolve`."""
-    if "task" not in field_types(cls):  # `sft` and `rm` have no presets.
+    if "task" not in field_types(cls):  # `sft`, `rm` and `dpo` have no presets.
         return build(cls, merge(*request.layers))
     is_demo = request.is_demo and issubclass(cls, TrainConfig)
     choices = _final_choices(request, default_task=DEMO_TASK if is_demo else None)

@@ -34,7 +34,7 @@ def plan_memory(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool_
 
 
 def plan_supervised_memory(config: StageConfig, runtime: Runtime, longest: int, scorer: bool) -> None:
-    """The same for `sft` and `rm`. `longest` counts the tokens of one sequence; a pair has two."""
+    """The same for `sft`, `rm` and `dpo`. `longest` counts the tokens of one row, or of one side of a scorer's pair."""
     rows = getattr(config.train, "batch_size", 1)
     step = StepShape(rows, 1, prompt_tokens=0, longest_prompt=0, new_tokens=longest * (1 + scorer), is_sampled=False)
 

@@ -1,1 +1,1 @@
-"""The driver that runs any training, and the objectives that it runs: reinforcement learning, `sft` and `rm`."""
+"""The driver that runs any training, and the objectives that it runs: `train`, `sft`, `rm` and `dpo`."""

@@ -22,7 +22,7 @@ def calls(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     calls = []
 
-    for name in ("train", "check", "sft", "rm", "eval", "export"):
+    for name in ("train", "check", "sft", "rm", "dpo", "eval", "export"):
 
         def record(*arguments, name=name, **keywords):
             calls.append((name, *arguments, *keywords.items()))
