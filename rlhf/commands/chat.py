@@ -11,7 +11,7 @@ from rlhf.config.chat import ChatConfig
 from rlhf.config.data import DataConfig
 from rlhf.data.rendering import Renderer
 from rlhf.data.table import Table
-from rlhf.data.template import PromptTemplate
+from rlhf.data.template import PromptTemplate, placeholder_names
 from rlhf.errors import UserError
 from rlhf.rollout.chat_format import ChatFormat
 from rlhf.rollout.collector import sampling_settings
@@ -62,7 +62,10 @@ def chat(config: ChatConfig) -> None:
 def _wrapping(template: str | None) -> Callable[[str], str]:
     if not template:
         return str
-    wrapper = PromptTemplate(template, Table("what you type", [(1, "")]), "prompt")
+    # A run's template may call the prompt by its column's name.
+    names = [name for name in placeholder_names(template) if name.isidentifier()]
+    column = names[0] if len(set(names)) == 1 else "prompt"
+    wrapper = PromptTemplate(template, Table("what you type", [(1, {column: ""})]), column)
     return lambda text: wrapper.fill({}, text)
 
 

@@ -60,7 +60,7 @@ def _total(candidate: Candidate) -> float:
 
 def _single(candidate: Candidate) -> Record:
     sample, episode, score = candidate
-    line = _question(episode) | {"completion": episode.text}
+    line: Record = {**_question(episode), "completion": episode.text}
     if episode.has_environment:
         # The turns of a worked example in the prompt are not the policy's, so `sft` is not to learn them.
         asked = [one | {"weight": 0} if one["role"] == "assistant" else one for one in line["prompt"]]

@@ -78,6 +78,7 @@ class RunFolder:
         self.starting_model = self.path / "start"
         self.code = self.path / "code"
         self.tensorboard = self.path / "tensorboard"
+        self.wandb = self.path / "wandb"
         self.wandb_progress_file = self.path / ".wandb.json"
 
     @classmethod

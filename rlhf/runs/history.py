@@ -27,6 +27,13 @@ class RunHistory:
     summary: Record
     """Empty until the run has ended."""
 
+    def by_step(self) -> dict[int, Record]:
+        """Each step's metrics with its evaluation's, in order."""
+        steps: dict[int, Record] = {}
+        for row in (*self.metrics, *self.evals):
+            steps.setdefault(row["step"], {}).update(row)
+        return dict(sorted(steps.items()))
+
     def series(self, key: str) -> dict[int, float]:
         """A metric by step, on the steps that have it."""
         rows = self.evals if key.startswith("eval/") and self.evals else self.metrics

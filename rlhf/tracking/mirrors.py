@@ -27,7 +27,7 @@ class Mirrors:
                 with self._surviving_failure(key):
                     self._logs[key] = open_log()
         if self._logs:
-            for step, metrics in _steps_so_far(folder).items():
+            for step, metrics in read_run(folder).by_step().items():
                 self.log(step, metrics)
 
     def log(self, step: int, metrics: Metrics, *, is_addition: bool = False) -> None:
@@ -49,11 +49,3 @@ class Mirrors:
         except Exception as error:
             self._logs.pop(key, None)
             logger.warning("log.%s failed and is now off; the run's folder still gets everything. (%s)", key, error)
-
-
-def _steps_so_far(folder: Path) -> dict[int, Metrics]:
-    run = read_run(folder)
-    steps: dict[int, Metrics] = {}
-    for row in (*run.metrics, *run.evals):
-        steps.setdefault(row["step"], {}).update(row)
-    return dict(sorted(steps.items()))

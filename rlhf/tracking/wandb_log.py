@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from rlhf.config.schema import WandbConfig
-from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.jsonl import read_object, to_json
+from rlhf.runs.history import read_run
 from rlhf.tracking.console import plain
 from rlhf.tracking.formatting import prompt_text
+from rlhf.tracking.wandb_progress import WandbProgress
 from rlhf.types import Kind, Metrics, Record
 
 if TYPE_CHECKING:
@@ -55,14 +55,16 @@ class WandbLog:
     def __init__(self, settings: WandbConfig, folder: Path, config: Record, kind: Kind, run_id: str) -> None:
         self._run: wandb.Run | None = None
         self._broken = False
-        self._progress_file = RunFolder(folder).wandb_progress_file
-        self._last_step = read_object(self._progress_file).get("step", -1)
         self._service_was_running = SERVICE_VARIABLE in os.environ
         self._exit_hooks = (sys.exit, sys.excepthook)
         with self._surviving_failure():
             mode = choose_mode(settings.mode)
             if mode != "disabled":
+                earlier = read_run(folder).by_step()
+                self._progress = WandbProgress(RunFolder(folder), steps_done=max(earlier, default=-1))
                 self._start(mode, settings, folder, config, kind, run_id)
+                for step, metrics in earlier.items():
+                    self.log(step, metrics, {})
 
     def _start(self, mode: Mode, settings: WandbConfig, folder: Path, config: Record, kind: Kind, run_id: str) -> None:
         import wandb
@@ -83,6 +85,7 @@ class WandbLog:
                 console="off", silent=True, init_timeout=PATIENCE_SECONDS, finish_timeout=PATIENCE_SECONDS
             ),
         )
+        self._progress.begin(Path(self._run.settings.sync_file) if mode == "offline" else None)
         # wandb's own step counts calls, and offline starts again at each resume, so its charts use a step of ours.
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
@@ -99,13 +102,12 @@ class WandbLog:
         wandb cannot delete a point, so a step that a resumed run takes again is not sent again. With `is_addition`,
         these metrics are new although their step is not.
         """
-        if self._run is None or self._broken or (step <= self._last_step and not is_addition):
+        if self._run is None or self._broken or (step <= self._progress.last_step and not is_addition):
             return
         with self._surviving_failure():
             tables = {name: _table(step, records) for name, records in completions.items() if records}
             self._run.log({"step": step, **metrics, **tables})
-            self._last_step = max(self._last_step, step)
-            atomic.write_text(self._progress_file, to_json({"step": self._last_step}), durable=False)
+            self._progress.add(step)
 
     def close(self, failed: bool) -> None:
         if self._run is not None:

@@ -28,7 +28,8 @@ def ours(prompts: Path) -> tuple[float, int]:
     from rlhf.types import Group, Record
 
     run, kept_lines = generate.Generation.run, generate.kept_lines
-    seconds, lengths = [], []
+    seconds: list[float] = []
+    lengths: list[int] = []
 
     def timed_run(generation: generate.Generation) -> None:
         start = time.perf_counter()

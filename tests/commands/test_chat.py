@@ -39,8 +39,8 @@ def talk(monkeypatch, capsys):
 
 
 def test_a_base_model_continues_each_line_in_its_runs_template(tiny_llama, tmp_path, talk):
-    rows = [{"prompt": "x", "completion": " yes"}]
-    trained = run("sft", tiny_llama, tmp_path / "run", rows, data__prompt_template="Q: {prompt} A:", train__steps=20)
+    rows = [{"question": "x", "completion": " yes"}]
+    trained = run("sft", tiny_llama, tmp_path / "run", rows, data__prompt_template="Q: {question} A:", train__steps=20)
     model = transformers.AutoModelForCausalLM.from_pretrained(trained / "model")
     ids = torch.tensor([TOKENIZER.encode("Q: x A:")])
     expected = TOKENIZER.decode(model.generate(ids, max_new_tokens=3, do_sample=False)[0, ids.shape[1] :])

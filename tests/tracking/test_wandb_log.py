@@ -4,6 +4,7 @@ import json
 import os
 import struct
 import sys
+import time
 
 import pytest
 import wandb
@@ -77,6 +78,26 @@ def test_metrics_and_completions_reach_one_run_across_a_resume(tmp_path, caplog)
     (path,) = folder.glob("first/offline-run-*/files/media/table/completions*.json")
     rows = read_table(path)
     assert (rows[0]["completion"], rows[0]["reward/liked"], rows[-1]["score"]) == (AWKWARD_TEXTS[0], 1.0, None)
+
+
+def test_steps_that_a_kill_lost_are_sent_again_and_no_others(tmp_path):
+    def steps_in(path):
+        items = (item for each in read_records(path) for item in each.history.item)
+        return [json.loads(item.value_json) for item in items if "step" in (item.key, *item.nested_key)]
+
+    many = {f"metric/{number}": 0.5 for number in range(400)}  # Three steps fill a block.
+    with make_tracker(tmp_path, mode="offline", total_steps=9) as tracker:
+        for step in range(1, 9):
+            tracker.step(step, many, [])
+    (killed,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    killed.write_bytes(killed.read_bytes()[:32768])  # wandb writes whole blocks.
+    kept = steps_in(killed)
+    time.sleep(1)  # It names its folders by the second.
+    with make_tracker(tmp_path, start_step=6, mode="offline", total_steps=9) as tracker:
+        for step in range(7, 10):
+            tracker.step(step, many, [])
+    (resumed,) = set(tmp_path.glob("wandb/offline-run-*/*.wandb")) - {killed}
+    assert 0 < len(kept) < 6 and kept + steps_in(resumed) == list(range(1, 10))
 
 
 def test_a_reward_model_s_held_out_pairs_reach_a_table(tiny_llama, tmp_path, caplog):
