@@ -44,6 +44,11 @@ def correct(old: Tensor, sampler: Tensor, mask: Tensor, settings: CorrectionSett
     log_ratio = (old - sampler).where(mask, 0)
     if settings.level == "sequence":
         log_ratio = log_ratio.sum(1, keepdim=True).expand_as(log_ratio)
+    return bounded_ratio(log_ratio, settings)
+
+
+def bounded_ratio(log_ratio: Tensor, settings: CorrectionSettings) -> Correction:
+    """Of any shape."""
     ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
     truncated = ratio.clamp(settings.low or 0.0, settings.high)
     out_of_bounds = truncated != ratio

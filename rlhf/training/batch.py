@@ -37,6 +37,8 @@ class Batch:
     """[N, T] the teacher's log-probabilities, in the `sampled` form of distillation."""
     correction: Correction | None = None
     """Weights for the difference between `old` and `sampled`."""
+    pending_correction: CorrectionSettings | None = None
+    """In place of those, where the update's own forward pass is going to give `old`."""
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> "Batch":
@@ -56,10 +58,10 @@ class Batch:
         prompts = [self.rows[row][0].prompt for row in rows]
         return {name: [prompt.columns[name] for prompt in prompts] for name in prompts[0].columns}
 
-    def with_old(self, logprobs: Sequence[Tensor], correction: CorrectionSettings | None) -> "Batch":
-        """With the trainer's log-probabilities of each example, from before the step's first update."""
-        old = self.spread(logprobs)
-        return replace(self, old=old, correction=correction and correct(old, self.sampled, self.mask, correction))
+    def with_old(self, old: Tensor, settings: CorrectionSettings | None) -> "Batch":
+        """With the trainer's log-probabilities, from before the step's first update."""
+        correction = correct(old, self.sampled, self.mask, settings) if settings else None
+        return replace(self, old=old, correction=correction, pending_correction=None)
 
     def spread(self, parts: Sequence[Tensor]) -> Tensor:
         """[N, T] from each episode's or each example's values, one for every token under the mask."""

@@ -25,6 +25,7 @@ from rlhf.rollout.prompts import Prompts
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.selection import build_sampler
 from rlhf.training.batch import Batch
+from rlhf.training.old_logprobs import old_can_wait
 from rlhf.training.setup import make_learner, make_trainable, weight_dtype
 from rlhf.training.teacher import load_teacher
 
@@ -35,6 +36,7 @@ class Models:
     ) -> None:
         """`samples` is False where other processes do that."""
         self.runtime, self.algo, self.correction = runtime, config.algo, config.correction
+        self._old_can_wait = old_can_wait(config)
         dtype = weight_dtype(config.model, runtime)
         has_critic = config.algo.estimator.needs_critic
         critic_source = _critic_source(config.critic.name, config.model, prompts) if has_critic else None
@@ -79,8 +81,10 @@ class Models:
     def add_reference_and_values(self, batch: Batch) -> Batch:
         """Adds what the reference, critic and teacher say of each token, and the trainer's own figure if asked."""
         examples = batch.all_examples
-        if self.algo.recompute_logprobs or self.correction:
-            batch = batch.with_old(infer(self.policy, examples, self.runtime), self.correction)
+        if self.correction and self._old_can_wait:
+            batch = replace(batch, pending_correction=self.correction)
+        elif self.correction or self.algo.recompute_logprobs:
+            batch = batch.with_old(batch.spread(infer(self.policy, examples, self.runtime)), self.correction)
         if self.algo.kl.coef:
             batch = replace(batch, ref=batch.spread(self._reference_logprobs(examples)))
         if self.critic:

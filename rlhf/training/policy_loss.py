@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from rlhf.algo.correction import bounded_ratio
 from rlhf.algo.distillation import generalized_jsd, kl_divergence
 from rlhf.algo.loss_types import Loss, LossInput, LossOutput
 from rlhf.algo.losses import kl_loss
@@ -37,7 +38,7 @@ class PolicyLoss:
     def of(self, tokens: Tokens, weights: Tensor, is_alone: bool) -> TokenLoss:
         """`weights` [N, T] sum the minibatch's tokens. `is_alone` says that no other process waits for this one."""
         settings, batch = self._algo.loss, self._experience.batch
-        weights, old = tokens.of(weights), tokens.of(batch.old)
+        weights, every_old = tokens.of(weights), tokens.of(batch.old)
         sampled, advantages = tokens.of(batch.sampled), tokens.of(self._experience.advantages)
         ref = None if batch.ref is None else tokens.of(batch.ref)
         correction = tokens.of(batch.correction.weights) if batch.correction else None
@@ -46,9 +47,10 @@ class PolicyLoss:
         to_rows, to_flat = (tokens.pad, tokens.unpad) if self.needs_whole_completions else (_one_row, torch.flatten)
 
         def loss(logprobs: Tensor, entropy: Tensor | None, span: slice) -> Tensor:
+            old = logprobs.detach() if batch.pending_correction else every_old[span]
             given = LossInput(
                 logprobs=to_rows(logprobs),
-                old_logprobs=to_rows(old[span]),
+                old_logprobs=to_rows(old),
                 ref_logprobs=None if ref is None else to_rows(ref[span]),
                 advantages=to_rows(advantages[span]),
                 mask=to_rows(torch.ones_like(logprobs, dtype=torch.bool)),
@@ -62,8 +64,10 @@ class PolicyLoss:
             terms = to_flat(losses)
             if correction is not None:
                 terms = terms * correction[span]
+            elif batch.pending_correction:
+                terms = terms * bounded_ratio(old - sampled[span], batch.pending_correction).weights
             if self._kl_coef and ref is not None:
-                terms = terms + self._kl_coef * kl_loss(logprobs, ref[span], old[span], self._algo.kl.estimator)
+                terms = terms + self._kl_coef * kl_loss(logprobs, ref[span], old, self._algo.kl.estimator)
             if entropy is not None:
                 terms = terms - settings.entropy_coef * entropy
             return (terms * weights[span]).sum()

@@ -76,7 +76,7 @@ class PolicyTraining:
                     updates.update_critic(rows)
 
         metrics = estimator_metrics | rollout_metrics(scored_groups) | rollout.metrics
-        metrics |= experience_metrics(experience, is_stale=self.config.rollout.lag > 0)
+        metrics |= experience_metrics(updates.experience, is_stale=self.config.rollout.lag > 0)
         metrics |= {"kl/coef": kl_coef, "policy/staleness": step - 1 - rollout.order.version} | updates.metrics()
         metrics["speed/trained_tokens_per_second"] = updates.trained_tokens / phases.seconds["time/update"]
         if algo.kl.target and "kl/mean" in metrics:
@@ -87,7 +87,7 @@ class PolicyTraining:
 
         records = completion_records(scored_groups)
         if self.config.log.tokens:
-            for record, details in zip(records, token_details(buffer.experience, self.tokenizer), strict=True):
+            for record, details in zip(records, token_details(updates.experience, self.tokenizer), strict=True):
                 record |= details
         return metrics, records
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import nullcontext
+from dataclasses import replace
 from statistics import fmean
 
 import torch
@@ -13,6 +14,7 @@ from rlhf.config.schema import AlgoConfig
 from rlhf.models.distributed import on_device
 from rlhf.training.batch import Experience
 from rlhf.training.models import Models
+from rlhf.training.old_logprobs import OldFromUpdate
 from rlhf.training.policy_loss import PolicyLoss
 from rlhf.training.tokens import MicroBatches, Tokens
 from rlhf.types import Metrics
@@ -39,6 +41,8 @@ class Updates:
             loss, logprobs = module(tokens.examples, self._loss.of(tokens, weights, is_alone=processes.count == 1))
             if not tokens.filler:
                 total.add_(loss.detach())
+                if old:
+                    old.note(tokens, logprobs)
                 if self._gap is None:
                     differences = (logprobs - tokens.of(self.batch.sampled)).abs()
                     gap.clamp_(min=differences.nan_to_num(torch.inf).max())
@@ -53,6 +57,7 @@ class Updates:
         # The teacher runs on the same micro-batches, so they must suit it if it is the one that cannot pack them.
         limiting = teacher if teacher and policy.uses_packing else policy
         parts = self._micro_batches.cut(limiting, trained_rows, self._loss.needs_whole_completions)
+        old = OldFromUpdate(self.batch, trained_rows, policy, self.runtime) if self.batch.pending_correction else None
         start_again()
         with on_device(teacher, self.runtime) if teacher else nullcontext():
             norm = self.models.learners["model"].update(parts, loss_of, start_again)
@@ -62,6 +67,8 @@ class Updates:
         losses, gaps, all_sums, failures = zip(*shares, strict=True)
         for failure in filter(None, failures):
             processes.raise_on_all(failure)
+        if old:
+            self.experience = replace(self.experience, batch=old.batch())
         if self._gap is None:
             self._gap = max(gaps)
         self._record_means(all_sums, rows)

@@ -6,16 +6,23 @@ from statistics import fmean
 import pytest
 import torch
 
+from rlhf.models.policy import Policy
 from rlhf.training.batch import Batch
 from tests import oracle
-from tests.small_runs import dump, optimizer_steps, train
+from tests.small_runs import checksum, dump, optimizer_steps, train
 from tests.training.test_rl import load
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
-@pytest.mark.parametrize(("kind", "level"), [("truncate", "token"), ("mask", "sequence")])
-def test_a_corrected_step_follows_the_decoupled_loss(kind, level, tiny_llama, tmp_path, monkeypatch):
+def equal_for_a(prompts, completion_ids, **_):
+    return [0.5 if prompt == "a" else score for prompt, score in zip(prompts, checksum(completion_ids), strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "level", "epochs"), [("truncate", "token", 2), ("mask", "sequence", 1), ("mask", "token", 1)]
+)
+def test_a_corrected_step_follows_the_decoupled_loss(kind, level, epochs, tiny_llama, tmp_path, monkeypatch):
     of = Batch.of
 
     def from_another_sampler(groups):
@@ -25,9 +32,18 @@ def test_a_corrected_step_follows_the_decoupled_loss(kind, level, tiny_llama, tm
 
     monkeypatch.setattr(Batch, "of", from_another_sampler)
     bounds = {"algo__correction": {"kind": kind, "level": level, "low": 0.7, "high": 1.5}}
+    updates = {"train__epochs": epochs, "train__micro_batch_tokens": 50, "train__lr": 3e-3, "train__steps": 1}
+    forward, fed = Policy.forward, []
+    monkeypatch.setattr(Policy, "forward", lambda *given: fed.extend(given[1]) or forward(*given))
     with optimizer_steps() as seen:
-        run = train(tiny_llama, tmp_path, algo="rloo", train__steps=1, train__epochs=2, train__lr=3e-3, **bounds)
+        run = train(
+            tiny_llama, tmp_path, equal_for_a, algo__kl__coef=0, rollout__prompts_per_step=5, **bounds | updates
+        )
     rows, start = dump(tmp_path, 1), load(tiny_llama)
+    is_from_the_update = (level, epochs) == ("token", 1)
+    useful = next(row for row in rows if any(row["advantages"]))
+    passes = sum(list(example.targets) == useful["completion_ids"] for example in fed)
+    assert passes == epochs + (not is_from_the_update) and not all(any(row["advantages"]) for row in rows)
     for row in rows:
         row["old"] = oracle.logprobs(start, row["prompt_ids"], row["completion_ids"]).detach()
         assert row["logprobs"] == pytest.approx(row["old"].tolist(), abs=1e-4)
@@ -39,7 +55,7 @@ def test_a_corrected_step_follows_the_decoupled_loss(kind, level, tiny_llama, tm
     metrics = run.metrics[0]
     assert 0 < metrics["policy/corrected_fraction"] == pytest.approx(fmean(outside.tolist()))
     assert metrics["policy/effective_samples"] == pytest.approx(float(w.sum() ** 2 / w.square().sum() / len(w)), 1e-4)
-    assert metrics["policy/clip_fraction"] > 0
+    assert (metrics["policy/clip_fraction"] > 0) == (epochs > 1)
 
     for weights, gradients in seen:
         model, total = load(tiny_llama, weights), 0

@@ -26,6 +26,7 @@ def test_two_processes_take_the_same_steps_and_fail_together(tiny_llama, tmp_pat
     common = OVER_SEQUENCES | {
         "algo__name": "distill",
         "algo__kl__coef": 0.1,
+        "algo__correction__kind": "truncate",
         "algo__loss__path": f"{HERE}:over_sequences",
         "teacher__name": save_tiny(tmp_path / "teacher", seed=1, tie_word_embeddings=True),
         "data__train": str(tmp_path / "rows.jsonl"),

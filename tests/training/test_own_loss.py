@@ -12,6 +12,7 @@ from tests import oracle
 from tests.launch import overrides
 from tests.small_runs import PROMPTS, checksum, dump, optimizer_steps, settings
 from tests.tiny import VOCAB_SIZE
+from tests.training.test_correction import equal_for_a
 from tests.training.test_rl import aggregate, load
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -30,10 +31,6 @@ def over_sequences(batch, settings):
     losses = -care * batch.advantages * ratio + drift.sin() * batch.entropy
     metrics = {"entropy": batch.entropy, "mine/care": care[:, 0], "one": 1.0}
     return settings.kwargs["scale"] * losses, metrics
-
-
-def equal_for_a(prompts, completion_ids, **_):
-    return [0.5 if prompt == "a" else score for prompt, score in zip(prompts, checksum(completion_ids), strict=True)]
 
 
 OVER_SEQUENCES = {

@@ -1,0 +1,48 @@
+"""A correction needs the trainer's log-probabilities from before the step's first update.
+
+If a step has only one update, that update's forward pass computes just those, so they need no pass of their own.
+"""
+
+import torch
+from torch import Tensor
+
+from rlhf.config.schema import TrainConfig
+from rlhf.models.distributed import infer
+from rlhf.models.policy import Policy
+from rlhf.runtime.runtime import Runtime
+from rlhf.training.batch import Batch
+from rlhf.training.tokens import Tokens
+
+
+def old_can_wait(config: TrainConfig) -> bool:
+    """Whether nothing reads `old` before the update, and one token's weight needs no other token's."""
+    algo, train = config.algo, config.train
+    is_in_the_reward = algo.kl.coef > 0 and algo.kl.placement in ("token", "sequence")
+    is_in_the_advantages = algo.distill.coef > 0 and algo.distill.form == "sampled"
+    is_read_sooner = is_in_the_reward or is_in_the_advantages or algo.estimator.path or algo.recompute_logprobs
+    has_one_update = train.epochs * train.minibatches == 1 and not config.critic.warmup_steps
+    return has_one_update and algo.correction.level == "token" and not is_read_sooner
+
+
+class OldFromUpdate:
+    """Collects `old` as the update passes over the batch. Every process makes it, and calls `batch`, together."""
+
+    def __init__(self, batch: Batch, updated_rows: list[int], policy: Policy, runtime: Runtime) -> None:
+        self._batch, self._processes = batch, runtime.processes
+        self._seen: dict[Tokens, Tensor] = {}
+        self._old = torch.zeros_like(batch.sampled)
+        # The metrics and the records cover the completions that the update leaves out, too.
+        others = sorted(set(range(len(batch.rows))) - set(updated_rows))
+        if examples := [example for row in others for example in batch.examples[row]]:
+            logprobs = torch.cat(infer(policy, examples, runtime))
+            self._old[others] = self._old[others].masked_scatter(batch.mask[others], logprobs)
+
+    def note(self, tokens: Tokens, logprobs: Tensor) -> None:
+        self._seen[tokens] = logprobs
+
+    def batch(self) -> Batch:
+        own = [(tokens.places.numpy(), logprobs.cpu().numpy()) for tokens, logprobs in self._seen.items()]
+        for share in self._processes.gather(own):
+            for places, logprobs in share:
+                self._old.put_(torch.from_numpy(places), torch.from_numpy(logprobs))
+        return self._batch.with_old(self._old, self._batch.pending_correction)
