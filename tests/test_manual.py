@@ -94,6 +94,18 @@ def test_the_tutorial_ends_in_a_model_that_generates(follow, capsys, caplog):
     assert capsys.readouterr().out.startswith("Customer: My heater rattles.\nSupport:")
 
 
+def test_a_loss_goes_from_its_formula_to_a_comparison_in_under_twenty_lines(follow, monkeypatch):
+    page = ROOT / "docs" / "losses.md"
+    monkeypatch.setitem(OVERRIDES, "compare", [*TINY_SIZE, "compare.seeds=1", "eval.max_prompts=2"])
+    monkeypatch.setattr("rlhf.commands.compare.write_report", lambda *_, **__: None)
+    assert follow(page) == ["train", "check", "compare"]
+    assert code_blocks(page, "sh")[1].count("\n") < 20
+    (results,) = (json.loads(file.read_text()) for file in Path("runs").glob("*/results.json"))
+    assert list(results["arms"]) == ["grpo", "gmpo"] and not results["failures"]
+    (metrics,) = Path("runs").glob("*/gmpo-seed0/metrics.jsonl")
+    assert "loss/clipped" in metrics.read_text()
+
+
 def link_targets(page):
     for token in parse(page):
         for child in token.children or ():

@@ -54,6 +54,19 @@ def setting(large, monkeypatch):
     return make
 
 
+@pytest.mark.parametrize("form", ["sampled", "vocabulary"])
+def test_a_teacher_is_counted_wherever_it_is_on_the_device(setting, large, form):
+    keys = [f"teacher.name={large}", "algo.distill.coef=1", f"algo.distill.form={form}", "model.lora.rank=8"]
+    kept, offloaded = (
+        memory.describe_run(*setting(*keys, f"train.offload_frozen={offload}", capacity=80 * GB, gpus=1)).estimate()
+        for offload in ("false", "true")
+    )
+    size = kept.always["teacher"]
+    assert size == pytest.approx(16.06 * GB, rel=1e-3) and offloaded.always["teacher"] == 0
+    assert offloaded.phases["scoring"]["offloaded model"] == size
+    assert offloaded.phases["update"]["offloaded teacher"] == (size if form == "vocabulary" else 0)
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen3", "mixtral"])
 def test_a_footprint_counts_what_the_loaded_model_has(tmp_path, model_type):
     model = tiny_model(model_type)
