@@ -10,6 +10,7 @@ from rlhf.config.dpo import DpoConfig
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.fields import Duration
 from rlhf.config.generation import GenerateConfig
+from rlhf.config.gradients import GradientsConfig
 from rlhf.config.hints import alternatives, choices_of, marks_of
 from rlhf.config.meanings import (
     GENERAL,
@@ -36,6 +37,7 @@ OTHER_COMMANDS: dict[str, type] = {
     "generate": GenerateConfig,
     "chat": ChatConfig,
     "compare": CompareConfig,
+    "gradients": GradientsConfig,
 }
 
 INTRODUCTION = """\

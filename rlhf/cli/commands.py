@@ -6,6 +6,7 @@ from rlhf.config.chat import ChatConfig
 from rlhf.config.dpo import DpoConfig
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.generation import GenerateConfig
+from rlhf.config.gradients import GradientsConfig
 from rlhf.config.schema import TrainConfig
 from rlhf.config.study import CompareConfig
 from rlhf.config.supervised import RmConfig, SftConfig
@@ -91,6 +92,13 @@ _COMMANDS = [
         handlers.compare,
         CONFIG_ARGUMENTS,
         CompareConfig,
+    ),
+    Command(
+        "gradients",
+        "measure each estimator's noise and bias: rlhf gradients [RUN_OR_MODEL] [key=value ...]",
+        handlers.gradients,
+        CONFIG_ARGUMENTS,
+        GradientsConfig,
     ),
     Command(
         "report",

@@ -14,6 +14,7 @@ from rlhf.config.compose import Request, compose, note_demo
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.files import read_file
 from rlhf.config.generation import GenerateOrTrainConfig
+from rlhf.config.gradients import GradientsConfig, plan_gradients
 from rlhf.config.layers import only_known
 from rlhf.config.overrides import expand_sweeps, parse_overrides
 from rlhf.config.presets import options
@@ -48,6 +49,16 @@ def compare(command: Command, args: Namespace) -> None:
     _start(command, args, study)
 
 
+def gradients(command: Command, args: Namespace) -> None:
+    model, overrides = _split_off_model(args.overrides)
+    request = _request(GradientsConfig, args, overrides)
+    if model is not None:
+        request = with_model(GradientsConfig, request, model)
+    plan = plan_gradients(request)
+    note_demo(request)
+    _start(command, args, plan)
+
+
 def resume(command: Command, args: Namespace) -> None:
     command.function(args.run, args.overrides)
 
@@ -58,9 +69,9 @@ def fork(command: Command, args: Namespace) -> None:
 
 def with_a_model(command: Command, args: Namespace) -> None:
     """For `eval`, `generate` and `chat`, whose first argument may name the model."""
-    config_class, overrides = command.config_class, list(args.overrides)
+    config_class = command.config_class
     assert config_class
-    model = overrides.pop(0) if overrides and _names_a_model(overrides[0]) else None
+    model, overrides = _split_off_model(args.overrides)
     if config_class is EvalConfig:
         request = _request(config_class, args, overrides)
     else:
@@ -134,6 +145,12 @@ def _folder_name(index: int, points: list[list[str]]) -> str:
     swept = [argument for argument in points[index] if any(argument not in point for point in points)]
     name = re.sub(r"[^\w.-]+", "-", "_".join([f"{index:0{digits}}", *swept]))
     return name.encode()[:MOST_NAME_BYTES].decode(errors="ignore").rstrip(".-")
+
+
+def _split_off_model(arguments: list[str]) -> tuple[str | None, list[str]]:
+    if arguments and _names_a_model(arguments[0]):
+        return arguments[0], arguments[1:]
+    return None, arguments
 
 
 def _names_a_model(argument: str) -> bool:

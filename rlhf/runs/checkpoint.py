@@ -72,6 +72,12 @@ def _write(
 
 def read_checkpoint(source: Path) -> tuple[dict[str, Tensor], CheckpointState]:
     """The trained model's weights and the state, of a checkpoint or of a run's newest one."""
+    folder = find_checkpoint(source)
+    return dict(read_tensors(folder, "model-weights")), read_state(folder)
+
+
+def find_checkpoint(source: Path) -> Path:
+    """`source` itself or, if that is a run, its newest checkpoint. It must be whole."""
     run = RunFolder(source)
     if run.is_run:
         found = by_step(run.checkpoints)
@@ -83,7 +89,7 @@ def read_checkpoint(source: Path) -> tuple[dict[str, Tensor], CheckpointState]:
         raise UserError(f"{source} is neither a run's folder nor a checkpoint such as RUN/checkpoints/step-000010.")
     if problem := damage(source):
         raise UserError(f"{source} is damaged: {problem}. Name an earlier checkpoint.")
-    return dict(read_tensors(source, "model-weights")), read_state(source)
+    return source
 
 
 def restore(folder: Path, learners: Mapping[str, Learner], states: Record, processes: Processes) -> None:
@@ -92,22 +98,7 @@ def restore(folder: Path, learners: Mapping[str, Learner], states: Record, proce
         if role not in states:  # A fork's new critic.
             continue
         learner.load_state(states[role])
-        missing = set(learner.parameters)
-        for stored_name, tensor in _read_together(folder, f"{role}-weights", processes):
-            name = current_name(stored_name, learner.parameters)
-            if name not in learner.parameters and TOWER.match(name):
-                continue
-            weight = learner.parameters.get(name)
-            if weight is None or weight.shape != tensor.shape:
-                raise UserError(
-                    f"{folder} has a weight {name} that the {role} does not. Restore the model it started from. "
-                    "If that has not changed, use `rlhf export` on this run, and start a new one from the result."
-                )
-            with torch.no_grad():
-                weight.copy_(placed_like(tensor, weight))
-            missing.remove(name)
-        if missing:
-            raise UserError(f"{folder} lacks the {role}'s weight {min(missing)}. Restore the model it started from.")
+        restore_weights(folder, role, learner, processes)
         for name, tensor in _read_together(folder, f"{role}-optimizer", processes):
             owner, _, part = name.rpartition(":")
             weight = learner.parameters.get(current_name(owner, learner.parameters))
@@ -119,6 +110,26 @@ def restore(folder: Path, learners: Mapping[str, Learner], states: Record, proce
             else:  # A count: torch's optimiser keeps it as a float tensor, the 8-bit one as an int.
                 value = tensor.to(weight.device, copy=True) if tensor.is_floating_point() else tensor.item()
             learner.optimizer.state[weight][part] = value
+
+
+def restore_weights(folder: Path, role: str, learner: Learner, processes: Processes) -> None:
+    """Every process must call this."""
+    missing = set(learner.parameters)
+    for stored_name, tensor in _read_together(folder, f"{role}-weights", processes):
+        name = current_name(stored_name, learner.parameters)
+        if name not in learner.parameters and TOWER.match(name):
+            continue
+        weight = learner.parameters.get(name)
+        if weight is None or weight.shape != tensor.shape:
+            raise UserError(
+                f"{folder} has a weight {name} that the {role} does not. Restore the model it started from. "
+                "If that has not changed, use `rlhf export` on this run, and start a new one from the result."
+            )
+        with torch.no_grad():
+            weight.copy_(placed_like(tensor, weight))
+        missing.remove(name)
+    if missing:
+        raise UserError(f"{folder} lacks the {role}'s weight {min(missing)}. Restore the model it started from.")
 
 
 def current_name(stored_name: str, names: Container[str]) -> str:

@@ -1,4 +1,4 @@
-"""The settings that a run brings along when `eval`, `generate` or `chat` is given it as the model."""
+"""The settings that a run brings along when `eval`, `generate`, `chat` or `gradients` is given it as the model."""
 
 import os
 import pkgutil

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import matplotlib.style
 import numpy as np
@@ -131,15 +131,22 @@ def inline_chart(arms: Sequence[Arm], key: str, against: str, size: tuple[float,
     curves = _curves(arms, key, against)
     if not curves:
         return None
-    width, height = size
     with matplotlib.style.context(["default", STYLE]):
-        figure = Figure(figsize=size)
-        # Margins in inches: a layout engine would draw every chart twice.
-        axes = figure.add_axes((0.58 / width, 0.42 / height, 1 - 0.76 / width, 1 - 0.6 / height))
+        axes = inline_axes(size)
         _draw(axes, curves, against)
-        buffer = io.StringIO()
-        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(buffer, format="svg", transparent=True, metadata=no_metadata)
+        return inline_svg(axes)
+
+
+def inline_axes(size: tuple[float, float]) -> Axes:
+    """With margins in inches: a layout engine would draw every chart twice."""
+    width, height = size
+    return Figure(figsize=size).add_axes((0.58 / width, 0.42 / height, 1 - 0.76 / width, 1 - 0.6 / height))
+
+
+def inline_svg(axes: Axes) -> str:
+    buffer = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    cast(Figure, axes.figure).savefig(buffer, format="svg", transparent=True, metadata=no_metadata)
     svg = buffer.getvalue()
     element = svg[svg.index("<svg") :]
     # Inside HTML it needs no namespaces, and matplotlib's numbered ids would repeat from chart to chart.

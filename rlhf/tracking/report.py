@@ -82,7 +82,9 @@ def write_report(
     is_single = len(runs) == 1
     root = Path(os.path.commonpath([run.folder.resolve() for run in runs]))
     differing, shared = overview.settings_tables(arms)
-    page = _render(
+    write_page(
+        output,
+        "report.html",
         title=root.name or "Runs",
         about=overview.common_facts(runs),
         arms=arms,
@@ -100,8 +102,6 @@ def write_report(
         differing=differing,
         shared=shared,
     )
-    with _explaining_failure(output):
-        atomic.write_text(output, page)
     return output
 
 
@@ -128,7 +128,7 @@ def _explaining_failure(output: Path) -> Iterator[None]:
         raise UserError(f"Could not write {output}: {error.strerror}. Choose another file.") from error
 
 
-def _render(**content: object) -> str:
+def write_page(output: Path, template_name: str, **content: object) -> None:
     """Jinja escapes all that the template does not mark as safe."""
     import jinja2
     from markupsafe import Markup
@@ -142,8 +142,10 @@ def _render(**content: object) -> str:
     environment.policies |= {"json.dumps_function": to_json, "json.dumps_kwargs": {}}
     script = _asset("report.js")
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    template = environment.from_string(_asset("report.html"))
-    return template.render(style=_asset("report.css"), script=script, script_hash=script_hash, **content)
+    template = environment.from_string(_asset(template_name))
+    page = template.render(style=_asset("report.css"), script=script, script_hash=script_hash, **content)
+    with _explaining_failure(output):
+        atomic.write_text(output, page)
 
 
 def _asset(name: str) -> str:

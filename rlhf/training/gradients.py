@@ -1,0 +1,100 @@
+"""The gradients that several estimators give on the same batches. No weight ever changes."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from rlhf.algo.estimation import Estimator
+from rlhf.algo.loss_types import Loss
+from rlhf.algo.true_gradient import unbiased_estimate
+from rlhf.config.loss import LossConfig
+from rlhf.config.schema import AlgoConfig, EstimatorConfig, KlConfig
+from rlhf.errors import TrainingError
+from rlhf.rollout.metrics import rollout_metrics
+from rlhf.runtime.sketch import Sketcher
+from rlhf.seeds import derive_seed
+from rlhf.tracking.display import is_milestone
+from rlhf.training.advantages import estimate, load_estimator, shape_rewards
+from rlhf.training.batch import Batch
+from rlhf.training.own_loss import load_loss
+from rlhf.training.replay_buffer import ReplayBuffer
+from rlhf.training.rl import PolicyTraining
+from rlhf.training.updates import Updates
+from rlhf.types import Metrics, ScoredGroups
+
+logger = logging.getLogger(__name__)
+
+NOTES_OF_PROGRESS = 4
+
+
+@dataclass(frozen=True)
+class Arm:
+    algo: AlgoConfig
+    estimator: Estimator
+    loss: Loss
+
+    @classmethod
+    def of(cls, algo: AlgoConfig) -> "Arm":
+        return cls(algo, load_estimator(algo.estimator), load_loss(algo.loss))
+
+
+@dataclass(frozen=True)
+class Sketches:
+    """Of the gradients on the batches of one group size. Each array is [batches, the sketch's size]."""
+
+    arms: dict[str, np.ndarray]
+    true: np.ndarray
+    metrics: list[Metrics]
+    """Each batch's rewards and lengths."""
+
+
+class GradientMeter:
+    """Takes the place of the policy's optimiser, so that each gradient is the very one that training would step on."""
+
+    def __init__(self, training: PolicyTraining) -> None:
+        self._training, self._models = training, training.models
+        learner = self._models.learners["model"]
+        learner.optimizer = self._sketcher = Sketcher(learner.parameters.values(), self._models.runtime)
+        plain_sum = AlgoConfig(
+            estimator=EstimatorConfig(needs_groups=False), kl=KlConfig(coef=0), loss=LossConfig(aggregation="constant")
+        )
+        self._true = Arm(plain_sum, unbiased_estimate, load_loss(plain_sum.loss))
+
+    def measure(self, arms: Mapping[str, Arm], batches: int, prompts: int, group_size: int) -> Sketches:
+        """Every process must call this together."""
+        by_arm: dict[str, list[Tensor]] = defaultdict(list)
+        true, metrics = [], []
+        for number in range(1, batches + 1):
+            batch, scored_groups = self._sample(number, prompts, group_size)
+            for name, arm in arms.items():
+                by_arm[name].append(self._gradient(arm, batch, scored_groups))
+            true.append(self._gradient(self._true, batch, scored_groups))
+            metrics.append(rollout_metrics(scored_groups))
+            if is_milestone(number, batches, NOTES_OF_PROGRESS):
+                logger.info("Groups of %d: %d of %d batches.", group_size, number, batches)
+        return Sketches({name: np.stack(sketches) for name, sketches in by_arm.items()}, np.stack(true), metrics)
+
+    def _sample(self, number: int, prompts: int, group_size: int) -> tuple[Batch, ScoredGroups]:
+        """Prompts are drawn with replacement. In a pass over the data, the batches would not be independent."""
+        training, stream = self._training, f"gradients in groups of {group_size}"
+        positions = [derive_seed(training.config.seed, stream, number, draw) for draw in range(prompts)]
+        drawn = [training.prompts.draw(position % len(training.prompts), 1)[0] for position in positions]
+        rollout = training.collector.sample(drawn, group_size, training.sampling, stream=stream, step=number)
+        return self._models.add_reference_and_values(Batch.of(rollout.groups)), rollout.await_scores()
+
+    def _gradient(self, arm: Arm, batch: Batch, scored_groups: ScoredGroups) -> Tensor:
+        shaped = shape_rewards(batch, scored_groups, arm.algo, kl_coef=0.0)
+        processes, learner = self._models.runtime.processes, self._models.learners["model"]
+        experience, _ = processes.on_each(lambda: estimate(arm.estimator, batch, shaped, arm.algo.estimator))
+        buffer = ReplayBuffer(experience, arm.algo)
+        max_new_tokens = self._training.config.rollout.max_new_tokens
+        updates = Updates(self._models, buffer.experience, arm.loss, arm.algo, 0.0, max_new_tokens)
+        for rows in buffer.minibatches(epochs=1, count=1, seed=0, step=0):
+            updates.update_policy(rows)
+        if learner.counts["skipped_in_a_row"]:  # Counted as zero, it would bias every figure.
+            processes.raise_on_all(TrainingError("A gradient was not finite. Try train.precision=fp32."))
+        return self._sketcher.take()
