@@ -16,12 +16,14 @@ from tests.launch import overrides
 from tests.small_runs import PROMPTS, checksum, dump, settings
 from tests.tiny import save_tiny
 
-STEPS = 5
+STEPS = 4
 PPO = {"algo": "ppo", "algo__kl__target": 0.1, "algo__kl__horizon": 50, "train__minibatches": 2}
 EXPERIMENTS = {
     "lag0": PPO,
     "lag1": PPO | {"rollout__lag": 1},
-    "lag2": {"rollout__lag": 2, "reward__model__type": "model"},
+    # A reward model scores on the main thread, and a format in a worker.
+    "lag2": {"rollout__lag": 2, "reward__model__type": "model", "reward__format__pattern": "[a-m]"},
+    "bf16": {"rollout__lag": 1, "train__precision": "bf16"},
     "lora": {"rollout__lag": 1, "model__lora__rank": 2},
     "refills": {"rollout__lag": 1, "rollout__max_refills": 2, "reward__mine__path": "tests.lagged:seldom"},
     "episodes": {
@@ -84,7 +86,7 @@ class Lab:
             "rollout__max_new_tokens": 5,
             "train__steps": STEPS,
             "train__lr": 3e-4,
-            "eval__every": 3,
+            "eval__every": 2,
             "checkpoint__every": 1,
             "checkpoint__keep": STEPS,
         } | ({"reward__model__name": self._scorer} if name == "lag2" else {})

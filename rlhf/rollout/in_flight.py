@@ -39,4 +39,5 @@ def _episode_record(episode: Episode) -> Record:
 
 def _episode(record: Record, prompt: Prompt) -> Episode:
     turns = [Turn(**turn | {"completion": Completion(**turn["completion"])}) for turn in record["turns"]]
-    return Episode(**record | {"prompt": replace(prompt, **record["prompt"]), "turns": turns})
+    fields: Record = record | {"prompt": replace(prompt, **record["prompt"]), "turns": turns}
+    return Episode(**fields)

@@ -71,7 +71,7 @@ class RolloutQueue:
         wanted = range(step + 1, step + self._lag + 1)
         if self._under_way and self._under_way[0].step in wanted:
             self._receive()
-        if self._lost_step in wanted and self._lost_step <= self._last_step:
+        if self._lost_step and self._lost_step in wanted and self._lost_step <= self._last_step:
             self._processes.raise_on_all(
                 TrainingError(f"The samples of step {self._lost_step} were lost, and only earlier weights make them.")
             )

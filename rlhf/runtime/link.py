@@ -1,7 +1,7 @@
 """Splits the launched processes into trainers and samplers, and carries messages and weights between them."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -16,6 +16,14 @@ from rlhf.runtime.tensors import whole
 BUCKET_BYTES = 2**28
 """The most that is sent at once, unless one weight is larger."""
 ROLL_CALL = timedelta(seconds=15)
+"""How long a process that has failed waits for the rest of its team to fail too."""
+
+
+class Bucket(NamedTuple):
+    """Weights that travel as one tensor."""
+
+    dtype: torch.dtype
+    names: list[str]
 
 
 class Link:
@@ -38,21 +46,21 @@ class Link:
         self.scores = Processes(device, groups.scores)
         """The same, for a second thread: scores travel while the samplers are busy with the next batch."""
 
-    def send_weights(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+    def send_weights(self, weights: Mapping[str, Tensor], buckets: list[Bucket]) -> None:
         """Every trainer calls this. Sharded weights are gathered one bucket at a time."""
-        for names in _buckets(weights, dtype):
+        for dtype, names in buckets:
             parts = [whole(weights[name].detach().to(dtype)).flatten() for name in names]
             if self.team.is_main:
                 dist.broadcast(torch.cat(parts), src=0, group=self._groups.weights)
 
     @torch.no_grad()
-    def receive_weights(self, weights: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device) -> None:
-        """Every sampler calls this, with the tensors to fill, in the trainers' order."""
-        for names in _buckets(weights, dtype):
+    def receive_weights(self, weights: Mapping[str, Tensor], buckets: list[Bucket], device: torch.device) -> None:
+        """Every sampler calls this, with the tensors to fill."""
+        for dtype, names in buckets:
             sizes = [weights[name].numel() for name in names]
-            bucket = torch.empty(sum(sizes), dtype=dtype, device=device)
-            dist.broadcast(bucket, src=0, group=self._groups.weights)
-            for name, part in zip(names, bucket.split(sizes), strict=True):
+            received = torch.empty(sum(sizes), dtype=dtype, device=device)
+            dist.broadcast(received, src=0, group=self._groups.weights)
+            for name, part in zip(names, received.split(sizes), strict=True):
                 weights[name].copy_(part.view_as(weights[name]))
 
     def whole_team_failed(self) -> bool:
@@ -64,17 +72,17 @@ class Link:
         return True
 
 
-def _buckets(weights: Mapping[str, Tensor], dtype: torch.dtype) -> Iterator[list[str]]:
-    names: list[str] = []
+def plan_buckets(weights: Mapping[str, Tensor]) -> list[Bucket]:
+    """From a sampler's weights, so that each travels in the dtype in which it is needed."""
+    buckets: list[Bucket] = []
     filled = 0
-    for name, weight in weights.items():
-        size = weight.numel() * dtype.itemsize
-        if names and filled + size > BUCKET_BYTES:
-            yield names
-            names, filled = [], 0
-        names.append(name)
-        filled += size
-    yield names
+    for name, weight in sorted(weights.items(), key=lambda pair: str(pair[1].dtype)):
+        if not buckets or buckets[-1].dtype != weight.dtype or filled + weight.nbytes > BUCKET_BYTES:
+            buckets.append(Bucket(weight.dtype, []))
+            filled = 0
+        buckets[-1].names.append(name)
+        filled += weight.nbytes
+    return buckets
 
 
 class _Groups(NamedTuple):

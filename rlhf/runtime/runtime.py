@@ -94,7 +94,9 @@ class Runtime:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-        mesh = DeviceMesh.from_group(self.processes.group or torch.distributed.group.WORLD, self.device.type)
+        group = self.processes.group or torch.distributed.group.WORLD
+        assert group is not None
+        mesh = DeviceMesh.from_group(group, self.device.type)
         for unit in (*layers, module):
             cast_unsharded(unit, frozen=self.dtype)
             fully_shard(

@@ -13,7 +13,7 @@ from rlhf.runtime.link import Link
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.signals import pass_on
 from rlhf.training.objective import require_same_inputs
-from rlhf.training.sampler_process import Call, End, Reply, SamplerProcess, travelling_dtype
+from rlhf.training.sampler_process import Call, End, Reply, SamplerProcess
 from rlhf.types import Prompt, Score, ScoredGroups
 
 P = ParamSpec("P")
@@ -53,12 +53,12 @@ class RemoteProducer:
         """The samplers load their policy while the trainers load theirs."""
         self._loaded = self._call(SamplerProcess.load)
 
-    def follow(self, learner: Learner, is_lora: bool, fingerprints: dict[str, str]) -> tuple[str, dict[str, str]]:
+    def follow(self, learner: Learner, fingerprints: dict[str, str]) -> tuple[str, dict[str, str]]:
         """From now on the samplers get this learner's weights. Returns their sampler's name and their fingerprints."""
-        name, theirs = self._loaded()
-        require_same_inputs([fingerprints, *theirs])
-        self._learner, self._dtype = learner, travelling_dtype(is_lora, learner.runtime)
-        return name, theirs[0]
+        loaded = self._loaded()
+        require_same_inputs([fingerprints, *loaded.fingerprints])
+        self._learner, self._buckets = learner, loaded.buckets
+        return loaded.sampler_name, loaded.fingerprints[0]
 
     def start(self, order: Order) -> Callable[[], Sampled]:
         reply = self._call(SamplerProcess.sample, order)
@@ -89,11 +89,11 @@ class RemoteProducer:
         assert self._open_call is None
         link, learner = self._link, self._learner
         if learner and learner.counts["updates"] != self._sent_updates:
-            link.messages.broadcast(Call(method, arguments, list(learner.parameters)))
-            link.send_weights(learner.parameters, self._dtype)
+            link.messages.broadcast(Call(method, arguments, has_weights=True))
+            link.send_weights(learner.parameters, self._buckets)
             self._sent_updates = learner.counts["updates"]
         else:
-            link.messages.broadcast(Call(method, arguments))
+            link.messages.broadcast(Call(method, arguments, has_weights=False))
 
         def receive() -> T:
             self._open_call = None

@@ -119,8 +119,7 @@ class PolicyTraining:
             player.start_loading()
             self.models = Models(config, runtime, prompts, self.total_steps, samples=False)
             self.fingerprints |= self.models.fingerprints
-            is_lora = config.model.lora.rank > 0
-            self.sampler_name, theirs = player.follow(self.models.learners["model"], is_lora, self.fingerprints)
+            self.sampler_name, theirs = player.follow(self.models.learners["model"], self.fingerprints)
             self.fingerprints |= theirs
         else:
             # The rewards come before the models, because a mistake in them shows sooner.
@@ -174,6 +173,8 @@ class PolicyTraining:
 def _point_out_surprises(rollout: RolloutConfig, prompts: int) -> None:
     if prompts < rollout.prompts_per_step:
         logger.info("A step takes %d prompts and the data has %d, so they repeat.", rollout.prompts_per_step, prompts)
+    if rollout.processes and not rollout.lag:
+        logger.info("Sampling and training processes take turns. With rollout.lag=1 they would work at the same time.")
     if rollout.top_p < 1 or rollout.top_k or rollout.min_p:
         logger.warning(
             "rollout.top_p, top_k and min_p bias the gradient: samples come from a cut distribution, "

@@ -4,14 +4,17 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
 import torch
+from torch import nn
 
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import TrainingError, UserError
+from rlhf.models.fusions import norm_formula
+from rlhf.models.policy import Policy
 from rlhf.rewards.combine import Scoring
 from rlhf.rollout.collector import Collector, gather_scores, sampling_settings
 from rlhf.rollout.player import Player
@@ -19,7 +22,7 @@ from rlhf.rollout.producer import LocalProducer, Order, Sampled, open_rewards
 from rlhf.rollout.prompts import Prompts
 from rlhf.runs.result import Run
 from rlhf.runtime.allocator import spare_small_blocks
-from rlhf.runtime.link import Link
+from rlhf.runtime.link import Bucket, Link, plan_buckets
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.signals import StopRequest
@@ -35,8 +38,8 @@ class Call:
 
     method: Callable[..., object]
     arguments: tuple[object, ...]
-    weights: list[str] = field(default_factory=list)
-    """The names of the weights that follow this message."""
+    has_weights: bool
+    """Whether new weights follow this message."""
 
 
 @dataclass(frozen=True)
@@ -48,15 +51,19 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class Loaded:
+    sampler_name: str
+    fingerprints: list[dict[str, str]]
+    """Each sampling process's."""
+    buckets: list[Bucket]
+    """How it wants the trained weights."""
+
+
+@dataclass(frozen=True)
 class End:
     """The trainers' last message: how the run has ended for them, and so for all."""
 
     outcome: Run | Exception
-
-
-def travelling_dtype(is_lora: bool, runtime: Runtime) -> torch.dtype:
-    """That in which a sampler reads the trained weights. An adapter stays float32 until it is merged."""
-    return torch.float32 if is_lora else runtime.dtype
 
 
 class SamplerProcess:
@@ -104,21 +111,23 @@ class SamplerProcess:
         self._rewards = self._stack.enter_context(rewards)
         return self._player.tool_tokens
 
-    def load(self) -> tuple[str, list[dict[str, str]]]:
-        """Loads the policy. Returns its sampler's name, and each process's fingerprints."""
+    def load(self) -> Loaded:
+        """Loads the policy, in the precision that the run computes in."""
         config, runtime, prompts = self._config, self._runtime, self._prompts
         with Phases()("loading"):
-            self._policy, fingerprint = load_policy(config, runtime.dtype, prompts)
-            model = self._policy.model
-            make_trainable(self._policy, config.model, config.seed, runtime, prompts.max_length(model.config))
-            sampler = build_sampler(self._policy, runtime, config.rollout)
+            policy, fingerprint = load_policy(config, runtime.dtype, prompts)
+            model = policy.model
+            make_trainable(policy, config.model, config.seed, runtime, prompts.max_length(model.config))
+            self._weights = _trained_weights(policy)
+            self._buckets = plan_buckets(self._weights)
+            sampler = build_sampler(policy, runtime, config.rollout)
         collector = Collector(sampler, self._player, self._rewards, runtime.processes, config.seed)
         sampling = sampling_settings(config.rollout, config.rollout.temperature, model, prompts.tokenizer)
         self._producer = LocalProducer(config, collector, sampling, prompts.training)
         for context in (runtime.tf32(), spare_small_blocks(), self._stop):
             self._stack.enter_context(context)
         fingerprints = {"data.train": prompts.training.fingerprint, "model.name": fingerprint}
-        return sampler.name, runtime.processes.gather(fingerprints | self._rewards.fingerprints)
+        return Loaded(sampler.name, runtime.processes.gather(fingerprints | self._rewards.fingerprints), self._buckets)
 
     def sample(self, order: Order) -> Sampled:
         batch = self._producer.start(order)()
@@ -136,10 +145,8 @@ class SamplerProcess:
 
     def _answer(self, call: Call) -> Reply:
         link = self._link
-        if call.weights:
-            weights = {name: self._policy.get_parameter(name) for name in call.weights}
-            dtype = travelling_dtype(self._config.model.lora.rank > 0, self._runtime)
-            link.receive_weights(weights, dtype, self._runtime.device)
+        if call.has_weights:
+            link.receive_weights(self._weights, self._buckets, self._runtime.device)
         try:
             value = call.method(self, *call.arguments)
         except (UserError, TrainingError) as error:
@@ -163,6 +170,14 @@ class SamplerProcess:
                 gather_scores(partial(_scores_of, scoring), self._rewards.check_batch, self._link.scores)
             except (UserError, TrainingError):
                 continue  # The trainers have it too, and it is theirs to end the run.
+
+
+def _trained_weights(policy: Policy) -> dict[str, nn.Parameter]:
+    """A fused norm reads its trained weight in float32. Rounded, it would sample otherwise than in a trainer."""
+    for module in policy.modules():
+        if norm_formula(module) and module.get_parameter("weight").requires_grad:
+            module.float()
+    return {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
 
 
 def _scores_of(scoring: Scoring) -> dict[int, list[Score]]:

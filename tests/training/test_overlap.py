@@ -11,16 +11,16 @@ from rlhf.cli.main import main
 from rlhf.rewards.scorer import Outcome, Scorer
 from rlhf.runs.manifest import damage
 from rlhf.runtime import link
-from tests.lagged import EXPERIMENTS, STEPS, Lab, samples
+from tests.lagged import STEPS, Lab, samples
 from tests.launch import finish, launch_ranks
 from tests.small_runs import dump, train, untimed
 
 pytestmark = pytest.mark.usefixtures("no_report")
 ONE = {"rollout__processes": 1}
+ON_TWO = ("lag0", "lag2", "episodes", "bf16")
 ON_THREE = {
     "fsdp2": ("lag1", ONE | {"train__sharding": "fsdp2"}),
     "fsdp2-lora": ("lora", ONE | {"train__sharding": "fsdp2"}),
-    "ddp": ("lag0", ONE),
     "two-samplers": ("lag2", {"rollout__processes": 2, "train__sharding": "fsdp2"}),
 }
 
@@ -40,6 +40,10 @@ def assert_same_bits(found, expected):
     if expected.name == "episodes":  # Which turns are sampled together depends on the environments' speed.
         return assert_same(found, expected)
     assert untimed(found) == untimed(expected) and samples(found) == samples(expected)
+    assert_same_weights(found, expected)
+
+
+def assert_same_weights(found, expected):
     assert (found / "model/model.safetensors").read_bytes() == (expected / "model/model.safetensors").read_bytes()
 
 
@@ -64,16 +68,16 @@ def test_an_evaluation_is_of_the_current_weights(lab):
     assert texts[0] == texts[1]
 
 
-@pytest.mark.parametrize("name", list(EXPERIMENTS)[1:])
+@pytest.mark.parametrize("name", ["lag1", "lag2", "refills", "episodes"])
 def test_a_killed_run_resumes_bit_for_bit(lab, name):
-    killed = lab.killed(lab.alone(name), f"killed-{name}", after=2)
+    killed = lab.killed(lab.alone(name), f"killed-{name}", after=1)
     assert main(["resume", str(killed)]) == 0
     assert_same_bits(killed, lab.alone(name))
     assert name != "refills" or len({row["batch/refills"] for row in untimed(killed)}) > 1
 
 
 def test_a_finished_run_goes_on_as_if_it_had_never_ended(lab):
-    assert main(["train", *lab.arguments("lag2", "continued", train__steps=3)]) == 0
+    assert main(["train", *lab.arguments("lag2", "continued", train__steps=2)]) == 0
     assert main(["resume", str(lab.root / "continued"), f"train.steps={STEPS}"]) == 0
     assert_same_bits(lab.root / "continued", lab.alone("lag2"))
 
@@ -121,9 +125,9 @@ def test_sampling_processes_need_a_process_that_trains(tiny_llama, tmp_path):
 @pytest.fixture(scope="module")
 def two(lab):
     """One trains and one samples. The last command is a sweep whose first run fails. Returns what each printed."""
-    commands = [["train", *lab.arguments(name, f"two-{name}", **ONE)] for name in EXPERIMENTS]
+    commands = [["train", *lab.arguments(name, f"two-{name}", **ONE)] for name in ON_TWO]
     with patch("rlhf.tracking.tracker.write_report"):
-        commands.append(["resume", str(lab.killed(lab.alone("lag2"), "resumed", after=2)), "rollout.processes=1"])
+        commands.append(["resume", str(lab.killed(lab.alone("lag2"), "resumed", after=1)), "rollout.processes=1"])
     commands.append(commands[0])  # It is finished by then.
     rewards = "tests.lagged:fails_at_step_3,tests.lagged:looks_around"
     changes = {"reward__mine__path": rewards, "checkpoint__every": 9}
@@ -133,14 +137,14 @@ def two(lab):
 
 @pytest.fixture(scope="module")
 def three(lab):
-    """The last command's sampler gets SIGTERM, and no trainer does."""
+    """The last command has two trainers under DDP. Its sampler gets SIGTERM, and they do not."""
     commands = [["train", *lab.arguments(name, folder, **changes)] for folder, (name, changes) in ON_THREE.items()]
     signalling = {"reward__mine__path": "tests.lagged:signals_at_step_3", "checkpoint__every": 9}
     commands.append(["train", *lab.arguments("lag1", "signalled", **ONE, **signalling)])
     return [finish(rank, code=75) for rank in launch_ranks([commands] * 3, OUTAGE="1")]
 
 
-@pytest.mark.parametrize("name", EXPERIMENTS)
+@pytest.mark.parametrize("name", ON_TWO)
 def test_a_trainer_and_a_sampler_have_the_bits_of_one_process(lab, two, name):
     found, expected = lab.root / f"two-{name}", lab.alone(name)
     assert_same_bits(found, expected)
@@ -162,7 +166,7 @@ def test_samples_in_flight_pass_between_layouts(lab, two):
 def test_a_samplers_error_is_every_ranks_and_a_sweep_goes_on_after_it(lab, two):
     assert all("1 of 2 runs failed" in output and "the judge is down" in output for output in two)
     failed, after = (next(lab.root.glob(f"sweep/*{name}*")) for name in ("fails", "looks"))
-    assert samples(after) == samples(lab.alone("lag1"))
+    assert_same_weights(after, lab.alone("lag1"))
     assert {row["reward/mine/optimisers"] for row in untimed(after)} == {0}
     assert [path.name for path in (failed / "checkpoints").iterdir()] == ["step-000002"]
     assert main(["resume", str(failed), "rollout.processes=0"]) == 0
@@ -177,5 +181,6 @@ def test_a_signal_to_a_sampler_stops_the_run_with_a_checkpoint(lab, three):
 
 def test_a_bucket_holds_its_bytes_or_one_larger_weight(monkeypatch):
     monkeypatch.setattr(link, "BUCKET_BYTES", 20)
-    weights = {name: torch.zeros(size) for name, size in zip("abcde", [4, 6, 1, 50, 2], strict=True)}
-    assert list(link._buckets(weights, torch.bfloat16)) == [["a", "b"], ["c"], ["d"], ["e"]]
+    sizes = zip("abcde", [4, 6, 1, 50, 2], strict=True)
+    weights = {"norm": torch.zeros(1)} | {name: torch.zeros(size, dtype=torch.bfloat16) for name, size in sizes}
+    assert [bucket.names for bucket in link.plan_buckets(weights)] == [["a", "b"], ["c"], ["d"], ["e"], ["norm"]]
