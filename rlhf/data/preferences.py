@@ -115,7 +115,7 @@ class Preferences:
         def build(index: int) -> Preference | None:
             row = table[index]
             texts = read(row)
-            return texts and self._preference(texts, framing, row)
+            return self._preference(texts, framing, row) if texts else None
 
         return self._checked_rows(table, build, lacks="an answer" if found["chosen"] else "an answer or a label")
 
@@ -222,7 +222,9 @@ def _choose_columns(table: Table, found: FoundColumns, takes_labels: bool) -> No
 
 def _read_pair(reader: PairReader, row: Row) -> _Texts | None:
     parts = reader.read(row)
-    return parts and _Texts(parts.prompt, [(parts.chosen, True), (parts.rejected, False)], parts.stored_prompt)
+    if parts is None:
+        return None
+    return _Texts(parts.prompt, [(parts.chosen, True), (parts.rejected, False)], parts.stored_prompt)
 
 
 def _read_labelled(table: Table, found: FoundColumns, row: Row) -> _Texts | None:
