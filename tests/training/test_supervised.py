@@ -41,8 +41,8 @@ def test_changed_data_is_not_resumed(tiny_llama, tmp_path, caplog):
 
 def first_gradient(folder):
     """After one step, Adam's first moment is a tenth of it."""
-    state = read_tensors(folder / "checkpoints/step-000001", "model-optimizer")
-    return [tensor for name, tensor in state if name.endswith(":exp_avg")]
+    state = dict(read_tensors(folder / "checkpoints/step-000001", "model-optimizer"))
+    return [state[name] for name in sorted(state) if name.endswith(":exp_avg")]
 
 
 def test_two_processes_give_the_gradient_and_the_figures_of_one(tiny_llama, tmp_path):
