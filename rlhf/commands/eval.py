@@ -19,6 +19,7 @@ from rlhf.rollout.records import completion_records, join_records
 from rlhf.runs.evaluation import EvaluationFolder, require_unused
 from rlhf.runs.folder import make_dated_folder
 from rlhf.runtime.allocator import reused_memory
+from rlhf.runtime.failures import ending_together
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.scorecard import show_examples, show_scorecard
@@ -27,6 +28,7 @@ from rlhf.types import Record, RewardFunction, ScoredGroups
 logger = logging.getLogger(__name__)
 
 
+@ending_together()
 def eval(
     config: EvalConfig,
     *,

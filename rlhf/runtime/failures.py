@@ -28,6 +28,7 @@ START_SECONDS = 30 * 60.0
 """How long ranks wait for one that has not started."""
 REPORT_SECONDS = 2 * 60.0
 """The same for a rank that has already failed, and only wants to tell the others."""
+SHOW_CURSOR = "\x1b[?25h"
 
 
 class Failure(NamedTuple):
@@ -78,8 +79,9 @@ class _Watch:
 
     def report(self, error: BaseException) -> None:
         """Returns if all ranks have come to this error. Otherwise the watching thread ends the process."""
-        with suppress(TrainingError):  # The first error is the one to show.
-            self.join(REPORT_SECONDS)
+        if not isinstance(error, KeyboardInterrupt):
+            with suppress(TrainingError):  # The first error is the one to show.
+                self.join(REPORT_SECONDS)
         if not (lifeline := self.lifeline):
             return
         failure = _describe(error, f"Rank {lifeline.rank} on {lifeline.hosts[lifeline.rank]}")
@@ -137,6 +139,8 @@ class _Watch:
         try:
             lifeline.send({"verdict": report, "exit_code": exit_code})
             logger.error("%s\nAll ranks stop here. The run's checkpoints are intact.", report)
+            if sys.stderr.isatty():
+                sys.stderr.write(SHOW_CURSOR)  # The progress bar has hidden it.
             sys.stderr.flush()
             sys.stdout.flush()
         finally:
