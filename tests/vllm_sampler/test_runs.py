@@ -7,23 +7,12 @@ import pytest
 from rlhf.cli.main import main
 from rlhf.errors import TrainingError
 from tests.episodes.playing import WORLDS, play
-from tests.launch import overrides, run_commands
-from tests.small_runs import PROMPTS, dump, settings, train, untimed
-from tests.supervised import write_rows
+from tests.launch import run_commands
+from tests.small_runs import dump, train
 from tests.tiny import save_tiny
+from tests.vllm_sampler.commands import SMALL, arguments, gaps
 
 pytestmark = pytest.mark.usefixtures("no_report")
-SMALL = {"rollout__engine": "vllm", "rollout__prompts_per_step": 2, "rollout__max_new_tokens": 4}
-
-
-def arguments(model, folder, **changes):
-    data = write_rows(folder.parent / "prompts.jsonl", PROMPTS)
-    reward = {"reward__mine__path": "tests.small_runs:checksum"}
-    return overrides(settings(model, folder, data__train=data, **reward | SMALL | changes))
-
-
-def gaps(folder):
-    return [row["policy/logprob_gap"] for row in untimed(folder) if "policy/logprob_gap" in row]
 
 
 def tokens(folder, step):

@@ -23,7 +23,10 @@ from rlhf.sampling.vllm.backend import Output, Settings, Update
 from rlhf.sampling.vllm.weights import Weights, WeightsFolder, gather_weights, lora_rank
 from rlhf.types import Record
 
-GPU_MEMORY_SHARE = 0.3
+SHARE_BESIDE_TRAINER = 0.3
+"""Of a GPU's memory."""
+SHARE_ALONE = 0.8
+"""Of what is free in a process that only samples, once that has its own copy of the policy and the reward models."""
 CPU_CACHE_BYTES = 2**30
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 512)
 """Those that vLLM has kernels for."""
@@ -43,7 +46,7 @@ class Colocated:
         processes = runtime.processes
         self._is_in_child = processes.is_launched and processes.count < torch.distributed.get_world_size()
 
-        arguments = _default_arguments(policy, runtime, config.cuda_graphs) | config.vllm.kwargs
+        arguments = _default_arguments(policy, runtime, config.cuda_graphs, self._is_in_child) | config.vllm.kwargs
         arguments |= {"logprobs_mode": "processed_logprobs" if processed_logprobs else "raw_logprobs"}
         if self._is_in_child:
             # It can load files later only if it started from files.
@@ -162,7 +165,7 @@ class Colocated:
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
 
 
-def _default_arguments(policy: Policy, runtime: Runtime, cuda_graphs: bool) -> Record:
+def _default_arguments(policy: Policy, runtime: Runtime, cuda_graphs: bool, only_samples: bool) -> Record:
     is_on_gpu = runtime.device.type == "cuda"
     arguments: Record = {
         "dtype": str(runtime.dtype).removeprefix("torch."),
@@ -171,11 +174,13 @@ def _default_arguments(policy: Policy, runtime: Runtime, cuda_graphs: bool) -> R
         "trust_remote_code": policy.model.is_remote_code(),  # Only `model.trust_remote_code` can have loaded it.
         "max_model_len": -1,  # The model's, or as much of it as the cache holds.
         "enforce_eager": not (is_on_gpu and cuda_graphs),
-        "enable_sleep_mode": is_on_gpu,
+        "enable_sleep_mode": is_on_gpu and not only_samples,
         "use_tqdm_on_load": False,
     }
     if is_on_gpu:
-        arguments["gpu_memory_utilization"] = GPU_MEMORY_SHARE
+        release_cached_memory(runtime.device)
+        free, total = torch.cuda.mem_get_info(runtime.device)
+        arguments["gpu_memory_utilization"] = SHARE_ALONE * free / total if only_samples else SHARE_BESIDE_TRAINER
     else:
         arguments["kv_cache_memory_bytes"] = CPU_CACHE_BYTES
     if is_multimodal(policy.model.config):
