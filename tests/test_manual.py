@@ -1,6 +1,7 @@
 """The manual against the product: the commands of the README and the tutorial run, and every link leads somewhere."""
 
 import functools
+import io
 import json
 import re
 import subprocess
@@ -12,12 +13,22 @@ import transformers
 from markdown_it import MarkdownIt
 
 from rlhf.cli.main import main
+from rlhf.runs.history import read_run
+from rlhf.tracking.console import plain
 from tests.tiny import save_tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TINY_SIZE = ["train.steps=2", "rollout.prompts_per_step=2", "rollout.group_size=2", "log.wandb.mode=disabled"]
-OVERRIDES = {"train": TINY_SIZE, "check": TINY_SIZE, "resume": ["train.steps=3"]}
+OVERRIDES = {
+    "check": TINY_SIZE,
+    "generate": ["generate.min_score=null"],  # A random model earns no reward.
+    "sft": ["train.steps=1", "log.wandb.mode=disabled"],
+    "train": [*TINY_SIZE, "checkpoint.every=1", "eval.samples=2"],
+    "resume": ["train.steps=3"],
+    "fork": ["--step", "1", "train.steps=2"],
+    "compare": [*TINY_SIZE, "train.steps=1", "compare.seeds=1", "eval.samples=1"],
+}
 
 # A real shell reads the page and writes its files. Each call of `rlhf` is only noted, with its working directory.
 SHELL_PRELUDE = r"""
@@ -54,6 +65,9 @@ def hub(tmp_path_factory):
 def follow(hub, tmp_path, monkeypatch, no_report):
     """Runs a page's shell blocks in an empty folder, and returns the names of its `rlhf` commands."""
 
+    monkeypatch.setattr("rlhf.commands.compare.write_report", lambda *_, **__: None)
+    monkeypatch.setattr("sys.stdin", io.StringIO("My heater rattles.\n"))
+
     def follow_page(page):
         script = SHELL_PRELUDE + "".join(code_blocks(page, "sh"))
         shell = subprocess.run(["bash", "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True)
@@ -79,7 +93,13 @@ def test_the_readme_trains_two_models(follow):
 
 def test_the_tutorial_ends_in_a_model_that_generates(follow, capsys, caplog):
     page = ROOT / "docs" / "tutorial.md"
-    assert {"check", "train", "resume", "eval"} <= set(follow(page))
+    commands = ["--version", "check", "check", "generate", "sft", "train", "eval", "fork", "compare", "chat"]
+    assert follow(page) == commands
+    reply = capsys.readouterr().out.splitlines()[-1]
+    assert read_run(Path("runs/start")).config["data"]["train"] == "good.jsonl"
+    assert read_run(Path("runs/tickets")).config["model"]["name"] == "runs/start/model"
+    assert read_run(Path("runs/rloo")).config["algo"]["estimator"]["name"] == "rloo"
+    assert list(json.loads(Path("runs/study/results.json").read_text())["arms"]) == ["grpo", "rloo"]
 
     (quoted_warning,) = re.findall(r"^Warning: (.*) \.\.\.$", page.read_text(encoding="utf-8"), re.MULTILINE)
     assert quoted_warning in caplog.text
@@ -88,10 +108,10 @@ def test_the_tutorial_ends_in_a_model_that_generates(follow, capsys, caplog):
     assert figures["prompts"] == 4
     assert figures["difference"]["reward/helpful"]["mean"] is not None
 
-    capsys.readouterr()
     (usage,) = code_blocks(page, "python")
     exec(usage, {})
-    assert capsys.readouterr().out.startswith("Customer: My heater rattles.\nSupport:")
+    by_transformers = plain(capsys.readouterr().out)
+    assert by_transformers.startswith("Customer: My heater rattles.\nSupport:") and reply and reply in by_transformers
 
 
 def test_a_loss_goes_from_its_formula_to_a_comparison_in_under_twenty_lines(follow, monkeypatch):

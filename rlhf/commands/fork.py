@@ -18,6 +18,8 @@ from rlhf.runs.folder import RunFolder, step_name
 from rlhf.runs.fork import choose_checkpoint, write_fork
 from rlhf.runs.history import read_run
 from rlhf.runs.manifest import read_state
+from rlhf.runtime.failures import from_first_rank
+from rlhf.types import Record
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +27,8 @@ logger = logging.getLogger(__name__)
 def fork(path: Path, target: Path, step: int | None, request_for: Callable[[type], Request]) -> None:
     """`request_for` reads the arguments as keys of a config class, which depends on the kind of the run."""
     parent = RunFolder(path)
-    kind, stored = parent.experiment()
+    stored = from_first_rank(lambda: _read(parent))  # Other machines may not see the folder.
+    kind = stored["kind"]
     config_class: type[StageConfig] = pkgutil.resolve_name(CONFIG_CLASSES[kind])
     request = request_for(config_class)
     if any(("run", "dir") in layer for layer in request.overrides):
@@ -34,7 +37,7 @@ def fork(path: Path, target: Path, step: int | None, request_for: Callable[[type
         raise UserError(f"{target} is inside {path}, which a fork leaves as it is. Choose another folder.")
 
     # Built again, an earlier release's config gains the keys that were added since.
-    values = to_dict(build(config_class, with_absolute_paths(stored, directory_of(parent))))
+    values = to_dict(build(config_class, stored["config"]))
     values["log"]["wandb"]["name"] = None
     config = resolve(fork_config(config_class, values, request.then({("run", "dir"): str(target)})))
     if missing := missing_inputs(config):
@@ -52,6 +55,11 @@ def fork(path: Path, target: Path, step: int | None, request_for: Callable[[type
         if processes.is_main and first_step is not None and not _has_trained(target, first_step):
             atomic.remove_folder(target.resolve())  # It holds only copies, and would refuse the corrected command.
         raise
+
+
+def _read(parent: RunFolder) -> Record:
+    kind, config = parent.experiment()
+    return {"kind": kind, "config": with_absolute_paths(config, directory_of(parent))}
 
 
 def _make_folder(parent: RunFolder, step: int | None, target: Path, changes: Changes) -> int | None:
