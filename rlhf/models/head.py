@@ -139,7 +139,8 @@ class _FusedLoss(torch.autograd.Function):
             total, *all_slopes = _slopes(objective, *first_pass, slice(None))
 
         for span in chunks:
-            products, further = head.products(hidden[span]), []
+            products = head.products(hidden[span])
+            further: list[Tensor] = []  # The vocabulary loss's slope by the products, if there is one.
             if vocabulary_loss:
                 loss, *further = head.vocabulary_slopes(products, partial(vocabulary_loss, span))
                 total += loss
