@@ -174,7 +174,7 @@ def test_a_samplers_error_is_every_ranks_and_a_sweep_goes_on_after_it(lab, two):
 
 
 def test_a_signal_to_a_sampler_stops_the_run_with_a_checkpoint(lab, three):
-    assert "Stopped by SIGTERM after step 3" in three[0]
+    assert "Stopped by SIGTERM after step 2" in three[0]  # The batch of step 3 was sampled during it.
     assert main(["resume", str(lab.root / "signalled"), "rollout.processes=0"]) == 0
     assert_same(lab.root / "signalled", lab.alone("lag1"))
 
