@@ -152,15 +152,13 @@ class Server(ThreadingHTTPServer):
         return 200, {"choices": [{"token_ids": ids, "logprobs": {"token_logprobs": logprobs}}]}
 
     def _info(self):
-        engine, config = self.engine, self.engine.config
-        shape = {name: getattr(config, name) for name in ("model_type", "hidden_size", "vocab_size")}
-        shape |= {f"total_{name}": getattr(config, name) for name in ("num_hidden_layers", "num_attention_heads")}
+        engine = self.engine
         model = {"model": self.folder, "dtype": str(engine.dtype), "logprobs_mode": engine.logprobs_mode}
         return {
             "vllm_config": {
-                "model_config": model | {"model_arch_config": shape},
+                "model_config": model,
                 "lora_config": self.max_lora_rank and {"max_lora_rank": self.max_lora_rank},
-                "device_config": {"device_type": "cpu"},
+                "device_config": {"device": "cpu"},
             },
             "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": bool(self.max_lora_rank)},
         }

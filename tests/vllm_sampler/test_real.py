@@ -24,7 +24,8 @@ from tests.vllm_sampler.commands import SMALL, arguments, gaps
 
 pytestmark = [pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM"), pytest.mark.usefixtures("no_report")]
 
-SHAPE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32}  # vLLM's kernels take no smaller heads.
+# vLLM's kernels take no smaller heads. A tied output layer is the weight that an update most easily misses.
+SHAPE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "tie_word_embeddings": True}
 LONG_PROMPTS = [[7], list(range(20, 170))]  # The prefix cache holds only whole blocks, of 128 tokens on a CPU.
 ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
 

@@ -1,6 +1,7 @@
 """vLLM in the trainer's process, on the trainer's device. Each process has its own, with a whole copy of the model."""
 
 import gc
+import logging
 import os
 import random
 import weakref
@@ -108,7 +109,8 @@ class Colocated:
         # It has no tokenizer, so we look for stop strings as the tokens come.
         kind = RequestOutputKind.DELTA if stop_strings else RequestOutputKind.FINAL_ONLY
         sampling = SamplingParams(**params, detokenize=False, output_kind=kind)
-        self._engine.add_request(request_id, {"prompt_token_ids": prompt}, sampling, lora_request=self._lora_request)
+        tokens = {"type": "token", "prompt_token_ids": prompt}
+        self._engine.add_request(request_id, tokens, sampling, lora_request=self._lora_request)
 
     def poll(self) -> list[Output]:
         outputs = []
@@ -144,6 +146,8 @@ class Colocated:
         with _trainer_left_alone(self._device), patch_environment(**environment):
             from vllm import LLM
 
+            # It would print a traceback for the chat template that it cannot try out without a tokenizer.
+            logging.getLogger("vllm.renderers.base").setLevel(logging.ERROR)
             try:
                 self._llm = LLM(**arguments)
             except (ValueError, TypeError, RuntimeError) as error:

@@ -81,7 +81,11 @@ class VllmSampler:
         weights = None
         # An adapter's base is sent too, once: a server may still hold what an earlier run gave it.
         if adapter is None or self._loaded_checksums is None:
-            weights = gather_weights(self._policy, self._backend.settings.dtype, merge_lora=adapter is None)
+            # On a CPU, vLLM keeps a packed copy of a tied head, and renews it only if the head comes by its own name.
+            settings, merge_lora = self._backend.settings, adapter is None
+            weights = gather_weights(
+                self._policy, settings.dtype, merge_lora=merge_lora, repeat_tied=settings.is_on_cpu
+            )
         try:
             self._backend.load(Update(version, weights, adapter))
         finally:

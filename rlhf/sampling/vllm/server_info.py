@@ -3,6 +3,7 @@
 from http import HTTPStatus
 
 import torch
+from transformers import AutoConfig
 
 from rlhf.errors import UserError
 from rlhf.models.policy import Policy
@@ -11,13 +12,7 @@ from rlhf.sampling.vllm.client import Client, Refusal, ServerGone
 from rlhf.sampling.vllm.weights import lora_rank
 from rlhf.types import Record
 
-SIZES = {
-    "hidden_size": "hidden_size",
-    "total_num_hidden_layers": "num_hidden_layers",
-    "total_num_attention_heads": "num_attention_heads",
-    "vocab_size": "vocab_size",
-}
-"""vLLM's names, and transformers'."""
+SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
 
 def read_settings(client: Client, policy: Policy) -> Settings:
@@ -25,7 +20,7 @@ def read_settings(client: Client, policy: Policy) -> Settings:
     info = _read_info(client, command)
     config = info["vllm_config"]
     model = config["model_config"]
-    if difference := _difference(model["model_arch_config"], policy):
+    if difference := _difference(model["model"], policy):
         raise UserError(f"{client.name} serves {model['model']}, and {difference}. Start it with `{command}`.")
     if model["logprobs_mode"] not in ("raw_logprobs", "processed_logprobs"):
         raise UserError(f"{client.name} gives logits. Start it with --logprobs-mode processed_logprobs.")
@@ -39,7 +34,7 @@ def read_settings(client: Client, policy: Policy) -> Settings:
         )
     return Settings(
         dtype=getattr(torch, model["dtype"].removeprefix("torch.")),
-        is_on_cpu=config["device_config"]["device_type"] == "cpu",
+        is_on_cpu=config["device_config"]["device"] == "cpu",
         has_processed_logprobs=model["logprobs_mode"] == "processed_logprobs",
         takes_adapters=takes_adapters,
         is_shared=True,
@@ -68,10 +63,14 @@ def _read_info(client: Client, command: str) -> Record:
         ) from None
 
 
-def _difference(served: Record, policy: Policy) -> str | None:
+def _difference(served: str, policy: Policy) -> str | None:
     """Weights of other shapes would leave the server broken. The proof finds what else may differ."""
-    ours = {theirs: getattr(policy.text_config, name, None) for theirs, name in SIZES.items()}
-    for name, value in {"model_type": policy.model.config.model_type, **ours}.items():
-        if value is not None and served[name] != value:
-            return f"its {name} is {served[name]} where model.name's is {value}"
+    try:
+        config = AutoConfig.from_pretrained(served, local_files_only=True, trust_remote_code=False).get_text_config()
+    except (OSError, ValueError):  # The server gives only a name. If that means nothing here, loading has to tell.
+        return None
+    for name in SHAPE:
+        theirs, ours = getattr(config, name, None), getattr(policy.text_config, name, None)
+        if theirs != ours:
+            return f"its {name} is {theirs} where model.name's is {ours}"
     return None

@@ -62,11 +62,13 @@ def gather_adapter(policy: Policy) -> Adapter:
     return Adapter(weights, rank, scale * rank, sorted({name.rpartition(".")[2] for name in layers}))
 
 
-def gather_weights(policy: Policy, dtype: torch.dtype, *, merge_lora: bool) -> Iterator[Weights]:
+def gather_weights(
+    policy: Policy, dtype: torch.dtype, *, merge_lora: bool, repeat_tied: bool = False
+) -> Iterator[Weights]:
     """A layer at a time, so that no process holds a whole copy. If they are sharded, all must read it to its end."""
     model = policy.model
     adapted = lora_layers(policy) if merge_lora else {}
-    for piece in _pieces(policy):
+    for piece in _pieces(policy, repeat_tied):
         weights = {}
         for name, source in piece.items():
             weight = source.weight if isinstance(source, QuantizedLinear) else whole(source)
@@ -79,14 +81,15 @@ def gather_weights(policy: Policy, dtype: torch.dtype, *, merge_lora: bool) -> I
         yield revert_weight_conversion(model, weights)
 
 
-def _pieces(policy: Policy) -> list[dict[str, Tensor | QuantizedLinear]]:
-    """Each repeated layer's weights, and each other module's. A tied weight comes once."""
+def _pieces(policy: Policy, repeat_tied: bool) -> list[dict[str, Tensor | QuantizedLinear]]:
+    """Each repeated layer's weights, and each other module's."""
     model = policy.model
-    first_names: dict[Tensor, str] = {}
+    sources: dict[str, Tensor | QuantizedLinear] = {}
+    seen: set[Tensor] = set()
     for name, weight in model.state_dict(keep_vars=True).items():
-        if ".lora_" not in name:
-            first_names.setdefault(weight, name)
-    sources: dict[str, Tensor | QuantizedLinear] = {name: weight for weight, name in first_names.items()}
+        if ".lora_" not in name and (repeat_tied or weight not in seen):
+            sources[name] = weight
+        seen.add(weight)
     sources |= {f"{name}.weight": part for name, part in model.named_modules() if isinstance(part, QuantizedLinear)}
 
     layers = set(policy.layers())
