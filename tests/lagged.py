@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 
+import peft
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -23,6 +24,7 @@ EXPERIMENTS = {
     "lag1": PPO | {"rollout__lag": 1},
     # A reward model scores on the main thread, and a format in a worker.
     "lag2": {"rollout__lag": 2, "reward__model__type": "model", "reward__format__pattern": "[a-m]"},
+    # It starts from an adapter, which a trainer merges in float32 and a sampler in bf16.
     "bf16": {"rollout__lag": 1, "train__precision": "bf16"},
     "lora": {"rollout__lag": 1, "model__lora__rank": 2},
     "refills": {"rollout__lag": 1, "rollout__max_refills": 2, "reward__mine__path": "tests.lagged:seldom"},
@@ -74,6 +76,9 @@ class Lab:
     def __init__(self, root):
         self.root, self.model = root, save_tiny(root / "model", chat=True, tie_word_embeddings=True)
         self._scorer = save_tiny(root / "scorer", seed=1, auto_class=AutoModelForSequenceClassification, num_labels=1)
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj"])
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(self.model), lora).save_pretrained(root / "adapter")
         (root / "prompts.txt").write_text("\n".join(PROMPTS))
         (root / "held_out.txt").write_text("one\ntwo")
 
@@ -89,7 +94,9 @@ class Lab:
             "eval__every": 2,
             "checkpoint__every": 1,
             "checkpoint__keep": STEPS,
-        } | ({"reward__model__name": self._scorer} if name == "lag2" else {})
+        }
+        paths = {"lag2": {"reward__model__name": self._scorer}, "bf16": {"model__name": str(self.root / "adapter")}}
+        common |= paths.get(name, {})
         return overrides(settings(self.model, self.root / folder, **common | EXPERIMENTS[name] | changes))
 
     def alone(self, name):

@@ -7,7 +7,8 @@ are kept, and the age of a batch never depends on how fast anything ran.
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from rlhf.data.prompts import PromptSet
@@ -31,7 +32,7 @@ class RolloutQueue:
         """Of consecutive steps. A step's own stays until the next begins, since a step that fails is taken again."""
         self._under_way: tuple[Order, Callable[[], Sampled]] | None = None
         self._lost_step: int | None = None
-        """Of a batch whose sampling failed after its weights were gone."""
+        """Of a batch whose sampling failed, and which the same weights will not sample again."""
 
     def take(self, step: int, cursor: int, phases: Phases) -> Sampled:
         """The step's batch, once that of step + lag has been ordered. The step's prompts start at `cursor`."""
@@ -45,7 +46,8 @@ class RolloutQueue:
             ahead = step + len(self._batches)
             first_prompt = self._batches[-1].next_cursor if self._batches else cursor
             order = Order(ahead, step - 1, first_prompt, is_scored=ahead <= self._last_step)
-            self._under_way = order, self._producer.start(order)
+            with self._forgiving_past_the_end(order):
+                self._under_way = order, self._producer.start(order)
             if self._lag and ahead == step + self._lag:
                 break  # This one is sampled while the step trains.
             start = time.perf_counter()
@@ -89,10 +91,20 @@ class RolloutQueue:
         if not self._under_way:
             return
         (order, wait), self._under_way = self._under_way, None
-        try:
-            self._batches.append(wait())
-        except Exception as error:
-            self._lost_step = order.step
-            if order.step <= self._last_step or not isinstance(error, UserError | TrainingError):
+        with self._forgiving_past_the_end(order):
+            try:
+                self._batches.append(wait())
+            except Exception:
+                self._lost_step = order.step
                 raise
+
+    @contextmanager
+    def _forgiving_past_the_end(self, order: Order) -> Iterator[None]:
+        """A batch that no step will train on must not keep the run from finishing."""
+        try:
+            yield
+        except (UserError, TrainingError) as error:
+            if order.step <= self._last_step or not self._processes.all_raised(error):
+                raise
+            self._lost_step = order.step
             logger.warning("If this run is continued, step %d will be sampled by newer weights. %s", order.step, error)

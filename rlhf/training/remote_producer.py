@@ -31,12 +31,16 @@ class RemoteProducer:
         self._learner: Learner | None = None
         self._sent_updates: int | None = None
         """The optimiser steps behind the samplers' weights."""
+        self._owes_weights = False
+        """Whether the samplers are waiting for weights, and so hear no message."""
 
     def direct(self, train: Callable[[], Run]) -> Run:
         """Runs the trainers' part, and then has the samplers end as they have."""
         try:
             run = train()
         except (UserError, TrainingError, Interrupted) as error:
+            if self._owes_weights:
+                raise  # As any error of some ranks alone, it ends them all.
             team = self._link.team
             if isinstance(error, Interrupted) or team.all_raised(error) or self._link.whole_team_failed():
                 self._end(error)
@@ -90,8 +94,9 @@ class RemoteProducer:
         link, learner = self._link, self._learner
         if learner and learner.counts["updates"] != self._sent_updates:
             link.messages.broadcast(Call(method, arguments, has_weights=True))
+            self._owes_weights = True
             link.send_weights(learner.parameters, self._buckets)
-            self._sent_updates = learner.counts["updates"]
+            self._owes_weights, self._sent_updates = False, learner.counts["updates"]
         else:
             link.messages.broadcast(Call(method, arguments, has_weights=False))
 

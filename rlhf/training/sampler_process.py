@@ -14,6 +14,7 @@ from torch import nn
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.fusions import norm_formula
+from rlhf.models.loading import Source
 from rlhf.models.policy import Policy
 from rlhf.rewards.combine import Scoring
 from rlhf.rollout.collector import Collector, gather_scores, sampling_settings
@@ -28,7 +29,7 @@ from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.signals import StopRequest
 from rlhf.sampling.selection import build_sampler
 from rlhf.training.models import load_policy
-from rlhf.training.setup import make_trainable
+from rlhf.training.setup import make_trainable, weight_dtype
 from rlhf.types import Prompt, RewardFunction, Score, ScoredGroups
 
 
@@ -126,7 +127,10 @@ class SamplerProcess:
         self._producer = LocalProducer(config, collector, sampling, prompts.training)
         for context in (runtime.tf32(), spare_small_blocks(), self._stop):
             self._stack.enter_context(context)
-        fingerprints = {"data.train": prompts.training.fingerprint, "model.name": fingerprint}
+        fingerprints, source = {"data.train": prompts.training.fingerprint}, Source.of(config.model)
+        # A starting adapter merges to other bits in another dtype. The trainers then send every weight anyway.
+        if source.base() is source or weight_dtype(config.model, runtime) == runtime.dtype:
+            fingerprints["model.name"] = fingerprint
         return Loaded(sampler.name, runtime.processes.gather(fingerprints | self._rewards.fingerprints), self._buckets)
 
     def sample(self, order: Order) -> Sampled:

@@ -1,16 +1,20 @@
 """`rollout.lag` and `rollout.processes`: wherever samples are made, and however a run is cut, it is one experiment."""
 
 import json
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
 import rlhf
 from rlhf.cli.main import main
+from rlhf.errors import TrainingError
 from rlhf.rewards.scorer import Outcome, Scorer
 from rlhf.runs.manifest import damage
 from rlhf.runtime import link
+from rlhf.runtime.phases import Phases
+from rlhf.training.remote_producer import RemoteProducer
+from rlhf.training.sampler_process import Call, Loaded, Reply
 from tests.lagged import STEPS, Lab, samples
 from tests.launch import finish, launch_ranks
 from tests.small_runs import dump, train, untimed
@@ -90,6 +94,25 @@ def test_a_step_whose_scoring_fails_is_taken_again_with_the_same_samples(lab, mo
     monkeypatch.delenv("OUTAGE")
     assert main(["train", *command]) == 0
     assert_same_bits(lab.root / "outage", lab.alone("lag1"))
+
+
+def test_a_batch_past_the_last_step_may_fail_and_the_run_still_finishes(lab, caplog):
+    """Refills have it scored, and this reward refuses a step that the run does not have."""
+    assert main(["train", *lab.arguments("lag1", "past-the-end", rollout__max_refills=1, train__steps=1)]) == 0
+    assert "step 2 will be sampled by newer weights" in caplog.text
+    assert main(["resume", str(lab.root / "past-the-end"), "train.steps=2"]) == 0
+    assert [row["policy/staleness"] for row in untimed(lab.root / "past-the-end")] == [0, 0]
+
+
+def test_samplers_that_wait_for_weights_get_no_message_which_would_hang_their_trainer():
+    wire = Mock(**{"send_weights.side_effect": torch.OutOfMemoryError()})
+    wire.messages.broadcast.return_value = Reply(Loaded("engine", [{}], []))
+    samplers = RemoteProducer(wire)
+    samplers.start_loading()
+    samplers.follow(Mock(counts={"updates": 1}), {})
+    with pytest.raises(TrainingError, match="Out of memory"):
+        samplers.direct(Phases()("eval")(lambda: samplers.evaluate([])))
+    assert isinstance(wire.messages.broadcast.call_args.args[0], Call)
 
 
 def test_only_a_run_with_lag_stores_samples_and_they_have_a_checksum(lab):
