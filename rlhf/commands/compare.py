@@ -56,15 +56,12 @@ def _point_out_unfair_arms(study: Study) -> None:
         uneven = [key for key in changed if f"{key}.".startswith(COMMON_GROUND)]
         if uneven:
             logger.warning("%s and %s differ in %s, so they are not like for like.", arm, first, ", ".join(uneven))
-        own, other = config.algo.estimator, study.shared.algo.estimator
-        if own.path and own.path == other.path and own.name != other.name:
-            logger.warning(
-                "algo.estimator.path replaces the estimator of both %s and %s. To set yours against them, "
-                "give it an arm: compare.arms.mine.algo.estimator.path=%s",
-                arm,
-                first,
-                own.path,
-            )
+        for part in ("estimator", "loss"):
+            own, other = getattr(config.algo, part), getattr(study.shared.algo, part)
+            if own.path and own.path == other.path and own.name != other.name:
+                problem = f"algo.{part}.path replaces the {part} of both {arm} and {first}."
+                remedy = f"To set yours against them, give it an arm: compare.arms.mine.algo.{part}.path={own.path}"
+                logger.warning("%s %s", problem, remedy)
 
 
 def _conclude(study: Study, runs: Runs, failures: Failures, folder: StudyFolder) -> None:

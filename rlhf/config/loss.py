@@ -1,11 +1,21 @@
 """The keys of `algo.loss`."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from rlhf.config.fields import FROM_PYTHON, Fraction, NonNegative, Positive, Range
 from rlhf.plugins import split_path
 from rlhf.types import Record
+
+logger = logging.getLogger(__name__)
+
+KEYS_OF_LOSSES = {
+    "ppo": ("clip_low", "clip_high", "dual_clip"),
+    "cispo": ("cispo_cap",),
+    "sapo": ("sapo_tau_positive", "sapo_tau_negative"),
+    "dppo": ("dppo_divergence", "dppo_delta"),
+}
 
 
 @dataclass
@@ -48,3 +58,14 @@ class LossConfig:
     def check(self) -> None:
         if self.path not in (None, FROM_PYTHON):
             split_path(self.path or "", "algo.loss.path")
+        if self.path is None:
+            self._point_out_unread_keys()
+
+    def _point_out_unread_keys(self) -> None:
+        """Other trainers set CISPO's cap and DPPO's bound through PPO's keys."""
+        own = KEYS_OF_LOSSES[self.name]
+        for key in (key for keys in KEYS_OF_LOSSES.values() for key in keys if key not in own):
+            if getattr(self, key) != getattr(LossConfig, key):
+                logger.warning(
+                    "algo.loss.%s has no effect on the %s loss, which reads %s.", key, self.name, ", ".join(own)
+                )

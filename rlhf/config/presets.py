@@ -16,6 +16,7 @@ from rlhf.errors import UserError
 from rlhf.types import Record
 
 GROUPS = ("algo", "task", "tuning")
+PREFERENCE_LOSSES = {"dpo": "sigmoid", "ipo": "ipo", "kto": "kto"}
 
 
 def options(group: str, config_dir: Path | None = None) -> list[str]:
@@ -38,6 +39,9 @@ def load_presets(algo: str, task: str | None, config_dir: Path | None) -> Record
     choices = {"algo": algo} if task is None else {"algo": algo, "task": task}
     for group, name in choices.items():
         if name not in valid[group]:
+            if group == "algo" and name in PREFERENCE_LOSSES:
+                command = f"rlhf dpo dpo.loss={PREFERENCE_LOSSES[name]}"
+                raise UserError(f"{name} learns from stored preferences, so it is a command and no algo: `{command}`.")
             raise UserError(
                 f"There is no {group} {name!r}. {suggest(name, valid[group], f'{group}=')} "
                 "--config-dir adds options of your own."

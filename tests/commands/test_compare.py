@@ -109,6 +109,11 @@ def test_one_s_own_estimator_in_every_arm_is_pointed_out(trainer, prefix, warned
     assert ("replaces the estimator of both grpo and rloo" in capsys.readouterr().err) == warned
 
 
+def test_one_s_own_loss_in_every_arm_is_pointed_out(trainer, capsys):
+    assert main([*TWO, "compare.algos=[grpo,cispo]", "algo.loss.path=own:loss", "compare.seeds=1"]) == 0
+    assert "replaces the loss of both cispo and grpo" in capsys.readouterr().err
+
+
 def test_the_default_arms_share_what_decides_the_draws_whatever_their_tuning(trainer):
     for name, text in {
         "task/t": "train: {steps: 4}",
