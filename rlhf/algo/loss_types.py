@@ -21,7 +21,7 @@ class LossInput:
     mask: Tensor
     """bool: the tokens that the policy wrote. An episode's turns follow on without their observations."""
     sampler_logprobs: Tensor | None = None
-    """As the sampler recorded them. Without a correction they are `old_logprobs`."""
+    """As the sampler recorded them. Without a correction or `algo.recompute_logprobs`, they are `old_logprobs`."""
     entropy: Tensor | None = None
     """Of the distribution that each token came from, with gradient; None without `algo.loss.needs_entropy`."""
     columns: Mapping[str, list[Any]] = field(default_factory=dict)

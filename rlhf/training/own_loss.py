@@ -18,6 +18,7 @@ KEYS_OF_FIELDS = {
     "entropy": "algo.loss.needs_entropy=true",
     "ref_logprobs": "algo.kl.coef above 0 (with algo.kl.placement=none it charges nothing)",
 }
+TRAINERS_GROUPS = ("batch", "completion", "critic", "episode", "eval", "kl", "policy", "reward", "teacher", "tools")
 
 
 def load_loss(config: LossConfig) -> Loss:
@@ -36,7 +37,14 @@ def run_own_loss(loss: Loss, batch: LossInput, config: LossConfig) -> LossOutput
         raise UserError(f"algo.loss ({config.path}): {error}.") from None
     except Exception as error:
         raise UserError(f"algo.loss ({config.path}): {_explain(error, batch, config)}") from error
-    return losses, {name if "/" in name else f"loss/{name}": values for name, values in metrics.items()}
+    return losses, {_logged_name(name): values for name, values in metrics.items()}
+
+
+def _logged_name(name: str) -> str:
+    """It must not replace a figure of the trainer's, some of which steer the run or rank a study."""
+    group, slash, _ = name.partition("/")
+    is_free = name == "policy/clip_fraction" or (slash and group not in TRAINERS_GROUPS)
+    return name if is_free else f"loss/{name}"
 
 
 def _explain(error: Exception, batch: LossInput, config: LossConfig) -> str:

@@ -29,7 +29,7 @@ def over_sequences(batch, settings):
     care = torch.tensor(batch.columns["care"])[:, None]
     ratio = (batch.logprobs - batch.old_logprobs).exp() / batch.mask
     losses = -care * batch.advantages * ratio + drift.sin() * batch.entropy
-    metrics = {"entropy": batch.entropy, "mine/care": care[:, 0], "one": 1.0}
+    metrics = {"entropy": batch.entropy, "mine/care": care[:, 0], "one": 1.0, "policy/loss": 2.0}
     return settings.kwargs["scale"] * losses, metrics
 
 
@@ -61,6 +61,7 @@ def test_a_loss_over_sequences_is_right_in_chunks_and_micro_batches(fast_path, t
     loss.backward()
     assert oracle.relative_error(gradients, [weight.grad for weight in model.parameters()]) < 1e-5
     expected = {"policy/loss": loss.item(), "loss/entropy": fmean(entropies), "mine/care": fmean(cares), "loss/one": 1}
+    expected["loss/policy/loss"] = 2
     assert {name: run.metrics[1][name] for name in expected} == pytest.approx(expected, abs=1e-4)
 
 
