@@ -20,6 +20,7 @@ from rlhf.runtime.runtime import Runtime
 from rlhf.training.advantages import estimate, load_estimator, shape_rewards
 from rlhf.training.batch import Batch
 from rlhf.training.own_loss import try_own_loss
+from rlhf.training.replay_buffer import ReplayBuffer
 from rlhf.training.rl import PolicyTraining
 from rlhf.training.teacher import kl_to_teacher
 from rlhf.types import Metrics, Prompt, ScoredGroups
@@ -100,6 +101,7 @@ def _try_a_batch(training: PolicyTraining, groups: int) -> tuple[ScoredGroups, M
         by_trainer = batch.spread(infer(models.policy, batch.all_examples, models.runtime))
     shaped = shape_rewards(batch, scored, algo, algo.kl.coef)
     experience, metrics = estimate(training.estimator, batch, shaped, algo.estimator)
+    experience = ReplayBuffer(experience, algo).experience
     metrics["policy/logprob_gap"] = (by_trainer - batch.sampled).abs().max().item()
     if models.teacher:
         metrics["teacher/kl"] = kl_to_teacher(models.policy, models.teacher, scored, models.runtime)

@@ -16,7 +16,7 @@ from rlhf.config.inference import InferenceConfig, ScoredInferenceConfig
 from rlhf.config.keys import dotted
 from rlhf.config.messages import suggest
 from rlhf.config.rewards import EnvSource, FunctionSource, ModelSource, RewardSource, ScoreConfig
-from rlhf.config.schema import EstimatorConfig, StageConfig, TrainConfig
+from rlhf.config.schema import AlgoConfig, EstimatorConfig, StageConfig, TrainConfig
 from rlhf.config.supervised import RmConfig, SftConfig, SupervisedConfig
 from rlhf.errors import UserError
 from rlhf.plugins import split_path
@@ -141,10 +141,10 @@ def _resolve_train(config: TrainConfig) -> None:
         train.lr = 1e-5 if config.model.lora.rank else 1e-6
 
     config.algo.distill.check(config.teacher, config.algo.name)
-    if config.algo.distill.coef and not config.reward and not config.env.has_class:
-        config.algo.estimator.needs_groups = False  # There are no scores to compare.
     config.algo.loss.check()
-    _check_estimator(config.algo.estimator, config.algo.name, rollout.group_size)
+    _check_estimator(config.algo.estimator)
+    if rollout.group_size == 1 and config.algo.estimator.needs_groups and not config.only_follows_teacher:
+        _refuse_groups_of_one(config.algo)
     config.algo.correction.check()
     limits.require_at_most("train.epochs", train.epochs, limits.MAX_STEP_EPOCHS)
     if train.check_memory:
@@ -173,17 +173,19 @@ def _resolve_train(config: TrainConfig) -> None:
         raise UserError("rollout.stop holds an empty string, which would end every completion. For none, write [].")
 
 
-def _check_estimator(estimator: EstimatorConfig, algo: str, group_size: int) -> None:
+def _check_estimator(estimator: EstimatorConfig) -> None:
     if estimator.path is None:
         _check_built_in_estimator(estimator)
     elif estimator.path != FROM_PYTHON:
         split_path(estimator.path, "algo.estimator.path")
-    if estimator.needs_groups and group_size == 1:
-        other = "algo.estimator.needs_groups=false" if estimator.path else "algo=ppo or algo=reinforce_pp"
-        raise UserError(
-            f"algo={algo} compares the completions of one prompt, so rollout.group_size must be at least 2. "
-            f"For groups of one, use {other}."
-        )
+
+
+def _refuse_groups_of_one(algo: AlgoConfig) -> None:
+    other = "algo.estimator.needs_groups=false" if algo.estimator.path else "algo=ppo or algo=reinforce_pp"
+    raise UserError(
+        f"algo={algo.name} compares the completions of one prompt, so rollout.group_size must be at least 2. "
+        f"For groups of one, use {other}."
+    )
 
 
 def _check_built_in_estimator(estimator: EstimatorConfig) -> None:

@@ -122,7 +122,7 @@ class EstimatorConfig:
     """Load and train a critic, and pass its values to the estimator. `algo=ppo` sets it."""
     needs_groups: bool = True
     """The estimator compares the completions of one prompt. A group size of 1 is then refused, and a group's only
-    scored member counts as unscored. It is false for `ppo` and `reinforce_pp`, and in a run with no reward."""
+    scored member counts as unscored. It is false for `ppo` and `reinforce_pp`."""
     gamma: Fraction = 1.0
     """The discount for each token between an action and a later reward."""
     lam: Fraction = 0.95
@@ -342,6 +342,12 @@ class TrainConfig(StageConfig):
     train: PolicyUpdateConfig = field(default_factory=PolicyUpdateConfig)
     eval: SampledEvalConfig = field(default_factory=SampledEvalConfig)
     log: RolloutLogConfig = field(default_factory=RolloutLogConfig)
+
+    @property
+    def only_follows_teacher(self) -> bool:
+        """There is a teacher, and no reward has a weight."""
+        env_pays = self.env.has_class and "env" not in self.reward  # That source is added later, with a weight of 1.
+        return self.algo.distill.coef > 0 and not env_pays and not any(one.weight for one in self.reward.values())
 
     @property
     def correction(self) -> CorrectionConfig | None:

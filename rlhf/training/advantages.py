@@ -25,7 +25,8 @@ def load_estimator(config: EstimatorConfig) -> Estimator:
 def shape_rewards(batch: Batch, groups: ScoredGroups, algo: AlgoConfig, kl_coef: float) -> EstimatorInput:
     scores = [score for _, group_scores in groups for score in group_scores]
     has_score = torch.tensor([score.total is not None for score in scores])
-    scored = usable(has_score, batch.groups, algo.estimator.needs_groups)
+    only_teacher_counts = algo.distill.coef > 0 and len(groups) == len(scores)  # Or groups of one would be refused.
+    scored = usable(has_score, batch.groups, algo.estimator.needs_groups and not only_teacher_counts)
     totals = torch.tensor([score.total or 0.0 for score in scores])
     shaped, costs = kl.shape(totals, batch.old, batch.ref, batch.mask, kl_coef, algo.kl.placement)
     lengths = batch.mask.sum(1).tolist()

@@ -148,7 +148,9 @@ class PolicyTraining:
             for name, value in rollout_metrics(scored).items()
             if name.startswith(("reward/", "completion/", "episode/", "tools/"))
         }
-        if teacher := self.models.teacher:
+        # A mean over samples estimates a KL only at the temperature that drew them. At another it can be negative.
+        teacher, config = self.models.teacher, self.config
+        if teacher and config.eval.temperature in (None, config.rollout.temperature):
             metrics["eval/teacher/kl"] = kl_to_teacher(self.models.policy, teacher, scored, self.models.runtime)
         return metrics, completion_records(scored)
 
@@ -156,8 +158,8 @@ class PolicyTraining:
         return self.rollouts.evaluate(prompts)
 
     def merit(self, evaluation: Metrics) -> float | None:
-        if self.models.teacher and not any(source.weight for source in self.config.reward.values()):
-            return -evaluation["eval/teacher/kl"]
+        if self.config.only_follows_teacher:
+            return -evaluation["eval/teacher/kl"] if "eval/teacher/kl" in evaluation else None
         return evaluation.get("eval/reward/mean")
 
     def prepare_to_save(self) -> None:

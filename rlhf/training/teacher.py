@@ -34,7 +34,10 @@ def load_teacher(config: TrainConfig, runtime: Runtime, prompts: Prompts) -> tup
 
     teacher = Teacher(load_language_model(source, runtime.dtype, mapped=runtime.sharded), config.rollout.temperature)
     fingerprint = weights_fingerprint(teacher.model)
-    prepare_model(teacher, runtime, max_length, fast_path=config.model.fast_path)
+    try:
+        prepare_model(teacher, runtime, max_length, fast_path=config.model.fast_path)
+    except UserError as error:  # It takes any language model for the policy.
+        raise UserError(str(error).replace("model.name:", "teacher.name:")) from error
     if runtime.compiles(config.model.compile):
         compile_layers(teacher)
     freeze(teacher, runtime)

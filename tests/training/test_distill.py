@@ -9,9 +9,11 @@ import torch
 
 import rlhf
 from rlhf.cli.main import main
+from rlhf.runs.manifest import read_state
 from tests import oracle
 from tests.launch import overrides
 from tests.small_runs import PROMPTS, checksum, dump, optimizer_steps, settings, untimed
+from tests.supervised import save_encoder
 from tests.tiny import VOCAB_SIZE, save_tiny, tiny_tokenizer
 from tests.training.test_rl import aggregate, load, slow_advantages
 
@@ -140,5 +142,32 @@ def test_keys_that_do_not_go_together(name, changes, message, tmp_path):
 def test_check_needs_no_reward_and_gives_the_kl(tiny_llama, teacher, tmp_path, capsys, caplog):
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
     arguments = overrides(keys(tiny_llama, teacher, tmp_path / "run", data__train=str(tmp_path / "prompts.txt")))
-    assert main(["check", *arguments]) == 0
+    (tmp_path / "mine.py").write_text("def loss(batch, _):\n    return batch.logprobs * batch.advantages.mean()\n")
+    assert main(["check", *arguments, f"algo.loss.path={tmp_path}/mine.py:loss"]) == 0
+    assert "another loss alone than among others" in caplog.text  # It shows only with the teacher's advantages.
     assert "KL to the teacher" in capsys.readouterr().out and "same reward" not in caplog.text
+
+
+def test_groups_of_one_learn_from_a_teacher_and_a_fork_cannot_add_a_reward_to_them(
+    tiny_llama, teacher, tmp_path, caplog
+):
+    (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
+    changes = {"data__train": str(tmp_path / "prompts.txt"), "rollout__group_size": 1, "train__steps": 1}
+    measured = {"reward__mine__path": "tests.small_runs:checksum", "reward__mine__weight": 0}
+    parent, fork = tmp_path / "run", tmp_path / "fork"
+    assert main(["train", *overrides(keys(tiny_llama, teacher, parent, True, **changes | measured))]) == 0
+    assert untimed(parent)[0]["policy/grad_norm"] > 0
+    assert main(["fork", str(parent), str(fork), "train.steps=2", "reward.mine.weight=1"]) == 2
+    assert "rollout.group_size must be at least 2" in caplog.text
+
+
+def test_greedy_samples_give_no_held_out_kl_and_pick_no_checkpoint(tiny_llama, teacher, tmp_path):
+    config = keys(tiny_llama, teacher, tmp_path, eval__temperature=0, train__steps=1)
+    (metrics,) = rlhf.train(config, data=PROMPTS, eval_data=["b"]).metrics
+    assert "eval/completion/length" in metrics and "eval/teacher/kl" not in metrics
+    assert read_state(tmp_path / "checkpoints/step-000001")["best"] is None
+
+
+def test_an_encoder_is_refused_as_the_teacher(tiny_llama, tmp_path):
+    with pytest.raises(rlhf.UserError, match=r"teacher\.name: BertLMHeadModel"):
+        distill(tiny_llama, save_encoder(tmp_path / "teacher"), tmp_path / "run")
