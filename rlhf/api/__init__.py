@@ -15,6 +15,7 @@ from rlhf.config.evaluation import EvalConfig
 from rlhf.config.schema import TrainConfig
 from rlhf.config.supervised import RmConfig, SftConfig
 from rlhf.runs.result import Run
+from rlhf.runtime.failures import ending_together
 from rlhf.tracking.console import notes_for_a_caller
 from rlhf.types import Callback, Kind, Record
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from rlhf.algo.loss_types import Loss
 
 
+@ending_together()
 def train(
     config: ConfigArgument = None,
     *,
@@ -59,6 +61,7 @@ def train(
     return _run("train", arguments, callbacks)
 
 
+@ending_together()
 def sft(
     config: ConfigArgument = None,
     *,
@@ -72,6 +75,7 @@ def sft(
     return _run("sft", Arguments(SftConfig, config, model, tokenizer, data, eval_data), callbacks)
 
 
+@ending_together()
 def rm(
     config: ConfigArgument = None,
     *,
@@ -85,6 +89,7 @@ def rm(
     return _run("rm", Arguments(RmConfig, config, model, tokenizer, data, eval_data), callbacks)
 
 
+@ending_together()
 def dpo(
     config: ConfigArgument = None,
     *,
@@ -98,6 +103,7 @@ def dpo(
     return _run("dpo", Arguments(DpoConfig, config, model, tokenizer, data, eval_data), callbacks)
 
 
+@ending_together()
 def evaluate(
     config: ConfigArgument = None,
     *,

@@ -7,6 +7,8 @@ from rlhf.memory.estimate import MemoryEstimate, RunShape
 
 VLLM_SHARE = 0.6
 """Of a server's memory, what its weights should take at most. The rest is for its cache."""
+LARGE_SHARE = 0.5
+"""Of a device's memory. Weights that take less are better left to the other memory settings."""
 
 
 def sampling_estimate(run: RunShape) -> MemoryEstimate:
@@ -19,13 +21,24 @@ def sampling_estimate(run: RunShape) -> MemoryEstimate:
 
 
 def too_large_to_sample(run: RunShape) -> str | None:
-    """What to tell the user if the policy's weights alone are more than one device has."""
+    """What to tell a user who is short of memory, if the cause is the whole copy of the policy that samples."""
     weights = run.model.weights * run.width
-    if not run.step.is_sampled or run.has_server or run.quantize or weights < run.capacity:
+    served = replace(run, has_server=True, sampling_processes=0)
+    if not run.step.is_sampled or run == served or run.quantize:
         return None
-    devices = 2 ** math.ceil(math.log2(weights / (run.capacity * VLLM_SHARE)))
+    if weights >= run.capacity:
+        problem = "do not fit on one device"
+    elif weights > run.capacity * LARGE_SHARE and served.estimate().peak <= run.capacity:
+        problem = "leave too little room on one device"
+    else:
+        return None
+
+    cause = f"A process that samples needs the whole model, and its {weights / 1e9:.1f} GB {problem}."
+    if run.has_server:
+        return f"{cause} With rollout.processes=0, only the vLLM server holds it."
+    devices = 2 ** max(math.ceil(math.log2(weights / (run.capacity * VLLM_SHARE))), 0)
+    no_samplers = " rollout.processes=0" if run.sampling_processes else ""
     return (
-        f"A process that samples needs the whole model, and its {weights / 1e9:.1f} GB do not fit on one device. "
-        f"A vLLM server can split it: start `vllm serve` with --tensor-parallel-size {devices} on other devices, and "
-        "add rollout.engine=vllm rollout.vllm.url=http://HOST:8000."
+        f"{cause} A vLLM server can hold it instead: start `vllm serve` with --tensor-parallel-size {devices} on other "
+        f"devices, and add rollout.engine=vllm rollout.vllm.url=http://HOST:8000{no_samplers}."
     )

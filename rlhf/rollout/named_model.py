@@ -92,7 +92,8 @@ class NamedModel:
                 policy = frozen_copy(Policy(rebuild_model(*self._checkpoint), temperature), runtime.dtype)
             self._checkpoint = None
         else:
-            policy = Policy(load_language_model(self._source, runtime.dtype), temperature).requires_grad_(False)
+            model = load_language_model(self._source, runtime.dtype, mapped=runtime.sharded)
+            policy = Policy(model, temperature).requires_grad_(False)
         require_embeddings(policy.model, self.tokenizer, (prompt.ids for prompt in prompts), self._source.key)
         max_length = self.prompts.max_length(policy.model.config)
         prepare_model(policy, runtime, max_length, fast_path=self.config.model.fast_path)

@@ -275,12 +275,20 @@ def test_trainers_that_do_not_sample_hold_only_shards(setting, large, apart):
     assert sampler["weights"] == pytest.approx(2 * 8.03e9, rel=0.01) and sampler["reward models"] > 14 * GB
 
 
-@pytest.mark.parametrize("layout", ["rollout.processes=0", "rollout.processes=8"])
-def test_a_model_too_large_for_one_device_is_sent_to_a_server(setting, caplog, layout):
-    keys, machine = ("train.sharding=fsdp2", "train.activation_checkpointing=true"), {"capacity": 16 * GB, "gpus": 64}
-    memory.plan_memory(*setting(*keys, layout, **machine))
-    assert "16.1 GB do not fit on one device" in caplog.text and "--tensor-parallel-size 2 " in caplog.text
-    server = re.search(r"add (rollout\S+ \S+)\.", caplog.text)[1].split()
-    caplog.clear()
-    memory.plan_memory(*setting(*keys, layout, *server, **machine))
-    assert "on one device" not in caplog.text
+@pytest.mark.parametrize(
+    ("samplers", "capacity", "problem"), [(0, 16, "do not fit"), (8, 16, "do not fit"), (0, 20, "leave too little")]
+)
+def test_a_model_too_large_for_one_device_is_sent_to_a_server(setting, caplog, samplers, capacity, problem):
+    def advice(*more):
+        caplog.clear()
+        keys = ("train.sharding=fsdp2", "train.activation_checkpointing=true", *more)
+        memory.plan_memory(*setting(*keys, capacity=capacity * GB, gpus=64))
+        return caplog.text
+
+    first = advice(f"rollout.processes={samplers}")
+    assert f"16.1 GB {problem}" in first and "--tensor-parallel-size 2 " in first
+    server = re.search(r"add (rollout.*?)\.\s", first)[1].split()
+    assert "on one device" not in advice(*server)
+    if samplers:  # Those hold the policy even beside a server.
+        assert server[-1] == "rollout.processes=0"
+        assert "With rollout.processes=0" in advice(*server[:-1], f"rollout.processes={samplers}")

@@ -1,15 +1,19 @@
 """When one rank fails, all end with its error. No launcher helps here, as none does under srun."""
 
+import json
 import os
 import signal
 import socket
+import sys
 import time
 
 import pytest
 
+import rlhf
 from rlhf.algo.estimators import rloo
 from rlhf.cli.main import main
 from rlhf.runs.folder import RunFolder
+from rlhf.runtime import failures
 from tests.launch import finish, launch_ranks, overrides
 from tests.small_runs import PROMPTS, settings
 
@@ -47,6 +51,10 @@ def test_an_exception_on_one_rank_ends_a_sweep_on_all_and_the_checkpoint_stands(
     assert RunFolder(run).newest_whole_checkpoint().name == "step-000001"
     assert main(["resume", str(run)]) == 0
 
+    fork = ["fork", str(run), str(tmp_path / "fork"), "train.steps=3"]
+    for rank in launch_ranks([[fork], [[*fork, "train.stepz=1"]]], GRACE_SECONDS="0.5"):
+        assert "train.stepz" in finish(rank, code=2)
+
 
 def test_a_death_ends_ranks_that_notice_nothing(keys):
     command = ["train", *keys, f"algo.estimator.path={HERE}:dies_on_rank_1", "rollout.processes=1"]
@@ -59,3 +67,10 @@ def test_a_death_ends_ranks_that_notice_nothing(keys):
 def test_a_mistake_before_the_ranks_have_met_reaches_them_all(keys):
     for rank in launch_ranks([[["train", *keys]], [["train", *keys, "train.stepz=1"]]], GRACE_SECONDS="0.5"):
         assert "train.stepz" in finish(rank, code=2)
+    for rank in launch_ranks([keys, [*keys, "train.stepz=1"]], HERE):
+        assert "train.stepz" in finish(rank, code=2)
+
+
+if __name__ == "__main__":  # A user's script.
+    failures.GRACE_SECONDS = 0.5
+    rlhf.train(json.loads(sys.argv[1]))

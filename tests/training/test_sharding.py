@@ -31,17 +31,20 @@ def test_no_rank_holds_the_whole_model(tmp_path):
     model = save_tiny(tmp_path / "model", num_hidden_layers=LAYERS, intermediate_size=INNER, dtype=torch.bfloat16)
     short = SHARDED | {"train__steps": 1, "checkpoint__every": 1}
     scorer = {"reward__judge__type": "model", "reward__judge__name": str(tmp_path / "rm/model")}
+    evaluation = [f"data.eval={tmp_path / 'prompts.txt'}", "train.sharding=fsdp2", "model.fast_path=false"]
+    evaluation += ["eval.max_prompts=2", "train.precision=bf16"]  # The final model is float32, and so has to be cast.
     commands = [
         supervised.command("rm", model, tmp_path / "rm", data__eval=None, **short),
         ["resume", str(tmp_path / "rm"), "train.steps=2", "checkpoint.every=0"],
         supervised.command("dpo", model, tmp_path / "dpo", data__eval=None, model__lora__rank=2, **short),
         rl_command(model, tmp_path / "ppo", algo="ppo", model__fast_path=False, **scorer, **short),
+        ["eval", str(tmp_path / "ppo"), *evaluation, f"run.dir={tmp_path / 'eval'}"],
     ]
     for rank in launch_ranks([commands] * 2, "tests.whole_weights"):
-        *unsampled, sampled = map(int, re.findall(r"whole matrices: (\d+)", finish(rank)))
+        *unsampled, trained, evaluated = map(int, re.findall(r"whole matrices: (\d+)", finish(rank)))
         # A layer has three. Of policy, reference, critic and reward model, only the sampler's copy is ever whole.
         assert len(unsampled) == 3 and all(3 <= count <= 6 for count in unsampled)
-        assert 3 * LAYERS <= sampled <= 3 * LAYERS + 6
+        assert all(3 * LAYERS <= count <= 3 * LAYERS + 6 for count in (trained, evaluated))
 
 
 def fills_the_disk(completion_ids, **_):

@@ -184,12 +184,12 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class LLM:
-    """It is its own `llm_engine`. Unlike the real one, it sleeps on a CPU."""
+    """It is its own engine and executor. Unlike the real one, it sleeps on a CPU."""
 
     def __init__(self, model, dtype, logprobs_mode, **arguments):
         transformers.set_seed(0)
         self.engine, self.arguments = Engine(model, dtype, logprobs_mode), arguments
-        self.llm_engine, self.model_executor = self, Fields(shutdown=lambda: None)
+        self.llm_engine = self.model_executor = self
         self.model_config = Fields(dtype=self.engine.dtype, max_model_len=256)
         self.reset_prefix_cache = self.engine.reset_prefix_cache
         self.running, self.asleep, self.lora_ids = {}, set(), set()
@@ -205,8 +205,15 @@ class LLM:
             for weight in self.engine.model.parameters():
                 weight.data.zero_()
 
-    def wake_up(self, tags):
+    def wake_up(self, tags=("weights", "kv_cache")):
         self.asleep -= set(tags)
+
+    @property
+    def is_sleeping(self):
+        return bool(self.asleep)
+
+    def shutdown(self):
+        self.was_shut_down_awake = not self.asleep
 
     def list_loras(self):
         return set(self.lora_ids)

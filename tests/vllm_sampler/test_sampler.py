@@ -1,5 +1,6 @@
 """Both backends, against the small stand-ins."""
 
+import gc
 import random
 import sys
 
@@ -93,6 +94,9 @@ def test_it_sleeps_between_rollouts(llms, enable_lora):
         assert llms[0].asleep
         trainer.update(size)
     assert llms[0].engine.reloads == (1 if enable_lora else 3)
+    del trainer.sampler
+    gc.collect()
+    assert llms[0].was_shut_down_awake
 
 
 def test_release_drops_open_requests(where):
@@ -102,6 +106,18 @@ def test_release_drops_open_requests(where):
     trainer.sampler.release()
     assert trainer.sampler.step() == []
     trainer.check_samples()
+
+
+def test_a_vllm_that_cannot_start_does_not_wait_for_the_other_processes(llms, monkeypatch):
+    """They are in vLLM's own collectives, so its error must leave at once for the watch on failures to see it."""
+
+    def no_room(**_):
+        monkeypatch.setattr("rlhf.runtime.processes.Processes.gather", lambda *_: pytest.fail("It would wait here."))
+        raise ValueError("too little free memory")
+
+    monkeypatch.setattr(sys.modules["vllm"], "LLM", no_room)
+    with pytest.raises(UserError, match="could not start: too little free memory"):
+        Trainer(tiny_model())
 
 
 def test_the_global_generators_are_left_alone(llms):

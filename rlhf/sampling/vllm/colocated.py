@@ -1,5 +1,6 @@
 """vLLM in the trainer's process, on the trainer's device. Each process has its own, with a whole copy of the model."""
 
+import atexit
 import gc
 import logging
 import os
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from rlhf.errors import TrainingError, UserError
 from rlhf.models.multimodal import is_multimodal
 from rlhf.models.policy import Policy
 from rlhf.runtime.allocator import release_cached_memory
+from rlhf.runtime.children import children_tied_to
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.vllm.backend import Output, Settings, Update
 from rlhf.sampling.vllm.weights import Weights, WeightsFolder, gather_weights, lora_rank
@@ -53,7 +56,8 @@ class Colocated:
             # It can load files later only if it started from files.
             with self._folder.holding(gather_weights(policy, runtime.dtype, merge_lora=False)) as path:
                 policy.model.config.save_pretrained(path)
-                self._start(model=path, hf_config_path=str(self._folder.path), **arguments)
+                with children_tied_to(self):
+                    self._start(model=path, hf_config_path=str(self._folder.path), **arguments)
         else:
             executor = "external_launcher" if processes.is_launched else "uni"
             arguments |= {"load_format": "dummy", "distributed_executor_backend": executor}
@@ -156,9 +160,11 @@ class Colocated:
                     "rollout.vllm.kwargs. If it does not know this model, use rollout.engine=builtin."
                 ) from error
         self._engine = self._llm.llm_engine
-        # In this process, the whole engine's shutdown would take the trainer's process group with it.
-        owner = self._engine.engine_core if self._is_in_child else self._engine.model_executor
-        weakref.finalize(self, owner.shutdown)
+        if self._is_in_child:
+            # Registered again so that it comes before `multiprocessing`'s wait for the child.
+            atexit.register(weakref.finalize(self, self._engine.engine_core.shutdown))
+        else:  # The whole engine's shutdown would take the trainer's process group with it.
+            weakref.finalize(self, _shut_down, self._engine.model_executor)
 
     def _load_weights(self, weights: Iterator[Weights]) -> None:
         if self._is_in_child:
@@ -167,6 +173,13 @@ class Colocated:
         else:
             named = (item for piece in weights for item in piece.items())
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
+
+
+def _shut_down(executor: Any) -> None:
+    """Freeing memory that is asleep leaves vLLM's allocator with an error, which would fail a study's next run."""
+    if executor.is_sleeping:
+        executor.wake_up()
+    executor.shutdown()
 
 
 def _default_arguments(policy: Policy, runtime: Runtime, cuda_graphs: bool, only_samples: bool) -> Record:

@@ -32,12 +32,11 @@ class VllmSampler:
         self._policy, self._runtime = policy, runtime
         is_truncated = bool(config.top_k or config.top_p < 1 or config.min_p)
 
-        def connect() -> Backend:
-            if config.vllm.url:
-                return Server(config.vllm, policy, runtime.processes.is_main)
-            return Colocated(config, policy, runtime, processed_logprobs=not is_truncated)
-
-        self._backend = runtime.processes.on_each(connect)
+        self._backend: Backend
+        if config.vllm.url:
+            self._backend = runtime.processes.on_each(lambda: Server(config.vllm, policy, runtime.processes.is_main))
+        else:  # Not in `on_each`: if one fails to start, the others are left in collectives of vLLM's own.
+            self._backend = Colocated(config, policy, runtime, processed_logprobs=not is_truncated)
         settings = self._backend.settings
         self._sends_adapter = settings.takes_adapters and lora_rank(policy) > 0
         if lora_rank(policy) and settings.is_shared and not settings.takes_adapters:
