@@ -72,7 +72,15 @@ def changed_keys(first: Record, second: Record) -> dict[str, tuple[object, objec
             changes[key] = (old.get(key), new.get(key))
     if unshared:
         changes["reward"] = (first_sources, second_sources)
+    first_sets, second_sets = _set_names(first), _set_names(second)
+    if set(first_sets) == set(second_sets) and first_sets[:1] != second_sets[:1]:  # The first has the plain metrics.
+        changes["data.eval"] = (first_sets, second_sets)
     return changes
+
+
+def _set_names(config: Record) -> list[str]:
+    sets = config.get("data", {}).get("eval")
+    return [name for name in sets if sets[name]] if isinstance(sets, dict) else []
 
 
 def _class_of(values: Record) -> type:

@@ -44,7 +44,9 @@ def write_fork(parent: RunFolder, source: Path, target: Path, changes: Changes) 
 
 def _starting_state(state: CheckpointState, changes: Changes) -> CheckpointState:
     """Its config stays the parent's, since that is what made the weights."""
-    state["config"], state["best"], state["afresh"] = changes.parent, None, _afresh(changes)
+    state["config"], state["best"] = changes.parent, None
+    # The checkpoint may be the first of another fork, whose own changes have not entered it yet.
+    state["afresh"] = sorted({*state.get("afresh", ()), *_afresh(changes)})
     # The starting model stays. What else the fork replaces need not be what the parent read.
     replaced_by = {"model": (), "data": ("data", "model", "env", "rollout.max_new_tokens")}
     for key in list(state["fingerprints"]):

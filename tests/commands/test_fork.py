@@ -114,6 +114,24 @@ def test_other_data_rewards_and_coefficient_start_anew_from_another_directory(ti
     assert main(["export", "child/checkpoints/step-000001", "exported"]) == 0
 
 
+def test_a_fork_of_a_forks_first_checkpoint_goes_on_as_that_fork_did(ppo, tmp_path):
+    data = write_rows(tmp_path / "new.jsonl", list("stuvwxyz"))
+    child = fork(ppo, tmp_path / "child", f"data.train={data}", "algo.kl.coef=0.5")
+    grandchild = fork(child, tmp_path / "grandchild")
+    assert untimed(grandchild) == untimed(child) and tensors(grandchild) == tensors(child)
+
+
+def test_another_first_set_is_another_experiment(tiny_llama, tmp_path, caplog):
+    """The first set's figures have the plain names, and pick the best checkpoint."""
+    one, two = (write_rows(tmp_path / f"{name}.jsonl", [name]) for name in ("one", "two"))
+    values = settings(tiny_llama, tmp_path / "run", **EVERY_STEP) | {"reward.mine.path": "tests.small_runs:checksum"}
+    assert main(["train", *overrides(values), f"data.train={one}", f"data.eval.a={one}", f"data.eval.b={two}"]) == 0
+    swapped = f"data.eval={{b: {two}, a: {one}}}"
+    assert main(["resume", str(tmp_path / "run"), "train.steps=4", swapped]) == 2
+    assert 'data.eval: ["a", "b"] in the run, ["b", "a"] now' in caplog.text
+    assert [row["step"] for row in read_run(fork(tmp_path / "run", tmp_path / "child", swapped)).evals] == [3]
+
+
 @pytest.mark.parametrize(
     ("arguments", "step", "problem"),
     [
