@@ -21,7 +21,7 @@ MISREAD_COLUMNS = {
         REASONING_FIELDS,
         WEIGHT_COLUMNS,
         MEDIA_NAMES,
-        ("completion", "chosen", "rejected", "sample"),
+        ("completion", "chosen", "rejected", "sample", "score", "rewards"),
     )
     for name in names
 }

@@ -69,15 +69,19 @@ class GenerationFile:
         """After a kill in the middle of a write, or an edit. Only a torn last line is removed."""
         self._file.seek(0)
         text = b""
-        for text in self._file:
+        for number, text in enumerate(self._file, start=1):
             line = parse_line(text)
-            if isinstance(line.get("group"), int):
+            if _has_place(line):
                 self._last = max(self._last, _place(line))
-        if not text.endswith(b"\n"):
-            if parse_line(text):
-                self._file.write(b"\n")
-            else:
-                self._file.truncate(self._size() - len(text))
+            elif text.strip() and not _is_torn(text):  # Going on would write its prompt's lines a second time.
+                raise UserError(
+                    f"generate.output: line {number} of {self.path} is not a JSON object in UTF-8 with its `group` and "
+                    "`sample` as numbers, so the command cannot tell where to go on. Mend it, or choose another file."
+                )
+        if _is_torn(text):
+            self._file.truncate(self._size() - len(text))
+        elif text and not text.endswith(b"\n"):
+            self._file.write(b"\n")
         # That prompt is sampled again, since some of its lines may be missing.
         self._note["prompts"] = max(self._last[0], 0)
 
@@ -115,6 +119,16 @@ def open_generation(path: Path, settings: Record) -> Iterator[GenerationFile]:
 def _without_free_keys(settings: Record) -> Record:
     """A file may be moved with its note, and taken further."""
     return settings | {"generate": settings["generate"] | {"output": None, "max_prompts": None}}
+
+
+def _is_torn(text: bytes) -> bool:
+    """Whether it is the start of one line, as a write that was cut short leaves it."""
+    has_line_end = b"\n" in text or b"\r" in text
+    return text.startswith(b"{") and not has_line_end and not parse_line(text)
+
+
+def _has_place(line: Record) -> bool:
+    return "group" in line and all(isinstance(number, int) for number in _place(line))
 
 
 def _place(line: Record) -> tuple[int, int]:

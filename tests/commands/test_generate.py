@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -7,6 +10,7 @@ from rlhf.commands import generate as command
 from rlhf.config.supervised import DemonstrationsConfig
 from rlhf.data.demonstrations import Demonstrations
 from rlhf.runs.generation import GenerationFile
+from rlhf.runs.jsonl import read_records
 from tests.episodes.playing import WORLDS, ScriptedSampler, call
 from tests.launch import overrides, run_commands
 from tests.small_runs import STOP_IDS
@@ -147,6 +151,47 @@ def test_a_stopped_or_torn_file_ends_as_an_unbroken_one(tiny_llama, whole, tmp_p
     output.write_bytes(b"\n".join(lines[:8])[:-5])  # Inside the third prompt's second line.
     generate(tiny_llama, output, **REWARD)
     assert output.read_bytes() == whole.read_bytes()
+
+
+def edited_copy(whole, tmp_path, edit):
+    """Of the first seven lines, and the keys with which the command goes on with it."""
+    shutil.copy(whole.with_name(".all.jsonl.json"), tmp_path)
+    output = tmp_path / "all.jsonl"
+    output.write_bytes(edit(read_rows(whole)[:7]))
+    return output, {"data__train": str(whole.with_name("prompts.jsonl")), **REWARD}
+
+
+def saved(lines, newline="\n", encoding="utf-8", **options):
+    return newline.join(json.dumps(line, **options) for line in lines).encode(encoding)
+
+
+def test_a_file_goes_on_after_an_editor_has_saved_it(tiny_llama, whole, tmp_path):
+    output, changes = edited_copy(whole, tmp_path, lambda lines: saved(lines[1:], "\r\n\r\n", "utf-8-sig"))
+    assert main(arguments(tiny_llama, output, **changes)) == 0
+    assert read_records(output) == read_rows(whole)[1:]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda lines: saved(lines, indent=1),
+        lambda lines: saved(lines, newline="\r"),
+        lambda lines: saved(lines, encoding="utf-16"),
+        lambda lines: saved({"prompt": line["prompt"], "completion": line["completion"]} for line in lines),
+        lambda lines: saved(line | {"sample": str(line["sample"])} for line in lines),
+        lambda lines: json.dumps(lines).encode(),
+    ],
+)
+def test_a_file_whose_lines_no_longer_tell_their_place_is_left_as_it_is(edit, tiny_llama, whole, tmp_path, caplog):
+    output, changes = edited_copy(whole, tmp_path, edit)
+    before = output.read_bytes()
+    assert main(arguments(tiny_llama, output, **changes)) == 2
+    assert f"line 1 of {output}" in caplog.text and output.read_bytes() == before
+
+
+def test_a_rows_own_score_does_not_pass_for_the_completions(tiny_llama, tmp_path):
+    (line,) = generate(tiny_llama, tmp_path / "out.jsonl", [{"prompt": "a", "score": 0.5}], generate__samples=1)
+    assert line["source_score"] == 0.5 and "score" not in line
 
 
 def test_a_file_of_anything_else_is_left_as_it_is(tmp_path, caplog):
