@@ -66,7 +66,7 @@ def follow(hub, tmp_path, monkeypatch, no_report):
     """Runs a page's shell blocks in an empty folder, and returns the names of its `rlhf` commands."""
 
     monkeypatch.setattr("rlhf.commands.compare.write_report", lambda *_, **__: None)
-    monkeypatch.setattr("sys.stdin", io.StringIO("My heater rattles.\n"))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"My heater rattles.\n")))
 
     def follow_page(page):
         script = SHELL_PRELUDE + "".join(code_blocks(page, "sh"))

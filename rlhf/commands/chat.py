@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from io import TextIOWrapper
+from typing import cast
 
 from rlhf.config.chat import ChatConfig
 from rlhf.config.data import DataConfig
@@ -88,10 +90,16 @@ def _typed_lines() -> Iterator[str]:
     if is_terminal:
         with suppress(ImportError):
             import readline  # noqa: F401 (With it, `input` has line editing and a history.)
-    with suppress(EOFError):
+    else:  # A byte-order mark or a carriage return would end up in the prompt.
+        cast(TextIOWrapper, sys.stdin).reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    try:
         while (line := input("> " if is_terminal else "")).strip() != QUIT:
             if line.strip():
                 yield line.encode(errors="replace").decode()
+    except EOFError:
+        return
+    except UnicodeDecodeError as error:
+        raise UserError(f"Standard input is not UTF-8: {error}. Save it as that.") from None
 
 
 def _show(episode: Episode) -> None:

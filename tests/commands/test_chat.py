@@ -21,7 +21,7 @@ def chat_model(tmp_path_factory):
 def talk(monkeypatch, capsys):
     """Returns what was printed. With a script the model says that, and `talk.prompts` has what it was given."""
 
-    def talk(model, typed, *arguments, script=None):
+    def talk(model, typed, *arguments, script=None, encoding="utf-8", code=0):
         class Listening(ScriptedSampler):
             def submit(self, request):
                 talk.prompts.append(TOKENIZER.decode(request.prompt))
@@ -30,9 +30,9 @@ def talk(monkeypatch, capsys):
         talk.prompts = []
         if script:
             monkeypatch.setattr("rlhf.commands.chat.build_sampler", lambda *_: Listening(script))
-        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed.encode(encoding)), newline="\n"))
         capsys.readouterr()
-        assert main(["chat", str(model), *arguments]) == 0
+        assert main(["chat", str(model), *arguments]) == code
         return capsys.readouterr()
 
     return talk
@@ -60,6 +60,13 @@ def test_a_conversation_is_remembered_as_far_as_it_fits_and_stays_text(chat_mode
     ]
     assert "two" not in talk.prompts[3] and "a prompt of 106 tokens" in caplog.text
     assert output.out.split("\n") == [r"\x1b[2J[red]", "B", "B", r"\x1b[2J[red]", ""]
+
+
+def test_a_file_from_windows_gives_the_same_prompts_or_is_refused(chat_model, talk, caplog):
+    talk(chat_model, "Café?\r\n", script=["A"], encoding="utf-8-sig")
+    assert talk.prompts == ["<|bos|><|user|>Café?<|end|><|assistant|>"]
+    talk(chat_model, "Café?\r\n", script=["A"], encoding="cp1252", code=2)
+    assert talk.prompts == [] and "not UTF-8" in caplog.text
 
 
 def test_a_run_brings_its_tools_which_keep_their_state_until_a_new_start(chat_model, tmp_path, talk):
