@@ -1,4 +1,5 @@
 import functools
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import pytest
 import rlhf
 from rlhf.config.checks import missing_inputs
 from rlhf.config.rewards import FunctionSource
+from tests.launch import ROOT
 
 MODEL = {"model.name": "m"}
 
@@ -25,6 +27,11 @@ def train(monkeypatch):
 def test_every_public_name_exists():
     assert all(getattr(rlhf, name).__name__ == name and name in dir(rlhf) for name in rlhf.__all__)
     assert not hasattr(rlhf, "fit")
+
+
+def test_the_manual_lists_exactly_the_public_names():
+    table = (ROOT / "docs/python.md").read_text(encoding="utf-8").partition("## Public names")[2]
+    assert set(re.findall(r"`rlhf\.(\w+)`", table)) == set(rlhf.__all__)
 
 
 def test_every_form_of_config_means_the_same(train, tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import datasets
 import peft
@@ -79,6 +80,28 @@ def test_train_and_evaluate_agree_on_named_sets_with_a_peft_model(tiny_llama, tm
         for name in sets:
             assert card["sets"][name]["model"]["reward/mean"]["mean"] == pytest.approx(row[f"eval/{name}/reward/mean"])
     assert main(["resume", str(run.folder)]) == 2 and "call rlhf.train again" in caplog.text
+
+
+def test_a_users_own_folder_called_start_is_left_alone(tiny_llama, tmp_path):
+    own = shutil.copytree(tiny_llama, tmp_path / "start")
+    before = {file: file.read_bytes() for file in own.iterdir()}
+    with pytest.raises(rlhf.UserError, match="not empty"):
+        rlhf.sft(SUPERVISED | {"run.dir": tmp_path}, model=tiny_model(seed=1), tokenizer=tiny_tokenizer(), data=ANSWERS)
+    assert {file: file.read_bytes() for file in own.iterdir()} == before
+
+
+def test_an_adapter_is_saved_as_the_object_computes_or_refused(tiny_llama, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama)
+    lora = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(copy.deepcopy(base), lora)
+    with model.disable_adapter():
+        run = rlhf.sft(SUPERVISED | {"run.dir": tmp_path / "run"}, model=model, data=ANSWERS)
+    start = transformers.AutoModelForCausalLM.from_pretrained(run.folder / "start")
+    torch.testing.assert_close(start.state_dict(), base.state_dict(), rtol=0, atol=0)
+
+    base.add_adapter(lora)  # transformers would save the adapter alone, and no change to the other weights.
+    with pytest.raises(rlhf.UserError, match="is no PeftModel"):
+        rlhf.sft(SUPERVISED | {"run.dir": tmp_path / "other"}, model=base, data=ANSWERS)
 
 
 def test_a_tokenizer_replaces_that_of_a_named_model(tiny_llama, tmp_path):

@@ -91,14 +91,22 @@ def _save(named: ModelConfig, model: object, tokenizer: object, folder: Path) ->
 def _copy_to_save(model: object) -> "PreTrainedModel":
     """Saving writes to a model's config, so the copy has its own. It shares the weights, unless LoRA is merged in."""
     from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTunerLayer
     from transformers import PreTrainedModel
 
     if isinstance(model, PeftModel):
-        return copy.deepcopy(model).merge_and_unload()
+        own = copy.deepcopy(model)
+        is_disabled = any(isinstance(layer, BaseTunerLayer) and layer.disable_adapters for layer in model.modules())
+        return own.unload() if is_disabled else own.merge_and_unload()
     if not isinstance(model, PreTrainedModel):
         raise UserError(
             f"model must be a transformers or peft model, a Run, a hub id or a path, not {type(model).__name__}. "
             "If it is wrapped, as by DDP or torch.compile, pass the model inside."
+        )
+    if any(isinstance(layer, BaseTunerLayer) for layer in model.modules()):  # Saving would leave out some weights.
+        raise UserError(
+            "model holds an adapter but is no PeftModel, so the adapter cannot be merged in. "
+            "Pass what peft.get_peft_model or PeftModel.from_pretrained returned, or the adapter's folder."
         )
     own = copy.copy(model)
     own.config = copy.deepcopy(model.config)

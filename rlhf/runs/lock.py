@@ -19,7 +19,9 @@ def locked(folder: RunFolder) -> Iterator[None]:
     path = folder.path
     try:
         path.mkdir(parents=True, exist_ok=True)
-        has_other_files = any(file != folder.starting_model for file in path.glob("[!.]*"))
+        # A model object is saved before its run begins, under this lock. Without one, `start` is the user's own.
+        own_files = [folder.starting_model] if folder.lock_file.exists() else []
+        has_other_files = any(file not in own_files for file in path.glob("[!.]*"))
         if not folder.is_run and has_other_files:
             raise UserError(f"run.dir: {path} is not empty and is not a run's folder. Choose a new or empty one.")
         lock = folder.lock_file.open("a")
