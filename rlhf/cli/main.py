@@ -59,7 +59,7 @@ def _dispatch(argv: list[str]) -> None:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:9}{command.summary}" for name, command in COMMANDS.items())
+    commands = "\n".join(f"  {name:11}{command.summary}" for name, command in COMMANDS.items())
     return (
         f"usage: rlhf COMMAND [key=value ...]\n\ncommands:\n{commands}\n\n"
         "`rlhf train` with nothing more runs a short demo. `rlhf COMMAND --help` lists a command's keys.\n"
