@@ -1,10 +1,11 @@
 """Keeps TensorBoard and MLflow level with the run's own log. Their failures never end a run."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rlhf.config.schema import LogConfig
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.history import read_run
 from rlhf.tracking.metric_logs import MetricLog, MlflowLog, TensorBoardLog
@@ -16,16 +17,14 @@ logger = logging.getLogger(__name__)
 class Mirrors:
     """Each starts with what it lacks of the steps so far, so it can be turned on when a run resumes."""
 
-    def __init__(self, folder: Path, config: Record, kind: Kind, run_id: str) -> None:
-        openers: dict[str, Callable[[], MetricLog]] = {
-            "tensorboard": lambda: TensorBoardLog(RunFolder(folder).tensorboard),
-            "mlflow": lambda: MlflowLog(folder.resolve().name, config, kind, run_id),
-        }
+    def __init__(self, settings: LogConfig, folder: Path, config: Record, kind: Kind, run_id: str) -> None:
         self._logs: dict[str, MetricLog] = {}
-        for key, open_log in openers.items():
-            if config.get("log", {}).get(key):
-                with self._surviving_failure(key):
-                    self._logs[key] = open_log()
+        if settings.tensorboard:
+            with self._surviving_failure("tensorboard"):
+                self._logs["tensorboard"] = TensorBoardLog(RunFolder(folder).tensorboard)
+        if settings.mlflow:
+            with self._surviving_failure("mlflow"):
+                self._logs["mlflow"] = MlflowLog(folder.resolve().name, config, kind, run_id)
         if self._logs:
             for step, metrics in read_run(folder).by_step().items():
                 self.log(step, metrics)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from rlhf.config.schema import WandbConfig
+from rlhf.config.schema import LogConfig
 from rlhf.errors import Interrupted
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.history import read_run
@@ -29,7 +29,7 @@ class Tracker:
         self,
         folder: Path,
         config: Record,
-        wandb: WandbConfig,
+        log: LogConfig,
         *,
         kind: Kind,
         total_steps: int,
@@ -40,8 +40,8 @@ class Tracker:
         self.total_steps = total_steps
         self._report_file = RunFolder(folder).report_file
         self._files = RunLogs(folder, start_step)
-        self._wandb = WandbLog(wandb, folder, config, kind, run_id)
-        self._mirrors = Mirrors(folder, config, kind, run_id)
+        self._wandb = WandbLog(log.wandb, folder, config, kind, run_id)
+        self._mirrors = Mirrors(log, folder, config, kind, run_id)
         self._last_step = start_step
         self._evaluated: Sequence[Record] = ()
         """The completions of an evaluation whose step is yet to be logged."""

@@ -103,7 +103,7 @@ def open_and_run(
         tracker = Tracker(
             folder.path,
             values,
-            config.log.wandb,
+            config.log,
             kind=kind,
             run_id=run_id,
             total_steps=objective.total_steps,

@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from rlhf.config.schema import WandbConfig
+from rlhf.config.schema import LogConfig, WandbConfig
 from rlhf.runs.logs import RunLogs
 from rlhf.tracking.tracker import Tracker
 
@@ -55,7 +55,6 @@ def make_run(folder, config=None, metrics=(), records=None, evals=None, kind="tr
 
 
 def make_tracker(folder, start_step=0, total_steps=3, kind="train", mode="disabled", config=None):
-    settings = WandbConfig(mode=mode, project="tests", group="sweep")
-    return Tracker(
-        folder, config or {}, settings, kind=kind, total_steps=total_steps, start_step=start_step, run_id="abc123"
-    )
+    config = config or {}
+    settings = LogConfig(**config.get("log", {}) | {"wandb": WandbConfig(mode=mode, project="tests", group="sweep")})
+    return Tracker(folder, config, settings, kind=kind, total_steps=total_steps, start_step=start_step, run_id="abc123")
