@@ -47,8 +47,8 @@ def test_a_kernel_that_is_wrong_past_its_own_check_fails(monkeypatch, capsys):
 def test_a_resume_that_loses_the_optimiser_fails(no_report, monkeypatch, capsys):
     restore = checkpoint.restore
 
-    def forgetful(source, learners):
-        restore(source, learners)
+    def forgetful(source, learners, *others):
+        restore(source, learners, *others)
         learners["model"].optimizer.state.clear()
 
     monkeypatch.setattr(checkpoint, "restore", forgetful)

@@ -166,7 +166,8 @@ def test_resume_explains_what_it_cannot_continue(damage, message, calls, capsys)
 
 def test_export_passes_its_options_on(calls):
     assert main(["export", ".", "out", "--dtype", "bfloat16"]) == 0
-    assert calls == [("export", Path(), Path("out"), ("dtype", "bfloat16"), ("adapter", False))]
+    options = {"dtype": "bfloat16", "adapter": False, "repository": None, "public": False}
+    assert calls == [("export", Path(), Path("out"), *options.items())]
 
 
 @pytest.mark.parametrize("kind", ["sft", "rm"])

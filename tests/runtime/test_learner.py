@@ -8,6 +8,7 @@ from torch import nn
 
 from rlhf.config.schema import OptimizationConfig
 from rlhf.runs import checkpoint
+from rlhf.runs.manifest import read_state
 from rlhf.runtime import loss_scale
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.loss_scale import LossScale
@@ -89,7 +90,8 @@ def test_a_checkpoint_with_8_bit_embedding_state_goes_on_exactly(tmp_path, monke
     train_language_model(old)
     checkpoint.save(tmp_path / "step", {"model": old}, {}, old.runtime.processes)
     new = learner_of(tiny_model(), optimizer="adamw_8bit")
-    checkpoint.restore(tmp_path / "step", {"model": new})
+    states = read_state(tmp_path / "step")["learners"]
+    checkpoint.restore(tmp_path / "step", {"model": new}, states, new.runtime.processes)
     train_language_model(old)
     train_language_model(new)
     assert state_types(new)["model.embed_tokens.weight"] == torch.uint8
