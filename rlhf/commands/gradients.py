@@ -31,7 +31,9 @@ from rlhf.training.rl import PolicyTraining
 
 logger = logging.getLogger(__name__)
 
-NO_CRITIC = "it needs a critic, and this model has none. Give a checkpoint of a run with algo=ppo as model.name."
+NO_CRITIC = (
+    "it needs a critic, and this model has none. Name a checkpoint of a run with algo=ppo as the first argument."
+)
 BATCH_METRICS = ("reward/mean", "reward/std", "batch/equal_groups", "batch/unscored", "completion/length")
 
 

@@ -31,6 +31,8 @@ NO_TRAINING: Layer = {
     ("rollout", "processes"): 0,
     ("rollout", "max_refills"): 0,
 }
+ANY_GROUP_SIZE: Layer = {("algo", "estimator", "needs_groups"): False}
+"""For the batches that the arms share. Each arm is checked by itself."""
 
 
 @dataclass
@@ -66,7 +68,7 @@ class GradientPlan:
 def plan_gradients(request: Request) -> GradientPlan:
     settings = build(GradientsConfig, merge(*(_only(layer, "gradients") for layer in request.layers))).gradients
     study_request = _without(request, "gradients").then(ONLY_THE_SCORES, NO_TRAINING)
-    shared = resolve(compose(TrainConfig, _without(study_request, "compare")))
+    shared = resolve(compose(TrainConfig, _without(study_request, "compare").then(ANY_GROUP_SIZE)))
     arms = {}
     for name, config in plan_study(study_request).arms.items():
         if own := [key for key in changed_keys(to_dict(shared), to_dict(config)) if key.startswith(BATCH_KEYS)]:

@@ -55,6 +55,8 @@ class StartingPoint:
         )
         if "critic" not in state.get("learners", {}):
             return cls(model, critic, bool(critic.name), (folder, state))
+        if critic.name and critic.name != state["config"]["critic"]["name"]:
+            logger.warning("%s has a critic of its own, so critic.name is not used.", folder)
         critic = build(CriticConfig, state["config"]["critic"])
         critic.name = critic.name and seen_from_here(critic.name, directory)
         return cls(model, critic, True, (folder, state))

@@ -82,7 +82,7 @@ class GradientMeter:
         """Prompts are drawn with replacement. In a pass over the data, the batches would not be independent."""
         training, stream = self._training, f"gradients in groups of {group_size}"
         positions = [derive_seed(training.config.seed, stream, number, draw) for draw in range(prompts)]
-        drawn = [training.prompts.draw(position % len(training.prompts), 1)[0] for position in positions]
+        drawn = [training.prompts.draw(position, 1)[0] for position in positions]
         rollout = training.collector.sample(drawn, group_size, training.sampling, stream=stream, step=number)
         return self._models.add_reference_and_values(Batch.of(rollout.groups)), rollout.await_scores()
 

@@ -79,6 +79,13 @@ def test_group_sizes_and_the_report(toy, tmp_path):
     assert (tmp_path / "report.html").read_text().count("<svg") == 4
 
 
+def test_an_estimator_without_groups_is_measured_in_groups_of_one(toy, tmp_path):
+    keys = ["rollout.group_size=1", "compare.algos=[reinforce_pp]", "gradients.batches=4", "gradients.group_sizes=[]"]
+    with patch("rlhf.commands.gradients.write_gradient_report"):
+        results = gradients(*toy, *keys, folder=tmp_path)
+    assert list(results["arms"]["reinforce_pp"]["group_sizes"]) == ["1"]
+
+
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_checkpoint_gives_the_gradient_that_its_run_took_next(rank, tiny_llama, tmp_path, no_report):
     """With the run's critic. The run's own batch stands in for a sampled one."""
