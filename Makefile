@@ -11,7 +11,7 @@ PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 QUICK_TESTS := tests/algo tests/analysis tests/config tests/data tests/test_released.py \
 	--ignore tests/algo/test_trl.py --ignore tests/algo/test_trl_dpo.py --ignore tests/config/test_compose.py
 
-.PHONY: demo quick test test-oldest lint format bench pipeline kernels families gpu-check
+.PHONY: demo quick test test-oldest lint format bench pipeline evidence kernels families gpu-check
 
 demo: .venv/.installed
 	$(BIN)/rlhf train $(ARGS)
@@ -43,6 +43,9 @@ bench: .venv/.installed
 
 pipeline: .venv/.installed
 	$(BIN)/python scripts/pipeline.py $(ARGS)
+
+evidence: .venv/.installed
+	$(BIN)/python -m scripts.evidence $(ARGS)
 
 kernels: .venv/.installed
 	$(BIN)/python -m scripts.kernel_resources $(ARGS)

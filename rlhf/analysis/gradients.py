@@ -66,13 +66,13 @@ class GradientResults:
             )
             return " ".join([finding, *notes])
         kinds = {
-            "less noisy than it": [arm for arm, own in figures.items() if _is_below(own["relative_noise"], 1)],
-            "noisier than it": [arm for arm, own in figures.items() if _is_above(own["relative_noise"], 1)],
+            "less noisy": [arm for arm, own in figures.items() if _is_below(own["relative_noise"], 1)],
+            "noisier": [arm for arm, own in figures.items() if _is_above(own["relative_noise"], 1)],
             "pointing elsewhere": [arm for arm, own in figures.items() if _is_below(own["alignment"], 0.999)],
         }
-        found = [f"{kind}: {', '.join(arms)}" for kind, arms in kinds.items() if arms]
-        finding = "; ".join(found) or "no arm clearly differs"
-        return " ".join([f"Beside the unbiased gradient, in groups of {self.group_size}, {finding}.", *notes])
+        found = [f"Clearly {kind}: {', '.join(arms)}." for kind, arms in kinds.items() if arms]
+        opening = f"Each arm is set against the unbiased gradient, in groups of {self.group_size}."
+        return " ".join([opening, *(found or ["None clearly differs."]), *notes])
 
     def _arm_record(self, arm: str) -> Record:
         if arm in self.unmeasured:

@@ -153,9 +153,9 @@ def inline_svg(axes: Axes) -> str:
     return re.sub(r' xmlns(:xlink)?="[^"]*"| id="\w+[_.][\w.]*\d"', "", element)
 
 
-def save_reward_figure(arms: Sequence[Arm], output: Path) -> None:
-    """Reward against steps and, where a reference ran, against KL."""
-    panels = {against: _curves(arms, "reward/mean", against) for against in ("step", "kl/mean")}
+def save_reward_figure(arms: Sequence[Arm], output: Path, x_axes: Sequence[str] = ("step", "kl/mean")) -> None:
+    """A panel for each of `x_axes` that the runs have. They have no KL unless a reference ran."""
+    panels = {against: _curves(arms, "reward/mean", against) for against in x_axes}
     panels = {against: curves for against, curves in panels.items() if curves}
     with matplotlib.style.context(["default", STYLE, {"svg.fonttype": "path", "font.size": 10}]):
         figure = Figure(figsize=(4.6 * len(panels), 3.4), layout="constrained")
