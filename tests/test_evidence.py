@@ -24,20 +24,22 @@ def run_with(folder, rewards, kls, seconds):
 
 def test_runs_are_read_at_the_largest_budget_that_all_reach(tmp_path):
     # Smoothed, the rewards are 0, 0.3, 0.5 and 0, 0.1, 0.2, and the KLs 0, 2, 4 and 0, 0.5, 1.
+    # The minutes are 2, 3, 4 and 1, 1.5, 2.
     arms = {
         "bold": [run_with(tmp_path / "bold", [0, 0.6, 0.9], [0, 4, 8], seconds=120)],
         "shy": [run_with(tmp_path / "shy", [0, 0.2, 0.4], [0, 1, 2], seconds=60)],
     }
-    for spending, budget in ((budgets.kl_spent, 1), (budgets.minutes_spent, 3)):
+    for spending, budget, bold in ((budgets.kl_spent, 1, 0.15), (budgets.minutes_spent, 2, 0)):
         assert budgets.common_budget(spending, arms) == budget
-        assert budgets.rewards_at(budget, spending, arms) == {"bold": [0.15], "shy": [pytest.approx(0.2)]}
+        assert budgets.rewards_at(budget, spending, arms) == {"bold": [bold], "shy": [pytest.approx(0.2)]}
 
 
 def test_the_shares_of_hard_middling_and_easy_groups():
     groups = [[1, 0, 0, 0.0], [1, 1, 0, 0], [1, 1, 1, 0], [1, 1, 1, 1]]
     # Distances from the mean add up to 1.5, 2 and 1.5, and the deviations are 0.5, 0.577 and 0.5.
-    assert difficulty.shares(rloo.estimate, groups) == pytest.approx([0.3, 0.4, 0.3])
-    assert difficulty.shares(grpo.estimate, groups) == pytest.approx([0.317, 0.366, 0.317], abs=1e-3)
+    for estimator, expected in ((rloo, [0.3, 0.4, 0.3]), (grpo, [0.317, 0.366, 0.317])):
+        sizes = difficulty.advantage_sizes(estimator.estimate, groups)
+        assert difficulty.shares(sizes, groups) == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.usefixtures("no_report")
@@ -60,7 +62,7 @@ def test_one_command_fills_a_section_and_leaves_the_prose(tiny_llama, tmp_path, 
     text = page.read_text()
     assert exit_codes == [0] * 5 and (tmp_path / "evidence/tiny.png").is_file()
     assert text.startswith("Before.\n") and text.endswith("\nAfter.\n") and "Stale" not in text
-    assert text.count("| `ppo` |") == 3 and "over 24 groups" in text
+    assert text.count("| `ppo` |") == 3 and "the 24 groups" in text
 
 
 @pytest.mark.usefixtures("no_report")

@@ -18,7 +18,8 @@ def kl_spent(run: RunHistory) -> list[float]:
 
 
 def minutes_spent(run: RunHistory) -> list[float]:
-    return [seconds / 60 for seconds in accumulate(run.series("time/step").values())]
+    """Smoothed as the rewards are, or their lag would count against the arm with the longest steps."""
+    return _smoothed([seconds / 60 for seconds in accumulate(run.series("time/step").values())])
 
 
 def common_budget(spending: Spending, arms: Arms) -> float:

@@ -1,12 +1,12 @@
 """How an estimator shares out its advantages between hard, middling and easy prompts."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
-from rlhf.algo.estimation import Estimator
-from rlhf.algo.types import EstimatorInput
+from rlhf.algo.types import Estimate, EstimatorInput
 from rlhf.config.schema import EstimatorConfig
 from rlhf.runs.folder import RunFolder, by_step
 from rlhf.runs.history import RunHistory
@@ -14,6 +14,8 @@ from rlhf.runs.jsonl import read_records
 
 KINDS = ("hard", "middling", "easy")
 """By the third of 0 to 1 in which a group's mean score lies."""
+
+Estimator = Callable[[EstimatorInput, EstimatorConfig], Estimate]
 
 
 def read_groups(runs: Sequence[RunHistory]) -> list[list[float]]:
@@ -26,8 +28,8 @@ def read_groups(runs: Sequence[RunHistory]) -> list[list[float]]:
     return list(groups.values())
 
 
-def shares(estimator: Estimator, groups: list[list[float]]) -> list[float]:
-    """Of the advantages' summed sizes, the part that each of `KINDS` gets."""
+def advantage_sizes(estimator: Estimator, groups: list[list[float]]) -> Tensor:
+    """For each group, the sum of its advantages' sizes."""
     scores = torch.tensor(groups)
     count, size = scores.shape
     one_token = torch.ones(count * size, 1, dtype=torch.bool)
@@ -38,6 +40,10 @@ def shares(estimator: Estimator, groups: list[list[float]]) -> list[float]:
         mask=one_token,
         token_rewards=torch.zeros(count * size, 1),
     )
-    weights = estimator(batch, EstimatorConfig()).advantages.view(count, size).abs().sum(1)
-    kinds = (scores.mean(1) * len(KINDS)).long().clamp(max=len(KINDS) - 1)
+    return estimator(batch, EstimatorConfig()).advantages.view(count, size).abs().sum(1)
+
+
+def shares(weights: Tensor, groups: list[list[float]]) -> list[float]:
+    """Of the groups' weights, the part that each of `KINDS` has."""
+    kinds = (torch.tensor(groups).mean(1) * len(KINDS)).long().clamp(max=len(KINDS) - 1)
     return [float(weights[kinds == kind].sum() / weights.sum()) for kind in range(len(KINDS))]

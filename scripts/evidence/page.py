@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
+import torch
+
 from rlhf.algo.estimators import grpo, rloo
 from rlhf.analysis.intervals import paired_differences
 from rlhf.runs.history import RunHistory
@@ -12,7 +14,7 @@ from rlhf.runs.study import StudyFolder
 from rlhf.types import Record
 
 from .budgets import Arms, common_budget, kl_spent, minutes_spent, rewards_at
-from .difficulty import KINDS, read_groups, shares
+from .difficulty import KINDS, advantage_sizes, read_groups, shares
 
 FIGURES = ("noise", "relative_noise", "alignment")
 
@@ -41,7 +43,7 @@ def study_table(arms: Arms) -> str:
     endings: dict[str, Callable[[RunHistory], float]] = {
         "KL at the end": lambda run: kl_spent(run)[-1],
         "held-out variety at the end": lambda run: run.evals[-1]["eval/completion/variety"],
-        "minutes in all": lambda run: minutes_spent(run)[-1],
+        "minutes in all": lambda run: sum(run.series("time/step").values()) / 60,
     }
     for label, figure in endings.items():
         rows.append([label, *(f"{fmean(map(figure, runs)):.2f}" for runs in arms.values()), ""])
@@ -50,11 +52,13 @@ def study_table(arms: Arms) -> str:
 
 def difficulty_table(runs: Sequence[RunHistory]) -> str:
     groups = read_groups(runs)
-    rows = [
-        [f"`{name}`", *(f"{share:.0%}" for share in shares(estimator, groups))]
-        for name, estimator in (("rloo", rloo.estimate), ("grpo", grpo.estimate))
-    ]
-    return _table([f"Share of the advantages, over {len(groups)} groups", *map(str.capitalize, KINDS)], rows)
+    weights = {
+        f"the {len(groups)} groups": torch.ones(len(groups)),
+        "`rloo`'s advantages": advantage_sizes(rloo.estimate, groups),
+        "`grpo`'s advantages": advantage_sizes(grpo.estimate, groups),
+    }
+    rows = [[label, *(f"{share:.0%}" for share in shares(own, groups))] for label, own in weights.items()]
+    return _table(["Share of", *map(str.capitalize, KINDS)], rows)
 
 
 def replace_section(page: Path, name: str, blocks: Sequence[str]) -> None:
