@@ -11,6 +11,7 @@ from statistics import fmean, median
 from typing import Any
 
 from rlhf.kernels.products import prefers_onednn
+from scripts.markdown import markdown_table
 
 from . import estimators
 from .workloads import WORKLOADS, Workload
@@ -74,7 +75,7 @@ def side_by_side(args: argparse.Namespace, name: str) -> dict[str, Result]:
 
 
 def print_table(headers: list[str], rows: list[list[str]]) -> None:
-    print("\n".join(f"| {' | '.join(row)} |" for row in [headers, ["---"] * len(headers), *rows]), end="\n\n")
+    print(markdown_table(headers, rows), end="\n\n")
 
 
 def comparison(name: str, peer: Result, ours: Result) -> list[str]:

@@ -15,6 +15,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+from scripts.markdown import markdown_table
+
 from .workloads import LEARNING_RATE, WORKLOADS, Workload, build_rows, checksum, read_gsm8k
 
 Metrics = dict[str, float]
@@ -111,7 +113,7 @@ def main() -> None:
         measure, workload, steps = slow_reward, replace(WORKLOADS["short"], prompts=4), 2
     bench = Bench(replace(workload, model=args.model or workload.model), read_gsm8k(args.gsm8k))
     headers, *rows = measure(bench, args.steps or steps)
-    print("\n".join(f"| {' | '.join(row)} |" for row in [headers, ["---"] * len(headers), *rows]))
+    print(markdown_table(headers, rows))
 
 
 if __name__ == "__main__":

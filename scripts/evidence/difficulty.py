@@ -8,9 +8,10 @@ from torch import Tensor
 
 from rlhf.algo.types import Estimate, EstimatorInput
 from rlhf.config.schema import EstimatorConfig
-from rlhf.runs.folder import RunFolder, by_step
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.history import RunHistory
 from rlhf.runs.jsonl import read_records
+from rlhf.runs.logs import dumps_by_step
 
 KINDS = ("hard", "middling", "easy")
 """By the third of 0 to 1 in which a group's mean score lies."""
@@ -22,7 +23,7 @@ def read_groups(runs: Sequence[RunHistory]) -> list[list[float]]:
     """The scores of every group that the runs trained on."""
     groups = defaultdict(list)
     for run in runs:
-        for path in by_step(RunFolder(run.folder).rollouts, ".jsonl").values():
+        for path in dumps_by_step(RunFolder(run.folder).rollouts).values():
             for completion in read_records(path):
                 groups[path, completion["group"]].append(completion["score"])
     return list(groups.values())

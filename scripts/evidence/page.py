@@ -12,6 +12,7 @@ from rlhf.runs.history import RunHistory
 from rlhf.runs.jsonl import read_object
 from rlhf.runs.study import StudyFolder
 from rlhf.types import Record
+from scripts.markdown import markdown_table
 
 from .budgets import Arms, common_budget, kl_spent, minutes_spent, rewards_at
 from .difficulty import KINDS, advantage_sizes, read_groups, shares
@@ -28,7 +29,7 @@ def gradients_table(folders: Sequence[Path]) -> str:
         for arm, figures in results["arms"].items():
             rows.append([point, f"`{arm}`", *(_figure(figures, name) for name in FIGURES)])
             point = ""
-    return _table(["Measured at", "Estimator", "Noise", "Relative noise", "Alignment"], rows)
+    return markdown_table(["Measured at", "Estimator", "Noise", "Relative noise", "Alignment"], rows)
 
 
 def study_table(arms: Arms) -> str:
@@ -43,11 +44,11 @@ def study_table(arms: Arms) -> str:
     endings: dict[str, Callable[[RunHistory], float]] = {
         "KL at the end": lambda run: kl_spent(run)[-1],
         "held-out variety at the end": lambda run: run.evals[-1]["eval/completion/variety"],
-        "minutes in all": lambda run: sum(run.series("time/step").values()) / 60,
+        "minutes in all": lambda run: run.summary["seconds"] / 60,
     }
     for label, figure in endings.items():
         rows.append([label, *(f"{fmean(map(figure, runs)):.2f}" for runs in arms.values()), ""])
-    return _table(["", *(f"`{arm}`" for arm in arms), "Clear leads"], rows)
+    return markdown_table(["", *(f"`{arm}`" for arm in arms), "Clear leads"], rows)
 
 
 def difficulty_table(runs: Sequence[RunHistory]) -> str:
@@ -58,7 +59,7 @@ def difficulty_table(runs: Sequence[RunHistory]) -> str:
         "`grpo`'s advantages": advantage_sizes(grpo.estimate, groups),
     }
     rows = [[label, *(f"{share:.0%}" for share in shares(own, groups))] for label, own in weights.items()]
-    return _table(["Share of", *map(str.capitalize, KINDS)], rows)
+    return markdown_table(["Share of", *map(str.capitalize, KINDS)], rows)
 
 
 def replace_section(page: Path, name: str, blocks: Sequence[str]) -> None:
@@ -89,7 +90,3 @@ def _over_seeds(values: Sequence[float]) -> str:
 def _clear_leads(rewards: Mapping[str, Sequence[float]]) -> str:
     leads = [f"`{pair.higher}` over `{pair.lower}`" for pair in paired_differences(rewards) if pair.is_clear]
     return ", ".join(leads) or "none"
-
-
-def _table(headers: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [headers, ["---"] * len(headers), *rows])

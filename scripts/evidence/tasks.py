@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlhf.config.study import CompareSettings
 from rlhf.runs.folder import RunFolder
 
 from .commands import Command, measure_gradients, warm_up_critic
 
-ESTIMATORS = ("ppo", "rloo", "grpo", "reinforce_pp")
+ESTIMATORS = CompareSettings().algos
 SEEDS = 3
 CRITIC_LR = "critic.lr=1e-4"  # At the default rate, so short a run would leave the critic near its first guess of 0.
 
