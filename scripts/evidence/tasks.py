@@ -48,5 +48,5 @@ KL_IS_ONLY_MEASURED = ("algo.kl.coef=1", "algo.kl.placement=none")
 TASKS = {
     "sentiment": Task(("task=sentiment",), 30, ("gradients.batches=32", "rollout.prompts_per_step=24")),
     "arithmetic": Task(("task=arithmetic",), 16, ("gradients.batches=32",)),
-    "guess": Task(("task=guess", *KL_IS_ONLY_MEASURED), 20, ("gradients.batches=32",)),
+    "guess": Task(("task=guess", *KL_IS_ONLY_MEASURED), 24, ("gradients.batches=32",)),
 }
