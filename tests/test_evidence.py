@@ -34,6 +34,13 @@ def test_runs_are_read_at_the_largest_budget_that_all_reach(tmp_path):
         assert budgets.rewards_at(budget, spending, arms) == {"bold": [bold], "shy": [pytest.approx(0.2)]}
 
 
+def test_a_run_whose_sampled_kl_stays_below_zero_is_read_where_it_is_highest(tmp_path):
+    arms = {"still": [run_with(tmp_path / "still", [0.3, 0.5], [-0.01, -0.05], seconds=60)]}
+    assert budgets.shown_budgets(budgets.kl_spent, arms) == [-0.01]
+    assert budgets.rewards_at(-0.01, budgets.kl_spent, arms) == {"still": [0.3]}
+    assert budgets.shown_budgets(budgets.minutes_spent, arms) == [0.75, 1.5]
+
+
 def test_the_shares_of_hard_middling_and_easy_groups():
     groups = [[1, 0, 0, 0.0], [1, 1, 0, 0], [1, 1, 1, 0], [1, 1, 1, 1]]
     # Distances from the mean add up to 1.5, 2 and 1.5, and the deviations are 0.5, 0.577 and 0.5.

@@ -27,6 +27,13 @@ def common_budget(spending: Spending, arms: Arms) -> float:
     return min(max(spending(run)) for runs in arms.values() for run in runs)
 
 
+def shown_budgets(spending: Spending, arms: Arms) -> list[float]:
+    """Half of the common budget, and all of it."""
+    most = common_budget(spending, arms)
+    # A sampled KL can stay below 0, and half of it is then more than the run reached.
+    return [most / 2, most] if most > 0 else [most]
+
+
 def rewards_at(budget: float, spending: Spending, arms: Arms) -> dict[str, list[float]]:
     """Each arm's, by seed."""
     return {arm: [_reward_at(budget, spending(run), run) for run in runs] for arm, runs in arms.items()}

@@ -14,7 +14,7 @@ from rlhf.runs.study import StudyFolder
 from rlhf.types import Record
 from scripts.markdown import markdown_table
 
-from .budgets import Arms, common_budget, kl_spent, minutes_spent, rewards_at
+from .budgets import Arms, kl_spent, minutes_spent, rewards_at, shown_budgets
 from .difficulty import KINDS, advantage_sizes, read_groups, shares
 
 FIGURES = ("noise", "relative_noise", "alignment")
@@ -36,8 +36,7 @@ def study_table(arms: Arms) -> str:
     held_out = {arm: [run.evals[-1]["eval/reward/mean"] for run in runs] for arm, runs in arms.items()}
     rewards = {"held-out reward at the end": held_out}
     for spending, label in ((kl_spent, "reward at a KL of {:.1f}"), (minutes_spent, "reward after {:.1f} minutes")):
-        most = common_budget(spending, arms)
-        for budget in (most / 2, most):
+        for budget in shown_budgets(spending, arms):
             rewards[label.format(budget)] = rewards_at(budget, spending, arms)
     rows = [[label, *map(_over_seeds, by_arm.values()), _clear_leads(by_arm)] for label, by_arm in rewards.items()]
 
