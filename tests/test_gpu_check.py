@@ -39,7 +39,7 @@ def dies(shop):
 
 
 def falls_back(shop):
-    logging.getLogger("rlhf.analysis.warnings").warning("The reward is flat")
+    logging.getLogger("rlhf.tracking.diagnostics").warning("The reward is flat")
     logging.getLogger("rlhf.sampling.selection").warning("Sampling without CUDA graphs")
 
 

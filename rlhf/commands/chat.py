@@ -15,17 +15,17 @@ from rlhf.config.chat import ChatConfig
 from rlhf.config.data import DataConfig
 from rlhf.data.table import Table
 from rlhf.data.template import PromptTemplate, placeholder_names
+from rlhf.envs.pool import Environments
 from rlhf.errors import UserError
 from rlhf.rollout.collector import sampling_settings
 from rlhf.rollout.dialogue import Continuations, Dialogue
-from rlhf.rollout.environments.pool import Environments
 from rlhf.rollout.interleaving import Interleaver
 from rlhf.rollout.named_model import NamedModel
 from rlhf.rollout.prompts import Prompts
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
+from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.selection import build_sampler
-from rlhf.seeds import derive_seed
 from rlhf.tracking.console import plain, say
 from rlhf.types import Episode
 

@@ -3,10 +3,9 @@
 import logging
 from contextlib import ExitStack
 
-from rlhf.analysis import preview
-from rlhf.analysis.warnings import RunSettings, diagnose
 from rlhf.config.schema import RolloutConfig, TrainConfig
 from rlhf.errors import UserError
+from rlhf.evaluation import preview
 from rlhf.memory.advice import shortage
 from rlhf.memory.estimate import RunShape
 from rlhf.memory.plan import describe_run, may_refuse
@@ -17,6 +16,7 @@ from rlhf.rollout.prompts import read_training_prompts
 from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
+from rlhf.tracking.diagnostics import RunSettings, diagnose
 from rlhf.training.advantages import estimate, load_estimator, shape_rewards
 from rlhf.training.batch import Batch, Experience
 from rlhf.training.replay_buffer import ReplayBuffer

@@ -3,7 +3,6 @@
 import logging
 from pathlib import Path
 
-from rlhf.analysis.study import StudyResults
 from rlhf.commands.sweep import Failures, common_folder, raise_failures, run_all
 from rlhf.commands.train import train
 from rlhf.config.build import to_dict
@@ -12,6 +11,7 @@ from rlhf.config.schema import TrainConfig
 from rlhf.config.secrets import redact_message
 from rlhf.config.study import Study
 from rlhf.errors import UserError
+from rlhf.evaluation.study import StudyResults
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.history import RunHistory, read_run
 from rlhf.runs.lock import has_visible_files

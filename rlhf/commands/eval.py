@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from rlhf.analysis.intervals import CONFIDENCE
-from rlhf.analysis.scorecard import scorecard
 from rlhf.config.build import to_dict
 from rlhf.config.evaluation import EvalConfig
 from rlhf.data.prompts import PromptSet
 from rlhf.data.splits import EvalRows
-from rlhf.rollout.environments.tools import Function
+from rlhf.envs.tools import Function
+from rlhf.evaluation.intervals import CONFIDENCE
+from rlhf.evaluation.scorecard import scorecard
 from rlhf.rollout.evaluation import EvaluatedModel, common_prompts, kl_by_prompt, sample_and_score
 from rlhf.rollout.player import open_player
 from rlhf.rollout.records import completion_records, join_records

@@ -5,11 +5,11 @@ from contextlib import chdir
 from pathlib import Path
 
 from rlhf.errors import UserError
-from rlhf.hub import holding_commits
 from rlhf.runs.checkpoint import read_checkpoint
 from rlhf.runs.directory import directory_of_checkpoint
 from rlhf.runs.export import Dtype, write_model
 from rlhf.runs.push import push, require_pushable
+from rlhf.runtime.hub import holding_commits
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,6 @@ from statistics import fmean
 from rlhf.chat.template import PLAIN_TEMPLATE
 from rlhf.config.build import to_dict
 from rlhf.config.generation import GenerateConfig, Keep
-from rlhf.hub import holding_commits
 from rlhf.models.fingerprint import weights_fingerprint
 from rlhf.models.placement import freeze
 from rlhf.rollout.collector import Collector, sampling_settings
@@ -23,6 +22,7 @@ from rlhf.runs.generation import GenerationFile, open_generation
 from rlhf.runs.pins import set_values
 from rlhf.runs.working_directory import absolute_paths
 from rlhf.runtime.allocator import reused_memory
+from rlhf.runtime.hub import holding_commits
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.selection import build_sampler

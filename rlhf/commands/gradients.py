@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from rlhf.analysis.gradients import GradientResults, SizeResults
-from rlhf.analysis.intervals import mean_or_none
-from rlhf.analysis.noise import measure
 from rlhf.config.build import to_dict
 from rlhf.config.gradients import GradientPlan
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import UserError
+from rlhf.evaluation.gradients import GradientResults, SizeResults
+from rlhf.evaluation.intervals import mean_or_none
+from rlhf.evaluation.noise import measure
 from rlhf.memory.plan import plan_memory
 from rlhf.rollout.player import open_player
 from rlhf.rollout.prompts import read_training_prompts

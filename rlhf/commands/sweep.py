@@ -10,10 +10,10 @@ from pathlib import Path
 from rlhf.config.schema import StageConfig
 from rlhf.config.study import name_in_wandb
 from rlhf.errors import Interrupted, TrainingError, UserError
-from rlhf.hub import holding_commits
 from rlhf.plugins import holding_files
 from rlhf.runs.code import code_files
 from rlhf.runs.folder import RunFolder, make_dated_folder
+from rlhf.runtime.hub import holding_commits
 from rlhf.runtime.processes import Processes
 
 logger = logging.getLogger(__name__)

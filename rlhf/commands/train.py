@@ -8,8 +8,8 @@ from rlhf.algo.estimation import Estimator
 from rlhf.algo.loss_types import Loss
 from rlhf.config.schema import TrainConfig
 from rlhf.data.splits import EvalRows
+from rlhf.envs.tools import Function
 from rlhf.memory.plan import plan_memory
-from rlhf.rollout.environments.tools import Function
 from rlhf.rollout.player import Player, open_player
 from rlhf.rollout.prompts import Prompts, read_training_prompts
 from rlhf.runs.result import Run

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from itertools import combinations, product
 
-from rlhf.seeds import derive_seed
+from rlhf.runtime.seeds import derive_seed
 from rlhf.types import Messages, Row
 
 _TOPICS = {

@@ -10,7 +10,7 @@ from typing import Generic, Self, TypeVar
 import numpy as np
 
 from rlhf.data.table import Table
-from rlhf.seeds import derive_seed
+from rlhf.runtime.seeds import derive_seed
 from rlhf.types import Messages, Row
 
 T = TypeVar("T")

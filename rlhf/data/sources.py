@@ -12,7 +12,7 @@ from rlhf.data.files import read_file
 from rlhf.data.formats import HUB_ID, SUFFIXES, TEXT_SUFFIXES, suffix_of
 from rlhf.data.table import OnDoubt, Table, refuse, summary
 from rlhf.errors import UserError
-from rlhf.hub import cache_if_hub_is_unreachable, held_data_revision
+from rlhf.runtime.hub import cache_if_hub_is_unreachable, held_data_revision
 from rlhf.types import Row
 
 

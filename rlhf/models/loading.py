@@ -18,7 +18,6 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from rlhf.config.schema import ModelConfig
 from rlhf.errors import UserError
-from rlhf.hub import HubUnreachable, cache_if_hub_is_unreachable, held_revision
 from rlhf.models.adapters import AdapterMisfit, merge_adapter
 from rlhf.models.dithered_casts import dithered_casts
 from rlhf.models.fingerprint import may_be_new
@@ -27,7 +26,8 @@ from rlhf.models.mapped import cast_on_disk, load_mapped
 from rlhf.models.multimodal import as_text_model, language_model_class
 from rlhf.models.proofs import first_line
 from rlhf.models.quantization import BASE_FILE, round_as_in_base_file
-from rlhf.seeds import derive_seed
+from rlhf.runtime.hub import HubUnreachable, cache_if_hub_is_unreachable, held_revision
+from rlhf.runtime.seeds import derive_seed
 from rlhf.types import Record
 
 

@@ -15,11 +15,11 @@ from rlhf.rollout.failures import Failures
 from rlhf.rollout.interleaving import Interleaver
 from rlhf.rollout.player import Attempt, Player
 from rlhf.runtime.processes import Processes
+from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.engine import Engine
 from rlhf.sampling.retrying import RetryingEngine
 from rlhf.sampling.sampler import Sampler, Sampling
 from rlhf.sampling.stopping import StopRule, model_stop_ids
-from rlhf.seeds import derive_seed
 from rlhf.types import Episode, Group, Metrics, Prompt, Score, ScoredGroups
 
 SEEDS = 2**31  # Any library takes a seed below this.

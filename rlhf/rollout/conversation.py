@@ -14,13 +14,13 @@ from rlhf.chat.reasoning import open_thought
 from rlhf.chat.renderer import opening
 from rlhf.config.env import EnvConfig
 from rlhf.data.framing import split_started_reply
+from rlhf.envs.base import Action, Environment, EnvironmentFailure, Opening, Outcome
 from rlhf.errors import UserError
-from rlhf.rollout.environments.types import Action, Environment, EnvironmentFailure, Opening, Outcome
 from rlhf.rollout.interleaving import Steps, awaited, sampled
 from rlhf.rollout.prompts import Prompts
+from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.sampler import Request, Sampling
 from rlhf.sampling.stopping import StopRule
-from rlhf.seeds import derive_seed
 from rlhf.types import Completion, Episode, FinishReason, Messages, Prompt, Record, Turn
 
 T = TypeVar("T")

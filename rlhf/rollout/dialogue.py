@@ -7,10 +7,10 @@ from rlhf.chat.chat_format import ChatFormat
 from rlhf.chat.messages import as_question
 from rlhf.chat.renderer import Renderer
 from rlhf.config.env import EnvConfig
+from rlhf.envs.base import Action, EnvironmentFailure, Opening, Outcome
+from rlhf.envs.pool import Environments
 from rlhf.errors import UserError
 from rlhf.rollout.conversation import Conversation, Rules
-from rlhf.rollout.environments.pool import Environments
-from rlhf.rollout.environments.types import Action, EnvironmentFailure, Opening, Outcome
 from rlhf.rollout.interleaving import Steps
 from rlhf.rollout.player import OneTurn
 from rlhf.rollout.prompts import Prompts

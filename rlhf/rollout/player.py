@@ -9,11 +9,11 @@ from rlhf.chat.chat_format import ChatFormat
 from rlhf.config.env import EnvConfig
 from rlhf.config.inference import ScoredInferenceConfig
 from rlhf.config.schema import TrainConfig
+from rlhf.envs.base import Environment
+from rlhf.envs.pool import Environments
+from rlhf.envs.tools import Function
 from rlhf.errors import UserError
 from rlhf.rollout.conversation import Conversation, Rules
-from rlhf.rollout.environments.pool import Environments
-from rlhf.rollout.environments.tools import Function
-from rlhf.rollout.environments.types import Environment
 from rlhf.rollout.interleaving import Steps, sampled
 from rlhf.rollout.prompts import Prompts
 from rlhf.runtime.processes import Processes

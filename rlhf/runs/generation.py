@@ -8,12 +8,12 @@ from typing import BinaryIO
 
 from rlhf.config.experiment import describe_changes
 from rlhf.errors import TrainingError, UserError
-from rlhf.hub import held_commits
 from rlhf.runs.jsonl import parse_line, to_json
 from rlhf.runs.lock import InUse, holding_lock
 from rlhf.runs.migrations import upgrade_generation
 from rlhf.runs.pins import announce, pinned_values, with_values
 from rlhf.runs.records import read_record, write_record
+from rlhf.runtime.hub import held_commits
 from rlhf.types import Record
 
 ANOTHER_FILE = "Choose another generate.output, or remove the file."

@@ -12,7 +12,6 @@ from rlhf.config.schema import ModelConfig
 from rlhf.config.secrets import hide, redact
 from rlhf.data.scoring_text import ScoringFormat
 from rlhf.errors import UserError
-from rlhf.hub import commit_key, holding_commits
 from rlhf.models.fingerprint import weights_fingerprint
 from rlhf.models.loading import Source, load_tokenizer, load_whole_classifier, load_whole_language_model
 from rlhf.models.lora import add_lora
@@ -22,6 +21,7 @@ from rlhf.models.quantization import DTYPES, round_as_quantized
 from rlhf.models.reward_head import add_scorer_lora, shifted_parameter
 from rlhf.runs.manifest import CheckpointState
 from rlhf.runs.migrations import current_name, is_same_fingerprint
+from rlhf.runtime.hub import commit_key, holding_commits
 from rlhf.types import Record
 
 

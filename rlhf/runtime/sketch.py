@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlhf.runtime.runtime import Runtime
+from rlhf.runtime.seeds import derive_seed
 from rlhf.runtime.tensors import local
-from rlhf.seeds import derive_seed
 
 SKETCH_SIZE = 65_537
 """A squared length is off by about the root of 2 over this, or 0.6%. A prime keeps a matrix's columns apart."""

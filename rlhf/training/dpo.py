@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.algo.kto import reference_point
-from rlhf.analysis.preferences import accuracy_interval, wins
 from rlhf.config.dpo import DpoConfig
 from rlhf.data.preferences import Answer, Preference, Preferences
 from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
+from rlhf.evaluation.preferences import accuracy_interval, wins
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.fingerprint import weights_fingerprint
 from rlhf.models.head import TokenLoss

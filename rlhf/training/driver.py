@@ -12,7 +12,6 @@ from rlhf.config.build import to_dict
 from rlhf.config.schema import StageConfig
 from rlhf.data.overlap import TrainedPrompts
 from rlhf.errors import Interrupted, UserError
-from rlhf.hub import held_commits, holding_commits
 from rlhf.runs.code import code_files, keep_code
 from rlhf.runs.folder import RunFolder, make_dated_folder
 from rlhf.runs.lock import locked
@@ -24,6 +23,7 @@ from rlhf.runs.working_directory import absolute_paths, working_in
 from rlhf.runtime.allocator import reused_memory, spare_small_blocks
 from rlhf.runtime.device import choose_device, require_device
 from rlhf.runtime.failures import ending_together
+from rlhf.runtime.hub import held_commits, holding_commits
 from rlhf.runtime.peak_memory import reset_peak_memory
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.precision import choose_dtype

@@ -15,8 +15,8 @@ from rlhf.config.loss import LossConfig
 from rlhf.config.schema import AlgoConfig, EstimatorConfig, KlConfig
 from rlhf.errors import TrainingError
 from rlhf.rollout.metrics import rollout_metrics
+from rlhf.runtime.seeds import derive_seed
 from rlhf.runtime.sketch import Sketcher
-from rlhf.seeds import derive_seed
 from rlhf.tracking.display import is_milestone
 from rlhf.training.advantages import estimate, load_estimator, shape_rewards
 from rlhf.training.batch import Batch

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from rlhf.algo.dpo import ipo_loss, pair_margins, robust_loss, sft_loss, sigmoid_loss
 from rlhf.algo.kto import kto_loss, kto_margins
-from rlhf.analysis.preferences import wins
 from rlhf.config.dpo import DpoLossConfig
 from rlhf.data.preferences import Preference
+from rlhf.evaluation.preferences import wins
 from rlhf.kernels.transfer import to_device
 from rlhf.training.answers import answers_of
 from rlhf.types import Record

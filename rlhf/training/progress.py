@@ -13,7 +13,6 @@ from torch import Tensor
 from rlhf.config.build import build
 from rlhf.config.schema import CheckpointConfig, ModelConfig
 from rlhf.errors import TrainingError, UserError
-from rlhf.hub import held_commits
 from rlhf.models.backbone import Backbone
 from rlhf.runs import atomic, checkpoint
 from rlhf.runs.export import write_model
@@ -25,6 +24,7 @@ from rlhf.runs.probe import probe_rows, take_probe
 from rlhf.runs.rescue import rescue
 from rlhf.runs.working_directory import working_in
 from rlhf.runtime.allocator import return_kept_memory
+from rlhf.runtime.hub import held_commits
 from rlhf.runtime.peak_memory import peak_memory_gb
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.objective import Objective, ReadsReference, SamplesAhead

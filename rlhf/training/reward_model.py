@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlhf.analysis.preferences import preference_metrics, wins
 from rlhf.config.supervised import RmConfig
 from rlhf.data.pairs import Pair, Pairs, common_length
 from rlhf.data.splits import EvalRows
+from rlhf.evaluation.preferences import preference_metrics, wins
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.distributed import infer
 from rlhf.models.fingerprint import weights_fingerprint

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from rlhf.algo import kl
 from rlhf.algo.estimation import Estimator
 from rlhf.algo.loss_types import Loss
-from rlhf.analysis.warnings import Watchdog
 from rlhf.config.schema import RolloutConfig, TrainConfig
 from rlhf.data.mixture import Mixture
 from rlhf.data.overlap import overlap_metrics
@@ -21,6 +20,7 @@ from rlhf.rollout.queue import RolloutQueue
 from rlhf.rollout.records import completion_records
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
+from rlhf.tracking.diagnostics import Watchdog
 from rlhf.training.advantages import estimate, shape_rewards
 from rlhf.training.batch import Batch, Experience
 from rlhf.training.held_out import join_evaluations

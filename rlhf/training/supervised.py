@@ -22,7 +22,7 @@ from rlhf.models.lora import lora_dropout, seed_dropout
 from rlhf.models.packing import Example, MicroBatch
 from rlhf.rollout.prompts import NO_LIMIT
 from rlhf.runtime.runtime import Runtime
-from rlhf.seeds import derive_seed
+from rlhf.runtime.seeds import derive_seed
 from rlhf.training.held_out import Evaluation, join_evaluations
 from rlhf.training.setup import make_learner
 from rlhf.types import Metrics, Record

@@ -14,8 +14,8 @@ import time
 import psutil
 
 from rlhf.config.env import EnvConfig
-from rlhf.rollout.environments.pool import Environments
-from rlhf.rollout.environments.types import Action, Environment
+from rlhf.envs.base import Action, Environment
+from rlhf.envs.pool import Environments
 
 from .__main__ import print_table
 

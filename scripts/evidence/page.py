@@ -7,7 +7,7 @@ from statistics import fmean
 import torch
 
 from rlhf.algo.estimators import grpo, rloo
-from rlhf.analysis.intervals import paired_differences
+from rlhf.evaluation.intervals import paired_differences
 from rlhf.runs.history import RunHistory
 from rlhf.runs.jsonl import read_object
 from rlhf.runs.study import StudyFolder

@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
-from rlhf.analysis.held_out import mean_interval, pass_at, rate_interval
 from rlhf.cli.main import main
+from rlhf.evaluation.held_out import mean_interval, pass_at, rate_interval
 from tests import oracle
 from tests.launch import overrides
 from tests.small_runs import settings, untimed

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from rlhf.analysis.noise import measure
 from rlhf.cli.main import main
 from rlhf.config.schema import ComputeConfig, CriticConfig, ModelConfig
+from rlhf.evaluation.noise import measure
 from rlhf.runs.starting_point import StartingPoint
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.sketch import Sketcher

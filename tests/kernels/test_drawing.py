@@ -3,7 +3,7 @@ import torch
 
 from rlhf.kernels.drawing import _truncated, draw, gumbel_noise
 from rlhf.kernels.types import Drawing
-from rlhf.seeds import derive_seed
+from rlhf.runtime.seeds import derive_seed
 
 DRAWS = 20_000
 KEYS = torch.tensor([derive_seed(0, "train", 1, draw, 0) for draw in range(DRAWS)])

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rlhf.analysis.scorecard import scorecard
 from rlhf.config.rewards import FunctionSource, HttpSource, JudgeSource
 from rlhf.config.schema import AlgoConfig, EstimatorConfig, KlConfig
+from rlhf.evaluation.scorecard import scorecard
 from rlhf.rewards.failed import fill_from_batch
 from rlhf.rollout.keeping import kept_lines
 from rlhf.training.advantages import estimate, load_estimator, shape_rewards

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from rlhf.analysis.study import StudyResults
 from rlhf.cli.main import main
+from rlhf.evaluation.study import StudyResults
 from rlhf.runs.history import read_run
 from rlhf.runs.manifest import read_state
 from rlhf.tracking.report import write_report

@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from rlhf.analysis.held_out import share_interval
-from rlhf.analysis.preferences import preference_metrics
 from rlhf.cli.main import main
 from rlhf.data.pairs import Pair
 from rlhf.errors import UserError
+from rlhf.evaluation.held_out import share_interval
+from rlhf.evaluation.preferences import preference_metrics
 from rlhf.models.backbone import Backbone
 from rlhf.models.loading import Source, load_classifier
 from rlhf.models.reward_head import centring_shift

@@ -136,7 +136,7 @@ def test_a_run_stays_with_the_commit_of_its_data(monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     for steps, newest in ((1, "a"), (2, "b")):
-        monkeypatch.setattr("rlhf.hub._newest_data_commit", lambda _, newest=newest: newest)
+        monkeypatch.setattr("rlhf.runtime.hub._newest_data_commit", lambda _, newest=newest: newest)
         assert (
             main(["train", "model.name=start", "data.train=owner/rows", *SMALL, f"train.steps={steps}", "run.dir=run"])
             == 0

@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 import pytest
 
-from rlhf.rollout.environments.types import Action, EnvironmentFailure
+from rlhf.envs.base import Action, EnvironmentFailure
 from rlhf.workers.failure import Failed
-from tests.environments.playing import QUESTION, Player, call, contents, environments, write
+from tests.envs.playing import QUESTION, Player, call, contents, environments, write
 from tests.rewards.test_function import has_ended, wait_for
 
 UNRULY = str(Path(__file__).with_name("unruly.py"))
@@ -178,7 +178,7 @@ def test_workers_do_not_share_a_file_that_the_import_opened_and_are_as_few_as_me
     with environments(path=f"{file}:Reader") as pool:
         assert [contents(Player(pool, []).opening) for _ in range(2)] == [[str(os.path.getsize(file))]] * 2
 
-    monkeypatch.setattr("rlhf.rollout.environments.pool.MEMORY_SHARE", 1e-9)
+    monkeypatch.setattr("rlhf.envs.pool.MEMORY_SHARE", 1e-9)
     with environments(path=f"{UNRULY}:Game") as pool:
         player = Player(pool)
         waiting = pool.run(pool.new().reset(QUESTION, {}, 0))

@@ -3,10 +3,10 @@
 from itertools import count
 
 from rlhf.errors import TrainingError
+from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.sampler import Finished, Request
 from rlhf.sampling.stopping import Draft
 from rlhf.sampling.vllm.backend import Backend
-from rlhf.seeds import derive_seed
 from rlhf.types import Record
 
 

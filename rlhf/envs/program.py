@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf.rollout.environments.classes import Factory, Route, Shape, factories, is_gym, shape_of
-from rlhf.rollout.environments.libraries import library_factory
-from rlhf.rollout.environments.tools import Function, load_functions, schema_of
+from rlhf.envs.gym import Factory, Route, Shape, factories, is_gym, shape_of
+from rlhf.envs.libraries import library_factory
+from rlhf.envs.tools import Function, load_functions, schema_of
 from rlhf.types import Record, Row
 from rlhf.workers.calls import Caller
 from rlhf.workers.snapshot import Snapshot

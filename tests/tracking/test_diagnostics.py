@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from rlhf.analysis.warnings import Watchdog
 from rlhf.config.build import build
 from rlhf.config.layers import merge, to_layer
 from rlhf.config.schema import TrainConfig
+from rlhf.tracking.diagnostics import Watchdog
 
 HEALTHY = {
     "reward/mean": 0.4,

@@ -10,10 +10,10 @@ from types import ModuleType
 
 import numpy as np
 
+from rlhf.envs.base import Action, Outcome
 from rlhf.errors import UserError
 from rlhf.plugins import load_module, load_object
 from rlhf.rewards.scorer import printable
-from rlhf.rollout.environments.types import Action, Outcome
 from rlhf.types import Message, Record, Row
 from rlhf.workers.failure import MAX_SUMMARY_CHARS, Failure
 

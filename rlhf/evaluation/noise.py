@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlhf.analysis.intervals import CONFIDENCE, t_bound
+from rlhf.evaluation.intervals import CONFIDENCE, t_bound
 
 
 @dataclass(frozen=True)

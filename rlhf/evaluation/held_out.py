@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, pvariance
 
-from rlhf.analysis.intervals import CONFIDENCE, interval, t_bound
+from rlhf.evaluation.intervals import CONFIDENCE, interval, t_bound
 
 
 def share_interval(by_prompt: Sequence[Sequence[float]]) -> tuple[float, float] | None:

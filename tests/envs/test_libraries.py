@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from rlhf.config.env import EnvConfig
+from rlhf.envs.libraries import _import_gem, library_factory
 from rlhf.errors import UserError
-from rlhf.rollout.environments.libraries import _import_gem, library_factory
-from tests.environments.playing import Player, contents, environments
+from tests.envs.playing import Player, contents, environments
 
 GEM_GAME = "game:GuessTheNumber-v0-easy"
 ARENA_GAME = "GuessTheNumber-v0"

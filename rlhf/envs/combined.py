@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from rlhf.config.env import EnvConfig
-from rlhf.rollout.environments import classes
-from rlhf.rollout.environments.classes import ROUTING_COLUMN, Route, Shape
-from rlhf.rollout.environments.program import Kept, Offer, Program
-from rlhf.rollout.environments.servers import Server, Session
-from rlhf.rollout.environments.tools import (
+from rlhf.envs import gym
+from rlhf.envs.base import Action, EnvironmentFailure, Opening, Outcome
+from rlhf.envs.gym import ROUTING_COLUMN, Route, Shape
+from rlhf.envs.mcp import Server, Session
+from rlhf.envs.program import Kept, Offer, Program
+from rlhf.envs.tools import (
     FaultLog,
     Tool,
     ToolCall,
@@ -21,7 +22,6 @@ from rlhf.rollout.environments.tools import (
     name_of,
     read_result,
 )
-from rlhf.rollout.environments.types import Action, EnvironmentFailure, Opening, Outcome
 from rlhf.types import CHARS_PER_TOKEN, Messages, Row
 from rlhf.workers.calls import Call, as_it_is
 from rlhf.workers.failure import Failed, Failure
@@ -96,7 +96,7 @@ class CombinedEnvironment:
             at_once = self._parts.config.concurrency
             outcome = await answer(action, self._tools, self._max_chars, self._parts.faults, at_once)
         elif self._shape and self._shape.is_gym:
-            read = functools.partial(classes.read_gym_step, max_chars=self._max_chars)
+            read = functools.partial(gym.read_gym_step, max_chars=self._max_chars)
             outcome = await self._call_method("step", read, (action.text,))
         else:
             outcome = Outcome([], terminated=True)
@@ -109,7 +109,7 @@ class CombinedEnvironment:
                 return None
             self._is_whole, reward = False, None
             if self._shape.has_get_reward:
-                reward = await self._call_method("get_reward", classes.read_reward)
+                reward = await self._call_method("get_reward", gym.read_reward)
             elif self._shape.is_gym and not self._has_terminated:
                 reward = 0.0  # With no reward at all it would go unscored, and stalling would cost nothing.
             if self._keeps_instance:
@@ -143,10 +143,10 @@ class CombinedEnvironment:
 
         arguments = shape.reset_arguments(messages, columns, seed)
         if shape.is_gym:
-            messages = messages + await self._call_method("reset", classes.read_gym_reset, kwargs=arguments)
+            messages = messages + await self._call_method("reset", gym.read_gym_reset, kwargs=arguments)
         else:
-            task = await self._call_method("reset", classes.read_trl_reset, kwargs=arguments)
-            messages = classes.with_task(messages, task)
+            task = await self._call_method("reset", gym.read_trl_reset, kwargs=arguments)
+            messages = gym.with_task(messages, task)
         if not any(message["role"] != "system" and message["content"] for message in messages):
             raise EnvironmentFailure(f"{shape.name}.reset gave no text, and there is no prompt from data.train.")
         return messages

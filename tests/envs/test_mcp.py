@@ -6,9 +6,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rlhf.envs.base import EnvironmentFailure
 from rlhf.errors import UserError
-from rlhf.rollout.environments.types import EnvironmentFailure
-from tests.environments.playing import QUESTION, Player, call, contents, environments
+from tests.envs.playing import QUESTION, Player, call, contents, environments
 from tests.rewards.test_function import has_ended, wait_for
 
 SERVER = str(Path(__file__).with_name("server.py"))
@@ -87,6 +87,6 @@ def test_a_server_that_cannot_start_is_refused(server, message):
 
 
 def test_a_server_that_never_answers_is_given_up(monkeypatch):
-    monkeypatch.setattr("rlhf.rollout.environments.servers.STARTUP_SECONDS", 0.1)
+    monkeypatch.setattr("rlhf.envs.mcp.STARTUP_SECONDS", 0.1)
     with pytest.raises(UserError, match=r"did not answer within 0\.1 s"):
         environments(mcp={"a": {"command": ["sh", "-c", "cat >/dev/null"]}}, timeout=0.1)

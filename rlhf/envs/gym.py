@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import SupportsFloat, cast
 
+from rlhf.envs.base import Outcome
+from rlhf.envs.tools import Function, result_text, schema_of
 from rlhf.errors import UserError
 from rlhf.plugins import load_object
 from rlhf.rewards.signatures import Signature
-from rlhf.rollout.environments.tools import Function, result_text, schema_of
-from rlhf.rollout.environments.types import Outcome
 from rlhf.types import Messages, Record, Row
 
 Factory = Callable[[], object]

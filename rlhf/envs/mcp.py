@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, TextIO, cast
 
 from rlhf.config.env import EnvConfig, McpServerConfig
+from rlhf.envs.base import EnvironmentFailure
+from rlhf.envs.mcp_content import plain_schema, result_text
 from rlhf.errors import UserError
 from rlhf.plugins import import_extra
-from rlhf.rollout.environments.mcp_content import plain_schema, result_text
-from rlhf.rollout.environments.types import EnvironmentFailure
 from rlhf.types import Record, Row
 from rlhf.workers import guard
 from rlhf.workers.failure import MAX_SUMMARY_CHARS, Failed, Failure

@@ -13,7 +13,7 @@ import pytest
 from transformers.utils import get_json_schema
 
 from rlhf.errors import UserError
-from tests.environments.playing import QUESTION, Player, call, contents, environments, write
+from tests.envs.playing import QUESTION, Player, call, contents, environments, write
 
 SHORT = 0.2
 
@@ -163,7 +163,7 @@ def test_an_async_tool_that_never_answers_is_cancelled_quietly(caplog):
     with environments([tool(doze)], timeout=SHORT) as pool:
         assert "No answer" in Player(pool).ask("f")
     gc.collect()
-    assert [record.name for record in caplog.records] == ["rlhf.rollout.environments.tools"]
+    assert [record.name for record in caplog.records] == ["rlhf.envs.tools"]
 
 
 def test_nothing_that_hangs_is_on_a_thread_that_python_would_wait_for():

@@ -14,13 +14,13 @@ import torch
 
 from rlhf.config.env import EnvConfig
 from rlhf.config.fields import FROM_PYTHON
+from rlhf.envs.base import Environment
+from rlhf.envs.combined import CombinedEnvironment, Parts, Running
+from rlhf.envs.mcp import Server
+from rlhf.envs.program import Offer, Program, load_in_worker
+from rlhf.envs.tools import FaultLog, Function, account_of, require_distinct_names
 from rlhf.errors import UserError
 from rlhf.plugins import with_held_files
-from rlhf.rollout.environments.combined import CombinedEnvironment, Parts, Running
-from rlhf.rollout.environments.program import Offer, Program, load_in_worker
-from rlhf.rollout.environments.servers import Server
-from rlhf.rollout.environments.tools import FaultLog, Function, account_of, require_distinct_names
-from rlhf.rollout.environments.types import Environment
 from rlhf.runtime.capacity import memory_capacity
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.types import Record

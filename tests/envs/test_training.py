@@ -12,8 +12,8 @@ from rlhf.config.evaluation import EvalConfig
 from rlhf.data.reasoning_gym import _rows
 from rlhf.runs.defaults import run_defaults
 from rlhf.sampling.stopping import Draft
-from tests.environments.playing import write
-from tests.environments.test_servers import SERVER
+from tests.envs.playing import write
+from tests.envs.test_mcp import SERVER
 from tests.episodes.playing import TOKENIZER, ScriptedSampler, call, episode_settings, play
 from tests.small_runs import dump, untimed
 from tests.tiny import END, save_tiny

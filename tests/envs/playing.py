@@ -5,8 +5,8 @@ from contextlib import closing
 
 from rlhf.config.build import build
 from rlhf.config.env import EnvConfig
-from rlhf.rollout.environments.pool import Environments
-from rlhf.rollout.environments.types import Action
+from rlhf.envs.base import Action
+from rlhf.envs.pool import Environments
 
 QUESTION = [{"role": "user", "content": "Go."}]
 

@@ -10,10 +10,10 @@ from typing import ClassVar
 
 import pytest
 
+from rlhf.envs.base import EnvironmentFailure
 from rlhf.errors import UserError
-from rlhf.rollout.environments.types import EnvironmentFailure
-from tests.environments.playing import QUESTION, Player, call, contents, environments
-from tests.environments.test_tools import SHORT, add
+from tests.envs.playing import QUESTION, Player, call, contents, environments
+from tests.envs.test_tools import SHORT, add
 
 
 class Counter:

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.analysis.held_out import share_interval
 from rlhf.data.pairs import Pair
+from rlhf.evaluation.held_out import share_interval
 from rlhf.types import Record
 
 CONFIDENCE_BINS = 5

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from statistics import fmean
 
-from rlhf.analysis.held_out import mean_interval, pass_at, rate_interval
-from rlhf.analysis.intervals import mean_or_none
+from rlhf.evaluation.held_out import mean_interval, pass_at, rate_interval
+from rlhf.evaluation.intervals import mean_or_none
 from rlhf.rollout.metrics import episode_metrics
 from rlhf.types import Group, Record, Score, ScoredGroups
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rlhf.analysis.intervals import CONFIDENCE
-from rlhf.analysis.noise import Figure
+from rlhf.evaluation.intervals import CONFIDENCE
+from rlhf.evaluation.noise import Figure
 from rlhf.tracking.formatting import number
 from rlhf.tracking.overview import Table
 from rlhf.types import Metrics, Record
