@@ -8,7 +8,7 @@ OLDEST := $(shell sed -nE 's/^ *"(torch|transformers)>=([0-9.]+).*/\1==\2/p' pyp
 # Whole files go to each worker, in the order that tests/conftest.py gives them.
 PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 # The maths, the config and the data, and one whole run each of train, sft and rm.
-QUICK_TESTS := tests/algo tests/analysis tests/config tests/data tests/test_released.py \
+QUICK_TESTS := tests/algo tests/analysis tests/config tests/data tests/release/test_released.py \
 	--ignore tests/algo/test_trl.py --ignore tests/algo/test_trl_dpo.py --ignore tests/config/test_compose.py
 
 .PHONY: demo quick test test-gpu-sim test-oldest lint format bench pipeline evidence kernels families gpu-check gpu-pack

@@ -16,10 +16,10 @@ from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true"}  # A fork is only safe before threads start.
 
-import tests.preload  # noqa: F401 (So that each attempt starts at once.)
+import tests.support.preload  # noqa: F401 (So that each attempt starts at once.)
 from rlhf.cli.main import main as rlhf_main
-from tests.small_runs import untimed
-from tests.tiny import save_tiny
+from tests.support.small_runs import untimed
+from tests.support.tiny import save_tiny
 
 SETTINGS = [
     "algo=ppo",
@@ -28,7 +28,7 @@ SETTINGS = [
     "data.train=builtin:sentiment",
     "data.holdout=4",
     "reward=function",
-    "reward.function.path=tests.small_runs:checksum",
+    "reward.function.path=tests.support.small_runs:checksum",
     "reward.function.in_process=true",
     "rollout.prompts_per_step=4",
     "rollout.group_size=2",

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.triton_interpreter import mend_interpreter
+from tests.support.triton_interpreter import mend_interpreter
 
 # The tests hold exact float32 results on the CPU, whatever the machine has. `make gpu-check` covers a GPU.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true", "HF_HUB_OFFLINE": "1"}
@@ -57,7 +57,7 @@ def own_state_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
-    from tests.tiny import save_tiny
+    from tests.support.tiny import save_tiny
 
     return save_tiny(tmp_path_factory.mktemp("llama"))
 

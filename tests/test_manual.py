@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from rlhf.cli.main import main
 from rlhf.runs.history import read_run
 from rlhf.tracking.console import plain
-from tests.tiny import save_tiny
+from tests.support.tiny import save_tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -8,7 +8,7 @@ import tempfile
 
 import rlhf
 from rlhf.runtime.environment import tune_process
-from tests.tiny import save_tiny
+from tests.support.tiny import save_tiny
 
 from .measure import peak_memory_gb
 

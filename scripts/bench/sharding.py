@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from tests.launch import free_port
-from tests.tiny import save_tiny
+from tests.support.launch import free_port
+from tests.support.tiny import save_tiny
 
 SHAPE = {"hidden_size": 768, "intermediate_size": 2048, "head_dim": 192, "num_hidden_layers": 24}
 PHASES = ("loading", "training", "saving")

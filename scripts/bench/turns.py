@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlhf
 from rlhf.training.rl import PolicyTraining
-from tests.tiny import save_tiny, tiny_config
+from tests.support.tiny import save_tiny, tiny_config
 
 from .__main__ import print_table
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from rlhf.runs.folder import RunFolder
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.support.tiny import tiny_model, tiny_tokenizer
 
 from .commands import Command, measure_gradients, warm_up_critic
 

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with TemporaryDirectory(prefix="gpu-check-packages-") as packages:
         launch = Launch(options.out.resolve(), _environment(Path(packages)), options.tiny)
         if options.tiny:
-            launch = replace(launch, python=(sys.executable, "-m", "tests.simulated_gpu"))
+            launch = replace(launch, python=(sys.executable, "-m", "tests.support.simulated_gpu"))
         return _check(options, launch, Path(packages))
 
 

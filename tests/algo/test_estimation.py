@@ -129,7 +129,7 @@ def documented_estimator(tmp_path):
 
 
 def test_the_documented_estimator_trains(documented_estimator, tiny_llama, no_report, tmp_path):
-    from tests.small_runs import dump, train
+    from tests.support.small_runs import dump, train
 
     changes = {"algo.estimator.path": documented_estimator, "algo.estimator.kwargs.mine": 2, "train.steps": 1}
     run = train(tiny_llama, tmp_path / "run", **changes)

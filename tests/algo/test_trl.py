@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from tests.small_runs import checksum, dump, optimizer_steps, train
-from tests.tiny import save_tiny, tiny_tokenizer
+from tests.support.small_runs import checksum, dump, optimizer_steps, train
+from tests.support.tiny import save_tiny, tiny_tokenizer
 
 trl = pytest.importorskip("trl")
 

@@ -5,10 +5,10 @@ from unittest.mock import patch
 import pytest
 import transformers
 
-from tests.oracle import relative_error
-from tests.small_runs import optimizer_steps, untimed
-from tests.supervised import LABELLED, PAIRS, run
-from tests.tiny import tiny_tokenizer
+from tests.support.oracle import relative_error
+from tests.support.small_runs import optimizer_steps, untimed
+from tests.support.supervised import LABELLED, PAIRS, run
+from tests.support.tiny import tiny_tokenizer
 
 trl = pytest.importorskip("trl")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken
 
-from tests.tiny import tiny_tokenizer
+from tests.support.tiny import tiny_tokenizer
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 _SPECIAL = r"<\|[\w\"]+\|?>|<\w+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]|<\uff5c[^\uff5c]+\uff5c>"

@@ -12,8 +12,8 @@ from rlhf.errors import UserError
 from tests.chat.templates import real_tokenizer, tokenizer_with
 from tests.data.families import FAMILIES
 from tests.data.loading import assistant, demonstrations, user
-from tests.supervised import write_rows
-from tests.tiny import tiny_tokenizer
+from tests.support.supervised import write_rows
+from tests.support.tiny import tiny_tokenizer
 
 OURS = ["smollm2", "gemma3", "mistral", "llama3"]
 OWN = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "llama3_1", "llama3_2", "mistral_medium_3_5"]

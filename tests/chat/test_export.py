@@ -11,8 +11,8 @@ from rlhf.chat.export import trained_template
 from tests.chat.templates import real_tokenizer
 from tests.chat.test_chat_format import OURS, TOOLS, call, conversation, result
 from tests.data.loading import assistant, user
-from tests.small_runs import dump, train
-from tests.tiny import save_tiny, tiny_tokenizer
+from tests.support.small_runs import dump, train
+from tests.support.tiny import save_tiny, tiny_tokenizer
 
 TOOL_FILE = 'def add(a: int) -> int:\n    """Adds.\n\n    Args:\n        a: A number.\n    """\n    return a\n'
 

@@ -13,7 +13,7 @@ from rlhf.data.preferences import Preferences
 from rlhf.errors import UserError
 from tests.chat.templates import real_tokenizer
 from tests.data.loading import assistant, demonstrations, pairs, prompts, trained_text, user
-from tests.supervised import write_rows
+from tests.support.supervised import write_rows
 
 QWEN, SMOL = real_tokenizer("qwen3"), real_tokenizer("smollm2")
 A, B = ({"name": name, "arguments": {"q": name.upper()}} for name in "ab")

@@ -4,7 +4,7 @@ from rlhf.chat.reasoning import split_channels
 from rlhf.config.rewards import ExactSource, FormatSource, MathSource
 from rlhf.sampling.stopping import StopRule
 from tests.rewards.helpers import group, in_process, rewards, totals
-from tests.tiny import tiny_tokenizer
+from tests.support.tiny import tiny_tokenizer
 
 # What comes before the reasoning, between it and the reply, and after the reply.
 FAMILIES = {

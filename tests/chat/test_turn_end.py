@@ -2,8 +2,8 @@ import pytest
 import transformers
 
 from rlhf.chat.turn_end import turn_end_id
-from tests.small_runs import dump, train
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.support.small_runs import dump, train
+from tests.support.tiny import tiny_model, tiny_tokenizer
 
 OPEN = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 

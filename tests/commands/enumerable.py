@@ -7,8 +7,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests import oracle
-from tests.tiny import tiny_model
+from tests.support import oracle
+from tests.support.tiny import tiny_model
 
 WORDS = ["<|end|>", "a", "b"]
 PROMPTS = ["a", "b b"]

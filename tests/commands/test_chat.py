@@ -5,9 +5,9 @@ import torch
 import transformers
 
 from rlhf.cli.main import main
-from tests.episodes.playing import TOKENIZER, WORLDS, ScriptedSampler, call, play
-from tests.supervised import run
-from tests.tiny import save_tiny
+from tests.rollout.episodes.playing import TOKENIZER, WORLDS, ScriptedSampler, call, play
+from tests.support.supervised import run
+from tests.support.tiny import save_tiny
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -12,7 +12,7 @@ from rlhf.errors import UserError
 from rlhf.kernels import drawing
 from rlhf.memory import plan as memory
 from rlhf.runtime.learner import Learner
-from tests.tiny import save_tiny
+from tests.support.tiny import save_tiny
 
 REWARDS = """
 def varied(completion_ids, **_):

@@ -7,7 +7,7 @@ import yaml
 from rlhf.cli.main import main
 from rlhf.config.build import to_dict
 from rlhf.errors import Interrupted, TrainingError, UserError
-from tests.tiny import save_tiny
+from tests.support.tiny import save_tiny
 
 STUDY = ["compare", "model.name=m", "data.train=d.csv", "reward=math", "run.dir=study"]
 TWO = [*STUDY, "compare.algos=[rloo,grpo]"]

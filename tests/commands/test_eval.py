@@ -9,11 +9,11 @@ import transformers
 
 from rlhf.cli.main import main
 from rlhf.evaluation.held_out import mean_interval, pass_at, rate_interval
-from tests import oracle
-from tests.launch import overrides
-from tests.small_runs import settings, untimed
-from tests.supervised import read_rows, run, write_rows
-from tests.tiny import save_tiny, tiny_tokenizer
+from tests.support import oracle
+from tests.support.launch import overrides
+from tests.support.small_runs import settings, untimed
+from tests.support.supervised import read_rows, run, write_rows
+from tests.support.tiny import save_tiny, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_report")
 PROMPTS = ["a", "why?", "same", "a shared start of some length: one", "a shared start of some length: two"]
@@ -149,7 +149,7 @@ def test_a_run_brings_its_settings_and_its_checkpoint_and_adapter_are_the_same_m
     data, folder = write_rows(tmp_path / "prompts.jsonl", PROMPTS), tmp_path / "run"
     changes = {"model__lora__rank": 2, "rollout__temperature": 0.8, "eval__samples": 2, "train__lr": 1e-2}
     own = settings(tiny_llama, folder, data__train=data, data__eval=data, **changes)
-    assert main(["train", *overrides(own), "reward.mine.path=tests.small_runs:checksum"]) == 0
+    assert main(["train", *overrides(own), "reward.mine.path=tests.support.small_runs:checksum"]) == 0
     assert main(["export", str(folder), str(tmp_path / "adapter"), "--adapter"]) == 0
     for index, other in enumerate([folder / "checkpoints/step-000002", tmp_path / "adapter"]):
         assert main(["eval", str(folder), f"against={other}", f"run.dir={tmp_path}/{index}"]) == 0

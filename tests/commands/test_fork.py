@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from rlhf.cli.main import main
 from rlhf.runs.history import read_run
 from rlhf.runs.manifest import read_state
-from tests import small_runs, supervised
-from tests.launch import overrides
-from tests.small_runs import PROMPTS, dump, optimizer_steps, settings, untimed
-from tests.supervised import PAIRS, write_rows
+from tests.support import small_runs, supervised
+from tests.support.launch import overrides
+from tests.support.small_runs import PROMPTS, dump, optimizer_steps, settings, untimed
+from tests.support.supervised import PAIRS, write_rows
 
 pytestmark = pytest.mark.usefixtures("no_report")
 EVERY_STEP = {"checkpoint__every": 1, "checkpoint__keep": 9, "train__steps": 3}
@@ -19,7 +19,11 @@ EVERY_STEP = {"checkpoint__every": 1, "checkpoint__keep": 9, "train__steps": 3}
 
 def train(model, folder, **changes):
     data = {"data.train": write_rows(folder.parent / "prompts.jsonl", PROMPTS), "data.holdout": 1}
-    values = settings(model, folder, **EVERY_STEP | changes) | data | {"reward.mine.path": "tests.small_runs:checksum"}
+    values = (
+        settings(model, folder, **EVERY_STEP | changes)
+        | data
+        | {"reward.mine.path": "tests.support.small_runs:checksum"}
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("rlhf.tracking.tracker.write_report", lambda *_: None)
         assert main(["train", *overrides(values)]) == 0
@@ -124,7 +128,9 @@ def test_a_fork_of_a_forks_first_checkpoint_goes_on_as_that_fork_did(ppo, tmp_pa
 def test_another_first_set_is_another_experiment(tiny_llama, tmp_path, caplog):
     """The first set's figures have the plain names, and pick the best checkpoint."""
     one, two = (write_rows(tmp_path / f"{name}.jsonl", [name]) for name in ("one", "two"))
-    values = settings(tiny_llama, tmp_path / "run", **EVERY_STEP) | {"reward.mine.path": "tests.small_runs:checksum"}
+    values = settings(tiny_llama, tmp_path / "run", **EVERY_STEP) | {
+        "reward.mine.path": "tests.support.small_runs:checksum"
+    }
     assert main(["train", *overrides(values), f"data.train={one}", f"data.eval.a={one}", f"data.eval.b={two}"]) == 0
     swapped = f"data.eval={{b: {two}, a: {one}}}"
     assert main(["resume", str(tmp_path / "run"), "train.steps=4", swapped]) == 2

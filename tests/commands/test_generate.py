@@ -11,15 +11,15 @@ from rlhf.config.supervised import DemonstrationsConfig
 from rlhf.data.demonstrations import Demonstrations
 from rlhf.runs.generation import GenerationFile
 from rlhf.runs.jsonl import read_records
-from tests.episodes.playing import WORLDS, ScriptedSampler, call
-from tests.launch import overrides, run_commands
-from tests.small_runs import STOP_IDS
-from tests.supervised import read_rows, write_rows
-from tests.tiny import save_tiny, tiny_tokenizer
+from tests.rollout.episodes.playing import WORLDS, ScriptedSampler, call
+from tests.support.launch import overrides, run_commands
+from tests.support.small_runs import STOP_IDS
+from tests.support.supervised import read_rows, write_rows
+from tests.support.tiny import save_tiny, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_report")
 ROWS = [{"question": text, "id": number} for number, text in enumerate(["a", "why?", "same", "same", "the last"])]
-REWARD = {"reward__mine__path": "tests.small_runs:checksum", "reward__mine__in_process": True}
+REWARD = {"reward__mine__path": "tests.support.small_runs:checksum", "reward__mine__in_process": True}
 
 
 @pytest.fixture(scope="module")

@@ -14,9 +14,9 @@ from rlhf.runs.starting_point import StartingPoint
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.sketch import Sketcher
 from rlhf.training.gradients import GradientMeter
-from tests import small_runs
 from tests.commands.enumerable import ESTIMATORS, PROMPTS, Enumeration
-from tests.launch import overrides
+from tests.support import small_runs
+from tests.support.launch import overrides
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_a_checkpoint_gives_the_gradient_that_its_run_took_next(rank, tiny_llama
         "checkpoint__every": 1,
     }
     settings = small_runs.settings(tiny_llama, tmp_path / "run", **changes)
-    settings |= {"data.train": str(tmp_path / "prompts.txt"), "reward.mine.path": "tests.small_runs:checksum"}
+    settings |= {"data.train": str(tmp_path / "prompts.txt"), "reward.mine.path": "tests.support.small_runs:checksum"}
     with small_runs.optimizer_steps() as steps:
         assert main(["train", *overrides(settings)]) == 0
     _, expected = steps[2]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rlhf.cli.main import main
-from tests.small_runs import untimed
+from tests.support.small_runs import untimed
 
 pytestmark = pytest.mark.usefixtures("no_report")
 REWARD = "def score(completion_ids, **_):\n    return [sum(ids) % 7 / 7 for ids in completion_ids]\n"

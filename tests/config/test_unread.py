@@ -9,7 +9,7 @@ from rlhf.config.dpo import DpoConfig
 from rlhf.config.keys import all_keys
 from rlhf.config.schema import TrainConfig
 from rlhf.config.unread import RULES
-from tests.launch import ROOT
+from tests.support.launch import ROOT
 
 OWN = ["model.name=m", "data.train=d.csv", "reward=math"]
 

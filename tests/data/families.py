@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tests.tiny import tiny_tokenizer
+from tests.support.tiny import tiny_tokenizer
 
 OPEN = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 TOOLS = "{% if tools %}<|system|>{{ tools | tojson }}<|end|>{% endif %}"

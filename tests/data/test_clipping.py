@@ -3,8 +3,8 @@
 import pytest
 
 from tests.data.loading import assistant, demonstrations, pairs, preferences, prompts, user
-from tests.supervised import write_rows
-from tests.tiny import tiny_tokenizer
+from tests.support.supervised import write_rows
+from tests.support.tiny import tiny_tokenizer
 
 ROWS = {
     "answer": lambda n: {"prompt": "Q", "chosen": "Start " + "so on " * n + "end", "rejected": "B"},

@@ -11,8 +11,8 @@ from rlhf.data.scoring_text import ScoringFormat, ScoringText
 from rlhf.errors import UserError
 from tests.data.families import CALLS, OPEN, tokenizer_for
 from tests.data.loading import assistant, demonstrations, pairs, prompts, trained_text, user
-from tests.supervised import write_rows
-from tests.tiny import END, tiny_tokenizer
+from tests.support.supervised import write_rows
+from tests.support.tiny import END, tiny_tokenizer
 
 PLAIN, TOOLS = tiny_tokenizer(), tokenizer_for("tools")
 ADD = {"name": "add", "arguments": {"a": 1}}

@@ -4,7 +4,7 @@ import pytest
 
 from rlhf.errors import UserError
 from tests.data.loading import prompts
-from tests.tiny import tiny_tokenizer
+from tests.support.tiny import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 

@@ -6,8 +6,8 @@ from rlhf.config.data import SourceConfig
 from rlhf.config.supervised import DemonstrationsConfig
 from rlhf.data.demonstrations import Demonstrations
 from rlhf.errors import UserError
-from tests.supervised import write_rows
-from tests.tiny import CHAT_TEMPLATE, END, tiny_tokenizer
+from tests.support.supervised import write_rows
+from tests.support.tiny import CHAT_TEMPLATE, END, tiny_tokenizer
 
 GENERATE = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 TURNS = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "Bye"), ("assistant", "See you")]

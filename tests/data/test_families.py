@@ -10,8 +10,8 @@ import pytest
 from rlhf.errors import UserError
 from tests.data.families import FAMILIES, tokenizer_for, written
 from tests.data.loading import assistant, demonstrations, pairs, prompts, trained_text
-from tests.supervised import write_rows
-from tests.tiny import END
+from tests.support.supervised import write_rows
+from tests.support.tiny import END
 
 CONVERSATIONS = 40
 WORDS = ["café", "{x}", "7", "😀", "a\nb", "<b>", "<|end|>", "<|user|>", "it's", '"so"', "\\n"]

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from rlhf.chat.renderer import Renderer
 from rlhf.data import lengths
-from tests.tiny import CHAT_TEMPLATE
+from tests.support.tiny import CHAT_TEMPLATE
 
 WORDS = ["apples", "bananas,", "café", "1,000", "😀", "\n\n", "", "it's", "(oranges)", "\t"]
 

@@ -8,7 +8,7 @@ from rlhf.chat.messages import as_messages
 from rlhf.config.data import DataConfig
 from rlhf.data.prompts import load_prompts
 from rlhf.errors import UserError
-from tests.tiny import tiny_tokenizer
+from tests.support.tiny import tiny_tokenizer
 
 
 @pytest.fixture

@@ -12,14 +12,14 @@ from rlhf.data.prompts import load_prompts
 from rlhf.runs.history import read_run
 from rlhf.runs.manifest import read_state
 from rlhf.tracking.report import write_report
-from tests import supervised
-from tests.launch import overrides
-from tests.small_runs import checksum, settings, train
-from tests.supervised import read_rows, write_rows
-from tests.tiny import tiny_tokenizer
+from tests.support import supervised
+from tests.support.launch import overrides
+from tests.support.small_runs import checksum, settings, train
+from tests.support.supervised import read_rows, write_rows
+from tests.support.tiny import tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_report")
-REWARD = {"reward.mine.path": "tests.small_runs:checksum"}
+REWARD = {"reward.mine.path": "tests.support.small_runs:checksum"}
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,8 @@ import pytest
 from rlhf.config.supervised import PairsConfig
 from rlhf.data.pairs import Pairs
 from rlhf.errors import UserError
-from tests.supervised import write_rows
-from tests.tiny import tiny_tokenizer
+from tests.support.supervised import write_rows
+from tests.support.tiny import tiny_tokenizer
 
 ASKED = [{"role": "user", "content": "Q"}]
 GOOD, BAD = ([{"role": "assistant", "content": text}] for text in ("good", "bad"))

@@ -5,7 +5,7 @@ import pytest
 from rlhf.errors import UserError
 from tests.chat.templates import real_tokenizer
 from tests.data.loading import assistant, demonstrations, pairs, preferences, prompts, user
-from tests.supervised import write_rows
+from tests.support.supervised import write_rows
 
 ASK, TALK = [user("What is it?")], [user("What is it?"), assistant("A cat.")]
 ANSWERS = {"chosen": "A cat.", "rejected": "A dog."}

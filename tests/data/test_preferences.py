@@ -8,8 +8,8 @@ from rlhf.models.layout import Layout
 from rlhf.training.answers import PackedRow
 from tests.data.loading import assistant, trained_text, user
 from tests.data.test_pairs import MESSAGE_FORMS, TEXT
-from tests.supervised import write_rows
-from tests.tiny import tiny_tokenizer
+from tests.support.supervised import write_rows
+from tests.support.tiny import tiny_tokenizer
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from rlhf.config.build import build
 from rlhf.config.data import DataConfig, SourceConfig
 from rlhf.data.prompts import load_prompts
 from rlhf.errors import UserError
-from tests.tiny import BOS, CHAT_TEMPLATE, END, tiny_tokenizer
+from tests.support.tiny import BOS, CHAT_TEMPLATE, END, tiny_tokenizer
 
 PLAIN, CHAT = tiny_tokenizer(), tiny_tokenizer(chat=True)
 

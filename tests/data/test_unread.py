@@ -11,9 +11,9 @@ from rlhf.data.columns import plain_name
 from rlhf.errors import UserError
 from rlhf.rollout.column_use import names_in_code
 from tests.data.loading import assistant, demonstrations, pairs, preferences, prompts, trained_text, user
-from tests.small_runs import dump, train
-from tests.supervised import write_rows
-from tests.tiny import tiny_tokenizer
+from tests.support.small_runs import dump, train
+from tests.support.supervised import write_rows
+from tests.support.tiny import tiny_tokenizer
 
 CHAT = tiny_tokenizer(chat=True)
 ASKED, PASSAGE = "How old is the baker?", "Ann has baked bread since she was ten."

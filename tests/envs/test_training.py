@@ -14,9 +14,9 @@ from rlhf.runs.defaults import run_defaults
 from rlhf.sampling.stopping import Draft
 from tests.envs.playing import write
 from tests.envs.test_mcp import SERVER
-from tests.episodes.playing import TOKENIZER, ScriptedSampler, call, episode_settings, play
-from tests.small_runs import dump, untimed
-from tests.tiny import END, save_tiny
+from tests.rollout.episodes.playing import TOKENIZER, ScriptedSampler, call, episode_settings, play
+from tests.support.small_runs import dump, untimed
+from tests.support.tiny import END, save_tiny
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -106,7 +106,7 @@ def _count(case):
 
     import rlhf
     from rlhf.memory import plan
-    from tests.tiny import save_tiny
+    from tests.support.tiny import save_tiny
 
     torch.compiler.reset()
     shapes, fit, held_before = [], plan.fitted, torch.cuda.memory_allocated()
@@ -158,7 +158,7 @@ def _shortcuts():
     """Triton's kernels allocate nothing and are slow here, so they are skipped, with the proofs that would notice."""
     import torch
 
-    from tests.simulated_gpu.views import on_host
+    from tests.support.simulated_gpu.views import on_host
 
     def skip_launch(_kernel, *arguments, **_):
         for argument in arguments:
@@ -169,7 +169,7 @@ def _shortcuts():
         return None
 
     return {
-        "tests.simulated_gpu.interpreter._interpret": skip_launch,
+        "tests.support.simulated_gpu.interpreter._interpret": skip_launch,
         "rlhf.sampling.selection.kernel_problem": nothing,
         "rlhf.sampling.selection.output_disagreement": nothing,
         "rlhf.models.fused_softmax.kernel_disagreement": nothing,

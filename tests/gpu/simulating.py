@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 from unittest.mock import patch
 
-from tests.launch import ROOT, finish, free_port, overrides
-from tests.simulated_gpu.counts import counts
-from tests.simulated_gpu.install import install
+from tests.support.launch import ROOT, finish, free_port, overrides
+from tests.support.simulated_gpu.counts import counts
+from tests.support.simulated_gpu.install import install
 
 MOST_KEPT_PROCESSES = 3
 
@@ -43,7 +43,7 @@ def _start(card, compiler):
 
 
 def _call(function, arguments, gb):
-    from tests.simulated_gpu.native import state
+    from tests.support.simulated_gpu.native import state
 
     gc.collect()
     counts.clear()
@@ -89,7 +89,14 @@ def run_command(arguments):
 def commands_on_gpus(commands, *, processes=2, card="h100", gb=None, compiler="aot", exit_code=0):
     """One process for each GPU runs the `rlhf` commands, which are lists of arguments. Returns what each printed."""
     device = ["--card", card, "--compiler", compiler, *(["--gb", str(gb)] if gb else [])]
-    program = [sys.executable, "-m", "tests.simulated_gpu", *device, "tests.launch", json.dumps(commands)]
+    program = [
+        sys.executable,
+        "-m",
+        "tests.support.simulated_gpu",
+        *device,
+        "tests.support.launch",
+        json.dumps(commands),
+    ]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": processes}
     ranks = []
     for rank in range(processes):

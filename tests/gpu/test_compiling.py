@@ -23,7 +23,7 @@ pytestmark = pytest.mark.gpu_sim_all
 
 def model_of(family, settings):
     from tests.models.test_fast_path import FAST, perturbed
-    from tests.tiny import tiny_model
+    from tests.support.tiny import tiny_model
 
     return perturbed(tiny_model(family, **FAST.get(family, {}) | settings))
 
@@ -39,7 +39,7 @@ def group(prompt_length, completion_lengths):
 def prepared(model, compiles, checkpoints=False, **compute):
     from rlhf.models.activations import checkpoint_layers
     from rlhf.models.compiling import compile_layers
-    from tests import oracle
+    from tests.support import oracle
 
     policy, _ = oracle.prepared_policy(model, **{"device": "cuda"} | compute)
     if compiles:
@@ -58,7 +58,7 @@ def backward(policy, examples):
 def graphs_and_errors(family, settings, checkpoints):
     """The graphs after each of three unlike passes, and how far compiled and plain gradients are from float32."""
     from rlhf.models.compiling import compiled_graphs
-    from tests import oracle
+    from tests.support import oracle
 
     model = model_of(family, settings)
     exact = prepared(copy.deepcopy(model), compiles=False, device="cpu")

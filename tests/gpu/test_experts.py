@@ -69,8 +69,8 @@ class ExpertDtypes(TorchDispatchMode):
 
 def dtypes_in_training():
     from rlhf.models.packing import Example
-    from tests import oracle
     from tests.models.test_experts import mixture
+    from tests.support import oracle
 
     policy, _ = oracle.prepared_policy(mixture(), device="cuda")
     with ExpertDtypes() as dtypes:

@@ -47,7 +47,7 @@ def with_a_resume_that_loses_the_optimiser(shop):
 
 
 def faults_of(function, folder):
-    launch = Launch(folder, os.environ, tiny=True, python=(sys.executable, "-m", "tests.simulated_gpu"))
+    launch = Launch(folder, os.environ, tiny=True, python=(sys.executable, "-m", "tests.support.simulated_gpu"))
     (ending,) = run_checks([Check("check", function, limit=1000)], launch, seconds=1000)
     return ending.result.faults
 

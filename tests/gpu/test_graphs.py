@@ -11,7 +11,7 @@ from rlhf.sampling.stopping import StopRule
 from tests.gpu.simulating import on_gpu
 from tests.models.test_fast_path import build
 from tests.sampling.helpers import RELATED, START, assert_as_if_alone, engine_for, generate
-from tests.simulated_gpu.counts import counts
+from tests.support.simulated_gpu.counts import counts
 
 
 def one_layer(model_type):

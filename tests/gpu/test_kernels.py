@@ -108,8 +108,8 @@ def gradient_errors(model_type, precision):
     from rlhf.kernels.fla_scan import fla_scan
     from rlhf.models.attention import portable_attention
     from rlhf.models.packing import Example
-    from tests import oracle
     from tests.models.test_fast_path import build, sequences
+    from tests.support import oracle
 
     with warnings() as log:
         policy, _ = oracle.prepared_policy(build(model_type, **FEW_HEADS.get(model_type, {})), precision=precision)

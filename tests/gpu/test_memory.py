@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from rlhf.runs.checkpoint import read_tensors
-from tests import oracle, supervised
 from tests.gpu import peaks, whole_runs
 from tests.gpu.simulating import on_gpu, run_command
-from tests.launch import overrides
-from tests.tiny import save_tiny
+from tests.support import oracle, supervised
+from tests.support.launch import overrides
+from tests.support.tiny import save_tiny
 
 slow = pytest.mark.gpu_sim_all
 DEEP = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 8, "initializer_range": 0.02}
@@ -27,7 +27,7 @@ def test_the_estimate_is_within_15_percent_of_the_counted_peak(name):
 
 def run_in(room, planned_for, arguments):
     """Runs `rlhf` with so many bytes free, though it plans for a card of `planned_for`. Also returns its peak."""
-    from tests.simulated_gpu.native import state
+    from tests.support.simulated_gpu.native import state
 
     before = state.used
     state.capacity = before + int(room)

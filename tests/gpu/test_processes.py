@@ -6,7 +6,7 @@ import pytest
 
 from tests.gpu.simulating import commands_on_gpus
 from tests.gpu.whole_runs import assert_agrees_with_float32, assert_sampler_follows, command, save_model
-from tests.small_runs import untimed
+from tests.support.small_runs import untimed
 
 DDP, FSDP2, LORA = {"train.sharding": "ddp"}, {"train.sharding": "fsdp2"}, {"model.lora.rank": 4}
 SAMPLER = {"rollout.processes": 1}

@@ -15,14 +15,14 @@ from tests.gpu.whole_runs import (
     command,
     save_model,
 )
-from tests.launch import ROOT
-from tests.small_runs import untimed
-from tests.supervised import LABELLED, read_rows, write_rows
+from tests.support.launch import ROOT
+from tests.support.small_runs import untimed
+from tests.support.supervised import LABELLED, read_rows, write_rows
 
 ESTIMATORS = ("grpo", "ppo", "rloo", "reinforce_pp")
 RECIPES = sorted({path.stem for path in (ROOT / "configs/algo").glob("*.yaml")} - {*ESTIMATORS, "distill"})
 LORA = {"model.lora.rank": 4}
-EPISODES = {"env.path": "tests.episodes.worlds:Walk", "env.max_turns": 2}
+EPISODES = {"env.path": "tests.rollout.episodes.worlds:Walk", "env.max_turns": 2}
 PRECISIONS = {"h100": "bf16", "a100": "bf16", "t4": "fp16"}
 slow = pytest.mark.gpu_sim_all
 

@@ -9,10 +9,10 @@ import yaml
 from rlhf.cli.main import main
 from rlhf.runs.checkpoint import read_tensors
 from rlhf.types import Completion
-from tests import supervised
-from tests.launch import overrides
-from tests.small_runs import STOP_IDS, dump, untimed
-from tests.tiny import save_tiny
+from tests.support import supervised
+from tests.support.launch import overrides
+from tests.support.small_runs import STOP_IDS, dump, untimed
+from tests.support.tiny import save_tiny
 
 SLACK = 2.5
 """How many times the plain 16-bit path's error a run may have. On so few tokens, both vary that much by chance."""
@@ -37,7 +37,7 @@ def command(kind, model, folder, settings=()):
         "model.name": model,
         "run.dir": str(folder),
         "data.train": supervised.write_rows(folder.parent / "prompts.jsonl", [{"prompt": one} for one in PROMPTS]),
-        "reward.mine.path": "tests.small_runs:checksum",
+        "reward.mine.path": "tests.support.small_runs:checksum",
         "reward.mine.in_process": True,
         "rollout.prompts_per_step": 2,
         "rollout.group_size": 4,

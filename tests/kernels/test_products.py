@@ -7,8 +7,8 @@ from transformers.pytorch_utils import Conv1D
 from rlhf.kernels import products
 from rlhf.models.head import TokenLoss
 from rlhf.models.packing import Example
-from tests import oracle
 from tests.models.test_fast_path import build
+from tests.support import oracle
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 

@@ -9,7 +9,7 @@ from rlhf.kernels import states
 from rlhf.kernels.decoding import torch_kernels, triton_kernels
 from rlhf.kernels.recurrence import Branch, Tree, recur
 from rlhf.kernels.types import Convolution, Scan
-from tests.oracle import relative_error
+from tests.support.oracle import relative_error
 
 KINDS = ["convolution", "scan", "delta rule"]
 CPU = torch.device("cpu")

@@ -15,7 +15,7 @@ from rlhf.models.attention import causal_attention
 from rlhf.sampling.kernel_proof import LONG_ROW_PAGES, kernel_problem
 from rlhf.sampling.plans import decode_plan, prefill_plan
 from rlhf.sampling.scheduler import Prefill
-from tests import oracle
+from tests.support import oracle
 
 pytest.importorskip("triton")
 from rlhf.kernels.paged_attention import PagedAttention

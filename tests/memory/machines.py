@@ -12,7 +12,7 @@ from rlhf.config.schema import TrainConfig
 from rlhf.memory import plan
 from rlhf.rollout.prompts import read_prompts
 from rlhf.runtime.runtime import Runtime
-from tests.tiny import tiny_tokenizer
+from tests.support.tiny import tiny_tokenizer
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHAPES = {

@@ -38,4 +38,4 @@ def squeezed(forward=math.inf, backward=math.inf, checkpointing_helps=False):
 if __name__ == "__main__":
     if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
         squeezed(forward=150, backward=45).start()
-    runpy.run_module("tests.launch", run_name="__main__")
+    runpy.run_module("tests.support.launch", run_name="__main__")

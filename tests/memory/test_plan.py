@@ -19,7 +19,7 @@ from rlhf.models.lora import add_lora
 from rlhf.runtime.capacity import _cgroup_limits
 from rlhf.runtime.runtime import Runtime
 from tests.memory.machines import pretend, save_shape
-from tests.tiny import tiny_model
+from tests.support.tiny import tiny_model
 
 GB = 1e9
 

@@ -11,10 +11,10 @@ import torch
 import rlhf
 from rlhf.runs.checkpoint import read_tensors
 from rlhf.sampling.runner import Runner
-from tests import oracle
-from tests.launch import finish, launch_ranks, overrides
 from tests.memory.squeezing import squeezed
-from tests.small_runs import PROMPTS, optimizer_steps, settings, train, untimed
+from tests.support import oracle
+from tests.support.launch import finish, launch_ranks, overrides
+from tests.support.small_runs import PROMPTS, optimizer_steps, settings, train, untimed
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -112,7 +112,10 @@ def test_one_process_short_of_memory_takes_all_along_under_ddp_and_ends_all_unde
     keys = {"algo": "ppo", "train__lr": 1e-5, "rollout__prompts_per_step": 5}
 
     def command(sharding):
-        paths = {"data__train": str(tmp_path / "prompts.txt"), "reward__mine__path": "tests.small_runs:checksum"}
+        paths = {
+            "data__train": str(tmp_path / "prompts.txt"),
+            "reward__mine__path": "tests.support.small_runs:checksum",
+        }
         return [
             "train",
             *overrides(settings(tiny_llama, tmp_path / sharding, train__sharding=sharding, **keys | paths)),

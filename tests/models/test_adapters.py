@@ -7,10 +7,10 @@ from safetensors.torch import load_file, save_file
 from rlhf.errors import UserError
 from rlhf.models.hybrids import keep_fla_to_16_bits
 from rlhf.models.loading import Source, load_language_model
-from tests.exports import assert_sampled_by, load_as_the_card_says
-from tests.small_runs import train
-from tests.tiny import VOCAB_SIZE, save_tiny
-from tests.tiny_multimodal import save_tiny_multimodal
+from tests.support.exports import assert_sampled_by, load_as_the_card_says
+from tests.support.small_runs import train
+from tests.support.tiny import VOCAB_SIZE, save_tiny
+from tests.support.tiny_multimodal import save_tiny_multimodal
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 IDS = torch.tensor([[9, 40, 7, 200, 31]])

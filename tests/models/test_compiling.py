@@ -15,8 +15,8 @@ from rlhf.models.compiling import compile_layers, compiled_graphs
 from rlhf.models.lora import add_lora, lora_layers, lora_scale, without_lora
 from rlhf.models.packing import Example
 from rlhf.models.proofs import relative_error
-from tests import oracle
 from tests.models.test_fast_path import assert_matches_plain_pass, build, sequences
+from tests.support import oracle
 
 EXAMPLES = [Example.predicting(*pair) for pair in sequences()]
 

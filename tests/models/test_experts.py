@@ -11,8 +11,8 @@ from rlhf.kernels.experts import DECODING_TOKENS, FEW_ROWS
 from rlhf.models import experts as our_experts
 from rlhf.models.experts import LOOPED, choose_experts, experts_in, has_our_forward
 from rlhf.sampling.graphs import BATCH_SIZES
-from tests import oracle
-from tests.tiny import tiny_model
+from tests.support import oracle
+from tests.support.tiny import tiny_model
 
 CPU = torch.device("cpu")
 SHARED = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}

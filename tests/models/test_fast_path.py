@@ -15,8 +15,8 @@ from rlhf.models.layout import Layout
 from rlhf.models.packing import Example
 from rlhf.models.placement import prepare_model
 from rlhf.models.scorer import Scorer
-from tests import oracle
-from tests.tiny import tiny_model
+from tests.support import oracle
+from tests.support.tiny import tiny_model
 
 MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 FAST = {

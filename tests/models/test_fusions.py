@@ -6,8 +6,8 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from rlhf.models.activations import rebuild_cheap_activations
 from rlhf.models.fusions import RmsNorm, RmsNormFunction, fuse_layers
-from tests import oracle
 from tests.models.test_fast_path import build
+from tests.support import oracle
 
 
 def fused_count(model):

@@ -2,7 +2,7 @@ import torch
 
 from rlhf.config.schema import LoraConfig
 from rlhf.models.lora import add_lora
-from tests.tiny import tiny_model
+from tests.support.tiny import tiny_model
 
 
 def test_a_router_that_only_inherits_from_linear_gets_no_adapter():

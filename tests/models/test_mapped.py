@@ -15,8 +15,8 @@ from rlhf.models.mapped import is_mapped
 from rlhf.models.policy import Policy
 from rlhf.runs.checkpoint import read_checkpoint
 from rlhf.runs.export import write_model
-from tests.small_runs import train
-from tests.tiny import save_tiny, tiny_model
+from tests.support.small_runs import train
+from tests.support.tiny import save_tiny, tiny_model
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 

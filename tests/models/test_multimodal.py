@@ -11,12 +11,12 @@ from rlhf.chat.template import ChatTemplate
 from rlhf.models.footprint import Footprint
 from rlhf.models.loading import Source, load_language_model, load_tokenizer
 from rlhf.runs.migrations import current_name
-from tests import oracle
-from tests.exports import assert_sampled_by, export, load_as_the_card_says
-from tests.small_runs import dump, train
-from tests.supervised import held_out_scores, pair_texts, run
-from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
-from tests.tiny_multimodal import FAMILIES, PROCESSOR, save_tiny_multimodal
+from tests.support import oracle
+from tests.support.exports import assert_sampled_by, export, load_as_the_card_says
+from tests.support.small_runs import dump, train
+from tests.support.supervised import held_out_scores, pair_texts, run
+from tests.support.tiny import CHAT_TEMPLATE, tiny_tokenizer
+from tests.support.tiny_multimodal import FAMILIES, PROCESSOR, save_tiny_multimodal
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -9,8 +9,8 @@ from torch.fx.experimental import _config as shape_config
 from rlhf.models.compiling import RECOMPILE_LIMIT, compile_layers
 from rlhf.models.loading import quiet_transformers
 from rlhf.models.packing import Example
-from tests import oracle
 from tests.models.test_fast_path import build
+from tests.support import oracle
 
 
 def compiler_settings():

@@ -15,12 +15,12 @@ from rlhf.models.quantization import TRANSFORMERS_SETTINGS, QuantizedLinear, qua
 from rlhf.runs.checkpoint import read_checkpoint
 from rlhf.runs.export import write_model
 from rlhf.runs.rebuild import rebuild_model
-from tests import oracle
-from tests.exports import assert_sampled_by, export, load_as_the_card_says
-from tests.small_runs import dump, train
-from tests.supervised import command, run, save_encoder
-from tests.tiny import save_tiny, tiny_model
-from tests.tiny_multimodal import save_tiny_multimodal
+from tests.support import oracle
+from tests.support.exports import assert_sampled_by, export, load_as_the_card_says
+from tests.support.small_runs import dump, train
+from tests.support.supervised import command, run, save_encoder
+from tests.support.tiny import save_tiny, tiny_model
+from tests.support.tiny_multimodal import save_tiny_multimodal
 
 pytest.importorskip("bitsandbytes")
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -3,9 +3,9 @@ import pytest
 from rlhf.cli.main import main
 from rlhf.errors import UserError
 from rlhf.models.reward_head import choose_pad_id
-from tests.small_runs import train
-from tests.supervised import command
-from tests.tiny import BOS, END, VOCAB_SIZE, save_tiny, tiny_model, tiny_tokenizer
+from tests.support.small_runs import train
+from tests.support.supervised import command
+from tests.support.tiny import BOS, END, VOCAB_SIZE, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_report")
 CAUSE = "'<new>', whose id is 261, but it has only 261 embeddings"

@@ -9,7 +9,7 @@ from rlhf.config.rewards import JudgeSource
 from rlhf.errors import Interrupted, UserError
 from rlhf.rewards.ratings import UnclearRating, read_rating
 from tests.rewards.helpers import group, in_turn, rewards, says, totals
-from tests.small_runs import train, untimed
+from tests.support.small_runs import train, untimed
 
 
 def judge(server, **settings):

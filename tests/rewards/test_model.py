@@ -10,8 +10,8 @@ from rlhf.errors import UserError
 from rlhf.rewards.model import RewardModel
 from rlhf.runtime.runtime import Runtime
 from tests.rewards.helpers import answered, completion
-from tests.supervised import PAIRS, held_out_scores, run
-from tests.tiny import CHAT_TEMPLATE, END, save_tiny, tiny_tokenizer
+from tests.support.supervised import PAIRS, held_out_scores, run
+from tests.support.tiny import CHAT_TEMPLATE, END, save_tiny, tiny_tokenizer
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 PROMPT = "a prompt long enough to be shared"

@@ -17,12 +17,12 @@ from rlhf.runs.export import write_model
 from rlhf.runtime.dither import rounded
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Prompt
-from tests import oracle
-from tests.exports import assert_sampled_by, export, load_as_the_card_says
 from tests.rewards.helpers import answered, completion
-from tests.small_runs import dump, train
-from tests.supervised import PAIRS, held_out_scores, pair_texts, plain_scores, run, save_encoder
-from tests.tiny import save_tiny
+from tests.support import oracle
+from tests.support.exports import assert_sampled_by, export, load_as_the_card_says
+from tests.support.small_runs import dump, train
+from tests.support.supervised import PAIRS, held_out_scores, pair_texts, plain_scores, run, save_encoder
+from tests.support.tiny import save_tiny
 
 pytestmark = pytest.mark.usefixtures("no_report")
 # Saving refuses a temperature without do_sample, and published models have such settings.

@@ -23,7 +23,7 @@ from rlhf.runs.migrations import DEFAULTS, Default, upgrade_config
 from rlhf.runs.pins import pinned_values, with_values
 from rlhf.runs.records import FORMAT
 from rlhf.runs.study import StudyFolder
-from tests.launch import ROOT
+from tests.support.launch import ROOT
 
 STORED = ROOT / "tests/stored"
 KIND = "algo.correction.kind"

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from rlhf.cli.main import main
-from tests import supervised
+from tests.support import supervised
 
 SHA = "0" * 40
 

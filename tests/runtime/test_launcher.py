@@ -10,8 +10,8 @@ from rlhf.config.schema import ComputeConfig
 from rlhf.errors import UserError
 from rlhf.runtime import launcher
 from rlhf.runtime.runtime import Runtime
-from tests.launch import ROOT
-from tests.small_runs import train
+from tests.support.launch import ROOT
+from tests.support.small_runs import train
 
 FOLLOWED = {"ACCELERATE_USE_FSDP", "ACCELERATE_USE_PARALLELISM_CONFIG", "FSDP_ACTIVATION_CHECKPOINTING"}
 # They pick between ways to the same thing, or belong to a setting that is refused.

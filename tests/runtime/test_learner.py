@@ -13,7 +13,7 @@ from rlhf.runtime import loss_scale
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.loss_scale import LossScale
 from rlhf.runtime.runtime import Runtime
-from tests.tiny import tiny_model
+from tests.support.tiny import tiny_model
 
 
 def two_passes():

@@ -11,7 +11,7 @@ from rlhf.sampling.sampler import Request, Sampling, complete_groups
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
-from tests import oracle
+from tests.support import oracle
 
 START = list(range(30, 66))
 UNRELATED = [[7], [*START, 1, 2, 3], [5, 6, 7, 8], [*START, 9]]

@@ -13,11 +13,11 @@ from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import Draft, StopRule, model_stop_ids
 from rlhf.sampling.weights import SamplerWeights
 from rlhf.types import Prompt
-from tests import oracle
 from tests.kernels.test_drawing import assert_follows
 from tests.models.test_fast_path import FAST, PLAIN, build
 from tests.sampling.helpers import RELATED, SAMPLING, UNRELATED, assert_as_if_alone, generate, sampler_for
-from tests.tiny import END, tiny_model, tiny_tokenizer
+from tests.support import oracle
+from tests.support.tiny import END, tiny_model, tiny_tokenizer
 
 
 @pytest.mark.parametrize("model_type", FAST | PLAIN)

@@ -9,10 +9,10 @@ from rlhf.kernels.decoding import torch_kernels
 from rlhf.models.lora import add_lora
 from rlhf.sampling.fused_layer import FusedLayer
 from rlhf.sampling.weights import SamplerWeights
-from tests import oracle
 from tests.models.test_fast_path import build, perturbed
 from tests.sampling.helpers import RELATED, assert_as_if_alone, engine_for, generate
-from tests.tiny import tiny_model
+from tests.support import oracle
+from tests.support.tiny import tiny_model
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from rlhf.cli.main import main
 from rlhf.errors import Interrupted
 from rlhf.runs.history import read_run
-from tests import supervised
+from tests.support import supervised
 from tests.tracking.runs import make_tracker
 
 pytestmark = pytest.mark.usefixtures("no_report")

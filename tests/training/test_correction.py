@@ -8,8 +8,8 @@ import torch
 
 from rlhf.models.policy import Policy
 from rlhf.training.batch import Batch
-from tests import oracle
-from tests.small_runs import checksum, dump, optimizer_steps, train
+from tests.support import oracle
+from tests.support.small_runs import checksum, dump, optimizer_steps, train
 from tests.training.test_rl import load
 
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -10,11 +10,11 @@ import torch
 import rlhf
 from rlhf.cli.main import main
 from rlhf.runs.manifest import read_state
-from tests import oracle
-from tests.launch import overrides
-from tests.small_runs import PROMPTS, checksum, dump, optimizer_steps, settings, untimed
-from tests.supervised import save_encoder
-from tests.tiny import VOCAB_SIZE, save_tiny, tiny_tokenizer
+from tests.support import oracle
+from tests.support.launch import overrides
+from tests.support.small_runs import PROMPTS, checksum, dump, optimizer_steps, settings, untimed
+from tests.support.supervised import save_encoder
+from tests.support.tiny import VOCAB_SIZE, save_tiny, tiny_tokenizer
 from tests.training.test_rl import aggregate, load, slow_advantages
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -175,7 +175,7 @@ def test_groups_of_one_learn_from_a_teacher_and_a_fork_cannot_add_a_reward_to_th
 ):
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
     changes = {"data__train": str(tmp_path / "prompts.txt"), "rollout__group_size": 1, "train__steps": 1}
-    measured = {"reward__mine__path": "tests.small_runs:checksum", "reward__mine__weight": 0}
+    measured = {"reward__mine__path": "tests.support.small_runs:checksum", "reward__mine__weight": 0}
     parent, fork = tmp_path / "run", tmp_path / "fork"
     assert main(["train", *overrides(keys(tiny_llama, teacher, parent, True, **changes | measured))]) == 0
     assert untimed(parent)[0]["policy/grad_norm"] > 0

@@ -11,10 +11,10 @@ import transformers
 
 from rlhf.cli.main import main
 from rlhf.training import reference
-from tests.oracle import relative_error
-from tests.small_runs import optimizer_steps, untimed
-from tests.supervised import LABELLED, PAIRS, command, read_rows, run
-from tests.tiny import BOS, END, save_tiny, tiny_tokenizer
+from tests.support.oracle import relative_error
+from tests.support.small_runs import optimizer_steps, untimed
+from tests.support.supervised import LABELLED, PAIRS, command, read_rows, run
+from tests.support.tiny import BOS, END, save_tiny, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_report")
 load = transformers.AutoModelForCausalLM.from_pretrained

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import rlhf
-from tests import supervised
-from tests.small_runs import train, untimed
+from tests.support import supervised
+from tests.support.small_runs import train, untimed
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

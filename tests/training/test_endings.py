@@ -17,7 +17,7 @@ from rlhf.runs import checkpoint
 from rlhf.runs.history import read_run
 from rlhf.runs.manifest import read_state
 from rlhf.runtime.signals import StopRequest
-from tests.small_runs import checksum, train, untimed
+from tests.support.small_runs import checksum, train, untimed
 from tests.training.test_resume import assert_same_run, kept, signal_after
 
 pytestmark = pytest.mark.usefixtures("no_report")

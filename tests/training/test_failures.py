@@ -14,8 +14,8 @@ from rlhf.algo.estimators import rloo
 from rlhf.cli.main import main
 from rlhf.runs.folder import RunFolder
 from rlhf.runtime import failures
-from tests.launch import finish, launch_ranks, overrides
-from tests.small_runs import PROMPTS, settings
+from tests.support.launch import finish, launch_ranks, overrides
+from tests.support.small_runs import PROMPTS, settings
 
 HERE = "tests.training.test_failures"
 calls = []
@@ -38,7 +38,7 @@ def dies_on_rank_1(batch, settings):
 @pytest.fixture
 def keys(tiny_llama, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
-    own = {"data__train": str(tmp_path / "prompts.txt"), "reward__mine__path": "tests.small_runs:checksum"}
+    own = {"data__train": str(tmp_path / "prompts.txt"), "reward__mine__path": "tests.support.small_runs:checksum"}
     return overrides(settings(tiny_llama, tmp_path / "run", checkpoint__every=1, algo="rloo", **own))
 
 

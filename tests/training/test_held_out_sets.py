@@ -8,10 +8,10 @@ from rlhf.evaluation.study import StudyResults
 from rlhf.runs.history import read_run
 from rlhf.runs.manifest import read_state
 from rlhf.tracking.report import write_report
-from tests import supervised
-from tests.launch import overrides
-from tests.small_runs import PROMPTS, settings
-from tests.supervised import PAIRS, read_rows, write_rows
+from tests.support import supervised
+from tests.support.launch import overrides
+from tests.support.small_runs import PROMPTS, settings
+from tests.support.supervised import PAIRS, read_rows, write_rows
 
 pytestmark = pytest.mark.usefixtures("no_report")
 SETS = {"valid": ["one", "two", "three"], "far": ["four", "five"]}
@@ -27,7 +27,7 @@ def test_each_set_is_measured_as_if_it_were_alone_and_the_first_decides(tiny_lla
     files = {key: path.removeprefix(f"{tmp_path}/") for key, path in files.items()}
     values = settings(tiny_llama, tmp_path / "run", eval__every=1, eval__samples=2, train__steps=3)
     values |= {"data.train": write_rows(tmp_path / "train.jsonl", PROMPTS)}
-    values |= {"reward.mine.path": "tests.small_runs:checksum"}
+    values |= {"reward.mine.path": "tests.support.small_runs:checksum"}
     assert main(["train", *overrides(values | files)]) == 0
     printed = capsys.readouterr().err
     assert re.search(r"step 0/3  held-out valid reward .* held-out far reward", printed)

@@ -6,9 +6,9 @@ import os
 import pytest
 
 from rlhf.cli.main import main
-from tests.launch import finish, launch_commands, overrides
-from tests.small_runs import settings, untimed
-from tests.tiny import save_tiny
+from tests.support.launch import finish, launch_commands, overrides
+from tests.support.small_runs import settings, untimed
+from tests.support.tiny import save_tiny
 from tests.training.test_own_loss import OVER_SEQUENCES, ROWS, over_sequences
 
 HERE = "tests.training.test_losses_in_processes"
@@ -30,7 +30,7 @@ def test_two_processes_take_the_same_steps_and_fail_together(tiny_llama, tmp_pat
         "algo__loss__path": f"{HERE}:over_sequences",
         "teacher__name": save_tiny(tmp_path / "teacher", seed=1, tie_word_embeddings=True),
         "data__train": str(tmp_path / "rows.jsonl"),
-        "reward__mine__path": "tests.small_runs:checksum",
+        "reward__mine__path": "tests.support.small_runs:checksum",
     }
 
     def command(name, form, **changes):

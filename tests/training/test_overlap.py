@@ -17,9 +17,9 @@ from rlhf.runtime import link
 from rlhf.runtime.phases import Phases
 from rlhf.training.remote_producer import RemoteProducer
 from rlhf.training.sampler_process import Call, Loaded, Reply
-from tests.lagged import STEPS, Lab, samples
-from tests.launch import finish, launch_ranks
-from tests.small_runs import dump, train, untimed
+from tests.support.lagged import STEPS, Lab, samples
+from tests.support.launch import finish, launch_ranks
+from tests.support.small_runs import dump, train, untimed
 
 pytestmark = pytest.mark.usefixtures("no_report")
 ONE = {"rollout__processes": 1}
@@ -89,7 +89,9 @@ def test_a_finished_run_goes_on_as_if_it_had_never_ended(lab):
 
 
 def test_a_step_whose_scoring_fails_is_taken_again_with_the_same_samples(lab, monkeypatch):
-    command = lab.arguments("lag1", "outage", reward__mine__path="tests.lagged:fails_at_step_3", checkpoint__every=9)
+    command = lab.arguments(
+        "lag1", "outage", reward__mine__path="tests.support.lagged:fails_at_step_3", checkpoint__every=9
+    )
     monkeypatch.setenv("OUTAGE", "1")
     assert main(["train", *command]) == 2
     assert [path.name for path in (lab.root / "outage/checkpoints").iterdir()] == ["step-000002"]
@@ -154,7 +156,7 @@ def two(lab):
     with patch("rlhf.tracking.tracker.write_report"):
         commands.append(["resume", str(lab.killed(lab.alone("lag2"), "resumed", after=1)), "rollout.processes=1"])
     commands.append(commands[0])  # It is finished by then.
-    rewards = "tests.lagged:fails_at_step_3,tests.lagged:looks_around"
+    rewards = "tests.support.lagged:fails_at_step_3,tests.support.lagged:looks_around"
     changes = {"reward__mine__path": rewards, "checkpoint__every": 9}
     commands.append(["train", "-m", *lab.arguments("lag1", "sweep", **ONE, **changes)])
     return [finish(rank, code=2) for rank in launch_ranks([commands] * 2, OUTAGE="1")]
@@ -164,7 +166,7 @@ def two(lab):
 def three(lab):
     """The last command has two trainers under DDP. Its sampler gets SIGTERM, and they do not."""
     commands = [["train", *lab.arguments(name, folder, **changes)] for folder, (name, changes) in ON_THREE.items()]
-    signalling = {"reward__mine__path": "tests.lagged:signals_at_step_3", "checkpoint__every": 9}
+    signalling = {"reward__mine__path": "tests.support.lagged:signals_at_step_3", "checkpoint__every": 9}
     commands.append(["train", *lab.arguments("lag1", "signalled", **ONE, **signalling)])
     return [finish(rank, code=75) for rank in launch_ranks([commands] * 3, OUTAGE="1")]
 
@@ -213,7 +215,7 @@ def test_a_batch_that_fails_while_a_step_trains_loses_no_step(lab, monkeypatch, 
 
 
 def test_the_trainers_save_when_a_sampler_dies(lab):
-    changes = {"reward__mine__path": "tests.lagged:dies_at_step_3", "checkpoint__every": 9, "eval__every": 0}
+    changes = {"reward__mine__path": "tests.support.lagged:dies_at_step_3", "checkpoint__every": 9, "eval__every": 0}
     command = ["train", *lab.arguments("lag1", "died", **ONE, **changes, rollout__max_refills=1)]
     *trainers, sampler = launch_ranks([[command]] * 3, OUTAGE="1")
     finish(sampler, code=-signal.SIGKILL)

@@ -8,10 +8,10 @@ import torch
 
 import rlhf
 from rlhf.cli.main import main
-from tests import oracle
-from tests.launch import overrides
-from tests.small_runs import PROMPTS, checksum, dump, optimizer_steps, settings
-from tests.tiny import VOCAB_SIZE
+from tests.support import oracle
+from tests.support.launch import overrides
+from tests.support.small_runs import PROMPTS, checksum, dump, optimizer_steps, settings
+from tests.support.tiny import VOCAB_SIZE
 from tests.training.test_correction import equal_for_a
 from tests.training.test_rl import aggregate, load
 
@@ -91,7 +91,7 @@ def command(model, tmp_path, source, **changes):
     (tmp_path / "mine.py").write_text(f"def loss(batch, settings):\n    return {source}\n")
     paths = {"data__train": f"{tmp_path}/rows.jsonl", "algo__loss__path": f"{tmp_path}/mine.py:loss"}
     return overrides(
-        settings(model, tmp_path / "run", reward__mine__path="tests.small_runs:checksum", **paths | changes)
+        settings(model, tmp_path / "run", reward__mine__path="tests.support.small_runs:checksum", **paths | changes)
     )
 
 

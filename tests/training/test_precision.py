@@ -14,9 +14,9 @@ from rlhf.runs import checkpoint
 from rlhf.runtime import precision
 from rlhf.runtime.loss_scale import FIRST_SCALE
 from rlhf.runtime.runtime import Runtime
-from tests import supervised
-from tests.launch import run_commands
-from tests.small_runs import train, untimed
+from tests.support import supervised
+from tests.support.launch import run_commands
+from tests.support.small_runs import train, untimed
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -15,10 +15,20 @@ import transformers
 from rlhf.cli.main import main
 from rlhf.runs.checkpoint import read_tensors
 from rlhf.runtime.processes import Processes
-from tests import oracle
-from tests.launch import ROOT, RUN_COMMANDS, Fork, finish, free_port, launch_commands, overrides, run_commands, start
-from tests.small_runs import PROMPTS, checksum, dump, settings, untimed
-from tests.tiny import save_tiny
+from tests.support import oracle
+from tests.support.launch import (
+    ROOT,
+    RUN_COMMANDS,
+    Fork,
+    finish,
+    free_port,
+    launch_commands,
+    overrides,
+    run_commands,
+    start,
+)
+from tests.support.small_runs import PROMPTS, checksum, dump, settings, untimed
+from tests.support.tiny import save_tiny
 
 HERE = "tests.training.test_processes"
 EXPERIMENTS = {
@@ -52,7 +62,7 @@ class Lab:
     def command(self, name, folder, **changes):
         common = {
             "data__train": str(self.root / "prompts.txt"),
-            "reward__mine__path": "tests.small_runs:checksum",
+            "reward__mine__path": "tests.support.small_runs:checksum",
             "rollout__prompts_per_step": 5,
             "train__lr": 1e-4,
             "train__micro_batch_tokens": 45,

@@ -17,9 +17,9 @@ from rlhf.cli.main import main
 from rlhf.commands.export import export
 from rlhf.runs import checkpoint
 from rlhf.runs.records import FORMAT
-from tests.launch import ROOT, Fork, finish
-from tests.small_runs import PROMPTS, train, untimed
-from tests.tiny import save_tiny
+from tests.support.launch import ROOT, Fork, finish
+from tests.support.small_runs import PROMPTS, train, untimed
+from tests.support.tiny import save_tiny
 
 pytestmark = pytest.mark.usefixtures("no_report")
 PPO = {"algo": "ppo", "algo__kl__target": 0.1, "algo__kl__horizon": 50, "train__schedule": "cosine", "train__steps": 4}

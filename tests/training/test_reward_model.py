@@ -13,10 +13,10 @@ from rlhf.evaluation.preferences import preference_metrics
 from rlhf.models.backbone import Backbone
 from rlhf.models.loading import Source, load_classifier
 from rlhf.models.reward_head import centring_shift
-from tests.oracle import relative_error
-from tests.small_runs import dump, optimizer_steps, train, untimed
-from tests.supervised import PAIRS, held_out_scores, pair_texts, plain_scores, run, save_encoder
-from tests.tiny import END, save_tiny, tiny_tokenizer
+from tests.support.oracle import relative_error
+from tests.support.small_runs import dump, optimizer_steps, train, untimed
+from tests.support.supervised import PAIRS, held_out_scores, pair_texts, plain_scores, run, save_encoder
+from tests.support.tiny import END, save_tiny, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_report")
 BASES = {

@@ -10,9 +10,9 @@ import transformers
 
 import rlhf
 from rlhf.models.activations import checkpoint_layers
-from tests import oracle
-from tests.small_runs import checksum, dump, optimizer_steps, train, untimed
-from tests.tiny import END, save_tiny, tiny_model, tiny_tokenizer
+from tests.support import oracle
+from tests.support.small_runs import checksum, dump, optimizer_steps, train, untimed
+from tests.support.tiny import END, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_report")
 ALGOS = ["ppo", "rloo", "grpo", "reinforce_pp"]

@@ -3,10 +3,10 @@ import torch
 import transformers
 
 from rlhf.cli.main import main
-from tests.oracle import relative_error
-from tests.small_runs import optimizer_steps, untimed
-from tests.supervised import command, read_rows, run
-from tests.tiny import BOS, CHAT_TEMPLATE, END, save_tiny, tiny_tokenizer
+from tests.support.oracle import relative_error
+from tests.support.small_runs import optimizer_steps, untimed
+from tests.support.supervised import command, read_rows, run
+from tests.support.tiny import BOS, CHAT_TEMPLATE, END, save_tiny, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_report")
 CONVERSATIONS = [

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from rlhf.cli.main import main
 from rlhf.runs import checkpoint
-from tests import supervised
-from tests.launch import finish, launch_ranks, overrides
-from tests.small_runs import PROMPTS, checksum, settings
-from tests.tiny import save_tiny
-from tests.whole_weights import INNER
+from tests.support import supervised
+from tests.support.launch import finish, launch_ranks, overrides
+from tests.support.small_runs import PROMPTS, checksum, settings
+from tests.support.tiny import save_tiny
+from tests.support.whole_weights import INNER
 
 HERE = "tests.training.test_sharding"
 LAYERS = 6
@@ -23,7 +23,7 @@ SHARDED = {"train__sharding": "fsdp2"}
 
 def rl_command(model, folder, **changes):
     (folder.parent / "prompts.txt").write_text("\n".join(PROMPTS))
-    own = {"data__train": str(folder.parent / "prompts.txt"), "reward__mine__path": "tests.small_runs:checksum"}
+    own = {"data__train": str(folder.parent / "prompts.txt"), "reward__mine__path": "tests.support.small_runs:checksum"}
     return ["train", *overrides(settings(model, folder, **own | changes))]
 
 
@@ -40,7 +40,7 @@ def test_no_rank_holds_the_whole_model(tmp_path):
         rl_command(model, tmp_path / "ppo", algo="ppo", model__fast_path=False, **scorer, **short),
         ["eval", str(tmp_path / "ppo"), *evaluation, f"run.dir={tmp_path / 'eval'}"],
     ]
-    for rank in launch_ranks([commands] * 2, "tests.whole_weights"):
+    for rank in launch_ranks([commands] * 2, "tests.support.whole_weights"):
         *unsampled, trained, evaluated = map(int, re.findall(r"whole matrices: (\d+)", finish(rank)))
         # A layer has three. Of policy, reference, critic and reward model, only the sampler's copy is ever whole.
         assert len(unsampled) == 3 and all(3 <= count <= 6 for count in unsampled)

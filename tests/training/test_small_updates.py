@@ -23,8 +23,8 @@ from rlhf.sampling import projection
 from rlhf.sampling.update_proof import effect_share
 from rlhf.sampling.vllm.weights import gather_weights
 from scripts.learned_share import measuring
-from tests.small_runs import dump, train, untimed
-from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
+from tests.support.small_runs import dump, train, untimed
+from tests.support.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

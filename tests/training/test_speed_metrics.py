@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests import supervised
-from tests.small_runs import dump, train
+from tests.support import supervised
+from tests.support.small_runs import dump, train
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -8,10 +8,10 @@ import torch
 
 from rlhf.cli.main import main
 from rlhf.runs.checkpoint import read_tensors
-from tests.launch import run_commands
-from tests.oracle import relative_error
-from tests.small_runs import untimed
-from tests.supervised import ANSWERS, LABELLED, PAIRS, command, held_out_scores, read_rows, run, write_rows
+from tests.support.launch import run_commands
+from tests.support.oracle import relative_error
+from tests.support.small_runs import untimed
+from tests.support.supervised import ANSWERS, LABELLED, PAIRS, command, held_out_scores, read_rows, run, write_rows
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -14,8 +14,8 @@ from rlhf.cli.main import main
 from rlhf.runs.folder import RunFolder, by_step
 from rlhf.runs.jsonl import read_records
 from rlhf.runs.lock import locked
-from tests.launch import ROOT
-from tests.small_runs import train, untimed
+from tests.support.launch import ROOT
+from tests.support.small_runs import train, untimed
 
 pytestmark = pytest.mark.usefixtures("no_report")
 SAMPLING = ["rollout.max_new_tokens=4", "reward.mine.path=reward.py:checksum", "reward.mine.in_process=true"]

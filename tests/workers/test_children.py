@@ -3,7 +3,7 @@ import signal
 import subprocess
 import sys
 
-from tests.launch import ROOT
+from tests.support.launch import ROOT
 
 PARENT = """
 import multiprocessing, os, signal

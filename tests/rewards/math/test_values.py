@@ -8,8 +8,8 @@ import pytest
 
 from rlhf.config.rewards import ExactSource, MathSource
 from rlhf.errors import UserError
-from tests import small_runs
 from tests.rewards.helpers import completion, group, rewards, totals
+from tests.support import small_runs
 
 # A reference, answers that are right for it, and answers that are wrong.
 BOXED = [
