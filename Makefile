@@ -8,7 +8,7 @@ OLDEST := $(shell sed -nE 's/^ *"(torch|transformers)>=([0-9.]+).*/\1==\2/p' pyp
 # Whole files go to each worker, in the order that tests/conftest.py gives them.
 PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 # The maths, the config and the data, and one whole run each of train, sft and rm.
-QUICK_TESTS := tests/algo tests/analysis tests/config tests/data tests/release/test_released.py \
+QUICK_TESTS := tests/algo tests/evaluation tests/config tests/data tests/release/test_released.py \
 	--ignore tests/algo/test_trl.py --ignore tests/algo/test_trl_dpo.py --ignore tests/config/test_compose.py
 
 .PHONY: demo quick test test-gpu-sim test-oldest lint format bench pipeline evidence kernels families gpu-check gpu-pack
@@ -74,7 +74,7 @@ gpu-pack: .venv/.installed
 	.venv-oldest/bin/pip install -q $(OLDEST) -e ".[dev,bench,8bit,mlflow,tensorboard]"
 	touch $@
 
-# The extras that only tests/environments needs. reasoning-gym compiles a C module, which is quick without optimising.
+# The extras that only tests/envs needs. reasoning-gym compiles a C module, which is quick without optimising.
 %/.environments: %/.installed
 	CFLAGS=-O0 $*/bin/pip install -q $(INSTALL_FLAGS) --no-build-isolation \
 		"mcp>=2.4,<3" "textarena>=0.7.4,<0.8" reasoning-gym==0.1.23 "pylatexenc>=2.10,<3"

@@ -1,1 +1,1 @@
-"""The device, the processes, the optimiser step and signals."""
+"""The device, the processes, the optimiser step, seeds and signals."""

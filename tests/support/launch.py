@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from unittest.mock import patch
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 # torchrun, and Accelerate through it, then fork their workers too. These take a script's path, not a module.
 FORKED_WORKERS = {"PET_START_METHOD": "fork", "PET_RUN_PATH": "1"}
 RUN_COMMANDS = __file__
