@@ -11,7 +11,7 @@ PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 QUICK_TESTS := tests/algo tests/evaluation tests/config tests/data tests/release/test_released.py \
 	--ignore tests/algo/test_trl.py --ignore tests/algo/test_trl_dpo.py --ignore tests/config/test_compose.py
 
-.PHONY: demo quick test test-gpu-sim test-oldest lint format bench pipeline evidence kernels families gpu-check gpu-pack
+.PHONY: demo quick test test-all test-gpu-sim test-oldest lint format bench pipeline evidence kernels families gpu-check gpu-pack
 
 demo: .venv/.installed
 	$(BIN)/rlhf train $(ARGS)
@@ -24,6 +24,9 @@ quick: .venv/.installed
 
 test: .venv/.environments
 	$(BIN)/pytest -q $(PARALLEL) $(ARGS)
+
+test-all: .venv/.environments
+	$(BIN)/pytest -q $(PARALLEL) -m "" $(ARGS)
 
 test-gpu-sim: .venv/.installed
 	$(BIN)/pytest -q -n 2 -m "" tests/gpu $(ARGS)

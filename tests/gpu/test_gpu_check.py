@@ -16,7 +16,7 @@ from scripts.gpu_check.stages import STAGES, Check
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.gpu_sim_all
+@pytest.mark.slow
 def test_every_check_passes_with_tiny_shapes(stage, tmp_path, capsys):
     code = gpu_check.main(["--tiny", stage, f"--out={tmp_path}"])
     verdicts = {name: result.verdict for name, result in Results(tmp_path).by_name.items()}
@@ -59,7 +59,7 @@ def faults_of(function, folder):
         (with_a_resume_that_loses_the_optimiser, "Expected the same weights"),
     ],
 )
-@pytest.mark.gpu_sim_all
+@pytest.mark.slow
 def test_a_planted_fault_fails_its_check(planted, fault, tmp_path):
     assert fault in faults_of(f"tests.gpu.test_gpu_check:{planted.__name__}", tmp_path)
 

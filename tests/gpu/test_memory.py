@@ -15,7 +15,7 @@ from tests.support import oracle, supervised
 from tests.support.launch import overrides
 from tests.support.tiny import save_tiny
 
-slow = pytest.mark.gpu_sim_all
+slow = pytest.mark.slow
 DEEP = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 8, "initializer_range": 0.02}
 
 

@@ -11,7 +11,7 @@ from tests.support.small_runs import untimed
 DDP, FSDP2, LORA = {"train.sharding": "ddp"}, {"train.sharding": "fsdp2"}, {"model.lora.rank": 4}
 SAMPLER = {"rollout.processes": 1}
 FALLBACKS = ("without", "slower", "plain path")
-slow = pytest.mark.gpu_sim_all
+slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ RECIPES = sorted({path.stem for path in (ROOT / "configs/algo").glob("*.yaml")} 
 LORA = {"model.lora.rank": 4}
 EPISODES = {"env.path": "tests.rollout.episodes.worlds:Walk", "env.max_turns": 2}
 PRECISIONS = {"h100": "bf16", "a100": "bf16", "t4": "fp16"}
-slow = pytest.mark.gpu_sim_all
+slow = pytest.mark.slow
 
 
 def case(name, settings, card="h100", in_ci=False):
