@@ -55,6 +55,26 @@ Messages = list[Message]
 
 
 @dataclass(frozen=True)
+class ModelInput:
+    """What a model reads. Two inputs share the work on a common start only if their keys are equal."""
+
+    ids: list[int]
+    key: str = ""
+    """Stands for whatever else the model's activations depend on. Text depends on its tokens alone."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __lt__(self, other: "ModelInput") -> bool:
+        """In this order, inputs that share a start are neighbours."""
+        return (self.key, self.ids) < (other.key, other.ids)
+
+    def with_ids(self, ids: list[int]) -> "ModelInput":
+        """The same input at a later turn."""
+        return ModelInput(ids, self.key)
+
+
+@dataclass(frozen=True)
 class Prompt:
     raw: str | Messages
     """As the data has it, with no template applied."""
@@ -67,6 +87,10 @@ class Prompt:
     """The row's other columns, with the answer column also as `answer`."""
     opening: str = ""
     """What the template wrote on the model's behalf, such as `<think>`. Rewards see it as the completion's start."""
+
+    @property
+    def input(self) -> ModelInput:
+        return ModelInput(self.ids)
 
 
 @dataclass(frozen=True)

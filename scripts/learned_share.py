@@ -30,7 +30,7 @@ from rlhf.sampling.engine import Engine
 from rlhf.sampling.projection import Projection
 from rlhf.sampling.update_proof import effect_share
 from rlhf.training.rl import PolicyTraining
-from rlhf.types import Metrics, Record
+from rlhf.types import Metrics, ModelInput, Record
 
 LOGITS = 1024
 """About this many of each position's logits are compared."""
@@ -84,7 +84,7 @@ class _Meter:
         # Each gets a first token of its own. A shared start has one rounding error, which no mean would take out.
         vocabulary = len(self._plain.model.get_input_embeddings().weight)
         self._examples = [
-            Example.predicting([number * vocabulary // sequences, *group.prompt.ids], group.episodes[0].ids)
+            Example.predicting(ModelInput([number * vocabulary // sequences, *group.prompt.ids]), group.episodes[0].ids)
             for number, group in enumerate(rollout.groups)
         ]
 
@@ -166,7 +166,7 @@ def _as_in_sampling(policy: Policy, example: Example) -> Tensor:
     def attend(call: AttentionCall, rotary: Rotary | None = None) -> Tensor:
         return causal_attention(rotated(call, rotary) if rotary else call)
 
-    tokens = torch.tensor([*example.prompt, *example.rest], device=policy.device)
+    tokens = torch.tensor([*example.prompt.ids, *example.rest], device=policy.device)
     return policy.run_flat(tokens, torch.arange(len(tokens), device=policy.device), attend)[list(example.read)]
 
 

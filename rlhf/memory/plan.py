@@ -23,6 +23,7 @@ from rlhf.models.loading import Source, context_length
 from rlhf.models.packing import shared_length
 from rlhf.runtime.capacity import memory_capacity
 from rlhf.runtime.runtime import Runtime
+from rlhf.types import ModelInput
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def _describer(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool_t
         prompt_tokens=round(fmean(lengths)),
         longest_prompt=max(lengths),
         new_tokens=rollout.max_new_tokens,
-        shared_tokens=shared_length(min(ids), max(ids)) + tool_tokens,
+        shared_tokens=shared_length(ModelInput(min(ids)), ModelInput(max(ids))) + tool_tokens,
         minibatches=config.train.minibatches,
     )
     if config.env.is_set:

@@ -108,7 +108,7 @@ class Backbone(nn.Module):
 
     def run_padded(self, module: nn.Module, examples: Sequence[Example]) -> Tensor:
         """The module's first output. Padding is on the right, where no real token's position or state depends on it."""
-        rows = [torch.tensor([*example.prompt, *example.rest]) for example in examples]
+        rows = [torch.tensor([*example.prompt.ids, *example.rest]) for example in examples]
         pad_id = getattr(self.text_config, "pad_token_id", None) or 0
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=max(pad_id, 0))
         lengths = torch.tensor([len(row) for row in rows])

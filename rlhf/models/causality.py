@@ -9,6 +9,7 @@ from rlhf.models.loading import quiet_transformers
 from rlhf.models.packing import Example
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem
+from rlhf.types import ModelInput
 
 SEES_LATER = "its tokens see later ones"
 POLICY_LIMIT = 5e-3
@@ -21,7 +22,7 @@ SCORER_LIMIT = 1e-5
 def check_causality(backbone: Backbone) -> None:
     """Sets `is_causal`. A policy has to be, or it would learn to read its targets off the later tokens."""
     start, *ends = (random_tokens(backbone.model, 6, seed) for seed in range(3))
-    examples = [Example(start, end, read=range(len(start) - 1), targets=start[1:]) for end in ends]
+    examples = [Example(ModelInput(start), end, read=range(len(start) - 1), targets=start[1:]) for end in ends]
     limit = POLICY_LIMIT if isinstance(backbone, Policy) else SCORER_LIMIT
 
     def check() -> str | None:

@@ -22,6 +22,7 @@ from rlhf.models.packing import MIN_SHARED_TOKENS, Example
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem, output_disagreement
 from rlhf.models.widening import widened
+from rlhf.types import ModelInput
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +99,8 @@ def _probe_examples(model: PreTrainedModel) -> list[Example]:
     first, related, unrelated = probe_prompts(model)
     completion_lengths = ((first, 4), (first, 2), (related, 3), (unrelated, 5))
     return [
-        Example.predicting(prompt, random_tokens(model, length, seed=length)) for prompt, length in completion_lengths
+        Example.predicting(ModelInput(prompt), random_tokens(model, length, seed=length))
+        for prompt, length in completion_lengths
     ]
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from rlhf.kernels.recurrence import Branch, Tree
 from rlhf.kernels.transfer import to_device
 from rlhf.models.packing import Example, shared_length
+from rlhf.types import ModelInput
 
 
 @dataclass
@@ -43,12 +44,12 @@ class Layout:
         reads: list[list[int]] = [[] for _ in examples]
         branches: dict[int, int | None] = {}  # The first token of an example's own part -> the token before it.
         path: list[int] = []  # Where the current example's tokens stand in the row.
-        previous: list[int] = []
+        previous = ModelInput([])
         # Sorted prompts walk the tree of prefixes depth first, which keeps every subtree contiguous.
         for index in sorted(range(len(examples)), key=lambda index: examples[index].prompt):
             example = examples[index]
             shared = shared_length(previous, example.prompt)
-            own = [*example.prompt[shared:], *example.rest]
+            own = [*example.prompt.ids[shared:], *example.rest]
             if own:
                 branches[len(ids)] = path[shared - 1] if shared else None
             path = [*path[:shared], *range(len(ids), len(ids) + len(own))]

@@ -6,6 +6,8 @@ from itertools import accumulate, groupby, pairwise
 
 from transformers import PreTrainedConfig
 
+from rlhf.types import ModelInput
+
 # Different prompts share their start only from this length on: a segment's attention call costs more than a few tokens.
 MIN_SHARED_TOKENS = 16
 
@@ -14,14 +16,14 @@ MIN_SHARED_TOKENS = 16
 class Example:
     """One sequence for a model: `prompt + rest` is fed, and its output is wanted at the positions `read`."""
 
-    prompt: list[int]
+    prompt: ModelInput
     rest: Sequence[int]
     read: Sequence[int]
     targets: Sequence[int] = ()
     """For a language model, the token to predict at each position that is read."""
 
     @classmethod
-    def predicting(cls, prompt: list[int], completion: Sequence[int]) -> "Example":
+    def predicting(cls, prompt: ModelInput, completion: Sequence[int]) -> "Example":
         """Reads the position before each of the completion's tokens. The last token is a target only."""
         first = len(prompt) - 1
         return cls(prompt, completion[:-1], range(first, first + len(completion)), completion)
@@ -39,12 +41,14 @@ class MicroBatch:
     """Its tokens if a smaller budget would split it, and 0 if it is one sequence or pair."""
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
+def shared_length(first: ModelInput, second: ModelInput) -> int:
     """How many leading tokens of two prompts are computed once."""
-    if first == second:
+    if first.key != second.key:
+        return 0
+    if first.ids == second.ids:
         return len(first)
     common = 0
-    for token, other in zip(first, second, strict=False):
+    for token, other in zip(first.ids, second.ids, strict=False):
         if token != other:
             break
         common += 1

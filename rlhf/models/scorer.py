@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from rlhf.models.backbone import Backbone
 from rlhf.models.packing import Example
+from rlhf.types import ModelInput
 
 
 class Scorer(Backbone):
@@ -21,7 +22,7 @@ class Scorer(Backbone):
         last = len(ids) - 1
         while last > 0 and ids[last] == pad_id:
             last -= 1
-        return Example(ids[:shared], ids[shared:], read=[max(last, 0)])
+        return Example(ModelInput(ids[:shared]), ids[shared:], read=[max(last, 0)])
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
         """[read positions, labels] in float32."""

@@ -19,7 +19,7 @@ from rlhf.models.placement import freeze, prepare_model
 from rlhf.models.scorer import Scorer
 from rlhf.models.vocabulary import require_embeddings
 from rlhf.runtime.runtime import Runtime
-from rlhf.types import Group, Messages, Prompt
+from rlhf.types import Group, Messages, ModelInput, Prompt
 
 
 class RewardModel:
@@ -64,7 +64,7 @@ class RewardModel:
         except UserError as error:
             raise UserError(f"{self._key} cannot score the prompt {group.prompt.raw!r:.80}: {error}") from None
         require_embeddings(self._scorer.model, self._tokenizer, (ids for ids, _ in encoded), self._key)
-        shared = min(shared_length(encoded[0][0], ids) for ids, _ in encoded)
+        shared = min(shared_length(ModelInput(encoded[0][0]), ModelInput(ids)) for ids, _ in encoded)
         return [(self._scorer.scoring_example(ids, shared), was_cut) for ids, was_cut in encoded]
 
     def _prompt(self, prompt: Prompt) -> str | Messages:

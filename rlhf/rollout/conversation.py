@@ -125,7 +125,8 @@ class Conversation:
             self._rules.require_embeddings(observation or context)
             number = len(self._turns)
             limited = self._rules.limited(sampling, min(sampling.stop.max_new_tokens, room))
-            completion = yield from sampled(Request(context, derive_seed(key, number) if number else key, limited))
+            turn_key = derive_seed(key, number) if number else key
+            completion = yield from sampled(Request(self._prompt.input.with_ids(context), turn_key, limited))
             action = self._add_turn(completion, context, observation, limited.stop)
 
             outcome = yield from self._call(self._environment.step(action))

@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 
 from rlhf.models.packing import Example
-from rlhf.types import Episode
+from rlhf.types import Episode, ModelInput
 
 
 def episode_examples(episode: Episode) -> list[Example]:
@@ -14,18 +14,18 @@ def episode_examples(episode: Episode) -> list[Example]:
     That takes one sequence, and a further one wherever the chat template has rewritten the history.
     """
     examples = []
-    prompt = episode.prompt.ids
+    prompt = episode.prompt.input
     rest = array("i")
     written: list[range] = []  # The stretches of `rest` that the policy wrote.
     for turn in episode.turns:
         observation = turn.observation
         if turn.context is not None:
-            so_far = [*prompt, *rest]
+            so_far = [*prompt.ids, *rest]
             if turn.context[: len(so_far)] == so_far:
                 observation = turn.context[len(so_far) :]
             else:
                 examples.append(_example(prompt, rest, written))
-                prompt, rest, written = turn.context, array("i"), []
+                prompt, rest, written = prompt.with_ids(turn.context), array("i"), []
         rest.extend(observation)
         written.append(range(len(rest), len(rest) + len(turn.completion.ids)))
         rest.extend(turn.completion.ids)
@@ -34,7 +34,7 @@ def episode_examples(episode: Episode) -> list[Example]:
     return examples
 
 
-def _example(prompt: list[int], rest: "array[int]", written: list[range]) -> Example:
+def _example(prompt: ModelInput, rest: "array[int]", written: list[range]) -> Example:
     """Every process makes one for each of the batch's episodes, so nothing here is done token by token."""
     if written == [range(len(rest))]:
         return Example.predicting(prompt, rest)

@@ -70,7 +70,7 @@ class OneTurn:
         is_held_out: bool = False,
     ) -> list[Attempt]:
         def play(key: int) -> Steps[Episode]:
-            completion = yield from sampled(Request(prompt.ids, key, sampling))
+            completion = yield from sampled(Request(prompt.input, key, sampling))
             text = sampling.stop.text(prompt, list(completion.ids))
             return Episode.of(prompt, replace(completion, text=text))
 

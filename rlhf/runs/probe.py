@@ -11,6 +11,7 @@ from rlhf.models.policy import Policy
 from rlhf.models.scorer import Scorer
 from rlhf.runs.manifest import Probe
 from rlhf.runtime.runtime import Runtime
+from rlhf.types import ModelInput
 
 # Ordinary text, since on random tokens a model in 16 bits is far less steady.
 TEXTS = (
@@ -35,7 +36,7 @@ def take_probe(model: Backbone, rows: list[list[int]], shift: list[float] | None
         scores, features = outputs[:, 0], outputs[:, 1:]
         values = scores + features @ torch.tensor(shift) if shift else scores
     else:
-        values = torch.cat(infer(model, [Example.predicting(row[:1], row[1:]) for row in rows], runtime))
+        values = torch.cat(infer(model, [Example.predicting(ModelInput(row[:1]), row[1:]) for row in rows], runtime))
     return {
         "rows": rows,
         "values": values.tolist(),

@@ -13,7 +13,7 @@ class PageDemand:
     def __init__(self) -> None:
         self.prompt_pages = 0
         """The full pages of the distinct prompts. Each is stored once."""
-        self._prompts: Counter[tuple[int, ...]] = Counter()
+        self._prompts: Counter[tuple[str, tuple[int, ...]]] = Counter()
         # Requests by their number of pages, with and without the prompt's. There are few distinct numbers.
         self._all_pages: Counter[int] = Counter()
         self._own_pages: Counter[int] = Counter()
@@ -44,7 +44,7 @@ class PageDemand:
         _count(self._all_pages, pages, by)
         _count(self._own_pages, pages - full_pages, by)
         prompts_before = len(self._prompts)
-        _count(self._prompts, tuple(request.prompt), by)
+        _count(self._prompts, (request.prompt.key, tuple(request.prompt.ids)), by)
         self.prompt_pages += (len(self._prompts) - prompts_before) * full_pages
 
 

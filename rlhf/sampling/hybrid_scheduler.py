@@ -21,8 +21,8 @@ class HybridScheduler(Scheduler):
         self._unused_slots: list[int] = []
         self._saved: OrderedDict[int, int] = OrderedDict()
         """The slot of the state after a page, by the page's serial number. The least recently used comes first."""
-        self._just_started: dict[tuple[int, ...], Sequence] = {}
-        """By their tokens, the sequences of this admission. Their states can be copied until they take a step."""
+        self._just_started: dict[tuple[str, tuple[int, ...]], Sequence] = {}
+        """By key and tokens, the sequences of this admission. Their states can be copied until they take a step."""
 
     def use_slots(self, rows: int, saved: int) -> None:
         """The states that were saved so far are forgotten."""
@@ -56,12 +56,13 @@ class HybridScheduler(Scheduler):
             return False
         sequence.slot = FIRST_ROW_SLOT + len(self.running)
         tokens = sequence.fed_tokens()
-        if twin := self._just_started.get(tuple(tokens)):
+        start = (sequence.request.prompt.key, tuple(tokens))
+        if twin := self._just_started.get(start):
             return self._fork(twin, sequence, admission)
         if not self._start_from_saved(sequence, tokens, admission):
             return False
         if tokens:  # Otherwise its own state is only a copy, and is not there yet when copies are made.
-            self._just_started[tuple(tokens)] = sequence
+            self._just_started[start] = sequence
         return True
 
     def _fork(self, twin: Sequence, sequence: Sequence, admission: Admission) -> bool:
@@ -77,7 +78,8 @@ class HybridScheduler(Scheduler):
     def _start_from_saved(self, sequence: Sequence, tokens: list[int], admission: Admission) -> bool:
         # The last token is always fed anew, so that the state reaches the sequence's slot by a prefill.
         full_pages = max(len(tokens) - 1, 0) // PAGE
-        known = self.pool.find(tokens[: full_pages * PAGE])
+        key = sequence.request.prompt.key
+        known = self.pool.find(tokens[: full_pages * PAGE], key)
         done = max((count for count, entry in enumerate(known, start=1) if entry.serial in self._saved), default=0)
         if not self._take_pages(sequence, [entry.page for entry in known[:done]], done):
             return False
@@ -89,8 +91,8 @@ class HybridScheduler(Scheduler):
         if done:
             self._saved.move_to_end(known[done - 1].serial)
             source = self._saved[known[done - 1].serial]
-        self.pool.remember(tokens[: full_pages * PAGE], sequence.pages)
-        entries = self.pool.find(tokens[: full_pages * PAGE])
+        self.pool.remember(tokens[: full_pages * PAGE], sequence.pages, key)
+        entries = self.pool.find(tokens[: full_pages * PAGE], key)
         for pages in sorted({len(known), full_pages} - {done}):
             target = self._slot_to_save(entries[pages - 1].serial)
             piece = tokens[done * PAGE : pages * PAGE]

@@ -9,11 +9,12 @@ from rlhf.kernels.cache import PAGE
 
 SCRATCH_PAGE = 0
 """Never handed out. The rows that only fill up a batch write here."""
-START = 0
-"""The serial number of the nothing that comes before a first page."""
 
-Content = tuple[int, tuple[int, ...]]
-"""The serial number of everything before a page, and the page's own tokens."""
+Before = int | str
+"""What comes before a page: the serial number of the page before it, or for a first page its `ModelInput.key`."""
+
+Content = tuple[Before, tuple[int, ...]]
+"""All that a page's keys and values depend on."""
 
 
 class Entry(NamedTuple):
@@ -33,7 +34,7 @@ class PagePool:
         self._free: OrderedDict[int, None] = OrderedDict()
         self._entries: dict[Content, Entry] = {}
         self._contents: dict[int, list[Content]] = defaultdict(list)
-        self._serials = count(START + 1)
+        self._serials = count(1)
 
     @property
     def size(self) -> int:
@@ -74,10 +75,10 @@ class PagePool:
                 else:
                     self._free.move_to_end(page, last=False)
 
-    def find(self, tokens: list[int]) -> list[Entry]:
+    def find(self, tokens: list[int], after: Before) -> list[Entry]:
         """The pages that hold a start of these tokens. The last is partly filled only if that completes them."""
         entries = []
-        serial = START
+        serial = after
         for chunk in _chunks(tokens):
             entry = self._entries.get((serial, chunk))
             if entry is None:
@@ -86,10 +87,10 @@ class PagePool:
             serial = entry.serial
         return entries
 
-    def remember(self, tokens: list[int], pages: list[int], after: int = START) -> None:
+    def remember(self, tokens: list[int], pages: list[int], after: Before) -> None:
         """A page is only ever appended to, so what it holds now stays true until it is taken.
 
-        The pages must be held by somebody. `after` is the serial number of the page before them.
+        The pages must be held by somebody.
         """
         serial = after
         for chunk, page in zip(_chunks(tokens), pages, strict=False):

@@ -11,6 +11,7 @@ from rlhf.runtime.allocator import release_cached_memory
 from rlhf.sampling.sampler import Finished, Request, Sampling
 from rlhf.sampling.stopping import Draft
 from rlhf.sampling.weights import SamplerWeights
+from rlhf.types import ModelInput
 
 DEFAULT_CACHE_TOKENS = 32768
 
@@ -53,7 +54,7 @@ class PlainSampler:
     def _generate(self, batch: list[Request], sampling: Sampling) -> list[Draft]:
         policy = self.weights.policy
         model, device = policy.model, policy.device
-        prompts = torch.tensor([request.prompt for request in batch], device=device)
+        prompts = torch.tensor([request.prompt.ids for request in batch], device=device)
         keys = torch.tensor([request.key for request in batch], device=device)
         drafts = [Draft(sampling.stop) for _ in batch]
 
@@ -74,7 +75,9 @@ class PlainSampler:
             ids = prompts
             while not finished().all():
                 with torch.no_grad():
-                    logits = policy.run_padded(model, [Example(row, [], read=()) for row in ids.tolist()])[:, -1]
+                    logits = policy.run_padded(model, [Example(ModelInput(row), [], read=()) for row in ids.tolist()])[
+                        :, -1
+                    ]
                 ids = torch.cat([ids, force_our_draw(ids, logits).argmax(1, keepdim=True)], dim=1)
             return drafts
 

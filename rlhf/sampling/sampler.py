@@ -6,7 +6,7 @@ from typing import Protocol
 
 from rlhf.kernels.types import Drawing
 from rlhf.sampling.stopping import StopRule
-from rlhf.types import Completion
+from rlhf.types import Completion, ModelInput
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Sampling:
 class Request:
     """One completion. To continue an earlier one, start the prompt with its prompt and its tokens."""
 
-    prompt: list[int]
+    prompt: ModelInput
     key: int
     """A seed. A token's random numbers depend on this and on its position in the completion alone."""
     sampling: Sampling

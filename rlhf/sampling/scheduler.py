@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rlhf.kernels.cache import PAGE, pages_for
 from rlhf.kernels.states import BLANK_SLOT, SCRATCH_SLOT
 from rlhf.sampling.demand import PageDemand
-from rlhf.sampling.pages import START, PagePool
+from rlhf.sampling.pages import PagePool
 from rlhf.sampling.sampler import Request
 from rlhf.sampling.sequence import Sequence
 
@@ -120,13 +120,14 @@ class Scheduler:
     def _start(self, sequence: Sequence, admission: Admission) -> bool:
         """Gives the sequence its pages, and notes what must be put in them. False if there are too few."""
         tokens = sequence.fed_tokens()
-        entries = self.pool.find(tokens)
+        key = sequence.request.prompt.key
+        entries = self.pool.find(tokens, key)
         found = [entry.page for entry in entries]
         shared = min(len(found), len(tokens) // PAGE)  # Only full pages, which nobody writes to.
         if not self._take_pages(sequence, found, shared):
             return False
         sequence.found_pages = shared
-        sequence.found_serial = entries[shared - 1].serial if shared else START
+        sequence.found_serial = entries[shared - 1].serial if shared else key
         shared_tokens = shared * PAGE
         if len(found) > shared:
             admission.copies.append((found[-1], sequence.pages[shared]))

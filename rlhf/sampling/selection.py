@@ -29,6 +29,7 @@ from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.update_proof import arrived_share
 from rlhf.sampling.vllm.sampler import VllmSampler
 from rlhf.sampling.weights import SamplerWeights
+from rlhf.types import ModelInput
 
 logger = logging.getLogger(__name__)
 
@@ -146,12 +147,15 @@ def _sampler_problem(sampler: Sampler, policy: Policy, exact: bool) -> str | Non
     """Samples two short groups, and compares their log-probabilities with the policy's."""
     sampling = Sampling(StopRule(3), Drawing(policy.temperature))
     prompts = probe_prompts(policy.model)[:2]
-    groups = [[Request(prompt, 2 * index + key, sampling) for key in (0, 1)] for index, prompt in enumerate(prompts)]
+    groups = [
+        [Request(ModelInput(prompt), 2 * index + key, sampling) for key in (0, 1)]
+        for index, prompt in enumerate(prompts)
+    ]
     examples = []
     logprobs: list[float] = []
     for index, completions in complete_groups(sampler, groups):
         for completion in completions:
-            examples.append(Example.predicting(prompts[index], completion.ids))
+            examples.append(Example.predicting(ModelInput(prompts[index]), completion.ids))
             logprobs += completion.logprobs
     found = torch.tensor(logprobs)
     expected = policy(examples).cpu()

@@ -1,7 +1,7 @@
 """A request while the engine works on it."""
 
 from rlhf.kernels.states import SCRATCH_SLOT
-from rlhf.sampling.pages import START
+from rlhf.sampling.pages import Before
 from rlhf.sampling.sampler import Request
 from rlhf.sampling.stopping import Draft
 
@@ -13,7 +13,7 @@ class Sequence:
         self.pages: list[int] = []
         self.found_pages = 0
         """How many of them were in the pool, full, when it started."""
-        self.found_serial = START
+        self.found_serial: Before = request.prompt.key
         """The serial number of the last of those."""
         self.slot = SCRATCH_SLOT
         """Where the state of a hybrid model's recurrent layers is."""
@@ -40,9 +40,9 @@ class Sequence:
 
     @property
     def newest_token(self) -> int:
-        return (self.draft.ids or self.request.prompt)[-1]
+        return (self.draft.ids or self.request.prompt.ids)[-1]
 
     def fed_tokens(self, start: int = 0) -> list[int]:
         """All that the host has seen but the newest: those whose keys and values belong in the pages."""
-        prompt = self.request.prompt
+        prompt = self.request.prompt.ids
         return (prompt[start:] + self.draft.ids[max(start - len(prompt), 0) :])[:-1]

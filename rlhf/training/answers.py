@@ -14,6 +14,7 @@ from rlhf.models.backbone import Backbone
 from rlhf.models.distributed import infer
 from rlhf.models.packing import Example
 from rlhf.runtime.runtime import Runtime
+from rlhf.types import ModelInput
 
 
 def answers_of(rows: Sequence[Preference]) -> list[Answer]:
@@ -71,7 +72,9 @@ def _shared_targets(first: LabelledSequence, second: LabelledSequence, common_id
 
 def _example(sequence: LabelledSequence, common: int = 0, skipped: int = 0) -> Example:
     split = common or sequence.prompt_length
-    return Example(sequence.ids[:split], sequence.ids[split:], sequence.read[skipped:], sequence.targets[skipped:])
+    return Example(
+        ModelInput(sequence.ids[:split]), sequence.ids[split:], sequence.read[skipped:], sequence.targets[skipped:]
+    )
 
 
 def mismatched(row: Preference, other: Preference, max_tokens: int) -> list[Answer]:

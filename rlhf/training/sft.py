@@ -21,7 +21,7 @@ from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.setup import make_trainable, weight_dtype
 from rlhf.training.supervised import SupervisedTraining, token_limit
-from rlhf.types import Metrics, Record
+from rlhf.types import Metrics, ModelInput, Record
 
 
 class FineTuning(SupervisedTraining[Demonstration]):
@@ -72,7 +72,7 @@ class FineTuning(SupervisedTraining[Demonstration]):
 
 def _examples(demonstrations: Sequence[Demonstration]) -> list[Example]:
     return [
-        Example(one.ids[: one.prompt_length], one.ids[one.prompt_length :], one.read, one.targets)
+        Example(ModelInput(one.ids[: one.prompt_length]), one.ids[one.prompt_length :], one.read, one.targets)
         for demonstration in demonstrations
         for one in demonstration
     ]

@@ -33,6 +33,7 @@ from rlhf.sampling.plans import decode_plan
 from rlhf.sampling.sampler import Request, Sampling, complete_groups
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
+from rlhf.types import ModelInput
 from scripts.shapes import QWEN, Floor
 
 META = torch.device("meta")
@@ -164,7 +165,7 @@ def count(settings: dict[str, Any], lora_rank: int, prompts: int, prompt_tokens:
         for rollout in range(ROLLOUTS):  # The later ones are smaller and shorter, as an evaluation may be.
             own = Sampling(StopRule(GPU_BURST)) if rollout else sampling
             groups = [
-                [Request([prompt] * prompt_tokens, key, own) for key in range(GROUP_SIZE)]
+                [Request(ModelInput([prompt] * prompt_tokens), key, own) for key in range(GROUP_SIZE)]
                 for prompt in range(max(prompts >> rollout, 1))
             ]
             before = device.captures

@@ -22,6 +22,7 @@ from rlhf.sampling.runner import Runner
 from rlhf.sampling.sampler import Request, Sampling
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
+from rlhf.types import ModelInput
 
 H100 = Gpu(90, 132)
 GROUP_SIZE = 8
@@ -80,7 +81,7 @@ def play(engine: Engine, workload: Workload) -> int:
     turns_left: dict[Request, int] = {}
 
     def submit(prompt: list[int], turns: int) -> None:
-        request = Request(prompt, rng.getrandbits(62), sampling)
+        request = Request(ModelInput(prompt), rng.getrandbits(62), sampling)
         turns_left[request] = turns - 1
         engine.submit(request)
 
@@ -93,7 +94,7 @@ def play(engine: Engine, workload: Workload) -> int:
         for request, completion in engine.step():
             tokens += len(completion.ids)
             if turns := turns_left.pop(request):
-                submit([*request.prompt, *completion.ids, *observation], turns)
+                submit([*request.prompt.ids, *completion.ids, *observation], turns)
     return tokens
 
 

@@ -22,7 +22,7 @@ from rlhf.sampling.graphs import waiting_is_an_error
 from rlhf.sampling.sampler import Request, Sampler, Sampling, complete_groups
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
-from rlhf.types import Completion
+from rlhf.types import Completion, ModelInput
 from scripts.gpu_check.models import save_model
 from scripts.gpu_check.workshop import Workshop
 
@@ -40,7 +40,7 @@ def agreement(shop: Workshop, shape: str) -> None:
     # This cache holds only some of the rows at once, so some wait and some are preempted.
     sampler = build_sampler(fast, runtime, SamplingConfig(cache_tokens=shared + 4 * own + 5 * new_tokens))
     written = _sample(sampler, fast, shared, own, new_tokens, group_size=2 if shop.tiny else 4)
-    examples = [Example.predicting(prompt, completion.ids) for prompt, completion in written]
+    examples = [Example.predicting(ModelInput(prompt), completion.ids) for prompt, completion in written]
     sampled = torch.tensor([logprob for _, completion in written for logprob in completion.logprobs])
 
     compile_layers(fast)
@@ -72,7 +72,7 @@ def agreement(shop: Workshop, shape: str) -> None:
 def _launches(engine: Engine) -> int:
     """The kernels and copies that the GPU runs in one decoding step."""
     engine.load_weights()
-    engine.submit(Request([1, 2], 0, Sampling(StopRule(1))))
+    engine.submit(Request(ModelInput([1, 2]), 0, Sampling(StopRule(1))))
     engine.step()
     engine.step()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -95,7 +95,9 @@ def _sample(
     start = rng.choices(vocabulary, k=shared)
     prompts = [start + rng.choices(vocabulary, k=own * share // 4) for share in (1, 4, 2, 3)]
     sampling = Sampling(StopRule(new_tokens, vocabulary[::new_tokens]))
-    requests = [[Request(prompt, rng.getrandbits(62), sampling) for _ in range(group_size)] for prompt in prompts]
+    requests = [
+        [Request(ModelInput(prompt), rng.getrandbits(62), sampling) for _ in range(group_size)] for prompt in prompts
+    ]
     groups = dict(complete_groups(sampler, requests))
     return [(prompt, completion) for index, prompt in enumerate(prompts) for completion in groups[index]]
 

@@ -24,7 +24,7 @@ def talk(monkeypatch, capsys):
     def talk(model, typed, *arguments, script=None, encoding="utf-8", code=0):
         class Listening(ScriptedSampler):
             def submit(self, request):
-                talk.prompts.append(TOKENIZER.decode(request.prompt))
+                talk.prompts.append(TOKENIZER.decode(request.prompt.ids))
                 super().submit(request)
 
         talk.prompts = []

@@ -49,7 +49,7 @@ class TwoScripts(ScriptedSampler):
 
     def step(self):
         request = self.waiting.pop(0)
-        text = TOKENIZER.decode(request.prompt)
+        text = TOKENIZER.decode(request.prompt.ids)
         own = [script for script in self.started if f"<|assistant|>{script[0]}" in text]
         if not own:
             self.started.append(self.unstarted.pop(0))

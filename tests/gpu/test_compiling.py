@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from rlhf.types import ModelInput
 from tests.gpu.simulating import on_gpu
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -18,7 +19,7 @@ SHARED_KEYS = {
     "vocab_size_per_layer_input": 261,
 }
 TOO_WIDE_FOR_FLASH = {"global_head_dim": 512}
-pytestmark = pytest.mark.gpu_sim_all
+pytestmark = pytest.mark.slow
 
 
 def model_of(family, settings):
@@ -33,7 +34,7 @@ def group(prompt_length, completion_lengths):
 
     rng = random.Random(0)
     prompt = rng.choices(range(256), k=prompt_length)
-    return [Example.predicting(prompt, rng.choices(range(256), k=length)) for length in completion_lengths]
+    return [Example.predicting(ModelInput(prompt), rng.choices(range(256), k=length)) for length in completion_lengths]
 
 
 def prepared(model, compiles, checkpoints=False, **compute):

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlhf.types import ModelInput
 from tests.gpu.simulating import commands_on_gpus, on_gpu, run_command
 
-every_card = pytest.mark.gpu_sim_all
+every_card = pytest.mark.slow
 
 
 def command(folder, **changes):
@@ -47,7 +48,7 @@ def test_a_run_decodes_in_cuda_graphs_and_nothing_falls_back(card, changes, tmp_
     assert_learns_and_samples_alike(tmp_path)
 
 
-@pytest.mark.gpu_sim_all
+@pytest.mark.slow
 @pytest.mark.parametrize(("sharding", "rank"), [("fsdp2", 0), ("fsdp2", 4), ("ddp", 0)])
 def test_so_do_several_gpus(sharding, rank, tmp_path):
     run = command(tmp_path, train__sharding=sharding, model__lora__rank=rank)
@@ -74,7 +75,7 @@ def dtypes_in_training():
 
     policy, _ = oracle.prepared_policy(mixture(), device="cuda")
     with ExpertDtypes() as dtypes:
-        policy.hidden_states([Example.predicting([1, 2, 3], [4, 5])]).sum().backward()
+        policy.hidden_states([Example.predicting(ModelInput([1, 2, 3]), [4, 5])]).sum().backward()
     return dtypes.seen
 
 
@@ -107,7 +108,7 @@ def choice_for(family, has_fault):
 
 @pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h"])
 @pytest.mark.parametrize("card", ["a100", "h100"])
-@pytest.mark.gpu_sim_all
+@pytest.mark.slow
 def test_other_kinds_of_experts_pass_the_proof(family, card):
     assert on_gpu(choice_for, family, False, card=card) == "rlhf_fast"
 

@@ -10,9 +10,10 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from rlhf.types import ModelInput
 from tests.gpu.simulating import on_gpu
 
-slow = pytest.mark.gpu_sim_all
+slow = pytest.mark.slow
 GPU = torch.device("cuda", 0)
 FEW_HEADS = {"qwen3_5_text": {"linear_num_key_heads": 1, "linear_num_value_heads": 2}}  # The interpreter is slow.
 
@@ -114,7 +115,7 @@ def gradient_errors(model_type, precision):
     with warnings() as log:
         policy, _ = oracle.prepared_policy(build(model_type, **FEW_HEADS.get(model_type, {})), precision=precision)
     assert policy.uses_packing and policy.fast_scan is fla_scan and not log
-    examples, calls = [Example.predicting(*pair) for pair in sequences()], []
+    examples, calls = [Example.predicting(ModelInput(pair[0]), pair[1]) for pair in sequences()], []
 
     def counted(*arguments):
         calls.append(arguments)

@@ -143,6 +143,6 @@ class Replay:
 
     def step(self):
         request = self._open.pop(0)
-        place = next(place for place, turn in enumerate(self._turns) if turn[0] == request.prompt)
+        place = next(place for place, turn in enumerate(self._turns) if turn[0] == request.prompt.ids)
         _, ids, logprobs = self._turns.pop(place)
         return [(request, Completion(ids, logprobs, 0.0, request.sampling.stop.reason(ids) or "length"))]

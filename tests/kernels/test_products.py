@@ -7,6 +7,7 @@ from transformers.pytorch_utils import Conv1D
 from rlhf.kernels import products
 from rlhf.models.head import TokenLoss
 from rlhf.models.packing import Example
+from rlhf.types import ModelInput
 from tests.models.test_fast_path import build
 from tests.support import oracle
 
@@ -63,7 +64,7 @@ def test_a_layer_has_the_plain_ones_output_and_gradients(calls, make, is_trained
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_a_models_gradient_is_the_plain_paths(calls, model_type):
     model = build(model_type)
-    examples = [Example.predicting([5, 6, 7], completion) for completion in ([8, 9, 10], [11])]
+    examples = [Example.predicting(ModelInput([5, 6, 7]), completion) for completion in ([8, 9, 10], [11])]
 
     def gradient(**settings):
         policy, _ = oracle.prepared_policy(copy.deepcopy(model), **settings)

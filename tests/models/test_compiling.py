@@ -15,10 +15,11 @@ from rlhf.models.compiling import compile_layers, compiled_graphs
 from rlhf.models.lora import add_lora, lora_layers, lora_scale, without_lora
 from rlhf.models.packing import Example
 from rlhf.models.proofs import relative_error
+from rlhf.types import ModelInput
 from tests.models.test_fast_path import assert_matches_plain_pass, build, sequences
 from tests.support import oracle
 
-EXAMPLES = [Example.predicting(*pair) for pair in sequences()]
+EXAMPLES = [Example.predicting(ModelInput(pair[0]), pair[1]) for pair in sequences()]
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from rlhf.models.layout import Layout
 from rlhf.models.packing import Example
 from rlhf.models.placement import prepare_model
 from rlhf.models.scorer import Scorer
+from rlhf.types import ModelInput
 from tests.support import oracle
 from tests.support.tiny import tiny_model
 
@@ -103,7 +104,7 @@ def assert_matches_plain_pass(policy, plain, temperature=1.0, per_token=True):
 
     expected_loss = loss(expected, -(distribution.exp() * distribution).sum(-1), slice(None))
     (2 * expected_loss).backward()
-    examples = [Example.predicting(*pair) for pair in pairs]
+    examples = [Example.predicting(ModelInput(pair[0]), pair[1]) for pair in pairs]
     found_loss, found = policy(examples, TokenLoss(loss, needs_entropy=True, per_token=per_token))
     (2 * found_loss).backward()
 
@@ -234,7 +235,9 @@ def test_the_head_s_small_gradients_survive_fp16():
     for precision in ("fp16", "fp32"):
         policy, _ = oracle.prepared_policy(build("phi"), precision=precision)
         objective = TokenLoss(lambda logprobs, *_: 1e-8 * logprobs.sum())
-        (policy([Example.predicting(*pair) for pair in sequences()], objective)[0] * 1e8).backward()
+        (
+            policy([Example.predicting(ModelInput(pair[0]), pair[1]) for pair in sequences()], objective)[0] * 1e8
+        ).backward()
         gradients.append([weight.grad for weight in policy.parameters()])
     assert oracle.relative_error(*gradients) < 1e-2
 
@@ -253,7 +256,7 @@ def test_no_tensor_holds_tokens_times_vocabulary(monkeypatch):
 
     with Sizes():
         objective = TokenLoss(lambda logprobs, *_: logprobs.sum())
-        policy([Example.predicting([1], [2] * tokens)], objective)[0].backward()
+        policy([Example.predicting(ModelInput([1]), [2] * tokens)], objective)[0].backward()
     assert max(sizes) == policy.model.lm_head.weight.numel() < vocabulary * tokens / 5
 
 
@@ -270,12 +273,15 @@ def test_a_value_is_read_at_the_position_before_its_token(fast_path):
     ]
     assert critic.uses_packing == fast_path
     torch.testing.assert_close(
-        critic([Example.predicting(*pair) for pair in pairs]), torch.stack(expected), atol=1e-4, rtol=0
+        critic([Example.predicting(ModelInput(pair[0]), pair[1]) for pair in pairs]),
+        torch.stack(expected),
+        atol=1e-4,
+        rtol=0,
     )
 
 
 def test_a_layout_of_one_token_runs():
     policy, _ = oracle.prepared_policy(build("llama"))
-    example = Example.predicting([3], [4])
+    example = Example.predicting(ModelInput([3]), [4])
     assert len(Layout([example], policy.device).ids) == 1
     torch.testing.assert_close(policy([example]), oracle.logprobs(build("llama"), [3], [4]).detach())

@@ -5,6 +5,7 @@ import torch
 
 from rlhf.models.layout import Layout, lineage
 from rlhf.models.packing import Example, plan_micro_batches
+from rlhf.types import ModelInput
 
 CPU = torch.device("cpu")
 
@@ -15,7 +16,7 @@ def random_examples(rng):
 
     starts = [[], [9] * 20, [9] * 20 + [8] * 17]
     prompts = [rng.choice(starts) + tokens(5) for _ in range(rng.randint(1, 5))]
-    examples = [Example.predicting(prompt, tokens(9)) for prompt in prompts for _ in range(4)]
+    examples = [Example.predicting(ModelInput(prompt), tokens(9)) for prompt in prompts for _ in range(4)]
     rng.shuffle(examples)
     return examples
 
@@ -24,7 +25,7 @@ def random_examples(rng):
 def test_every_read_position_sees_exactly_its_own_sequence(seed):
     examples = random_examples(random.Random(seed))
     layout = Layout(examples, CPU)
-    wanted = [[*example.prompt, *example.rest][: position + 1] for example in examples for position in example.read]
+    wanted = [[*example.prompt.ids, *example.rest][: position + 1] for example in examples for position in example.read]
     for at, sequence in zip(layout.read.tolist(), wanted, strict=True):
         own = next(index for index, segment in enumerate(layout.segments) if segment.start <= at < segment.end)
         seen_segments = [layout.segments[index] for index in lineage(layout.branches, own)]
@@ -34,14 +35,19 @@ def test_every_read_position_sees_exactly_its_own_sequence(seed):
         assert seen_segments == [segment for segment in layout.segments if segment.start <= at < segment.subtree_end]
 
 
+def test_equal_tokens_are_shared_only_under_equal_keys():
+    examples = [Example.predicting(ModelInput(list(range(20)), key), [5, 6]) for key in "abab"]
+    assert len(Layout(examples, CPU).ids) == 2 * 20 + 4
+
+
 def test_a_prompt_and_a_shared_start_stand_once_and_a_last_token_is_not_fed():
     start = list(range(20))
-    examples = [Example.predicting([*start, end], [5, 6, 7]) for end in (1, 2) for _ in range(4)]
+    examples = [Example.predicting(ModelInput([*start, end]), [5, 6, 7]) for end in (1, 2) for _ in range(4)]
     assert len(Layout(examples, CPU).ids) == 20 + 2 + 8 * 2
 
 
 def test_each_completion_token_is_predicted_from_the_position_before_it():
-    example = Example.predicting([1, 2], [3, 4, 5])
+    example = Example.predicting(ModelInput([1, 2]), [3, 4, 5])
     assert (example.rest, list(example.read), example.targets) == ([3, 4], [1, 2, 3], [3, 4, 5])
 
 
@@ -67,12 +73,12 @@ def test_a_plan_has_every_example_once_within_the_budget(seed, packed):
 
 
 def test_a_group_is_split_only_if_it_does_not_fit():
-    examples = [Example.predicting([prompt] * 10, [1] * 6) for prompt in range(2) for _ in range(4)]
+    examples = [Example.predicting(ModelInput([prompt] * 10), [1] * 6) for prompt in range(2) for _ in range(4)]
     assert [batch.indices for batch in plan_micro_batches(examples, 50)[0]] == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert [batch.indices for batch in plan_micro_batches(examples, 20)[0]] == [[0, 1], [2, 3], [4, 5], [6, 7]]
 
 
 def test_processes_get_near_equal_tokens():
-    examples = [Example.predicting([index], [1] * (100 if index < 10 else 10)) for index in range(110)]
+    examples = [Example.predicting(ModelInput([index]), [1] * (100 if index < 10 else 10)) for index in range(110)]
     plans = plan_micro_batches(examples, 10_000, processes=2)
     assert [sum(len(examples[index]) for index in plan[0].indices) for plan in plans] == [1000, 1000]

@@ -9,6 +9,7 @@ from torch.fx.experimental import _config as shape_config
 from rlhf.models.compiling import RECOMPILE_LIMIT, compile_layers
 from rlhf.models.loading import quiet_transformers
 from rlhf.models.packing import Example
+from rlhf.types import ModelInput
 from tests.models.test_fast_path import build
 from tests.support import oracle
 
@@ -26,7 +27,7 @@ def test_the_compiler_s_settings_hold_in_any_thread_and_only_during_a_call(monke
     monkeypatch.setattr(torch, "compile", compile)
     policy, _ = oracle.prepared_policy(build("llama"))
     compile_layers(policy)
-    examples = [Example.predicting([1, 2], [3])]
+    examples = [Example.predicting(ModelInput([1, 2]), [3])]
     policy(examples)
     with ThreadPoolExecutor(1) as thread:
         thread.submit(policy, examples).result()

@@ -11,6 +11,7 @@ from rlhf.sampling.sampler import Request, Sampling, complete_groups
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
+from rlhf.types import ModelInput
 from tests.support import oracle
 
 START = list(range(30, 66))
@@ -21,7 +22,7 @@ SAMPLING = Sampling(StopRule(12, range(0, 261, 8)), Drawing(temperature=0.5))
 
 def generate(sampler, prompts, sampling=SAMPLING, samples=3):
     groups = [
-        [Request(prompt, derive_seed(index, sample), sampling) for sample in range(samples)]
+        [Request(ModelInput(prompt), derive_seed(index, sample), sampling) for sample in range(samples)]
         for index, prompt in enumerate(prompts)
     ]
     done = dict(complete_groups(sampler, groups))
@@ -34,7 +35,7 @@ def assert_as_if_alone(results, model):
     assert results
     for request, one in results:
         stop, drawing = request.sampling.stop, request.sampling.drawing
-        distribution = oracle.distributions(model, request.prompt, one.ids, drawing.temperature or 1.0)
+        distribution = oracle.distributions(model, request.prompt.ids, one.ids, drawing.temperature or 1.0)
         positions = torch.arange(len(one.ids))
         tokens, logprobs, entropy = draw(distribution, torch.full_like(positions, request.key), positions, drawing)
         assert one.ids == tokens.tolist()

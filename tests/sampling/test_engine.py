@@ -9,9 +9,10 @@ from rlhf.kernels.types import Drawing
 from rlhf.sampling import engine as engine_module
 from rlhf.sampling.graphs import BATCH_SIZES
 from rlhf.sampling.plans import decode_plan, prefill_plan
-from rlhf.sampling.sampler import Request, Sampling
+from rlhf.sampling.sampler import Request, Sampling, complete_groups
 from rlhf.sampling.scheduler import Prefill
 from rlhf.sampling.stopping import StopRule
+from rlhf.types import ModelInput
 from tests.models.test_fast_path import build
 from tests.sampling.helpers import RELATED, SAMPLING, START, UNRELATED, assert_as_if_alone, engine_for, generate
 
@@ -39,7 +40,7 @@ def random_request(rng, earlier):
         old = rng.choice(earlier)[:120]
         prompt = rng.choice([old, old, old[: rng.randint(1, len(old))], old + prompt])
     stop = StopRule(rng.choice([1, 7, 45]), range(0, 261, 40))
-    return Request(prompt, rng.getrandbits(62), Sampling(stop, rng.choice(DRAWINGS)))
+    return Request(ModelInput(prompt), rng.getrandbits(62), Sampling(stop, rng.choice(DRAWINGS)))
 
 
 FAMILIES = ["llama", "gemma2", "gpt2", "qwen2", "qwen3_5_text", "granitemoehybrid"]
@@ -57,17 +58,21 @@ def test_requests_at_random_times_with_few_pages_get_what_they_get_alone(seed, m
     preempted, preempt = [], engine.scheduler.preempt
     engine.scheduler.preempt = lambda: preempted.append(preempt())
     # These four start together and cannot end together.
-    submitted, earlier, results = [Request([1, 2], key, Sampling(StopRule(4 * PAGE))) for key in range(4)], [], []
+    submitted, earlier, results = (
+        [Request(ModelInput([1, 2]), key, Sampling(StopRule(4 * PAGE))) for key in range(4)],
+        [],
+        [],
+    )
     for request in submitted:
         engine.submit(request)
     while len(results) < 40:
         while len(submitted) < 40 and rng.random() < 0.2:
             submitted.append(random_request(rng, earlier))
-            earlier.append(submitted[-1].prompt)
+            earlier.append(submitted[-1].prompt.ids)
             engine.submit(submitted[-1])
         for request, completion in engine.step():
             results.append((request, completion))
-            earlier.append(request.prompt + completion.ids)
+            earlier.append(request.prompt.ids + completion.ids)
         assert_no_page_leaks(engine.scheduler)
     assert preempted and not engine.scheduler.running
     assert Counter(request for request, _ in results) == Counter(submitted)
@@ -97,12 +102,21 @@ def test_a_group_s_prompt_and_a_shared_start_are_computed_once():
     assert sum(fed) == len(system) + 2 + 1 + sum(len(one.ids) for _, one in results)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_equal_tokens_are_shared_only_under_equal_keys(family):
+    engine, ids = engine_for(build(family)), START[: 2 * PAGE + 1]
+    fed = count_fed_tokens(engine)
+    requests = [Request(ModelInput(ids, key), 0, Sampling(StopRule(1))) for key in "abab"]
+    list(complete_groups(engine, [requests]))
+    assert sum(fed) == 2 * (len(ids) - 1) + len(requests)
+
+
 def test_the_next_turn_goes_on_from_the_pages_of_the_last():
     engine, sampling = engine_for(build("llama")), Sampling(StopRule(40))
     engine.load_weights()
 
     def complete(prompt):
-        engine.submit(Request(prompt, 0, sampling))
+        engine.submit(Request(ModelInput(prompt), 0, sampling))
         while not (finished := engine.step()):
             pass
         return finished
@@ -117,7 +131,7 @@ def test_new_weights_find_no_pages_of_the_old_ones_and_cannot_come_midway():
     model, other = build("llama"), build("llama", seed=1)
     engine = engine_for(model)
     engine.load_weights()
-    engine.submit(Request(START, 0, SAMPLING))
+    engine.submit(Request(ModelInput(START), 0, SAMPLING))
     with pytest.raises(RuntimeError, match="while requests are open"):
         engine.load_weights()
     while not engine.step():
@@ -185,7 +199,7 @@ def test_graphs_are_captured_before_the_cache_takes_its_memory():
 
 def test_a_capture_between_two_bursts_keeps_the_tokens_that_the_host_has_not_read():
     engine = engine_for(build("llama"), burst=2, capture=lambda step: step() or step)
-    requests = [Request(START, key, Sampling(StopRule(6))) for key in range(10)]
+    requests = [Request(ModelInput(START), key, Sampling(StopRule(6))) for key in range(10)]
     engine.load_weights()
     engine.submit(requests[0])
     results = engine.step()

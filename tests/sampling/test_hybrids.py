@@ -6,6 +6,7 @@ from rlhf.kernels.cache import PAGE
 from rlhf.sampling import engine as engine_module
 from rlhf.sampling.sampler import Request, Sampling
 from rlhf.sampling.stopping import StopRule
+from rlhf.types import ModelInput
 from tests.models.test_fast_path import build
 from tests.sampling.helpers import RELATED, START, assert_as_if_alone, engine_for, generate
 from tests.sampling.test_engine import count_fed_tokens
@@ -28,7 +29,7 @@ def test_a_turn_costs_the_same_however_many_came_before():
     fed, history, costs = count_fed_tokens(engine), START, []
     engine.load_weights()
     for turn in range(6):
-        engine.submit(Request(history, turn, sampling))
+        engine.submit(Request(ModelInput(history), turn, sampling))
         while not (finished := engine.step()):
             pass
         history = [*history, *finished[0][1].ids, 1, 2, 3]

@@ -9,13 +9,14 @@ from rlhf.sampling.hybrid_scheduler import HybridScheduler
 from rlhf.sampling.sampler import Request, Sampling
 from rlhf.sampling.scheduler import SPARE_PAGES, Scheduler
 from rlhf.sampling.stopping import Draft, StopRule
+from rlhf.types import ModelInput
 
 
 def pages_wanted_by_scanning(scheduler):
     requests = [sequence.request for sequence in (*scheduler.running, *scheduler.waiting)]
     lengths = [pages_for(len(one.prompt) - 1 + one.sampling.stop.max_new_tokens) for one in requests]
     own = [length - (len(one.prompt) - 1) // PAGE for one, length in zip(requests, lengths, strict=True)]
-    shared = sum((len(prompt) - 1) // PAGE for prompt in {tuple(one.prompt) for one in requests})
+    shared = sum((len(prompt) - 1) // PAGE for prompt in {tuple(one.prompt.ids) for one in requests})
     batch = sorted(own, reverse=True)[: scheduler.max_rows]
     return SPARE_PAGES + max(lengths, default=0), SPARE_PAGES + shared + sum(batch) + len(batch)
 
@@ -30,7 +31,7 @@ def next_request(rng, histories):
     old = rng.choice(histories)[:100]
     prompt = rng.choice([fresh, old, old, old + fresh])
     histories.append(prompt)
-    return Request(prompt, 0, Sampling(StopRule(rng.choice([1, 20, 70]), ids=[0])))
+    return Request(ModelInput(prompt), 0, Sampling(StopRule(rng.choice([1, 20, 70]), ids=[0])))
 
 
 @pytest.mark.parametrize("kind", [Scheduler, HybridScheduler])
@@ -66,10 +67,10 @@ def test_the_counts_are_what_a_scan_finds(kind, seed):
             if sequence.draft.completion:
                 scheduler.retire(sequence)
                 check()
-                histories.append(sequence.request.prompt + sequence.draft.ids)
+                histories.append(sequence.request.prompt.ids + sequence.draft.ids)
                 if kind is Scheduler:  # It remembered only the pages that it had not found, and yet all can be found.
                     fed = histories[-1][:-1]
-                    assert len(scheduler.pool.find(fed)) == pages_for(len(fed))
+                    assert len(scheduler.pool.find(fed, "")) == pages_for(len(fed))
     assert preemptions and len(idle_counts) > 5
     assert scheduler.pages_wanted() == (SPARE_PAGES, SPARE_PAGES)
 

@@ -1,4 +1,4 @@
-"""Runs `rlhf` commands as `tests.support.launch` does, and prints how many whole matrices each had in memory at the most.
+"""Runs `rlhf` commands as `launch.py` does, and prints how many whole matrices each had in memory at the most.
 
 It counts the matrices of one shape, that of a layer's MLP, whenever a model runs, is sharded, or is written or read.
 """

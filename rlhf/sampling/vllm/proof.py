@@ -21,7 +21,7 @@ from rlhf.sampling.sampler import Request, Sampling
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.vllm.backend import Backend
 from rlhf.sampling.vllm.requests import Requests
-from rlhf.types import Completion
+from rlhf.types import Completion, ModelInput
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ class WeightsProof:
 
     def _sample(self, temperature: float) -> list[Completion]:
         sampling = Sampling(StopRule(NEW_TOKENS), Drawing(temperature))
-        requests = [Request(prompt, key, sampling) for key, prompt in enumerate(self._prompts)]
+        requests = [Request(ModelInput(prompt), key, sampling) for key, prompt in enumerate(self._prompts)]
         for request in requests:
             self._requests.submit(request)
         completions: dict[Request, Completion] = {}
@@ -117,7 +117,9 @@ class WeightsProof:
     @torch.no_grad()
     def _by_trainer(self, completions: list[list[int]], temperature: float) -> Tensor:
         policy = self._policy
-        examples = [Example.predicting(prompt, ids) for prompt, ids in zip(self._prompts, completions, strict=True)]
+        examples = [
+            Example.predicting(ModelInput(prompt), ids) for prompt, ids in zip(self._prompts, completions, strict=True)
+        ]
         own_temperature, policy.temperature = policy.temperature, temperature
         try:
             return policy(examples).cpu().view(PROBES, NEW_TOKENS)

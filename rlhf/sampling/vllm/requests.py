@@ -50,7 +50,7 @@ class Requests:
         request_id = str(next(self._numbers))
         self._open[request_id] = request, draft
         params = _sampling_params(request, written=len(draft.ids))
-        self._backend.submit(request_id, request.prompt + draft.ids, params, request.sampling.stop.strings)
+        self._backend.submit(request_id, request.prompt.ids + draft.ids, params, request.sampling.stop.strings)
 
 
 def _sampling_params(request: Request, written: int) -> Record:

@@ -57,7 +57,7 @@ class ScriptedSampler:
 
     def step(self):
         request = self.waiting.pop(0)
-        reply = self.script[min(request.prompt.count(ASSISTANT), len(self.script)) - 1]
+        reply = self.script[min(request.prompt.ids.count(ASSISTANT), len(self.script)) - 1]
         draft = Draft(request.sampling.stop)
         for token in [*TOKENIZER.encode(reply), END]:
             draft.add(token, -5.0, 1.0)

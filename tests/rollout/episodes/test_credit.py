@@ -217,6 +217,6 @@ def test_training_feeds_each_token_once_and_a_groups_prompt_once():
 def test_a_template_costs_a_new_sequence_only_where_it_rewrites_the_history():
     turns = [turn([1, 2]), turn([3], context=[9, 1, 2, 8]), turn([4, 5], context=[9, 2, 8, 3, 7])]
     episode = Episode(Prompt("", "", "", [9]), turns, "stop", []).with_arrays()
-    first, second = (([*one.prompt, *one.rest], [*one.read], [*one.targets]) for one in episode_examples(episode))
+    first, second = (([*one.prompt.ids, *one.rest], [*one.read], [*one.targets]) for one in episode_examples(episode))
     assert first == ([9, 1, 2, 8], [0, 1, 3], [1, 2, 3])
     assert second == ([9, 2, 8, 3, 7, 4], [4, 5], [4, 5])

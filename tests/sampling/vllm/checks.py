@@ -50,7 +50,7 @@ class Trainer:
         """Against one unpadded pass each."""
         drawing, results = self.drawing, self.sample(stop, prompts, samples)
         for request, one in results:
-            distributions = oracle.distributions(self.plain, request.prompt, one.ids, drawing.temperature or 1.0)
+            distributions = oracle.distributions(self.plain, request.prompt.ids, one.ids, drawing.temperature or 1.0)
             expected = distributions[range(len(one.ids)), one.ids]
             assert one.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
             assert one.entropy == pytest.approx(-expected.sum().item(), abs=1e-2)

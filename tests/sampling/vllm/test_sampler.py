@@ -19,6 +19,7 @@ from rlhf.models.quantization import quantize
 from rlhf.sampling.sampler import Request, Sampling
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.vllm.weights import gather_weights
+from rlhf.types import ModelInput
 from tests.sampling.vllm import checks
 from tests.sampling.vllm.checks import Trainer
 from tests.support.tiny import END, save_tiny, tiny_model
@@ -109,7 +110,7 @@ def test_it_sleeps_between_rollouts(llms, enable_lora):
 def test_release_drops_open_requests(where):
     trainer = Trainer(tiny_model(), **where)
     trainer.sampler.load_weights()
-    trainer.sampler.submit(Request([9], 0, Sampling(StopRule(3))))
+    trainer.sampler.submit(Request(ModelInput([9]), 0, Sampling(StopRule(3))))
     trainer.sampler.release()
     assert trainer.sampler.step() == []
     trainer.check_samples()
