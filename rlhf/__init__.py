@@ -7,10 +7,10 @@ from rlhf.errors import Interrupted, TrainingError, UserError
 from rlhf.runtime.environment import tune_process
 
 if TYPE_CHECKING:
-    from rlhf.algo.loss_types import LossInput
+    from rlhf.algo.losses import LossInput
     from rlhf.algo.types import Estimate, EstimatorInput
     from rlhf.api import dpo, evaluate, rm, sft, train
-    from rlhf.runs.result import Run
+    from rlhf.runs.logs import Run
 
 __version__ = "0.2.0"
 __all__ = [
@@ -36,10 +36,10 @@ _HOMES = {
     "rm": "rlhf.api",
     "dpo": "rlhf.api",
     "evaluate": "rlhf.api",
-    "Run": "rlhf.runs.result",
+    "Run": "rlhf.runs.logs",
     "Estimate": "rlhf.algo.types",
     "EstimatorInput": "rlhf.algo.types",
-    "LossInput": "rlhf.algo.loss_types",
+    "LossInput": "rlhf.algo.losses",
 }
 
 

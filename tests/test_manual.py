@@ -13,7 +13,7 @@ import transformers
 from markdown_it import MarkdownIt
 
 from rlhf.cli.main import main
-from rlhf.runs.history import read_run
+from rlhf.runs.logs import read_run
 from rlhf.tracking.console import plain
 from tests.support.tiny import save_tiny
 

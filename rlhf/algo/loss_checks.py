@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from rlhf.algo.loss_types import Loss, LossInput, LossOutput, LossSettings
+from rlhf.algo.losses import Loss, LossInput, LossOutput, LossSettings
 
 
 class BadLoss(ValueError):

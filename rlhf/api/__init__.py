@@ -14,14 +14,14 @@ from rlhf.config.dpo import DpoConfig
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.schema import TrainConfig
 from rlhf.config.supervised import RmConfig, SftConfig
-from rlhf.runs.result import Run
+from rlhf.runs.logs import Run
 from rlhf.runtime.failures import ending_together
 from rlhf.tracking.console import notes_for_a_caller
 from rlhf.types import Callback, Kind, Record
 
 if TYPE_CHECKING:
     from rlhf.algo.estimation import Estimator
-    from rlhf.algo.loss_types import Loss
+    from rlhf.algo.losses import Loss
 
 
 @ending_together()

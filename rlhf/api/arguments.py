@@ -18,7 +18,7 @@ from rlhf.data.formats import source_names
 from rlhf.errors import UserError
 from rlhf.runs.defaults import with_model
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.result import Run
+from rlhf.runs.logs import Run
 from rlhf.runs.unread import require_read
 from rlhf.types import Record, RewardFunction
 

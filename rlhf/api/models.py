@@ -17,8 +17,8 @@ from rlhf.config.schema import ModelConfig, StageConfig
 from rlhf.errors import UserError
 from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder, make_dated_folder
-from rlhf.runs.jsonl import read_records
 from rlhf.runs.lock import locked
+from rlhf.runs.records import read_records
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

@@ -13,10 +13,10 @@ from rlhf.config.study import Study
 from rlhf.errors import UserError
 from rlhf.evaluation.study import StudyResults
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.history import RunHistory, read_run
 from rlhf.runs.lock import has_visible_files
-from rlhf.runs.pins import announce, pinned_values, set_values
-from rlhf.runs.study import StudyFolder
+from rlhf.runs.logs import RunHistory, read_run
+from rlhf.runs.migrations.pins import announce, pinned_values, set_values
+from rlhf.runs.results import StudyFolder
 from rlhf.runtime.processes import Processes
 from rlhf.tracking.console import print_table
 from rlhf.tracking.report import write_report

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rlhf.config.dpo import DpoConfig
 from rlhf.data.splits import EvalRows
-from rlhf.runs.result import Run
+from rlhf.runs.logs import Run
 from rlhf.training.dpo import DirectTraining
 from rlhf.training.driver import drive
 from rlhf.types import Callback

@@ -17,9 +17,9 @@ from rlhf.evaluation.scorecard import scorecard
 from rlhf.rollout.evaluation import EvaluatedModel, common_prompts, kl_by_prompt, sample_and_score
 from rlhf.rollout.player import open_player
 from rlhf.rollout.records import completion_records, join_records
-from rlhf.runs.evaluation import EvaluationFolder, require_unused
 from rlhf.runs.folder import make_dated_folder
-from rlhf.runs.working_directory import absolute_paths
+from rlhf.runs.paths import absolute_paths
+from rlhf.runs.results import EvaluationFolder, require_unused
 from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.failures import ending_together
 from rlhf.runtime.phases import Phases

@@ -5,10 +5,10 @@ from contextlib import chdir
 from pathlib import Path
 
 from rlhf.errors import UserError
-from rlhf.runs.checkpoint import read_checkpoint
-from rlhf.runs.directory import directory_of_checkpoint
-from rlhf.runs.export import Dtype, write_model
-from rlhf.runs.push import push, require_pushable
+from rlhf.runs.checkpoint.store import read_checkpoint
+from rlhf.runs.export.model import Dtype, write_model
+from rlhf.runs.export.push import push, require_pushable
+from rlhf.runs.paths import directory_of_checkpoint
 from rlhf.runtime.hub import holding_commits
 
 logger = logging.getLogger(__name__)

@@ -15,14 +15,14 @@ from rlhf.config.keys import dotted
 from rlhf.config.schema import StageConfig
 from rlhf.errors import UserError
 from rlhf.runs import atomic
-from rlhf.runs.directory import directory_of, with_absolute_paths
+from rlhf.runs.checkpoint.fork import choose_checkpoint, write_fork
+from rlhf.runs.checkpoint.manifest import read_state
 from rlhf.runs.folder import RunFolder, step_name
-from rlhf.runs.fork import choose_checkpoint, write_fork
-from rlhf.runs.history import read_run
 from rlhf.runs.lock import is_live
-from rlhf.runs.manifest import read_state
+from rlhf.runs.logs import read_run
 from rlhf.runs.migrations import old_default_holds
-from rlhf.runs.pins import Pins, pinned_values, set_values, with_values
+from rlhf.runs.migrations.pins import Pins, pinned_values, set_values, with_values
+from rlhf.runs.paths import directory_of, with_absolute_paths
 from rlhf.runs.unread import require_read
 from rlhf.runtime.failures import from_first_rank
 from rlhf.types import Record

@@ -19,8 +19,8 @@ from rlhf.rollout.named_model import NamedModel
 from rlhf.rollout.player import open_player
 from rlhf.runs.code import code_files, code_fingerprint
 from rlhf.runs.generation import GenerationFile, open_generation
-from rlhf.runs.pins import set_values
-from rlhf.runs.working_directory import absolute_paths
+from rlhf.runs.migrations.pins import set_values
+from rlhf.runs.paths import absolute_paths
 from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.hub import holding_commits
 from rlhf.runtime.phases import Phases

@@ -16,12 +16,11 @@ from rlhf.evaluation.noise import measure
 from rlhf.memory.plan import plan_memory
 from rlhf.rollout.player import open_player
 from rlhf.rollout.prompts import read_training_prompts
-from rlhf.runs.evaluation import require_unused
+from rlhf.runs.checkpoint.rebuild import StartingPoint
 from rlhf.runs.folder import make_dated_folder
-from rlhf.runs.jsonl import to_json
-from rlhf.runs.starting_point import StartingPoint
-from rlhf.runs.study import StudyFolder
-from rlhf.runs.working_directory import absolute_paths, working_in
+from rlhf.runs.paths import absolute_paths, working_in
+from rlhf.runs.records import to_json
+from rlhf.runs.results import StudyFolder, require_unused
 from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime

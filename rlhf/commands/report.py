@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rlhf.errors import UserError
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.history import find_runs
-from rlhf.runs.study import StudyFolder
+from rlhf.runs.logs import find_runs
+from rlhf.runs.results import StudyFolder
 from rlhf.tracking.report import PLOT_SUFFIXES, save_reward_plot, write_report
 
 logger = logging.getLogger(__name__)

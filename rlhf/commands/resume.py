@@ -13,9 +13,9 @@ from rlhf.config.layers import to_layer
 from rlhf.config.overrides import parse_overrides
 from rlhf.config.study import CompareConfig, stored_study
 from rlhf.errors import UserError
-from rlhf.runs.directory import starting_directory
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.study import StudyFolder
+from rlhf.runs.paths import starting_directory
+from rlhf.runs.results import StudyFolder
 from rlhf.runtime.failures import from_first_rank
 from rlhf.types import Record
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rlhf.config.supervised import RmConfig
 from rlhf.data.splits import EvalRows
-from rlhf.runs.result import Run
+from rlhf.runs.logs import Run
 from rlhf.training.driver import drive
 from rlhf.training.reward_model import PreferenceTraining
 from rlhf.types import Callback

@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from functools import partial
 
 from rlhf.algo.estimation import Estimator
-from rlhf.algo.loss_types import Loss
+from rlhf.algo.losses import Loss
 from rlhf.config.schema import TrainConfig
 from rlhf.data.splits import EvalRows
 from rlhf.envs.tools import Function
 from rlhf.memory.plan import plan_memory
 from rlhf.rollout.player import Player, open_player
 from rlhf.rollout.prompts import Prompts, read_training_prompts
-from rlhf.runs.result import Run
-from rlhf.runs.working_directory import absolute_paths
+from rlhf.runs.logs import Run
+from rlhf.runs.paths import absolute_paths
 from rlhf.runtime.link import Link
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.advantages import load_estimator

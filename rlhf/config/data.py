@@ -64,7 +64,7 @@ class SourcesConfig:
     named in the same way, and `reasoning_content` leaves out their reasoning."""
     control_tokens: bool = False
     """Whether `<|im_end|>` and its like inside a message are the model's control tokens. False keeps them as text."""
-    migration: Literal["rlhf.runs.migrations_data:Format1Loader"] | None = None
+    migration: Literal["rlhf.runs.migrations.data:Format1Loader"] | None = None
     """Set for you in a run that an earlier release began, so that it reads and holds out its rows as it did then."""
 
     @property

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from rlhf.config.experiment import changed_keys
 from rlhf.evaluation.intervals import CONFIDENCE, Difference, interval, mean_or_none, paired_differences, winner
-from rlhf.runs.history import RunHistory
+from rlhf.runs.logs import RunHistory
 from rlhf.tracking.formatting import duration, held_out_sets, number
 from rlhf.types import Record
 

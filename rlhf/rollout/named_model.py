@@ -20,11 +20,11 @@ from rlhf.models.vocabulary import require_embeddings
 from rlhf.rewards.combine import Rewards
 from rlhf.rollout.column_use import answer_reader, names_in_code
 from rlhf.rollout.prompts import read_prompts
-from rlhf.runs.checkpoint import read_checkpoint
-from rlhf.runs.directory import directory_of_checkpoint, seen_from_here
+from rlhf.runs.checkpoint.manifest import is_checkpoint
+from rlhf.runs.checkpoint.rebuild import model_config, rebuild_model
+from rlhf.runs.checkpoint.store import read_checkpoint
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.manifest import is_checkpoint
-from rlhf.runs.rebuild import model_config, rebuild_model
+from rlhf.runs.paths import directory_of_checkpoint, seen_from_here
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Prompt, RewardFunction
 

@@ -13,8 +13,8 @@ from rlhf.config.hints import field_types
 from rlhf.config.interpolation import value_of
 from rlhf.config.keys import Key
 from rlhf.config.layers import Layer, RunsLayer, merge, only_known, to_layer
-from rlhf.runs.directory import directory_of, with_absolute_paths
 from rlhf.runs.folder import RunFolder
+from rlhf.runs.paths import directory_of, with_absolute_paths
 from rlhf.runs.trust import REMOTE_CODE, needing_trust, remote_code_in, require_trust
 
 # The weights, and so LoRA and the revision, come from the run's folder.

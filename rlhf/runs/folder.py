@@ -18,9 +18,9 @@ from rlhf.config.experiment import CONFIG_CLASSES, differences
 from rlhf.config.secrets import hide_arguments
 from rlhf.errors import UserError
 from rlhf.runs import atomic
-from rlhf.runs.manifest import damage
+from rlhf.runs.checkpoint.manifest import damage
 from rlhf.runs.migrations import upgrade_run
-from rlhf.runs.pins import Pins, pinned_values, pins_in_force
+from rlhf.runs.migrations.pins import Pins, pinned_values, pins_in_force
 from rlhf.runs.records import read_mapping, read_record, to_yaml, write_record
 from rlhf.types import Kind, Record
 

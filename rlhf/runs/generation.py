@@ -8,11 +8,10 @@ from typing import BinaryIO
 
 from rlhf.config.experiment import describe_changes
 from rlhf.errors import TrainingError, UserError
-from rlhf.runs.jsonl import parse_line, to_json
 from rlhf.runs.lock import InUse, holding_lock
 from rlhf.runs.migrations import upgrade_generation
-from rlhf.runs.pins import announce, pinned_values, with_values
-from rlhf.runs.records import read_record, write_record
+from rlhf.runs.migrations.pins import announce, pinned_values, with_values
+from rlhf.runs.records import parse_line, read_record, to_json, write_record
 from rlhf.runtime.hub import held_commits
 from rlhf.types import Record
 

@@ -1,14 +1,25 @@
-"""A run's metrics and completions on disk."""
+"""A run's metrics and completions on disk: writing them, and reading them back from a finished or a live run."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, get_args
 
-from rlhf.errors import TrainingError
+import yaml
+
+from rlhf.errors import TrainingError, UserError
 from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder, by_step, step_name
-from rlhf.runs.jsonl import cut_after, to_json, write_records
-from rlhf.types import Metrics, Record
+from rlhf.runs.migrations import upgrade_config
+from rlhf.runs.records import FORMAT, cut_after, read_object, read_records, to_json, write_records
+from rlhf.types import Kind, Metrics, Record
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+KINDS = get_args(Kind)
 
 
 def dumps_by_step(folder: Path) -> dict[int, Path]:
@@ -72,3 +83,131 @@ class RunLogs:
                 f"Checkpoints are untouched; once that is put right, `rlhf resume {self.folder.path}` goes on from "
                 "the last one."
             ) from error
+
+
+@dataclass(frozen=True)
+class RunHistory:
+    folder: Path
+    config: Record
+    kind: Kind
+    command: str | list[str]
+    metrics: list[Record]
+    evals: list[Record]
+    """From step 0, which is before training."""
+    summary: Record
+    """Empty until the run has ended."""
+
+    def by_step(self) -> dict[int, Record]:
+        """Each step's metrics with its evaluation's, in order."""
+        steps: dict[int, Record] = {}
+        for row in (*self.metrics, *self.evals):
+            steps.setdefault(row["step"], {}).update(row)
+        return dict(sorted(steps.items()))
+
+    def series(self, key: str) -> dict[int, float]:
+        """A metric by step, on the steps that have it."""
+        rows = self.evals if key.startswith("eval/") and self.evals else self.metrics
+        return {row["step"]: row[key] for row in rows if isinstance(row.get(key), int | float)}
+
+
+def _is_run(folder: Path) -> bool:
+    files = RunFolder(folder)
+    return files.metrics_file.is_file() or read_object(files.record_file).get("kind") in KINDS
+
+
+def _read_config(path: Path) -> Record:
+    try:
+        config = yaml.safe_load(path.read_bytes()) if path.is_file() else {}
+    except yaml.YAMLError:
+        config = None
+    if not isinstance(config, dict):
+        raise UserError(f"{path} is not a run's config in YAML. Repair it, or leave this run out.")
+    return config
+
+
+def _read_steps(path: Path) -> list[Record]:
+    return [row for row in read_records(path) if isinstance(row.get("step"), int)]
+
+
+def read_run(folder: Path) -> RunHistory:
+    if not _is_run(folder):
+        raise UserError(f"{folder} is not a run's folder: it has no metrics.jsonl. Give the `run.dir` of a run.")
+    files = RunFolder(folder)
+    about = read_object(files.record_file)
+    kind: Kind = about["kind"] if about.get("kind") in KINDS else "train"
+    config = _read_config(files.config_file)
+    if config and about.get("format") in range(1, FORMAT):
+        with suppress(UserError):  # An edited config is shown as it stands.
+            config, _ = upgrade_config(kind, config, about["format"])
+    return RunHistory(
+        folder=folder,
+        config=config,
+        kind=kind,
+        command=about.get("command") or "",
+        metrics=_read_steps(files.metrics_file),
+        evals=_read_steps(files.eval_metrics_file),
+        summary=read_object(files.summary_file),
+    )
+
+
+def _runs_under(folder: Path, depth: int) -> Iterator[Path]:
+    try:
+        if _is_run(folder):
+            yield folder
+        elif depth and folder.is_dir():
+            # Shorter names first puts a sweep's run 2 before its run 10.
+            for child in sorted(folder.iterdir(), key=lambda path: (path.name.isdigit() and len(path.name), path.name)):
+                if not child.name.startswith("."):
+                    yield from _runs_under(child, depth - 1)
+    except PermissionError:
+        return
+
+
+def find_runs(paths: Sequence[Path | str]) -> list[Path]:
+    """The runs that `paths` name, each once. A study's or a sweep's folder stands for the runs in it."""
+    runs: dict[Path, Path] = {}
+    for path in map(Path, paths):
+        found = list(_runs_under(path, depth=4))
+        if not found:
+            cause = "holds no run" if path.exists() else "does not exist"
+            raise UserError(f"{path} {cause}. Give a run's folder, which has a metrics.jsonl, or a folder of runs.")
+        for run in found:
+            runs.setdefault(run.resolve(), run)
+    if not runs:
+        raise UserError("Give at least one run's folder.")
+    return list(runs.values())
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a finished run hands back to Python."""
+
+    folder: Path
+
+    @cached_property
+    def metrics(self) -> list[Record]:
+        """One dictionary for each step."""
+        return read_run(self.folder).metrics
+
+    @cached_property
+    def model(self) -> "PreTrainedModel":
+        """The trained model, read from the folder when first asked for."""
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+        from rlhf.models.loading import attention_options
+
+        is_scorer = read_run(self.folder).kind == "rm"
+        auto_class = AutoModelForSequenceClassification if is_scorer else AutoModelForCausalLM
+        folder = RunFolder(self.folder).model
+        options = attention_options(AutoConfig.from_pretrained(folder, trust_remote_code=self._is_trusted))
+        return auto_class.from_pretrained(folder, trust_remote_code=self._is_trusted, **options)
+
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(RunFolder(self.folder).model, trust_remote_code=self._is_trusted)
+
+    @property
+    def _is_trusted(self) -> bool:
+        return read_run(self.folder).config["model"]["trust_remote_code"]

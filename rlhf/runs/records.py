@@ -1,12 +1,16 @@
-"""The small JSON and YAML files that describe a run, a study or an evaluation. They are written without secrets."""
+"""The JSON, JSON-lines and YAML files of a run, a study or an evaluation.
+
+They are written without secrets, and a kill at any moment leaves them readable.
+"""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import yaml
 
-from rlhf.config.secrets import hide
+from rlhf.config.secrets import hide, redact
 from rlhf.config.yaml_tree import write_yaml
 from rlhf.errors import UserError
 from rlhf.runs import atomic
@@ -15,6 +19,8 @@ from rlhf.types import Record
 FORMAT = 2
 RESULTS_FORMAT = 1
 """Of eval.json and a study's results.json, which only ever gain keys."""
+# Legal in JSON, but some readers split lines on them, terminals act on them, or UTF-8 cannot hold them.
+_FRAGILE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def write_record(path: Path, record: Record, version: int = FORMAT) -> None:
@@ -48,3 +54,56 @@ def read_mapping(path: Path) -> Record:
     if not isinstance(values, dict):
         raise UserError(f"{path} is damaged: it holds no keys.")
     return values
+
+
+def _builtin(value: object) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def to_json(value: object) -> str:
+    """One line of strict JSON with no secrets. Non-finite numbers are null, and text in any script stays readable."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_builtin)
+    except ValueError:
+        finite = json.loads(json.dumps(value, default=_builtin), parse_constant=lambda _: None)
+        text = json.dumps(finite, ensure_ascii=False)
+    return _FRAGILE.sub(lambda match: f"\\u{ord(match[0]):04x}", redact(text))
+
+
+def parse_line(line: bytes) -> Record:
+    """Empty unless the line holds a whole object."""
+    try:
+        row = json.loads(line, parse_constant=lambda _: None)
+    except ValueError:
+        return {}
+    return row if isinstance(row, dict) else {}
+
+
+def read_records(path: Path) -> list[Record]:
+    """The whole objects in a file, so not a line that is still being written. A missing file has none."""
+    try:
+        with path.open("rb") as file:
+            return [row for line in file if (row := parse_line(line))]
+    except FileNotFoundError:
+        return []
+
+
+def read_object(path: Path) -> Record:
+    """A JSON file's object, or an empty one if the file is missing or torn."""
+    return parse_line(path.read_bytes()) if path.is_file() else {}
+
+
+def write_records(path: Path, records: Iterable[Record]) -> None:
+    atomic.write_text(path, "".join(to_json(record) + "\n" for record in records), durable=False)
+
+
+def cut_after(path: Path, last_step: int) -> None:
+    """Truncation is one system call, and needs no free space."""
+    with path.open("rb+") as file:
+        position = end = 0
+        for line in file:
+            position += len(line)
+            step = parse_line(line).get("step")
+            if line.endswith(b"\n") and isinstance(step, int) and step <= last_step:
+                end = position
+        file.truncate(end)

@@ -18,8 +18,8 @@ from rlhf.config.keys import matches
 from rlhf.config.layers import Layer, to_layer
 from rlhf.config.secrets import PLACEHOLDER, hide
 from rlhf.errors import UserError
+from rlhf.runs.checkpoint.manifest import is_checkpoint, read_state
 from rlhf.runs.folder import RunFolder, by_step
-from rlhf.runs.manifest import is_checkpoint, read_state
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from rlhf.config.build import build, to_dict
 from rlhf.config.experiment import CONFIG_CLASSES
 from rlhf.config.secrets import hide
 from rlhf.errors import UserError
-from rlhf.runs.history import RunHistory
+from rlhf.runs.logs import RunHistory
 from rlhf.types import Record
 
 # Keys, and groups of keys, that change where a run is kept, what it records or how fast it goes, not what it learns.

@@ -12,9 +12,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.history import RunHistory
-from rlhf.runs.jsonl import read_records
-from rlhf.runs.logs import dumps_by_step
+from rlhf.runs.logs import RunHistory, dumps_by_step
+from rlhf.runs.records import read_records
 from rlhf.tracking.console import print_table, say, stderr_console
 from rlhf.tracking.formatting import (
     HEADLINES,

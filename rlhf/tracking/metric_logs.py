@@ -10,7 +10,7 @@ from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
 from rlhf.config.keys import dotted
-from rlhf.runs.jsonl import to_json
+from rlhf.runs.records import to_json
 from rlhf.types import Kind, Metrics, Record
 
 RUN_TAG = "rlhf.id"

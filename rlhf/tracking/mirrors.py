@@ -8,7 +8,7 @@ from pathlib import Path
 from rlhf.config.schema import LogConfig
 from rlhf.config.secrets import redact
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.history import read_run
+from rlhf.runs.logs import read_run
 from rlhf.tracking.metric_logs import MetricLog, MlflowLog, TensorBoardLog
 from rlhf.tracking.settings import tracked_settings
 from rlhf.types import Kind, Metrics, Record

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rlhf.config.secrets import hide
-from rlhf.runs.history import RunHistory
+from rlhf.runs.logs import RunHistory
 from rlhf.tracking.arms import UNSET, Arm, all_runs, settings
 from rlhf.tracking.formatting import (
     HEADLINES,

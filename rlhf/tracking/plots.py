@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from rlhf.runs.history import RunHistory
+from rlhf.runs.logs import RunHistory
 from rlhf.tracking.arms import Arm
 from rlhf.tracking.console import plain
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from rlhf.errors import UserError
 from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.history import RunHistory, read_run
-from rlhf.runs.jsonl import to_json
+from rlhf.runs.logs import RunHistory, read_run
+from rlhf.runs.records import to_json
 from rlhf.tracking import overview
 from rlhf.tracking.arms import Arm, all_runs, group_into_arms
 from rlhf.tracking.console import plain

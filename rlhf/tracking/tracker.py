@@ -8,8 +8,7 @@ from typing import Self
 from rlhf.config.schema import LogConfig
 from rlhf.errors import Interrupted
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.history import read_run
-from rlhf.runs.logs import RunLogs
+from rlhf.runs.logs import RunLogs, read_run
 from rlhf.tracking.console import say
 from rlhf.tracking.display import Display, is_milestone, show_summary
 from rlhf.tracking.mirrors import Mirrors

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from rlhf.config.schema import WandbConfig
 from rlhf.config.secrets import hide, redact
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.history import read_run
+from rlhf.runs.logs import read_run
 from rlhf.tracking.console import plain
 from rlhf.tracking.formatting import prompt_text
 from rlhf.tracking.settings import tracked_settings

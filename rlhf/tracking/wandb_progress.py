@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.jsonl import read_object
+from rlhf.runs.records import read_object
 from rlhf.types import Record
 
 # An offline run's file is a LevelDB log: blocks, and in them the pieces of records, each behind a header.

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from rlhf.algo.kto import reference_point
+from rlhf.algo.dpo import reference_point
 from rlhf.config.dpo import DpoConfig
 from rlhf.data.preferences import Answer, Preference, Preferences
 from rlhf.data.splits import EvalRows

@@ -15,11 +15,11 @@ from rlhf.errors import Interrupted, UserError
 from rlhf.runs.code import code_files, keep_code
 from rlhf.runs.folder import RunFolder, make_dated_folder
 from rlhf.runs.lock import locked
-from rlhf.runs.pins import announce, set_values
-from rlhf.runs.result import Run
+from rlhf.runs.logs import Run
+from rlhf.runs.migrations.pins import announce, set_values
+from rlhf.runs.paths import absolute_paths, working_in
 from rlhf.runs.trained_prompts import record_trained_prompts
 from rlhf.runs.trust import mark_as_own
-from rlhf.runs.working_directory import absolute_paths, working_in
 from rlhf.runtime.allocator import reused_memory, spare_small_blocks
 from rlhf.runtime.device import choose_device, require_device
 from rlhf.runtime.failures import ending_together

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from rlhf.algo.estimation import Estimator
-from rlhf.algo.loss_types import Loss
+from rlhf.algo.losses import Loss
 from rlhf.algo.true_gradient import unbiased_estimate
 from rlhf.config.loss import LossConfig
 from rlhf.config.schema import AlgoConfig, EstimatorConfig, KlConfig

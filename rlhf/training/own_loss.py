@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algo.loss_checks import BadLoss, run_loss
-from rlhf.algo.loss_types import Loss, LossInput, LossOutput
+from rlhf.algo.losses import Loss, LossInput, LossOutput
 from rlhf.config.loss import LossConfig
 from rlhf.errors import UserError
 from rlhf.plugins import load_object

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from rlhf.algo.correction import bounded_ratio
 from rlhf.algo.distillation import generalized_jsd, kl_divergence
-from rlhf.algo.loss_types import Loss, LossInput, LossOutput
-from rlhf.algo.losses import kl_loss
+from rlhf.algo.losses import Loss, LossInput, LossOutput, kl_loss
 from rlhf.config.schema import AlgoConfig
 from rlhf.errors import UserError
 from rlhf.models.head import TokenLoss

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rlhf.algo.dpo import ipo_loss, pair_margins, robust_loss, sft_loss, sigmoid_loss
-from rlhf.algo.kto import kto_loss, kto_margins
+from rlhf.algo.dpo import ipo_loss, kto_loss, kto_margins, pair_margins, robust_loss, sft_loss, sigmoid_loss
 from rlhf.config.dpo import DpoLossConfig
 from rlhf.data.preferences import Preference
 from rlhf.evaluation.preferences import wins

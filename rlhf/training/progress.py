@@ -14,15 +14,16 @@ from rlhf.config.build import build
 from rlhf.config.schema import CheckpointConfig, ModelConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.backbone import Backbone
-from rlhf.runs import atomic, checkpoint
-from rlhf.runs.export import write_model
+from rlhf.runs import atomic
+from rlhf.runs.checkpoint import store
+from rlhf.runs.checkpoint.manifest import Best, CheckpointState, read_in_flight, read_state
+from rlhf.runs.checkpoint.store import rescue
+from rlhf.runs.export.check import probe_rows, take_probe
+from rlhf.runs.export.model import write_model
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.jsonl import read_records
-from rlhf.runs.manifest import Best, CheckpointState, read_in_flight, read_state
 from rlhf.runs.migrations import is_same_fingerprint
-from rlhf.runs.probe import probe_rows, take_probe
-from rlhf.runs.rescue import rescue
-from rlhf.runs.working_directory import working_in
+from rlhf.runs.paths import working_in
+from rlhf.runs.records import read_records
 from rlhf.runtime.allocator import return_kept_memory
 from rlhf.runtime.hub import held_commits
 from rlhf.runtime.peak_memory import peak_memory_gb
@@ -110,7 +111,7 @@ class Progress:
                 f"train.steps is {objective.total_steps}, but {self.folder.path} is already at step {stored['step']}."
             )
         self.read_reference(stored["step"], stored["stage"])
-        checkpoint.restore(source, objective.learners, stored["learners"], processes)
+        store.restore(source, objective.learners, stored["learners"], processes)
         objective.state = stored["stage"]
         if isinstance(objective, SamplesAhead):
             objective.restore_in_flight(processes.on_main(lambda: read_in_flight(source)))
@@ -192,7 +193,7 @@ class Progress:
         state = self._state_to_save()
         if isinstance(self.objective, SamplesAhead):
             state["in_flight"] = self.objective.in_flight(self.step)
-        checkpoint.save(self.folder.checkpoint(self.step), self.objective.learners, state, processes)
+        store.save(self.folder.checkpoint(self.step), self.objective.learners, state, processes)
         self.saved_step, self.saved_at = self.step, time.monotonic()
         processes.on_main(lambda: self.folder.prune(self.schedule.keep, [self._best_step, *self.earlier_bests]))
 
@@ -224,9 +225,9 @@ class Progress:
         temporary = self.folder.path / ".weights.partial"
         if self.saved_step != self.step:
             source = temporary
-            checkpoint.save_weights(source, learner, state, processes)
+            store.save_weights(source, learner, state, processes)
         try:
-            yield lambda: dict(checkpoint.read_tensors(source, "model-weights"))
+            yield lambda: dict(store.read_tensors(source, "model-weights"))
         finally:
             if processes.is_main:
                 shutil.rmtree(temporary, ignore_errors=True)

@@ -7,7 +7,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar, cast
 from rlhf.errors import Interrupted, TrainingError, UserError
 from rlhf.rollout.collector import gather_scores
 from rlhf.rollout.producer import Order, Sampled
-from rlhf.runs.result import Run
+from rlhf.runs.logs import Run
 from rlhf.runtime.failures import outlive, unless_a_sampler_is_lost
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.link import Link

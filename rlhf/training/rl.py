@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from rlhf.algo import kl
 from rlhf.algo.estimation import Estimator
-from rlhf.algo.loss_types import Loss
+from rlhf.algo.losses import Loss
 from rlhf.config.schema import RolloutConfig, TrainConfig
 from rlhf.data.mixture import Mixture
 from rlhf.data.overlap import overlap_metrics

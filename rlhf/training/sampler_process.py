@@ -22,7 +22,7 @@ from rlhf.rollout.collector import Collector, gather_scores, sampling_settings
 from rlhf.rollout.player import Player
 from rlhf.rollout.producer import LocalProducer, Order, Sampled, open_rewards
 from rlhf.rollout.prompts import Prompts
-from rlhf.runs.result import Run
+from rlhf.runs.logs import Run
 from rlhf.runtime.allocator import spare_small_blocks
 from rlhf.runtime.failures import outlive
 from rlhf.runtime.link import Bucket, Link, plan_buckets

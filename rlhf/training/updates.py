@@ -9,8 +9,7 @@ from statistics import fmean
 import torch
 from torch import Tensor, nn
 
-from rlhf.algo.loss_types import Loss
-from rlhf.algo.losses import aggregation_weights, value_loss
+from rlhf.algo.losses import Loss, aggregation_weights, value_loss
 from rlhf.config.schema import AlgoConfig
 from rlhf.models.distributed import on_device
 from rlhf.training.batch import Experience

@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rlhf.runs.history import read_run
-from rlhf.runs.study import StudyFolder
+from rlhf.runs.logs import read_run
+from rlhf.runs.results import StudyFolder
 from rlhf.tracking.arms import Arm
 from rlhf.tracking.plots import save_reward_figure
 

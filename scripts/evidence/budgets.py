@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from statistics import fmean
 
-from rlhf.runs.history import RunHistory
+from rlhf.runs.logs import RunHistory
 
 WINDOW = 5
 """Steps. One step's reward and KL are too noisy to read by themselves."""

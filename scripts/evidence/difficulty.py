@@ -9,9 +9,8 @@ from torch import Tensor
 from rlhf.algo.types import Estimate, EstimatorInput
 from rlhf.config.schema import EstimatorConfig
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.history import RunHistory
-from rlhf.runs.jsonl import read_records
-from rlhf.runs.logs import dumps_by_step
+from rlhf.runs.logs import RunHistory, dumps_by_step
+from rlhf.runs.records import read_records
 
 KINDS = ("hard", "middling", "easy")
 """By the third of 0 to 1 in which a group's mean score lies."""

@@ -8,9 +8,9 @@ import torch
 
 from rlhf.algo.estimators import grpo, rloo
 from rlhf.evaluation.intervals import paired_differences
-from rlhf.runs.history import RunHistory
-from rlhf.runs.jsonl import read_object
-from rlhf.runs.study import StudyFolder
+from rlhf.runs.logs import RunHistory
+from rlhf.runs.records import read_object
+from rlhf.runs.results import StudyFolder
 from rlhf.types import Record
 from scripts.markdown import markdown_table
 

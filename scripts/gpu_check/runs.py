@@ -9,7 +9,7 @@ from pathlib import Path
 
 import rlhf
 from rlhf.cli.main import main
-from rlhf.runs.result import Run
+from rlhf.runs.logs import Run
 from rlhf.types import Metrics
 from scripts.gpu_check.workshop import Workshop
 

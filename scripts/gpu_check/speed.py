@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 
 from rlhf.runs.folder import RunFolder, step_name
-from rlhf.runs.jsonl import read_records
+from rlhf.runs.records import read_records
 from rlhf.types import Metrics
 from scripts.gpu_check.machine import ceilings
 from scripts.gpu_check.models import settings_of

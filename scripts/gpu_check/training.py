@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.result import Run
+from rlhf.runs.logs import Run
 from scripts.gpu_check.models import save_model
 from scripts.gpu_check.runs import base_settings, command, random_prompts, train
 from scripts.gpu_check.workshop import Workshop

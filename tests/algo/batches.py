@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-from rlhf.algo.loss_types import LossInput
+from rlhf.algo.losses import LossInput
 from rlhf.algo.types import EstimatorInput
 from rlhf.config.schema import EstimatorConfig
 from rlhf.training.own_loss import load_loss

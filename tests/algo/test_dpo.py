@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rlhf.algo.kto import reference_point
+from rlhf.algo.dpo import reference_point
 from rlhf.config.dpo import DpoLossConfig
 from rlhf.training.preference_loss import PreferenceLoss
 

@@ -12,7 +12,7 @@ import transformers
 
 import rlhf
 from rlhf.cli.main import main
-from rlhf.runs.history import read_run
+from rlhf.runs.logs import read_run
 from tests.support import supervised
 from tests.support.small_runs import PROMPTS, checksum, settings
 from tests.support.supervised import ANSWERS, PAIRS, write_rows

@@ -6,8 +6,8 @@ import yaml
 from safetensors.torch import load_file
 
 from rlhf.cli.main import main
-from rlhf.runs.history import read_run
-from rlhf.runs.manifest import read_state
+from rlhf.runs.checkpoint.manifest import read_state
+from rlhf.runs.logs import read_run
 from tests.support import small_runs, supervised
 from tests.support.launch import overrides
 from tests.support.small_runs import PROMPTS, dump, optimizer_steps, settings, untimed

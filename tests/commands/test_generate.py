@@ -10,7 +10,7 @@ from rlhf.commands import generate as command
 from rlhf.config.supervised import DemonstrationsConfig
 from rlhf.data.demonstrations import Demonstrations
 from rlhf.runs.generation import GenerationFile
-from rlhf.runs.jsonl import read_records
+from rlhf.runs.records import read_records
 from tests.rollout.episodes.playing import WORLDS, ScriptedSampler, call
 from tests.support.launch import overrides, run_commands
 from tests.support.small_runs import STOP_IDS

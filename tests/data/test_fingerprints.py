@@ -96,4 +96,4 @@ def fingerprint(name, folder, **keys):
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_corrected_reading_keeps_the_fingerprint(name, tmp_path):
-    assert fingerprint(name, tmp_path, migration="rlhf.runs.migrations_data:Format1Loader") == FINGERPRINTS[name]
+    assert fingerprint(name, tmp_path, migration="rlhf.runs.migrations.data:Format1Loader") == FINGERPRINTS[name]

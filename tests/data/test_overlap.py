@@ -9,8 +9,8 @@ import rlhf
 from rlhf.cli.main import main
 from rlhf.config.data import DataConfig
 from rlhf.data.prompts import load_prompts
-from rlhf.runs.history import read_run
-from rlhf.runs.manifest import read_state
+from rlhf.runs.checkpoint.manifest import read_state
+from rlhf.runs.logs import read_run
 from rlhf.tracking.report import write_report
 from tests.support import supervised
 from tests.support.launch import overrides

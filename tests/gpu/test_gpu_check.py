@@ -35,14 +35,14 @@ def with_a_kernel_that_ignores_the_window(shop):
 
 
 def with_a_resume_that_loses_the_optimiser(shop):
-    from rlhf.runs.checkpoint import restore
+    from rlhf.runs.checkpoint.store import restore
     from scripts.gpu_check.training import resuming
 
     def forgetful(source, learners, *others):
         restore(source, learners, *others)
         learners["model"].optimizer.state.clear()
 
-    with patch("rlhf.runs.checkpoint.restore", forgetful):
+    with patch("rlhf.runs.checkpoint.store.restore", forgetful):
         resuming(shop)
 
 

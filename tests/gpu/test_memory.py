@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from rlhf.runs.checkpoint import read_tensors
+from rlhf.runs.checkpoint.store import read_tensors
 from tests.gpu import peaks, whole_runs
 from tests.gpu.simulating import on_gpu, run_command
 from tests.support import oracle, supervised

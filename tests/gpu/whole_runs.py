@@ -7,7 +7,7 @@ import torch
 import yaml
 
 from rlhf.cli.main import main
-from rlhf.runs.checkpoint import read_tensors
+from rlhf.runs.checkpoint.store import read_tensors
 from rlhf.types import Completion
 from tests.support import supervised
 from tests.support.launch import overrides

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.runs.checkpoint import read_tensors
+from rlhf.runs.checkpoint.store import read_tensors
 from rlhf.sampling.runner import Runner
 from tests.memory.squeezing import squeezed
 from tests.support import oracle

@@ -13,8 +13,8 @@ from rlhf.models.loading import Source, load_language_model
 from rlhf.models.lora import add_lora
 from rlhf.models.mapped import is_mapped
 from rlhf.models.policy import Policy
-from rlhf.runs.checkpoint import read_checkpoint
-from rlhf.runs.export import write_model
+from rlhf.runs.checkpoint.store import read_checkpoint
+from rlhf.runs.export.model import write_model
 from tests.support.small_runs import train
 from tests.support.tiny import save_tiny, tiny_model
 

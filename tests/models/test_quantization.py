@@ -12,9 +12,9 @@ from rlhf.errors import TrainingError, UserError
 from rlhf.models.loading import Source, load_classifier, load_language_model
 from rlhf.models.lora import add_lora
 from rlhf.models.quantization import TRANSFORMERS_SETTINGS, QuantizedLinear, quantize, round_as_quantized
-from rlhf.runs.checkpoint import read_checkpoint
-from rlhf.runs.export import write_model
-from rlhf.runs.rebuild import rebuild_model
+from rlhf.runs.checkpoint.rebuild import rebuild_model
+from rlhf.runs.checkpoint.store import read_checkpoint
+from rlhf.runs.export.model import write_model
 from tests.support import oracle
 from tests.support.exports import assert_sampled_by, export, load_as_the_card_says
 from tests.support.small_runs import dump, train

@@ -14,8 +14,7 @@ from rlhf.cli.main import main
 from rlhf.models.lora_layer import LoraLinear
 from rlhf.models.placement import frozen_copy
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.jsonl import read_records
-from rlhf.runs.records import FORMAT
+from rlhf.runs.records import FORMAT, read_records
 from rlhf.runtime import dither
 from tests.release.test_stored import read_json
 from tests.support.launch import ROOT

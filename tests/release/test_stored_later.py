@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rlhf.cli.main import main
-from rlhf.runs.jsonl import read_records
+from rlhf.runs.records import read_records
 from tests.release.test_stored import assert_has_released_steps, assert_holds
 from tests.support.launch import ROOT
 from tests.support.small_runs import untimed

@@ -12,8 +12,8 @@ from rlhf.config.rewards import ModelSource
 from rlhf.config.schema import ComputeConfig
 from rlhf.models.loading import Source, load_value_model
 from rlhf.rewards.model import RewardModel
-from rlhf.runs.checkpoint import read_checkpoint
-from rlhf.runs.export import write_model
+from rlhf.runs.checkpoint.store import read_checkpoint
+from rlhf.runs.export.model import write_model
 from rlhf.runtime.dither import rounded
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Prompt
@@ -100,7 +100,7 @@ def test_a_lora_reward_model_keeps_its_head_and_scores_as_in_training(save_base,
     ("broken", "stand_in", "whose"),
     [
         ("peft.PeftModel.merge_and_unload", lambda model: model.base_model.unload(), "checkpoint"),
-        ("rlhf.runs.rebuild._assign", lambda *_: {}, "trainer"),
+        ("rlhf.runs.checkpoint.rebuild._assign", lambda *_: {}, "trainer"),
     ],
 )
 def test_an_export_that_is_another_model_fails_and_is_set_aside(broken, stand_in, whose, lora_run, tmp_path, caplog):

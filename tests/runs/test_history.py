@@ -1,7 +1,7 @@
 import pytest
 
 from rlhf.errors import UserError
-from rlhf.runs.history import find_runs, read_run
+from rlhf.runs.logs import find_runs, read_run
 from tests.tracking.runs import make_run, step_metrics
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from rlhf.errors import TrainingError
-from rlhf.runs.jsonl import read_records, to_json
 from rlhf.runs.logs import RunLogs, dumps_by_step
+from rlhf.runs.records import read_records, to_json
 from tests.tracking.runs import AWKWARD_TEXTS, record, step_metrics
 
 

@@ -16,13 +16,13 @@ from rlhf.config.keys import dotted, find_type
 from rlhf.config.overrides import parse_overrides
 from rlhf.config.schema import TrainConfig
 from rlhf.runs import migrations
+from rlhf.runs.checkpoint.manifest import read_state
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.history import read_run
-from rlhf.runs.manifest import read_state
+from rlhf.runs.logs import read_run
 from rlhf.runs.migrations import DEFAULTS, Default, upgrade_config
-from rlhf.runs.pins import pinned_values, with_values
+from rlhf.runs.migrations.pins import pinned_values, with_values
 from rlhf.runs.records import FORMAT
-from rlhf.runs.study import StudyFolder
+from rlhf.runs.results import StudyFolder
 from tests.support.launch import ROOT
 
 STORED = ROOT / "tests/stored"

@@ -18,13 +18,11 @@ from rlhf.config.keys import dotted
 from rlhf.config.rewards import SOURCE_TYPES, RewardSource
 from rlhf.config.schema import LogConfig, WandbConfig
 from rlhf.errors import UserError
-from rlhf.runs.evaluation import EvaluationFolder
+from rlhf.runs.checkpoint.manifest import write_state
+from rlhf.runs.export.model_card import Recipe, model_card
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.generation import open_generation
-from rlhf.runs.manifest import write_state
-from rlhf.runs.model_card import model_card
-from rlhf.runs.recipe import Recipe
-from rlhf.runs.study import StudyFolder
+from rlhf.runs.results import EvaluationFolder, StudyFolder
 from rlhf.tracking.report import write_report
 from rlhf.tracking.settings import tracked_settings
 from rlhf.tracking.tracker import Tracker

@@ -13,8 +13,8 @@ from rlhf.cli.parsing import Command
 from rlhf.config.build import build, to_dict
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import UserError
+from rlhf.runs.checkpoint.manifest import write_state
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.manifest import write_state
 from rlhf.runs.trust import mark_as_own
 
 COMMANDS = [["eval"], ["chat"], ["generate", "generate.output=out.jsonl"], ["gradients"]]

@@ -7,8 +7,8 @@ from torch import nn
 
 from rlhf.config.schema import OptimizationConfig
 from rlhf.models.packing import MicroBatch
-from rlhf.runs import checkpoint
-from rlhf.runs.manifest import read_state
+from rlhf.runs.checkpoint import store
+from rlhf.runs.checkpoint.manifest import read_state
 from rlhf.runtime import loss_scale
 from rlhf.runtime.learner import Learner
 from rlhf.runtime.loss_scale import LossScale
@@ -90,10 +90,10 @@ def test_a_checkpoint_with_8_bit_embedding_state_goes_on_exactly(tmp_path, monke
         patch.setattr("rlhf.runtime.optimizer._keep_embeddings_in_32_bits", lambda *_: None)
         old = learner_of(tiny_model(), optimizer="adamw_8bit")
     train_language_model(old)
-    checkpoint.save(tmp_path / "step", {"model": old}, {"config": {}}, old.runtime.processes)
+    store.save(tmp_path / "step", {"model": old}, {"config": {}}, old.runtime.processes)
     new = learner_of(tiny_model(), optimizer="adamw_8bit")
     states = read_state(tmp_path / "step")["learners"]
-    checkpoint.restore(tmp_path / "step", {"model": new}, states, new.runtime.processes)
+    store.restore(tmp_path / "step", {"model": new}, states, new.runtime.processes)
     train_language_model(old)
     train_language_model(new)
     assert state_types(new)["model.embed_tokens.weight"] == torch.uint8

@@ -6,7 +6,7 @@ import pytest
 
 from rlhf.algo.estimators import grpo, rloo
 from rlhf.cli.main import main
-from rlhf.runs.history import read_run
+from rlhf.runs.logs import read_run
 from scripts.evidence import __main__ as evidence
 from scripts.evidence import budgets, coins, difficulty, tasks
 from tests.support import small_runs

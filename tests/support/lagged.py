@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rlhf.cli.main import main
-from rlhf.runs.checkpoint import read_tensors
+from rlhf.runs.checkpoint.store import read_tensors
 from tests.support import oracle
 from tests.support.launch import overrides
 from tests.support.small_runs import PROMPTS, checksum, dump, settings

@@ -21,7 +21,7 @@ WATCHED = (
     "torch.distributed.fsdp.fully_shard",
     "torch.nn.functional.embedding",
     "transformers.modeling_utils.safe_save_file",
-    "rlhf.runs.checkpoint.save_file",
+    "rlhf.runs.checkpoint.store.save_file",
 )
 counts = []
 

@@ -2,7 +2,7 @@ from dataclasses import asdict
 
 from rlhf.config.build import to_dict
 from rlhf.config.schema import TrainConfig
-from rlhf.runs.history import read_run
+from rlhf.runs.logs import read_run
 from rlhf.tracking.arms import HOUSEKEEPING, group_into_arms
 from tests.tracking.runs import make_run
 

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from rlhf.cli.main import main
 from rlhf.errors import Interrupted
-from rlhf.runs.history import read_run
+from rlhf.runs.logs import read_run
 from tests.support import supervised
 from tests.tracking.runs import make_tracker
 

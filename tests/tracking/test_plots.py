@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from rlhf.runs.history import RunHistory
+from rlhf.runs.logs import RunHistory
 from rlhf.tracking.plots import curve
 
 

@@ -1,6 +1,6 @@
 import itertools
 
-from rlhf.runs.jsonl import to_json
+from rlhf.runs.records import to_json
 from rlhf.tracking.samples import TOKENS, choose_samples
 from tests.tracking.runs import make_run, record
 

@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from rlhf.errors import Interrupted
-from rlhf.runs.history import read_run
+from rlhf.runs.logs import read_run
 from rlhf.tracking import console, display
 from rlhf.tracking import tracker as tracker_module
 from tests.tracking.runs import AWKWARD_TEXTS, make_run, make_tracker, record, step_metrics

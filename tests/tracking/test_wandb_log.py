@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from wandb.cli.cli import cli
 from wandb.proto.wandb_internal_pb2 import Record
 
-from rlhf.runs.history import read_run
+from rlhf.runs.logs import read_run
 from rlhf.tracking import tracker as tracker_module
 from rlhf.tracking.wandb_log import choose_mode
 from tests.support import supervised

@@ -9,7 +9,7 @@ import torch
 
 import rlhf
 from rlhf.cli.main import main
-from rlhf.runs.manifest import read_state
+from rlhf.runs.checkpoint.manifest import read_state
 from tests.support import oracle
 from tests.support.launch import overrides
 from tests.support.small_runs import PROMPTS, checksum, dump, optimizer_steps, settings, untimed
@@ -144,7 +144,7 @@ def test_a_teacher_that_ends_with_another_token_is_refused(differs_in, tmp_path)
     tokenizer.save_pretrained(teacher)
     with pytest.raises(rlhf.UserError, match=r"ends an answer with '<\|bos\|>' and the student with '<\|end\|>'"):
         distill(student, teacher, tmp_path / "refused", rollout__stop_ids=[])
-    as_migrated = {"data__migration": "rlhf.runs.migrations_data:Format1Loader", "train__steps": 1}
+    as_migrated = {"data__migration": "rlhf.runs.migrations.data:Format1Loader", "train__steps": 1}
     assert (distill(student, teacher, tmp_path / "old", rollout__stop_ids=[], **as_migrated).folder / "model").exists()
     run = distill(student, teacher, tmp_path / "run", rollout__stop_ids=[tokenizer.bos_token_id], train__steps=1)
     assert (

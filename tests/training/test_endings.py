@@ -13,9 +13,9 @@ import pytest
 import rlhf
 from rlhf.cli.main import main
 from rlhf.rewards.combine import FEWEST_JUDGED
-from rlhf.runs import checkpoint
-from rlhf.runs.history import read_run
-from rlhf.runs.manifest import read_state
+from rlhf.runs.checkpoint import store
+from rlhf.runs.checkpoint.manifest import read_state
+from rlhf.runs.logs import read_run
 from rlhf.runtime.signals import StopRequest
 from tests.support.small_runs import checksum, train, untimed
 from tests.training.test_resume import assert_same_run, kept, signal_after
@@ -42,7 +42,7 @@ def test_a_run_in_which_nothing_had_a_score_fails(tiny_llama, tmp_path):
 
 @pytest.mark.parametrize("failing", ["model", "log"])
 def test_a_failed_last_write_keeps_the_weights_elsewhere(failing, tiny_llama, tmp_path, monkeypatch):
-    save_file, elsewhere = checkpoint.save_file, tmp_path / "another disk"
+    save_file, elsewhere = store.save_file, tmp_path / "another disk"
 
     def save_elsewhere_only(tensors, path):
         (save_file if path.is_relative_to(elsewhere) else disk_is_full)(tensors, path)
@@ -51,7 +51,7 @@ def test_a_failed_last_write_keeps_the_weights_elsewhere(failing, tiny_llama, tm
     with monkeypatch.context() as patch, pytest.raises(rlhf.TrainingError, match="No space left") as failure:
         patch.setenv("HOME", str(tmp_path / "home"))
         patch.setattr(tempfile, "gettempdir", lambda: str(elsewhere))
-        patch.setattr(checkpoint, "save_file", save_elsewhere_only)
+        patch.setattr(store, "save_file", save_elsewhere_only)
         target = {"model": "transformers.PreTrainedModel.save_pretrained", "log": "rlhf.runs.logs.write_records"}
         fill_disk = lambda *_: patch.setattr(target[failing], disk_is_full)  # noqa: E731
         train(tiny_llama, tmp_path / "run", callbacks=[fill_disk], checkpoint__every=0)

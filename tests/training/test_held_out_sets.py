@@ -5,8 +5,8 @@ import pytest
 
 from rlhf.cli.main import main
 from rlhf.evaluation.study import StudyResults
-from rlhf.runs.history import read_run
-from rlhf.runs.manifest import read_state
+from rlhf.runs.checkpoint.manifest import read_state
+from rlhf.runs.logs import read_run
 from rlhf.tracking.report import write_report
 from tests.support import supervised
 from tests.support.launch import overrides

@@ -12,7 +12,7 @@ from rlhf.cli.main import main
 from rlhf.errors import TrainingError
 from rlhf.rewards.scorer import Outcome, Scorer
 from rlhf.rollout.producer import LocalProducer
-from rlhf.runs.manifest import damage
+from rlhf.runs.checkpoint.manifest import damage
 from rlhf.runtime import link
 from rlhf.runtime.phases import Phases
 from rlhf.training.remote_producer import RemoteProducer

@@ -10,7 +10,7 @@ import torch
 from rlhf.cli.main import main
 from rlhf.models import loading
 from rlhf.models.fingerprint import weights_fingerprint
-from rlhf.runs import checkpoint
+from rlhf.runs.checkpoint import store
 from rlhf.runtime import precision
 from rlhf.runtime.loss_scale import FIRST_SCALE
 from rlhf.runtime.runtime import Runtime
@@ -26,7 +26,7 @@ def record(folder):
 
 
 def learners(folder, step):
-    return checkpoint.read_state(folder / f"checkpoints/step-{step:06}")["learners"]
+    return store.read_state(folder / f"checkpoints/step-{step:06}")["learners"]
 
 
 def assert_close(folder, expected_folder, names):

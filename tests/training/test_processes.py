@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from rlhf.cli.main import main
-from rlhf.runs.checkpoint import read_tensors
+from rlhf.runs.checkpoint.store import read_tensors
 from rlhf.runtime.processes import Processes
 from tests.support import oracle
 from tests.support.launch import (

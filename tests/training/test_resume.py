@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification
 import rlhf
 from rlhf.cli.main import main
 from rlhf.commands.export import export
-from rlhf.runs import checkpoint
+from rlhf.runs.checkpoint import store
 from rlhf.runs.records import FORMAT
 from tests.support.launch import ROOT, Fork, finish
 from tests.support.small_runs import PROMPTS, train, untimed
@@ -52,7 +52,7 @@ def assert_same_run(first, second):
     ],
 )
 def test_a_signal_saves_and_the_same_call_goes_on_bit_for_bit(number, more, tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "FILE_BYTES", 40_000)
+    monkeypatch.setattr(store, "FILE_BYTES", 40_000)
     train(tiny_llama, tmp_path / "whole", **PPO | more)
     with pytest.raises(rlhf.Interrupted, match=number.name):
         train(tiny_llama, tmp_path / "broken", callbacks=[signal_after(2, number)], **PPO | more)
@@ -188,14 +188,14 @@ def test_a_full_disk_leaves_the_last_checkpoint_usable(tiny_llama, tmp_path, mon
 
     def fill_disk(step, _):
         if step == 2:
-            monkeypatch.setattr(checkpoint, "save_file", write_half)
+            monkeypatch.setattr(store, "save_file", write_half)
 
     train(tiny_llama, tmp_path / "whole", **PPO)
-    save_file = checkpoint.save_file
+    save_file = store.save_file
     with pytest.raises(rlhf.TrainingError, match=r"No space left.*rlhf resume"):
         train(tiny_llama, tmp_path / "broken", callbacks=[fill_disk], checkpoint__every=1, checkpoint__keep=1, **PPO)
     assert kept(tmp_path / "broken") == ["step-000001"]
-    monkeypatch.setattr(checkpoint, "save_file", save_file)
+    monkeypatch.setattr(store, "save_file", save_file)
     train(tiny_llama, tmp_path / "broken", **PPO)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 

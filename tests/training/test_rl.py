@@ -296,7 +296,7 @@ def test_a_non_finite_gradient_is_skipped_and_counted_and_repeated_ones_stop_the
     with optimizer_steps() as seen, pytest.raises(rlhf.TrainingError, match="not finite 3 times"):
         train(tiny_llama, tmp_path, callbacks=[poison], train__steps=9, checkpoint__every=1)
     assert [row["policy/skipped_updates"] for row in untimed(tmp_path)] == [0, 1, 1, 2, 3] and len(seen) == 2
-    weights, _ = rlhf.runs.checkpoint.read_checkpoint(tmp_path)
+    weights, _ = rlhf.runs.checkpoint.store.read_checkpoint(tmp_path)
     assert all(weight.isfinite().all() for weight in weights.values())
 
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf.cli.main import main
-from rlhf.runs import checkpoint
+from rlhf.runs.checkpoint import store
 from tests.support import supervised
 from tests.support.launch import finish, launch_ranks, overrides
 from tests.support.small_runs import PROMPTS, checksum, settings
@@ -49,7 +49,7 @@ def test_no_rank_holds_the_whole_model(tmp_path):
 
 def fills_the_disk(completion_ids, **_):
     """In the middle of a checkpoint, while the other rank is gathering the next weights."""
-    save_file, written = checkpoint.save_file, []
+    save_file, written = store.save_file, []
 
     def save_two_files(tensors, path):
         if not path.is_relative_to(os.environ["HOME"]):
@@ -59,7 +59,7 @@ def fills_the_disk(completion_ids, **_):
         save_file(tensors, path)
 
     if "RUN" in os.environ and list(Path(os.environ["RUN"]).glob("checkpoints/step-*")):
-        checkpoint.save_file = save_two_files
+        store.save_file = save_two_files
     return checksum(completion_ids)
 
 

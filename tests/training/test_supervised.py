@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rlhf.cli.main import main
-from rlhf.runs.checkpoint import read_tensors
+from rlhf.runs.checkpoint.store import read_tensors
 from tests.support.launch import run_commands
 from tests.support.oracle import relative_error
 from tests.support.small_runs import untimed

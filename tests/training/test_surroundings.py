@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from rlhf.cli.main import main
 from rlhf.runs.folder import RunFolder, by_step
-from rlhf.runs.jsonl import read_records
 from rlhf.runs.lock import locked
+from rlhf.runs.records import read_records
 from tests.support.launch import ROOT
 from tests.support.small_runs import train, untimed
 

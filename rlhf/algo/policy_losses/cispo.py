@@ -1,7 +1,6 @@
 """CISPO: the ratio is capped and held constant, so a clipped token keeps its gradient."""
 
-from rlhf.algo.loss_types import LossInput, LossOutput, LossSettings
-from rlhf.algo.losses import importance_ratio
+from rlhf.algo.losses import LossInput, LossOutput, LossSettings, importance_ratio
 
 
 def loss(batch: LossInput, settings: LossSettings) -> LossOutput:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from rlhf.algo.loss_types import LossInput, LossOutput, LossSettings
-from rlhf.algo.losses import importance_ratio
+from rlhf.algo.losses import LossInput, LossOutput, LossSettings, importance_ratio
 
 LEAST_REST = 1e-7
 """In float32, a nearly certain token's probability rounds to 1 and leaves nothing for all the others."""

@@ -2,8 +2,7 @@
 
 import torch
 
-from rlhf.algo.loss_types import LossInput, LossOutput, LossSettings
-from rlhf.algo.losses import importance_ratio
+from rlhf.algo.losses import LossInput, LossOutput, LossSettings, importance_ratio
 
 
 def loss(batch: LossInput, settings: LossSettings) -> LossOutput:

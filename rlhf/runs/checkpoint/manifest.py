@@ -7,9 +7,8 @@ from typing import NotRequired, TypedDict, cast
 
 from rlhf.config.secrets import hide
 from rlhf.errors import UserError
-from rlhf.runs.jsonl import to_json
 from rlhf.runs.migrations import upgrade_checkpoint
-from rlhf.runs.records import FORMAT
+from rlhf.runs.records import FORMAT, to_json
 from rlhf.types import Kind, Record
 
 MANIFEST = "manifest.json"

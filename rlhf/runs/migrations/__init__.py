@@ -13,7 +13,7 @@ from typing import TypeVar
 from rlhf.config.build import build, to_dict
 from rlhf.config.experiment import CONFIG_CLASSES
 from rlhf.config.keys import dotted
-from rlhf.runs.pins import Pins, with_values
+from rlhf.runs.migrations.pins import Pins, with_values
 from rlhf.types import Record
 
 Weight = TypeVar("Weight")
@@ -91,7 +91,7 @@ DEFAULTS = {
         Default("score.overlong_fraction", was=0.0, now=0.2, when=_recipe("cispo")),
         Default("train.activation_checkpointing", was=False, now=None),
         Default("train.offload_frozen", was=False, now=None),
-        Default("data.migration", was=f"{__name__}_data:Format1Loader", now=None, when=_reads_data),
+        Default("data.migration", was=f"{__name__}.data:Format1Loader", now=None, when=_reads_data),
         Default("data.history", was="template", now="auto"),
         Default("log.wandb.project", was="rlhf", now=None),
         Default("log.wandb.samples", was=True, now=False),

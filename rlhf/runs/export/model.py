@@ -22,11 +22,10 @@ from rlhf.models.loading import Source, quiet_transformers
 from rlhf.models.mapped import copies_on_disk, to_scratch
 from rlhf.models.quantization import needs_dither, write_base_file
 from rlhf.runs import atomic
-from rlhf.runs.export_check import ExportCheck
-from rlhf.runs.manifest import CheckpointState
-from rlhf.runs.model_card import model_card
-from rlhf.runs.rebuild import model_config, rebuild_tokenizer, rebuild_whole_model
-from rlhf.runs.recipe import Recipe
+from rlhf.runs.checkpoint.manifest import CheckpointState
+from rlhf.runs.checkpoint.rebuild import model_config, rebuild_tokenizer, rebuild_whole_model
+from rlhf.runs.export.check import ExportCheck
+from rlhf.runs.export.model_card import Recipe, model_card
 from rlhf.runtime.dither import rounded
 
 Dtype = Literal["float32", "bfloat16", "float16"]

@@ -3,8 +3,10 @@
 Tensors are stored unsharded, so any number of processes can go on from it. Nothing in it is pickled.
 """
 
+import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -15,8 +17,8 @@ from torch import Tensor
 
 from rlhf.errors import TrainingError, UserError
 from rlhf.runs import atomic
+from rlhf.runs.checkpoint.manifest import STATE, CheckpointState, damage, is_checkpoint, read_state, write_state
 from rlhf.runs.folder import RunFolder, by_step
-from rlhf.runs.manifest import STATE, CheckpointState, damage, is_checkpoint, read_state, write_state
 from rlhf.runs.migrations import upgrade_weights
 from rlhf.runtime.dither import add_dither
 from rlhf.runtime.learner import Learner
@@ -177,3 +179,18 @@ def _optimizer_state(learner: Learner) -> Iterator[tuple[str, Tensor]]:
         for part, value in sorted(learner.optimizer.state.get(weight, {}).items()):
             # The 8-bit optimiser shares its quantisation table between weights, and safetensors refuses shared memory.
             yield f"{name}:{part}", value.clone() if part.startswith("qmap") else torch.as_tensor(value)
+
+
+def rescue(folder: RunFolder, learner: Learner, state: CheckpointState, processes: Processes) -> str:
+    """Keeps the weights when a checkpoint or the model cannot be written, in a place that may be on another disk.
+
+    Every process must call this. Returns what to tell the user.
+    """
+    places = processes.on_main(lambda: [folder.path, Path.home(), Path(tempfile.gettempdir())])
+    name = processes.broadcast(f"rlhf-rescued-{uuid.uuid4().hex[:8]}")
+    for place in places:
+        target = place / name
+        with suppress(TrainingError):
+            save_weights(target, learner, {**state, "directory": str(Path.cwd())}, processes)
+            return f"The trained weights are safe in {target}. `rlhf export {target} OUTPUT` makes the model from them."
+    return f"The trained weights could not be kept in any of {', '.join(map(str, places))} either."

@@ -6,11 +6,11 @@ from pathlib import Path
 from rlhf.config.fork import Changes
 from rlhf.errors import UserError
 from rlhf.runs import atomic
+from rlhf.runs.checkpoint.manifest import IN_FLIGHT, MANIFEST, STATE, CheckpointState, damage, read_state, write_state
 from rlhf.runs.folder import RunFolder, by_step
-from rlhf.runs.jsonl import read_records, write_records
 from rlhf.runs.logs import dumps_by_step
-from rlhf.runs.manifest import IN_FLIGHT, MANIFEST, STATE, CheckpointState, damage, read_state, write_state
-from rlhf.runs.pins import pins_in_force
+from rlhf.runs.migrations.pins import pins_in_force
+from rlhf.runs.records import read_records, write_records
 
 
 def choose_checkpoint(parent: RunFolder, step: int | None) -> Path:

@@ -1,4 +1,8 @@
-"""Loads an exported folder as its model card says, and holds it to the model that was trained."""
+"""Holds an exported model to the one that was trained.
+
+A checkpoint keeps a probe: what the trainer's model made of one fixed batch. The export, loaded as its model card
+says, must make the same of it.
+"""
 
 import logging
 import warnings
@@ -9,12 +13,19 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.models.loading import quiet_transformers
+from rlhf.config.schema import ModelConfig
+from rlhf.models.backbone import Backbone
+from rlhf.models.distributed import infer
+from rlhf.models.loading import Source, context_length, load_tokenizer, quiet_transformers
+from rlhf.models.packing import Example
+from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem
-from rlhf.runs.manifest import CheckpointState
-from rlhf.runs.probe import probe_rows
-from rlhf.runs.rebuild import model_config
-from rlhf.runs.recipe import Recipe
+from rlhf.models.scorer import Scorer
+from rlhf.runs.checkpoint.manifest import CheckpointState, Probe
+from rlhf.runs.checkpoint.rebuild import model_config
+from rlhf.runs.export.model_card import Recipe
+from rlhf.runtime.runtime import Runtime
+from rlhf.types import ModelInput
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +33,37 @@ EXACT_GAP = 2e-3
 """The most that any value may differ by, where both sides are float32."""
 ROUNDED_GAP = 0.25
 """The most that the values may differ by on average, where fewer bits move single tokens far."""
+# Ordinary text, since on random tokens a model in 16 bits is far less steady.
+TEXTS = (
+    "The ferry leaves at nine, and the crossing takes about two hours if the sea is calm.",
+    "What is 17 + 25? Add the tens and then the ones, which makes 42.",
+)
+MOST_TOKENS = 24
+
+
+def probe_rows(model: ModelConfig) -> list[list[int]]:
+    source = Source.of(model)
+    tokenizer, config = load_tokenizer(source), source.config()
+    length = min(MOST_TOKENS, context_length(config) or MOST_TOKENS)
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None) or len(tokenizer)
+    return [[token % vocabulary for token in tokenizer(text).input_ids[:length]] for text in TEXTS]
+
+
+def take_probe(model: Backbone, rows: list[list[int]], shift: list[float] | None, runtime: Runtime) -> Probe:
+    """Every process must call this together. `shift` is the one that centres a reward model."""
+    if isinstance(model, Scorer):
+        outputs = torch.cat(infer(model, [model.scoring_example(row) for row in rows], runtime))
+        scores, features = outputs[:, 0], outputs[:, 1:]
+        values = scores + features @ torch.tensor(shift) if shift else scores
+    else:
+        values = torch.cat(infer(model, [Example.predicting(ModelInput(row[:1]), row[1:]) for row in rows], runtime))
+    return {
+        "rows": rows,
+        "values": values.tolist(),
+        "temperature": model.temperature if isinstance(model, Policy) else 1.0,
+        "is_exact": (runtime.device.type, runtime.dtype) == ("cpu", torch.float32),  # A GPU multiplies in TF32.
+        "dtype": str(runtime.dtype).removeprefix("torch."),
+    }
 
 
 class ExportCheck:

@@ -1,0 +1,1 @@
+"""A trained model as a plain transformers folder: writing, checking, describing and uploading it."""
