@@ -62,7 +62,7 @@ def read_message(item: object) -> Messages:
         raise _malformed(item)
     if "chat_template_kwargs" in fields:
         fields["chat_template_kwargs"] = as_variables(fields["chat_template_kwargs"])
-    return _Pieces(fields).read()
+    return _MessageParts(fields).read()
 
 
 def _without_nulls(stored: Record) -> Record:
@@ -111,7 +111,7 @@ def _may_be_empty(item: Record, fields: Record) -> bool:
     return has_null_text or has_more or is_silent
 
 
-class _Pieces:
+class _MessageParts:
     """Gathers a message's texts, calls and results. What a part or a call has besides goes onto the message."""
 
     def __init__(self, fields: Record) -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     from rlhf.chat.renderer import Renderer
 
-_MARKER = "probe_turn_end"
+_TURN_END_MARKER = "probe_turn_end"
 
 # Where a template has the first of these, the model may end a turn with any, and that closes it.
 _ALIKE_STOP_TOKENS = [("<|eot_id|>", "<|eom_id|>"), ("<|call|>", "<|return|>")]
@@ -62,7 +62,7 @@ class ObservationEncoder:
         return {token_id for token_id, token in self._added.items() if token.content in texts}
 
     def _after_marker(self, messages: Messages, add_generation_prompt: bool) -> str:
-        return self._renderer.chat(messages, add_generation_prompt=add_generation_prompt).partition(_MARKER)[2]
+        return self._renderer.chat(messages, add_generation_prompt=add_generation_prompt).partition(_TURN_END_MARKER)[2]
 
     def _rest_of_call(self, messages: Messages) -> str:
         """What stands between the marker in the last call and the token that ends the turn."""
@@ -86,7 +86,7 @@ def with_variables_of(source: Messages, messages: Messages) -> Messages:
 def _stand_in(turn: Message) -> Message:
     """A turn whose last text is a marker. Results may repeat their calls' names and ids, so those stay."""
     if "tool_calls" not in turn:
-        return as_reply(_MARKER)[0]
+        return as_reply(_TURN_END_MARKER)[0]
     *earlier, last = turn["tool_calls"]
     calls = [call | probe_call(call["function"]["name"]) for call in earlier]
-    return calling(*calls, last | probe_call(last["function"]["name"], _MARKER))
+    return calling(*calls, last | probe_call(last["function"]["name"], _TURN_END_MARKER))

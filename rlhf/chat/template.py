@@ -161,7 +161,7 @@ class ChatTemplate:
 
     def _left_out(self, messages: Messages, options: Mapping[str, bool]) -> str | None:
         """Renders the conversation with a marker for each text, since templates may trim or escape real ones."""
-        probe = _Probe(messages)
+        probe = _MarkedConversation(messages)
         try:
             text = self.render_unchecked(probe.messages, **options)
             position = 0  # Most come in order, and a search from the start for each would be quadratic.
@@ -178,7 +178,7 @@ class ChatTemplate:
         return None
 
 
-class _Probe:
+class _MarkedConversation:
     """A conversation of the same shape as another, made of markers."""
 
     def __init__(self, messages: Messages) -> None:

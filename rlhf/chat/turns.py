@@ -36,7 +36,7 @@ History = Literal["auto", "template", "append"]
 
 
 @dataclass(frozen=True)
-class Turn:
+class EncodedTurn:
     prompt: list[int]
     reply: list[int]
     """With its stop token."""
@@ -55,7 +55,7 @@ class TurnEncoder:
     def observations(self) -> ObservationEncoder:
         return ObservationEncoder(self._tokenizer, self._renderer)
 
-    def learned(self, messages: Messages, first: int, history: History = "auto") -> list[Turn]:
+    def learned(self, messages: Messages, first: int, history: History = "auto") -> list[EncodedTurn]:
         """The replies from message `first` on that are to be learned. One that comes first answers nothing."""
         first = len(self._renderer.adapt(messages[:first])) if first else 1
         messages = self._renderer.adapt(messages)
@@ -76,7 +76,7 @@ class TurnEncoder:
                 turns[place] = replace(turns[place], prompt=last.prompt + last.reply + observation)
         return [turns[place] for place in learned]
 
-    def continuation(self, prompt: Content, reply: Message) -> Turn:
+    def continuation(self, prompt: Content, reply: Message) -> EncodedTurn:
         """`reply` goes on from plain text, or from a reply that the prompt has started."""
         prepared = (
             self._renderer.prepare(reply) if "reasoning_content" in reply or not isinstance(prompt, str) else reply
@@ -90,7 +90,7 @@ class TurnEncoder:
         text = self._with_reasoning(prompt_text, text, prepared, may_open=isinstance(prompt, str))
         return self._turn(prompt, prompt_text, text + ending.written, ending)
 
-    def reply(self, before: Messages, message: Message) -> Turn:
+    def reply(self, before: Messages, message: Message) -> EncodedTurn:
         prompt = self._renderer.chat(before, add_generation_prompt=True)
         text = self._written(before, message, prompt)
         turn = self._turn(before, prompt, text, self._renderer.turn_end)
@@ -149,7 +149,7 @@ class TurnEncoder:
             )
         return text
 
-    def _turn(self, content: Content, prompt: str, reply: str, ending: TurnEnd) -> Turn:
+    def _turn(self, content: Content, prompt: str, reply: str, ending: TurnEnd) -> EncodedTurn:
         if ending.stop_id is None:
             raise UserError("the tokenizer of model.name has no end-of-text token to end an answer with. Give it one.")
         stop = []
@@ -158,7 +158,7 @@ class TurnEncoder:
             stop = [ending.stop_id]
         self.stop_ids.update(stop)
         prompt_ids, reply_ids = self._encode(prompt, reply)
-        return Turn(self._renderer.missing_start(content, prompt_ids) + prompt_ids, reply_ids + stop)
+        return EncodedTurn(self._renderer.missing_start(content, prompt_ids) + prompt_ids, reply_ids + stop)
 
     def _encode(self, prompt: str, reply: str) -> tuple[list[int], list[int]]:
         prompt_ids, joined = self._renderer.encode([prompt, prompt + reply])

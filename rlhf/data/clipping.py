@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from rlhf.chat.renderer import Renderer
-from rlhf.chat.turns import History, Turn
+from rlhf.chat.turns import EncodedTurn, History
 from rlhf.config.data import SourcesConfig
 from rlhf.types import Messages
 
@@ -44,7 +44,7 @@ class ClippingRenderer(Renderer):
     def encode(self, texts: list[str]) -> list[list[int]]:
         return super().encode([clipped(text, self._max_tokens, self._count_tokens) for text in texts])
 
-    def learned_turns(self, messages: Messages, first: int, history: History) -> list[Turn]:
+    def learned_turns(self, messages: Messages, first: int, history: History) -> list[EncodedTurn]:
         return self.turns.learned(self._within_reach(messages, first), first, history)
 
     def _within_reach(self, messages: Messages, first: int) -> Messages:

@@ -8,7 +8,7 @@ from rlhf.errors import UserError
 from rlhf.types import Row
 
 
-class FoundColumns(dict[str, str | None]):
+class ColumnRoles(dict[str, str | None]):
     """A table's column for each role, such as `prompt`."""
 
     usual_names: Mapping[str, Sequence[str]]

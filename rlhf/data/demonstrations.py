@@ -9,15 +9,15 @@ import numpy as np
 
 from rlhf.chat.fields import REASONING_FIELDS
 from rlhf.chat.messages import Content, as_question, as_reply, follows
-from rlhf.chat.turns import History, Turn
+from rlhf.chat.turns import EncodedTurn, History
 from rlhf.config.supervised import DemonstrationsConfig
 from rlhf.data.cells import text_or_messages
 from rlhf.data.clipping import ClippingRenderer
-from rlhf.data.columns import FoundColumns, cell, missing_column, plain_name, quoted
-from rlhf.data.framing import Framing, split_started_reply, without_answer
+from rlhf.data.columns import ColumnRoles, cell, missing_column, plain_name, quoted
+from rlhf.data.framing import PromptFormat, split_started_reply, without_answer
 from rlhf.data.labels import RowMarks
 from rlhf.data.loader import RowFormat
-from rlhf.data.mixture import Examples, Mixture
+from rlhf.data.mixture import Mixture, SourceDataset
 from rlhf.data.prompts import CONVERSATION_COLUMNS, PROMPT_COLUMNS
 from rlhf.data.splits import EvalRows, load_splits, report_dropped
 from rlhf.data.table import Table
@@ -54,7 +54,7 @@ Demonstration = list[LabelledSequence]
 """One sequence, unless the chat template writes a turn differently once it is in the past."""
 
 
-class Demonstrations:
+class SFTData:
     def __init__(
         self,
         data: DemonstrationsConfig,
@@ -78,9 +78,9 @@ class Demonstrations:
         self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None
         self.stop_ids = sorted(self.renderer.turns.stop_ids)
 
-    def _examples(self, table: Table, found: FoundColumns) -> Examples[Demonstration]:
+    def _examples(self, table: Table, found: ColumnRoles) -> SourceDataset[Demonstration]:
         _choose_columns(table, found, has_template=bool(self._data.prompt_template))
-        framing = Framing.for_table(
+        framing = PromptFormat.for_table(
             table,
             found["prompt"] or found["messages"],
             found.spare,
@@ -95,7 +95,7 @@ class Demonstrations:
         return examples
 
 
-def _choose_columns(table: Table, found: FoundColumns, has_template: bool) -> None:
+def _choose_columns(table: Table, found: ColumnRoles, has_template: bool) -> None:
     """Leaves in `found` only what is read: the conversations if there are any, unless completions are meant."""
     texts = [role for role in ("prompt", "completion") if found[role]]
     is_alone = len(texts) == 1 and not found["messages"] and (found["prompt"] or not has_template)
@@ -141,8 +141,8 @@ class _TableDemonstrations:
     def __init__(
         self,
         table: Table,
-        found: FoundColumns,
-        framing: Framing,
+        found: ColumnRoles,
+        framing: PromptFormat,
         renderer: ClippingRenderer,
         history: History,
         max_tokens: int,
@@ -175,7 +175,7 @@ class _TableDemonstrations:
         is_conversation = isinstance(answer, list) and self._is_conversation(prompt, answer)
         return self._framing.asked(answer[:-1] if is_conversation else prompt, row)
 
-    def examples(self) -> Examples[Demonstration]:
+    def examples(self) -> SourceDataset[Demonstration]:
         rows, cut = [], []
         unusable: dict[str, list[int]] = defaultdict(list)
         for index, row in enumerate(self._table):
@@ -193,9 +193,9 @@ class _TableDemonstrations:
         if cut:
             first = self._table.where(cut[0])
             logger.warning("Rows that lose their end at %d tokens: %d (first: %s).", self._max_tokens, len(cut), first)
-        return Examples(self._table, self.build, self.asked, np.array(rows), dropped)
+        return SourceDataset(self._table, self.build, self.asked, np.array(rows), dropped)
 
-    def _reason(self, row: Row, turns: list[Turn]) -> str:
+    def _reason(self, row: Row, turns: list[EncodedTurn]) -> str:
         """Why a row has nothing to learn."""
         if any(turn.prompt for turn in turns):
             limit = f"{self._max_tokens} tokens, the limit from data.max_tokens and the model's context"
@@ -217,11 +217,11 @@ class _TableDemonstrations:
     def _is_conversation(self, prompt: Content, answer: Messages) -> bool:
         return self._whole_conversations or not follows(prompt, answer)
 
-    def _turns(self, row: Row) -> list[Turn]:
+    def _turns(self, row: Row) -> list[EncodedTurn]:
         """The turns to learn."""
         return as_finished(self._ended_turns(row), row.get("finish_reason"))
 
-    def _ended_turns(self, row: Row) -> list[Turn]:
+    def _ended_turns(self, row: Row) -> list[EncodedTurn]:
         if self._marks.exclude(row):
             return []
         framing = self._framing
@@ -256,14 +256,14 @@ class _TableDemonstrations:
         return [*replies[:-1], last | {"reasoning_content": reasoning}]
 
 
-def as_finished(turns: list[Turn], finish_reason: object) -> list[Turn]:
+def as_finished(turns: list[EncodedTurn], finish_reason: object) -> list[EncodedTurn]:
     """An answer that `rlhf generate` cut at its limit gets no stop token, which would teach stopping there."""
     if not turns or finish_reason != "length":
         return turns
-    return [*turns[:-1], Turn(turns[-1].prompt, turns[-1].reply[:-1])]
+    return [*turns[:-1], EncodedTurn(turns[-1].prompt, turns[-1].reply[:-1])]
 
 
-def label(turns: list[Turn], max_tokens: int) -> Demonstration:
+def label(turns: list[EncodedTurn], max_tokens: int) -> Demonstration:
     """Turns share a sequence for as long as each one's prompt goes on from the turn before."""
     sequences: Demonstration = []
     for turn in turns:

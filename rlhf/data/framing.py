@@ -16,7 +16,7 @@ _STOP_TOKEN = re.compile(r"(<\|\w+\|>|</s>|<eos>|<end_of_turn>)\Z")
 
 
 @dataclass(frozen=True)
-class Framing:
+class PromptFormat:
     template: PromptTemplate | None
     system_prompt: str | None
     chat: bool
@@ -32,7 +32,7 @@ class Framing:
         prompt_template: str | None,
         system_prompt: str | None,
         chat: bool,
-    ) -> "Framing":
+    ) -> "PromptFormat":
         """`spare_columns` have no role, and are not ignored. Those that the template names are left to it."""
         template = PromptTemplate(prompt_template, table, prompt_column) if prompt_template else None
         candidates = [column for column in spare_columns if not template or column not in template.other_columns]

@@ -9,8 +9,8 @@ import numpy as np
 
 from rlhf.config.data import SourceConfig, SourcesConfig
 from rlhf.data.cells import prompt_key
-from rlhf.data.columns import FoundColumns, find_column, match_column, plain_name, quoted
-from rlhf.data.mixture import Examples, T
+from rlhf.data.columns import ColumnRoles, find_column, match_column, plain_name, quoted
+from rlhf.data.mixture import SourceDataset, T
 from rlhf.data.sources import pick_split, read_table
 from rlhf.data.table import Table
 from rlhf.errors import UserError
@@ -24,7 +24,7 @@ class RowFormat(Generic[T]):
 
     roles: Mapping[str, Sequence[str]]
     """The usual column names for each role, best first. The key `data.<role>_column` overrides them."""
-    prepare: Callable[[Table, FoundColumns], Examples[T]]
+    prepare: Callable[[Table, ColumnRoles], SourceDataset[T]]
     """Checks a table's rows, given the column found for each role."""
     other_names: Sequence[str] = ()
     """Further columns that a header may have."""
@@ -35,7 +35,7 @@ class SourceLoader(Generic[T]):
         self.data = data
         self.row_format = row_format
 
-    def load(self, source: SourceConfig, opened: object, training: bool) -> Examples[T]:
+    def load(self, source: SourceConfig, opened: object, training: bool) -> SourceDataset[T]:
         name = source.path
         roles = self.row_format.roles
         unknown = source.columns.keys() - roles.keys()
@@ -54,7 +54,7 @@ class SourceLoader(Generic[T]):
         names = [*usual_names, *chosen.values(), *self.row_format.other_names]
         table = self.read(name, opened, {plain_name(column) for column in names if column}, source.encoding)
 
-        found = FoundColumns({role: find_column(table, role, usual, chosen[role]) for role, usual in roles.items()})
+        found = ColumnRoles({role: find_column(table, role, usual, chosen[role]) for role, usual in roles.items()})
         found.usual_names = roles
         found.named = frozenset(role for role in roles if chosen[role])
         found.ignored = frozenset(match_column(table, column) or column for column in self.data.ignore_columns)
@@ -67,10 +67,12 @@ class SourceLoader(Generic[T]):
     def read(self, name: str, opened: object, expected: Collection[str], encoding: str | None) -> Table:
         return read_table(name, opened, expected, encoding)
 
-    def prepare(self, table: Table, found: FoundColumns) -> Examples[T]:
+    def prepare(self, table: Table, found: ColumnRoles) -> SourceDataset[T]:
         return self.row_format.prepare(table, found)
 
-    def hold_out(self, parts: list[Examples[T]], holdout: float) -> tuple[list[Examples[T]], list[Examples[T]]]:
+    def hold_out(
+        self, parts: list[SourceDataset[T]], holdout: float
+    ) -> tuple[list[SourceDataset[T]], list[SourceDataset[T]]]:
         """The training and the held-out examples."""
         pairs = self.split(parts, holdout)
         train = [kept for kept, _ in pairs]
@@ -79,7 +81,7 @@ class SourceLoader(Generic[T]):
         logger.info("Held out %d of %d rows for evaluation.", count, sum(len(part.rows) for part in parts))
         return train, held_out
 
-    def split(self, parts: list[Examples[T]], holdout: float) -> list[tuple[Examples[T], Examples[T]]]:
+    def split(self, parts: list[SourceDataset[T]], holdout: float) -> list[tuple[SourceDataset[T], SourceDataset[T]]]:
         keys = [np.array([prompt_key(part.asked(row)) for row in part.rows.tolist()]) for part in parts]
         last = last_held_out_key(np.concatenate(keys), holdout)
         return [(part.select(own > last), part.select(own <= last)) for part, own in zip(parts, keys, strict=True)]

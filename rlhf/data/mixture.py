@@ -19,7 +19,7 @@ _ROUND = 55440  # Draws in one round of a weighted mix. Every total of whole wei
 
 
 @dataclass(frozen=True)
-class Examples(Generic[T]):
+class SourceDataset(Generic[T]):
     """The rows of one table that a run can use."""
 
     table: Table
@@ -47,7 +47,7 @@ class Examples(Generic[T]):
 
 
 class Mixture(Generic[T]):
-    def __init__(self, parts: Sequence[Examples[T]], seed: int, shuffle: bool) -> None:
+    def __init__(self, parts: Sequence[SourceDataset[T]], seed: int, shuffle: bool) -> None:
         self.dropped = sum(part.dropped for part in parts)
         self.parts = [part for part in parts if len(part.rows)]
         self.fingerprint = _fingerprint(self.parts)
@@ -78,14 +78,14 @@ class Mixture(Generic[T]):
 
         Sets of training data come last, because the first set's figures are the run's own.
         """
-        parts: dict[str, list[Examples[T]]] = defaultdict(list)
+        parts: dict[str, list[SourceDataset[T]]] = defaultdict(list)
         for part in sorted(self.parts, key=lambda part: part.is_training_data):
             parts[part.set_name].append(part)
         if not any(parts):
             return {"": self}
         return {name: self.with_parts(own) for name, own in parts.items()}
 
-    def with_parts(self, parts: Sequence[Examples[T]]) -> Self:
+    def with_parts(self, parts: Sequence[SourceDataset[T]]) -> Self:
         return type(self)(parts, self._seed, self._shuffle)
 
     def first(self, most: int | None) -> list[T]:
@@ -109,7 +109,7 @@ class Mixture(Generic[T]):
         ring = _permutation(derive_seed(self._seed, "ring"), len(self)) if self._shuffle else np.arange(len(self))
         return np.roll(ring, 1)[ring.argsort()]
 
-    def _locate(self, index: int) -> tuple[Examples[T], int]:
+    def _locate(self, index: int) -> tuple[SourceDataset[T], int]:
         index = range(len(self))[index]
         source = int(np.searchsorted(self._starts, index, side="right")) - 1
         part = self.parts[source]
@@ -130,14 +130,14 @@ class Mixture(Generic[T]):
         return start + place
 
 
-def _fingerprint(parts: Sequence[Examples[T]]) -> str:
+def _fingerprint(parts: Sequence[SourceDataset[T]]) -> str:
     digest = hashlib.sha256(repr(_schedule(parts)).encode())
     for part in parts:
         digest.update(part.identity())
     return digest.hexdigest()[:32]
 
 
-def _schedule(parts: Sequence[Examples[T]]) -> list[tuple[int, int, int]] | None:
+def _schedule(parts: Sequence[SourceDataset[T]]) -> list[tuple[int, int, int]] | None:
     """For each draw of a round: its source, that source's earlier draws in the round, and its draws in all.
 
     A source's draws are evenly spaced, so that every step has close to the weights' proportions.

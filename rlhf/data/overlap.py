@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlhf.data.mixture import Examples, Mixture, T
+from rlhf.data.mixture import Mixture, SourceDataset, T
 from rlhf.types import Messages, Metrics
 
 logger = logging.getLogger(__name__)
@@ -25,21 +25,23 @@ class TrainedPrompts:
     """Of type `KEY`, each once."""
 
     @classmethod
-    def of(cls, parts: Sequence[Examples[Any]]) -> Self:
+    def of(cls, parts: Sequence[SourceDataset[Any]]) -> Self:
         return cls.from_bytes(b"".join(map(_keys, parts)))
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> Self:
         return cls(np.unique(np.frombuffer(stored, KEY, count=len(stored) // KEY.itemsize)))
 
-    def holds(self, part: Examples[Any]) -> np.ndarray:
+    def holds(self, part: SourceDataset[Any]) -> np.ndarray:
         """For each row. Its setting counts only if training tells rows with that question apart by theirs."""
         keys = np.frombuffer(_keys(part), KEY)
         questions, settings = np.unique(self.keys["question"], return_counts=True)
         return np.isin(keys["question"], questions[settings == 1]) | np.isin(keys.view("V16"), self.keys.view("V16"))
 
 
-def leave_out_trained(held_out: Sequence[Examples[T]], trained: TrainedPrompts, keep: bool) -> list[Examples[T]]:
+def leave_out_trained(
+    held_out: Sequence[SourceDataset[T]], trained: TrainedPrompts, keep: bool
+) -> list[SourceDataset[T]]:
     """A set that would have nothing left stays whole, and is marked as training data."""
     by_set = defaultdict(list)
     for part in held_out:
@@ -47,7 +49,7 @@ def leave_out_trained(held_out: Sequence[Examples[T]], trained: TrainedPrompts, 
     return [part for name, parts in by_set.items() for part in _leave_out_of_set(name, parts, trained, keep)]
 
 
-def as_training_data(parts: Iterable[Examples[T]]) -> list[Examples[T]]:
+def as_training_data(parts: Iterable[SourceDataset[T]]) -> list[SourceDataset[T]]:
     return [replace(part, is_training_data=True) for part in parts]
 
 
@@ -57,7 +59,9 @@ def overlap_metrics(one_set: Mixture[Any]) -> Metrics:
     return {name: value for name, value in metrics.items() if value}
 
 
-def _leave_out_of_set(name: str, parts: list[Examples[T]], trained: TrainedPrompts, keep: bool) -> list[Examples[T]]:
+def _leave_out_of_set(
+    name: str, parts: list[SourceDataset[T]], trained: TrainedPrompts, keep: bool
+) -> list[SourceDataset[T]]:
     if any(part.is_training_data for part in parts):
         return parts
     shared = [part.rows[trained.holds(part)] for part in parts]
@@ -80,7 +84,7 @@ def _leave_out_of_set(name: str, parts: list[Examples[T]], trained: TrainedPromp
     ]
 
 
-def _keys(part: Examples[Any]) -> bytes:
+def _keys(part: SourceDataset[Any]) -> bytes:
     return b"".join(_key(part.asked(row)) for row in part.rows.tolist())
 
 

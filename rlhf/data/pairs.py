@@ -14,12 +14,12 @@ from rlhf.chat.renderer import Renderer
 from rlhf.chat.turns import common_length
 from rlhf.config.supervised import PairsConfig
 from rlhf.data.cells import prompt_key, text_or_messages
-from rlhf.data.columns import FoundColumns, find_column, how_to_ignore, missing_column, plain_name
-from rlhf.data.framing import Framing, split_started_reply, without_answer
+from rlhf.data.columns import ColumnRoles, find_column, how_to_ignore, missing_column, plain_name
+from rlhf.data.framing import PromptFormat, split_started_reply, without_answer
 from rlhf.data.loader import RowFormat
-from rlhf.data.mixture import Examples, Mixture
+from rlhf.data.mixture import Mixture, SourceDataset
 from rlhf.data.prompts import CONVERSATION_COLUMNS, PROMPT_COLUMNS
-from rlhf.data.scoring_text import ScoringFormat, ScoringText, default_separator
+from rlhf.data.scoring_text import ScoringEncoder, ScoringFormat, default_separator
 from rlhf.data.splits import EvalRows, load_splits, report_dropped
 from rlhf.data.table import Table
 from rlhf.data.template import placeholder_names
@@ -54,7 +54,7 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Parts:
+class PairParts:
     """A row, split where its answers part."""
 
     prompt: Content
@@ -62,7 +62,7 @@ class Parts:
     rejected: Content
 
 
-class Pairs:
+class RewardModelData:
     def __init__(
         self,
         data: PairsConfig,
@@ -80,20 +80,20 @@ class Pairs:
         self._template_kwargs = template_kwargs
         self._max_tokens = max_tokens
         self.longest = 0
-        self.text: ScoringText
+        self.text: ScoringEncoder
         row_format = RowFormat(ROLES, self._examples, placeholder_names(data.prompt_template or ""))
         train, held_out = load_splits(data, row_format, rows, eval_rows)
         self.train = Mixture(train, seed, data.shuffle)
         self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None
 
-    def _examples(self, table: Table, found: FoundColumns) -> Examples[Pair]:
+    def _examples(self, table: Table, found: ColumnRoles) -> SourceDataset[Pair]:
         choose_pair_columns(table, found)
         for role in ("chosen", "rejected"):
             if not found[role]:
                 raise missing_column(table, role)
         reader = PairReader(table, found, self._data.prompt_template)
         is_first_source = not hasattr(self, "text")  # A model has one format, so the first source decides it.
-        framing = Framing.for_table(
+        framing = PromptFormat.for_table(
             table,
             found["prompt"] or "prompt",  # The template calls a transcript's shared start {prompt}.
             found.spare,
@@ -103,7 +103,7 @@ class Pairs:
         )
         reader.require_all_read(framing)
         if is_first_source:
-            self.text = ScoringText(self._tokenizer, self._format(reader, framing), self._data.ignore_columns)
+            self.text = ScoringEncoder(self._tokenizer, self._format(reader, framing), self._data.ignore_columns)
         self.text.renderer.doubt = table.doubt
         return self._checked_rows(table, found, reader, framing)
 
@@ -112,7 +112,7 @@ class Pairs:
             return False
         return Renderer(self._tokenizer).uses_chat(self._data.chat)
 
-    def _format(self, reader: "PairReader", framing: Framing) -> ScoringFormat:
+    def _format(self, reader: "PairReader", framing: PromptFormat) -> ScoringFormat:
         data = self._data
         return ScoringFormat(
             chat=framing.chat,
@@ -127,8 +127,8 @@ class Pairs:
         )
 
     def _checked_rows(
-        self, table: Table, found: FoundColumns, reader: "PairReader", framing: Framing
-    ) -> Examples[Pair]:
+        self, table: Table, found: ColumnRoles, reader: "PairReader", framing: PromptFormat
+    ) -> SourceDataset[Pair]:
         rows = []
         unusable: dict[str, list[int]] = defaultdict(list)
         cut, unprompted, repeating = [], [], []
@@ -168,7 +168,7 @@ class Pairs:
             assert parts
             return framing.asked(parts.prompt, row) or as_question(parts.chosen)  # A pair may have no prompt.
 
-        return Examples(table, build, asked, np.array(rows), dropped)
+        return SourceDataset(table, build, asked, np.array(rows), dropped)
 
     @property
     def _limit(self) -> str:
@@ -184,7 +184,7 @@ class Pairs:
             return f"are equal once cut to {self._limit}"
         return "have equal answers"
 
-    def _pair(self, reader: "PairReader", framing: Framing, row: Row) -> Pair | None:
+    def _pair(self, reader: "PairReader", framing: PromptFormat, row: Row) -> Pair | None:
         parts = reader.read(row)
         if parts is None or any(map(is_marked_off, (parts.chosen, parts.rejected))):
             return None
@@ -198,7 +198,7 @@ class Pairs:
         return Pair(raw, (chosen, rejected), (chosen_ids, rejected_ids), chosen_was_cut or rejected_was_cut, key)
 
 
-def choose_pair_columns(table: Table, found: FoundColumns) -> None:
+def choose_pair_columns(table: Table, found: ColumnRoles) -> None:
     """ms-swift has a rejected answer beside an ordinary demonstration, whose answer is then the chosen one."""
     if found["prompt"] in found.ignored and "prompt" not in found.named:
         found["prompt"] = None
@@ -211,7 +211,7 @@ def choose_pair_columns(table: Table, found: FoundColumns) -> None:
 
 
 class PairReader:
-    def __init__(self, table: Table, found: FoundColumns, prompt_template: str | None) -> None:
+    def __init__(self, table: Table, found: ColumnRoles, prompt_template: str | None) -> None:
         self._table = table
         self._found = found
         self._columns = [found[role] for role in ROLES]
@@ -221,7 +221,7 @@ class PairReader:
         self.template_makes_prompts = names_other_columns and not self.prompt_column
         self.has_prompts = bool(self.prompt_column) or self.template_makes_prompts
 
-    def require_all_read(self, framing: Framing) -> None:
+    def require_all_read(self, framing: PromptFormat) -> None:
         start = self.first_prompt()
         has_speakers = start.endswith("Assistant:") if isinstance(start, str) else bool(start)
         lacks_prompts = not self.has_prompts and not has_speakers
@@ -239,7 +239,7 @@ class PairReader:
                 return parts.prompt
         return ""
 
-    def read(self, row: Row) -> Parts | None:
+    def read(self, row: Row) -> PairParts | None:
         """None if an answer is missing."""
         prompt, chosen, rejected = (text_or_messages(self._table, row, column) for column in self._columns)
         if not chosen or not rejected:
@@ -247,23 +247,23 @@ class PairReader:
         if self._chosen_is_conversation and isinstance(chosen, list) and follows(chosen[:-1], as_reply(rejected)):
             if chosen[-1]["role"] != "assistant":
                 raise UserError("the conversation does not end with the chosen answer. Set data.chosen_column.")
-            return Parts(chosen[:-1], chosen[-1:], as_reply(rejected))
+            return PairParts(chosen[:-1], chosen[-1:], as_reply(rejected))
         prompt = without_answer(prompt, [chosen, rejected])
 
         if isinstance(chosen, str) and isinstance(rejected, str):
             if not self.has_prompts:
                 start = shared_start(chosen, rejected)
-                return Parts(start, chosen[len(start) :], rejected[len(start) :])
+                return PairParts(start, chosen[len(start) :], rejected[len(start) :])
             if has_started_reply(prompt):
                 self._require_meant_as_start()
             prompt, started = split_started_reply(prompt)
-            return Parts(prompt, started + chosen, started + rejected)
+            return PairParts(prompt, started + chosen, started + rejected)
         if isinstance(chosen, str) or isinstance(rejected, str):
             raise UserError("one answer is text and the other is messages. Give both in one form.")
         if self.has_prompts and follows(prompt, chosen):
-            return Parts(prompt, chosen, rejected)
+            return PairParts(prompt, chosen, rejected)
         shared = common_length(chosen[:-1], rejected[:-1])  # Whole conversations make a prompt column redundant.
-        return Parts(chosen[:shared], chosen[shared:], rejected[shared:])
+        return PairParts(chosen[:shared], chosen[shared:], rejected[shared:])
 
     def _require_meant_as_start(self) -> None:
         if plain_name(self.prompt_column or "") in CONVERSATION_COLUMNS and "prompt" not in self._found.named:
@@ -273,7 +273,7 @@ class PairReader:
             )
 
 
-def require_prompt_once(table: Table, found: FoundColumns, repeating: list[int], rows: int) -> None:
+def require_prompt_once(table: Table, found: ColumnRoles, repeating: list[int], rows: int) -> None:
     """`repeating` are the rows whose answers all start with their prompt."""
     column = found["prompt"]
     if column and len(repeating) > rows / 2 and "prompt" not in found.named:

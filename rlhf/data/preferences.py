@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rlhf.chat.messages import Content, as_paragraphs, as_question, as_reply, follows
-from rlhf.chat.turns import Turn
+from rlhf.chat.turns import EncodedTurn
 from rlhf.config.dpo import PreferencesConfig
 from rlhf.data import demonstrations, pairs
 from rlhf.data.cells import prompt_key, text_or_messages
 from rlhf.data.clipping import ClippingRenderer
-from rlhf.data.columns import FoundColumns, cell, find_column, missing_column
+from rlhf.data.columns import ColumnRoles, cell, find_column, missing_column
 from rlhf.data.demonstrations import Demonstration, as_finished, label
-from rlhf.data.framing import Framing, split_started_reply, without_answer
+from rlhf.data.framing import PromptFormat, split_started_reply, without_answer
 from rlhf.data.labels import read_label
 from rlhf.data.loader import RowFormat
-from rlhf.data.mixture import Examples, Mixture
+from rlhf.data.mixture import Mixture, SourceDataset
 from rlhf.data.pairs import PairReader, choose_pair_columns, repeats_prompt, require_prompt_once, warn_of_rows
 from rlhf.data.splits import EvalRows, load_splits, report_dropped
 from rlhf.data.table import Table
@@ -70,7 +70,7 @@ class _Texts:
 Reader = Callable[[Row], _Texts | None]
 
 
-class Preferences:
+class DPOData:
     def __init__(
         self,
         data: PreferencesConfig,
@@ -97,7 +97,7 @@ class Preferences:
         self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None
         self.stop_ids = sorted(self.renderer.turns.stop_ids)
 
-    def _examples(self, table: Table, found: FoundColumns) -> Examples[Preference]:
+    def _examples(self, table: Table, found: ColumnRoles) -> SourceDataset[Preference]:
         _choose_columns(table, found, self._takes_labels)
         self.renderer.doubt = table.doubt
         chat = self.renderer.uses_chat(self._data.chat)
@@ -106,7 +106,7 @@ class Preferences:
             reader = PairReader(table, found, self._data.prompt_template)
             read = partial(_read_pair, reader)
             chat = chat and not (self._data.chat == "auto" and reader.reads_transcripts())
-        framing = Framing.for_table(
+        framing = PromptFormat.for_table(
             table,
             found["prompt"] or "prompt",  # The template calls a transcript's shared start {prompt}.
             found.spare,
@@ -135,10 +135,10 @@ class Preferences:
     def _checked_rows(
         self,
         table: Table,
-        found: FoundColumns,
+        found: ColumnRoles,
         build: Callable[[int], Preference | None],
         asked: Callable[[int], Messages],
-    ) -> Examples[Preference]:
+    ) -> SourceDataset[Preference]:
         lacks = "an answer" if found["chosen"] else "an answer or a label"
         rows, cut, repeating = [], [], []
         unusable: dict[str, list[int]] = defaultdict(list)
@@ -165,7 +165,7 @@ class Preferences:
             assert preference
             return preference
 
-        return Examples(table, build_usable, asked, np.array(rows), dropped)
+        return SourceDataset(table, build_usable, asked, np.array(rows), dropped)
 
     @property
     def _limit(self) -> str:
@@ -194,7 +194,7 @@ class Preferences:
             self.longest_prompt = max(self.longest_prompt, sequence.prompt_length)
             self.longest_answer = max(self.longest_answer, len(sequence.ids) - sequence.prompt_length)
 
-    def _preference(self, texts: _Texts, framing: Framing, row: Row) -> Preference:
+    def _preference(self, texts: _Texts, framing: PromptFormat, row: Row) -> Preference:
         raw = framing.context.with_input(texts.prompt, row)
         prompt = raw if raw == [] else framing.apply(raw, row)
         answers, was_cut = [], False
@@ -205,7 +205,7 @@ class Preferences:
             answers.append(Answer(as_paragraphs(content), label(turns, self.max_tokens), is_chosen))
         return Preference(raw, tuple(answers), was_cut, prompt_key(framing.asked(texts.prompt, row)))
 
-    def _turns(self, prompt: Content, answer: Content) -> list[Turn]:
+    def _turns(self, prompt: Content, answer: Content) -> list[EncodedTurn]:
         """As `rlhf sft` would learn them."""
         if isinstance(answer, str) and isinstance(prompt, str):
             return [self.renderer.turns.continuation(prompt, as_reply((self._data.separator or "") + answer)[0])]
@@ -215,7 +215,7 @@ class Preferences:
         return self.renderer.learned_turns([*question, *as_reply(answer)], len(question), self._data.history)
 
 
-def _choose_columns(table: Table, found: FoundColumns, takes_labels: bool) -> None:
+def _choose_columns(table: Table, found: ColumnRoles, takes_labels: bool) -> None:
     """Leaves in `found` the columns of pairs, or those of labelled answers. Pairs win unless the user names others."""
     if not found.get("label"):
         choose_pair_columns(table, found)
@@ -246,7 +246,7 @@ def _read_pair(reader: PairReader, row: Row) -> _Texts | None:
     return _Texts(parts.prompt, [(parts.chosen, True), (parts.rejected, False)])
 
 
-def _read_labelled(table: Table, found: FoundColumns, row: Row) -> _Texts | None:
+def _read_labelled(table: Table, found: ColumnRoles, row: Row) -> _Texts | None:
     """In a whole conversation, the label is about the last message."""
     is_desirable = read_label(cell(row, found["label"]), found["label"] or "")
     prompt, answer = (text_or_messages(table, row, found[role]) for role in ("prompt", "completion"))

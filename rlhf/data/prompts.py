@@ -14,12 +14,12 @@ from rlhf.config.data import DataConfig
 from rlhf.data import reasoning_gym
 from rlhf.data.cells import text_or_messages
 from rlhf.data.clipping import ClippingRenderer
-from rlhf.data.columns import FoundColumns, cell, missing_column, plain_name
+from rlhf.data.columns import ColumnRoles, cell, missing_column, plain_name
 from rlhf.data.decimals import AnswerNumbers
-from rlhf.data.framing import Framing, without_copy
+from rlhf.data.framing import PromptFormat, without_copy
 from rlhf.data.lengths import LengthFilter, longest_length
 from rlhf.data.loader import RowFormat
-from rlhf.data.mixture import Examples, Mixture
+from rlhf.data.mixture import Mixture, SourceDataset
 from rlhf.data.splits import EvalRows, load_splits, report_dropped
 from rlhf.data.table import OnDoubt, Table
 from rlhf.data.template import placeholder_names
@@ -47,7 +47,7 @@ AnswerReader = Callable[[object, OnDoubt], object]
 
 
 class PromptSet(Mixture[Prompt]):
-    def __init__(self, parts: Sequence[Examples[Prompt]], seed: int, shuffle: bool) -> None:
+    def __init__(self, parts: Sequence[SourceDataset[Prompt]], seed: int, shuffle: bool) -> None:
         super().__init__(parts, seed, shuffle)
         self.columns = list(dict.fromkeys(column for part in parts for column in part.columns))
 
@@ -84,7 +84,7 @@ def load_prompts(
     renderer = ClippingRenderer(tokenizer, template_kwargs, data, max_tokens)
     readers: dict[Table, _TablePrompts] = {}
 
-    def examples(table: Table, found: FoundColumns) -> Examples[Prompt]:
+    def examples(table: Table, found: ColumnRoles) -> SourceDataset[Prompt]:
         renderer.doubt = table.doubt
         readers[table] = _TablePrompts(table, found, data, renderer, columns_set_the_task, names_in_code)
         return readers[table].examples(max_tokens, read_answer)
@@ -105,7 +105,7 @@ def load_prompts(
     )
 
 
-def _point_out_mismatches(train: list[Examples[Prompt]], held_out: list[Examples[Prompt]]) -> None:
+def _point_out_mismatches(train: list[SourceDataset[Prompt]], held_out: list[SourceDataset[Prompt]]) -> None:
     """Rewards are written with one source in mind, and may fail on another or misread it without a word."""
     parts = [part for part in (*train, *held_out) if len(part.rows)]
     with_text, with_messages = [], []
@@ -133,7 +133,7 @@ class _TablePrompts:
     def __init__(
         self,
         table: Table,
-        found: FoundColumns,
+        found: ColumnRoles,
         data: DataConfig,
         renderer: Renderer,
         columns_set_the_task: bool,
@@ -146,7 +146,7 @@ class _TablePrompts:
         self._answer_column = found["answer"]
         if not self._column and not data.prompt_template:
             raise missing_column(table, "prompt")
-        self._framing = Framing.for_table(
+        self._framing = PromptFormat.for_table(
             table,
             self._column,
             found.spare,
@@ -192,7 +192,7 @@ class _TablePrompts:
         columns = sorted((plain_name(name), str(value)) for name, value in row.items() if name != self._column)
         return [*messages, {"role": "system", "content": str(columns)}]
 
-    def examples(self, max_tokens: int, read_answer: AnswerReader | None) -> Examples[Prompt]:
+    def examples(self, max_tokens: int, read_answer: AnswerReader | None) -> SourceDataset[Prompt]:
         table = self._table
         empty, unanswered = array("q"), array("q")
         without_tokens = []
@@ -232,7 +232,7 @@ class _TablePrompts:
         dropped = report_dropped(table, reasons)
         rows = np.delete(np.arange(len(table)), [*empty, *without_tokens, *too_long])
         columns = [*self._passed, "answer"] if self._whole_conversations else list(self._passed)
-        return Examples(table, self.build, self.asked, rows, dropped, columns)
+        return SourceDataset(table, self.build, self.asked, rows, dropped, columns)
 
     def _read(self, row: Row) -> tuple[Content, str | None]:
         """The prompt, and the last reply if the column holds whole conversations."""

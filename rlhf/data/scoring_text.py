@@ -10,7 +10,7 @@ from rlhf.chat.messages import Content, as_question, with_system_in_question
 from rlhf.chat.renderer import Renderer
 from rlhf.data.clipping import clipped
 from rlhf.data.context import ContextColumns
-from rlhf.data.framing import Framing
+from rlhf.data.framing import PromptFormat
 from rlhf.data.table import Table
 from rlhf.data.template import PromptTemplate
 from rlhf.types import Record
@@ -46,13 +46,13 @@ class ScoringFormat:
     def record_in(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         tokenizer.init_kwargs[RECORD] = asdict(self)
 
-    def framing(self, table: Table, prompt_column: str | None) -> Framing:
+    def framing(self, table: Table, prompt_column: str | None) -> PromptFormat:
         """For another run's prompts, whose columns `table` has."""
         template = PromptTemplate(self.prompt_template, table, prompt_column) if self.prompt_template else None
-        return Framing(template, self.system_prompt, self.chat, ContextColumns(self.context_columns))
+        return PromptFormat(template, self.system_prompt, self.chat, ContextColumns(self.context_columns))
 
 
-class ScoringText:
+class ScoringEncoder:
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", text_format: ScoringFormat, ignored: Collection[str] | None = None
     ) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rlhf.config.data import SourceConfig, Sources, SourcesConfig
 from rlhf.data.loader import RowFormat, SourceLoader
-from rlhf.data.mixture import Examples, T
+from rlhf.data.mixture import SourceDataset, T
 from rlhf.data.overlap import TrainedPrompts, leave_out_trained
 from rlhf.data.sources import open_source
 from rlhf.data.table import Table
@@ -21,7 +21,7 @@ EvalRows = Mapping[str, object]
 
 def load_splits(
     data: SourcesConfig, row_format: RowFormat[T], rows: object = None, eval_rows: EvalRows | None = None
-) -> tuple[list[Examples[T]], list[Examples[T]]]:
+) -> tuple[list[SourceDataset[T]], list[SourceDataset[T]]]:
     """The training and the evaluation examples of each source. `rows` stands in for `data.train`."""
     sets = data.held_out_sets
     if data.holdout and sets:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from statistics import median
 
 from rlhf.data import reasoning_gym
-from rlhf.data.columns import FoundColumns, cell, how_to_ignore, plain_name
+from rlhf.data.columns import ColumnRoles, cell, how_to_ignore, plain_name
 from rlhf.data.labels import is_against, is_other_number, is_verdict_column, is_weight_column, keeps_from_learning
 from rlhf.data.table import Table
 from rlhf.literals import is_blank, parse_literal
@@ -62,7 +62,7 @@ NamesInCode = Callable[[], Collection[str] | None]
 
 def require_all_read(
     table: Table,
-    found: FoundColumns,
+    found: ColumnRoles,
     also_read: Collection[str],
     *,
     names_in_code: NamesInCode = tuple,
@@ -74,7 +74,7 @@ def require_all_read(
         return
     _require_one_prompt_a_line(table, found)
     read = [*filter(None, found.values()), *also_read]
-    judge = _Judge(table, found, read, lacks_prompts, learns_by_imitation)
+    judge = _ColumnCheck(table, found, read, lacks_prompts, learns_by_imitation)
     samples = _filled_rows(table, _unread_columns(table, found, read))
     problems = {column: problem for column, rows in samples.items() if (problem := judge.problem(column, rows))}
     in_code = names_in_code() if problems else None
@@ -94,7 +94,7 @@ def _was_generated(table: Table) -> bool:
     return {"group", "sample", "finish_reason"} <= columns or {"group", "chosen_finish_reason"} <= columns
 
 
-def _require_one_prompt_a_line(table: Table, found: FoundColumns) -> None:
+def _require_one_prompt_a_line(table: Table, found: ColumnRoles) -> None:
     """A table with no header would show the model its answers."""
     if not table.is_plain_text or "prompt" in found.named:
         return
@@ -107,7 +107,7 @@ def _require_one_prompt_a_line(table: Table, found: FoundColumns) -> None:
             )
 
 
-def _unread_columns(table: Table, found: FoundColumns, read: Collection[str]) -> list[str]:
+def _unread_columns(table: Table, found: ColumnRoles, read: Collection[str]) -> list[str]:
     """Of a column that holds the prompt in one of its fields, these are the other fields."""
     outer = {column.partition(".")[0] for column in read if column not in table.columns}
     columns = [column for column in found.not_ignored if column not in outer]
@@ -133,9 +133,9 @@ def _filled_rows(table: Table, columns: Sequence[str]) -> dict[str, list[tuple[i
     return {column: filled for column, filled in rows.items() if filled}
 
 
-class _Judge:
+class _ColumnCheck:
     def __init__(
-        self, table: Table, found: FoundColumns, read: Sequence[str], lacks_prompts: bool, learns_by_imitation: bool
+        self, table: Table, found: ColumnRoles, read: Sequence[str], lacks_prompts: bool, learns_by_imitation: bool
     ) -> None:
         self._table = table
         self._found = found

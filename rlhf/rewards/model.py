@@ -7,8 +7,8 @@ from transformers import PreTrainedConfig
 
 from rlhf.chat.reasoning import shown_text
 from rlhf.config.rewards import ModelSource
-from rlhf.data.framing import Framing, split_started_reply
-from rlhf.data.scoring_text import ScoringFormat, ScoringText
+from rlhf.data.framing import PromptFormat, split_started_reply
+from rlhf.data.scoring_text import ScoringEncoder, ScoringFormat
 from rlhf.data.table import Table
 from rlhf.errors import UserError
 from rlhf.models.distributed import infer
@@ -31,7 +31,7 @@ class RewardModel:
 
         self._tokenizer = tokenizer = load_tokenizer(source)
         self._recorded = ScoringFormat.recorded_in(tokenizer)
-        self._framing: Framing | None = None
+        self._framing: PromptFormat | None = None
         if self._recorded and source.base() is not source:  # Its base knows neither its one label nor its pad token.
             model = load_classifier(source, runtime.dtype, new_head_seed=0, mapped=runtime.sharded)
             model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
@@ -43,7 +43,7 @@ class RewardModel:
 
         text_format = self._recorded or ScoringFormat(bool(tokenizer.chat_template), tokenizer.model_max_length)
         limits = (config.max_tokens or text_format.max_tokens, context_length(model.config), tokenizer.model_max_length)
-        self._text = ScoringText(tokenizer, replace(text_format, max_tokens=min(filter(None, limits))))
+        self._text = ScoringEncoder(tokenizer, replace(text_format, max_tokens=min(filter(None, limits))))
         prepare_model(self._scorer, runtime, self._text.format.max_tokens)
         freeze(self._scorer, runtime)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rlhf.algo.dpo import reference_point
 from rlhf.config.dpo import DpoConfig
-from rlhf.data.preferences import Answer, Preference, Preferences
+from rlhf.data.preferences import Answer, DPOData, Preference
 from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
 from rlhf.evaluation.preferences import accuracy_interval, wins
@@ -47,7 +47,7 @@ class DirectTraining(SupervisedTraining[Preference]):
         self.settings, self.is_kto = config.dpo, config.dpo.loss == "kto"
         source = Source.of(config.model)
         tokenizer = load_tokenizer(source, config.model.chat_template)
-        data = Preferences(
+        data = DPOData(
             config.data,
             tokenizer,
             takes_labels=self.is_kto,
@@ -185,7 +185,7 @@ class DirectTraining(SupervisedTraining[Preference]):
             return []
         return [one for place, row in enumerate(rows) for one in mismatched(row, rows[place - 1], self.max_tokens)]
 
-    def _check_labels(self, data: Preferences) -> None:
+    def _check_labels(self, data: DPOData) -> None:
         if len(data.train) < 2:
             raise UserError(
                 "dpo.loss=kto gives each prompt another row's answer, so data.train needs two rows or more."

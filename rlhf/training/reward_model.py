@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlhf.config.supervised import RmConfig
-from rlhf.data.pairs import Pair, Pairs, common_length
+from rlhf.data.pairs import Pair, RewardModelData, common_length
 from rlhf.data.splits import EvalRows
 from rlhf.evaluation.preferences import preference_metrics, wins
 from rlhf.memory.plan import plan_supervised_memory
@@ -40,7 +40,7 @@ class PreferenceTraining(SupervisedTraining[Pair]):
     ) -> None:
         source = Source.of(config.model)
         tokenizer = load_tokenizer(source, config.model.chat_template)
-        data = Pairs(
+        data = RewardModelData(
             config.data,
             tokenizer,
             max_tokens=token_limit(config.model, config.data.max_tokens, tokenizer.model_max_length),

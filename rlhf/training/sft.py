@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.config.supervised import SftConfig
-from rlhf.data.demonstrations import Demonstration, Demonstrations
+from rlhf.data.demonstrations import Demonstration, SFTData
 from rlhf.data.splits import EvalRows
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.distributed import infer
@@ -30,7 +30,7 @@ class FineTuning(SupervisedTraining[Demonstration]):
     ) -> None:
         source = Source.of(config.model)
         tokenizer = load_tokenizer(source, config.model.chat_template)
-        data = Demonstrations(
+        data = SFTData(
             config.data,
             tokenizer,
             max_tokens=token_limit(config.model, config.data.max_tokens),

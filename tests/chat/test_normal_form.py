@@ -9,7 +9,7 @@ import pytest
 from rlhf.chat.chat_format import ChatFormat
 from rlhf.chat.messages import as_messages
 from rlhf.config.dpo import PreferencesConfig
-from rlhf.data.preferences import Preferences
+from rlhf.data.preferences import DPOData
 from rlhf.errors import UserError
 from tests.chat.templates import real_tokenizer
 from tests.data.loading import assistant, demonstrations, pairs, prompts, trained_text, user
@@ -34,7 +34,7 @@ def tagged(call):
 
 def preferences(path, tokenizer, **keys):
     config = PreferencesConfig(train=str(path), shuffle=False, **keys)
-    return Preferences(config, tokenizer, takes_labels=False, max_tokens=4000, seed=0, template_kwargs={})
+    return DPOData(config, tokenizer, takes_labels=False, max_tokens=4000, seed=0, template_kwargs={})
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import transformers
 from rlhf.cli.main import main
 from rlhf.commands import generate as command
 from rlhf.config.supervised import DemonstrationsConfig
-from rlhf.data.demonstrations import Demonstrations
+from rlhf.data.demonstrations import SFTData
 from rlhf.runs.generation import GenerationFile
 from rlhf.runs.records import read_records
 from tests.rollout.episodes.playing import WORLDS, ScriptedSampler, call
@@ -48,7 +48,7 @@ def learned(file, chat):
     """What `sft` makes of each line: the text that the model sees, and the text that it is taught."""
     tokenizer = tiny_tokenizer(chat)
     config = DemonstrationsConfig(train=str(file))
-    data = Demonstrations(config, tokenizer, max_tokens=1536, seed=0, template_kwargs={})
+    data = SFTData(config, tokenizer, max_tokens=1536, seed=0, template_kwargs={})
     return [(tokenizer.decode(one.ids[: one.prompt_length]), tokenizer.decode(one.targets)) for (one,) in data.train]
 
 

@@ -3,9 +3,9 @@
 from rlhf.config.data import DataConfig
 from rlhf.config.dpo import PreferencesConfig
 from rlhf.config.supervised import DemonstrationsConfig, PairsConfig
-from rlhf.data.demonstrations import Demonstrations
-from rlhf.data.pairs import Pairs
-from rlhf.data.preferences import Preferences
+from rlhf.data.demonstrations import SFTData
+from rlhf.data.pairs import RewardModelData
+from rlhf.data.preferences import DPOData
 from rlhf.data.prompts import load_prompts
 
 
@@ -16,17 +16,17 @@ def prompts(path, tokenizer, max_tokens=2000, **keys):
 
 def demonstrations(path, tokenizer, max_tokens=2000, **keys):
     config = DemonstrationsConfig(train=str(path), shuffle=False, **keys)
-    return Demonstrations(config, tokenizer, max_tokens=max_tokens, seed=0, template_kwargs={})
+    return SFTData(config, tokenizer, max_tokens=max_tokens, seed=0, template_kwargs={})
 
 
 def pairs(path, tokenizer, max_tokens=2000, **keys):
     config = PairsConfig(train=str(path), shuffle=False, **keys)
-    return Pairs(config, tokenizer, max_tokens=max_tokens, seed=0, template_kwargs={})
+    return RewardModelData(config, tokenizer, max_tokens=max_tokens, seed=0, template_kwargs={})
 
 
 def preferences(path, tokenizer, max_tokens=2000, **keys):
     config = PreferencesConfig(train=str(path), shuffle=False, **keys)
-    return Preferences(config, tokenizer, takes_labels=True, max_tokens=max_tokens, seed=0, template_kwargs={})
+    return DPOData(config, tokenizer, takes_labels=True, max_tokens=max_tokens, seed=0, template_kwargs={})
 
 
 def trained_text(demonstration, tokenizer):

@@ -7,7 +7,7 @@ import pandas
 import pytest
 from tokenizers import processors
 
-from rlhf.data.scoring_text import ScoringFormat, ScoringText
+from rlhf.data.scoring_text import ScoringEncoder, ScoringFormat
 from rlhf.errors import UserError
 from tests.data.families import CALLS, OPEN, tokenizer_for
 from tests.data.loading import assistant, demonstrations, pairs, prompts, trained_text, user
@@ -86,7 +86,7 @@ class TestRoles:
             seen(row, tokenizer_for(family))
 
     def test_a_reward_model_with_no_system_role_reads_that_message_in_the_question(self):
-        text = ScoringText(tokenizer_for("no system"), ScoringFormat(chat=True, max_tokens=99))
+        text = ScoringEncoder(tokenizer_for("no system"), ScoringFormat(chat=True, max_tokens=99))
         ids, _ = text.encode([{"role": "system", "content": "Be brief"}, user("Q")], "A")
         assert PLAIN.decode(ids).startswith("<|user|>Be brief\n\nQ<|end|>")
 

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rlhf.config.data import SourceConfig
 from rlhf.config.supervised import DemonstrationsConfig
-from rlhf.data.demonstrations import Demonstrations
+from rlhf.data.demonstrations import SFTData
 from rlhf.errors import UserError
 from tests.support.supervised import write_rows
 from tests.support.tiny import CHAT_TEMPLATE, END, tiny_tokenizer
@@ -23,7 +23,7 @@ def load(tmp_path):
         tokenizer = tokenizer or tiny_tokenizer()
         tokenizer.chat_template = template
         config = DemonstrationsConfig(train=write_rows(tmp_path / "rows.jsonl", rows), shuffle=False, **data)
-        return Demonstrations(config, tokenizer, max_tokens=max_tokens, seed=0, template_kwargs=kwargs or {})
+        return SFTData(config, tokenizer, max_tokens=max_tokens, seed=0, template_kwargs=kwargs or {})
 
     return load
 
@@ -185,5 +185,5 @@ def test_sharegpts_names_for_the_assistant_are_learned(load, speaker):
 def test_a_sources_own_columns_win_over_its_conversations(tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [{"messages": messages(), "q": "Q", "a": "A"}])
     config = DemonstrationsConfig(train=[SourceConfig(path, columns={"prompt": "q", "completion": "a"})])
-    data = Demonstrations(config, tiny_tokenizer(), max_tokens=200, seed=0, template_kwargs={})
+    data = SFTData(config, tiny_tokenizer(), max_tokens=200, seed=0, template_kwargs={})
     assert shown(data.train[0]) == ["Q[A<|end|>]"]

@@ -1,7 +1,7 @@
 import pytest
 
 from rlhf.config.supervised import PairsConfig
-from rlhf.data.pairs import Pairs
+from rlhf.data.pairs import RewardModelData
 from rlhf.errors import UserError
 from tests.support.supervised import write_rows
 from tests.support.tiny import tiny_tokenizer
@@ -27,7 +27,7 @@ MESSAGE_FORMS = [
 def load(tmp_path):
     def load(rows, template=False, max_tokens=200, **data):
         config = PairsConfig(train=write_rows(tmp_path / "rows.jsonl", rows), shuffle=False, **data)
-        return Pairs(config, tiny_tokenizer(template), max_tokens=max_tokens, seed=0, template_kwargs={})
+        return RewardModelData(config, tiny_tokenizer(template), max_tokens=max_tokens, seed=0, template_kwargs={})
 
     return load
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rlhf.config.dpo import PreferencesConfig
-from rlhf.data.preferences import Preferences
+from rlhf.data.preferences import DPOData
 from rlhf.errors import UserError
 from rlhf.models.layout import Layout
 from rlhf.training.answers import PackedRow
@@ -21,7 +21,7 @@ def load(tmp_path):
         path = str(tmp_path / "rows.csv") if isinstance(rows, str) else write_rows(tmp_path / "rows.jsonl", rows)
         config, tokenizer = PreferencesConfig(train=path, **{"shuffle": False} | data), tiny_tokenizer(template)
         options = {"takes_labels": takes_labels, "max_tokens": max_tokens, "seed": 0, "template_kwargs": {}}
-        return Preferences(config, tokenizer, **options).train
+        return DPOData(config, tokenizer, **options).train
 
     return load
 

@@ -14,11 +14,11 @@ import numpy as np
 from rlhf.chat.messages import Content, as_paragraphs, follows, has_started_reply
 from rlhf.chat.turns import common_length
 from rlhf.data.cells import prompt_key, text_or_messages
-from rlhf.data.columns import FoundColumns, cell, plain_name
+from rlhf.data.columns import ColumnRoles, cell, plain_name
 from rlhf.data.files import read_lines
 from rlhf.data.formats import suffix_of
 from rlhf.data.loader import SourceLoader, last_held_out_key
-from rlhf.data.mixture import Examples, T
+from rlhf.data.mixture import SourceDataset, T
 from rlhf.data.pairs import Pair, shared_start
 from rlhf.data.prompts import CONVERSATION_COLUMNS
 from rlhf.data.sources import read_table
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Format1Examples(Examples[T]):
+class _Format1Examples(SourceDataset[T]):
     counted: np.ndarray
     """The rows that format 1 counted for its fingerprint and `data.holdout`. Some of them were never drawn."""
     counted_keys: np.ndarray
@@ -70,7 +70,7 @@ class Format1Loader(SourceLoader[T]):
             self._stored = Table(name, enumerate(stored_rows(opened)[1]))
         return table
 
-    def prepare(self, table: Table, found: FoundColumns) -> Examples[T]:
+    def prepare(self, table: Table, found: ColumnRoles) -> SourceDataset[T]:
         examples = super().prepare(table, found)
         if "chosen" in found:
             examples = _with_pairs_that_lack_a_prompt(examples, found)
@@ -78,13 +78,13 @@ class Format1Loader(SourceLoader[T]):
         keys = self._keys(table, found, counted) if self.data.holdout else np.zeros(len(counted))
         return _Format1Examples(**vars(examples), counted=counted, counted_keys=keys, stored=self._stored)
 
-    def split(self, parts: list[Any], holdout: float) -> list[tuple[Examples[T], Examples[T]]]:
+    def split(self, parts: list[Any], holdout: float) -> list[tuple[SourceDataset[T], SourceDataset[T]]]:
         last = last_held_out_key(np.concatenate([part.counted_keys for part in parts]), holdout)
         is_held_out = [part.counted_keys <= last for part in parts]
         pairs = zip(parts, is_held_out, strict=True)
         return [(part.select_counted(~mask), part.select_counted(mask)) for part, mask in pairs]
 
-    def _usable_when_bare(self, examples: Examples[T], found: FoundColumns) -> np.ndarray:
+    def _usable_when_bare(self, examples: SourceDataset[T], found: ColumnRoles) -> np.ndarray:
         """The dropped prompts or demonstrations that could be used without their marks and context columns."""
         table = examples.table
         dropped = np.setdiff1d(np.arange(len(table)), examples.rows)
@@ -106,7 +106,7 @@ class Format1Loader(SourceLoader[T]):
         finally:
             logging.disable(disabled)
 
-    def _keys(self, table: Table, found: FoundColumns, rows: np.ndarray) -> np.ndarray:
+    def _keys(self, table: Table, found: ColumnRoles, rows: np.ndarray) -> np.ndarray:
         text = getattr(self.data, "prompt_template", None)
         template = PromptTemplate(text, table, found["prompt"] or found.get("messages") or "prompt") if text else None
         has_prompts = bool(found["prompt"] or (text and "prompt" not in placeholder_names(text)))
@@ -127,7 +127,7 @@ _CONTENT_ROLES = ("prompt", "messages", "completion", "chosen", "rejected")
 _MARK_FIELDS = ("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "train", "training", "trainable")
 
 
-def _with_pairs_that_lack_a_prompt(examples: Examples[T], found: FoundColumns) -> Examples[T]:
+def _with_pairs_that_lack_a_prompt(examples: SourceDataset[T], found: ColumnRoles) -> SourceDataset[T]:
     """`rlhf rm` scored them behind an empty question."""
     kept = []
     for index in np.setdiff1d(np.arange(len(examples.table)), examples.rows).tolist():
@@ -143,7 +143,7 @@ def _without_marks(message: Record) -> Record:
     return {field: value for field, value in message.items() if field not in _MARK_FIELDS}
 
 
-def _stored_prompt(found: FoundColumns, cells: Row, read: dict[str, Content]) -> object:
+def _stored_prompt(found: ColumnRoles, cells: Row, read: dict[str, Content]) -> object:
     """The cell, or the first messages of one, by which a row that is no pair was held out."""
     prompt = cells["prompt"]
     if "answer" in found:  # A prompt of `rlhf train`.
