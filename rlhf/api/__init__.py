@@ -7,8 +7,7 @@ import pkgutil
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from rlhf.api.arguments import Arguments, ConfigArgument, Rewards, Tools, listed
-from rlhf.api.models import in_a_run, in_a_temporary_folder
+from rlhf.api.arguments import Arguments, ConfigArgument, Rewards, Tools, in_a_run, in_a_temporary_folder, listed
 from rlhf.config.compose import note_demo
 from rlhf.config.dpo import DpoConfig
 from rlhf.config.evaluation import EvalConfig

@@ -1,35 +1,276 @@
-"""The table of commands and their arguments."""
+"""What a command is, and its arguments and help."""
 
-from rlhf.cli import handlers
-from rlhf.cli.parsing import CONFIG_ARGUMENTS, MULTIRUN, OVERRIDES, TRUST, Command, user_path
+import argparse
+import io
+import os
+import pkgutil
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rlhf.cli import commands
+from rlhf.config.build import Config, to_dict
 from rlhf.config.chat import ChatConfig
+from rlhf.config.checks import require_inputs, resolve
+from rlhf.config.compose import Request, compose, note_demo
 from rlhf.config.dpo import DpoConfig
 from rlhf.config.evaluation import EvalConfig
-from rlhf.config.generation import GenerateConfig
-from rlhf.config.gradients import GradientsConfig
-from rlhf.config.schema import TrainConfig
-from rlhf.config.study import CompareConfig
+from rlhf.config.files import read_file
+from rlhf.config.generation import GenerateConfig, GenerateOrTrainConfig
+from rlhf.config.gradients import GradientsConfig, plan_gradients
+from rlhf.config.help import keys_help
+from rlhf.config.layers import only_known
+from rlhf.config.overrides import expand_sweeps, parse_overrides
+from rlhf.config.presets import options
+from rlhf.config.schema import StageConfig, TrainConfig
+from rlhf.config.secrets import hide_arguments
+from rlhf.config.study import CompareConfig, plan_study
 from rlhf.config.supervised import RmConfig, SftConfig
+from rlhf.errors import TrainingError, UserError
+from rlhf.runs.defaults import with_model
+from rlhf.runs.records import to_yaml
+from rlhf.runs.trust import remote_code_in, require_trust
+from rlhf.runs.unread import require_read
+
+
+def user_path(text: str) -> Path:
+    """The shell leaves the ~ in `--config=~/exp.yaml` as it is."""
+    return Path(os.path.expanduser(text))
+
+
+Arguments = dict[str, dict[str, Any]]
+"""Keywords for `add_argument`, by the argument's space-separated names."""
+
+OVERRIDES: Arguments = {"overrides": {"nargs": "*", "metavar": "key=value", "help": "sets one key"}}
+CONFIG_ARGUMENTS: Arguments = OVERRIDES | {
+    "--config": {
+        "type": user_path,
+        "action": "append",
+        "metavar": "FILE",
+        "help": "a YAML file of keys; key=value wins",
+    },
+    "--config-dir -cd": {
+        "type": user_path,
+        "metavar": "DIR",
+        "help": "a folder with algo/ and task/ options of your own",
+    },
+    "--cfg -c": {"choices": ["job"], "help": "print the resolved config and stop"},
+}
+TRUST: Arguments = {
+    "--trust": {"action": "store_true", "help": "run the code and the commands that someone else's run names"}
+}
+MULTIRUN: Arguments = {"-m --multirun": {"action": "store_true", "help": "one run for each value in key=a,b"}}
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    handler: Callable[["Command", argparse.Namespace], None]
+    arguments: Arguments
+    config_class: type | None = None
+
+    @property
+    def function(self) -> Callable[..., object]:
+        """It is imported only now, because nothing may load torch before the config is valid."""
+        return pkgutil.resolve_name(f"rlhf.commands.{self.name}:{self.name}")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. Keys are set as key=value, with no dashes; see `{self.prog} --help`.")
+
+
+def command_parser(command: Command) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=f"rlhf {command.name}",
+        description=command.summary,
+        epilog=keys_help(command.config_class) if command.config_class else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    for names, keywords in command.arguments.items():
+        parser.add_argument(*names.split(), **keywords)
+    return parser
+
+
+MOST_NAME_BYTES = 100
+
+
+def with_config(command: Command, args: Namespace) -> None:
+    """For `train`, `sft`, `rm` and `dpo`."""
+    assert command.config_class
+    if getattr(args, "multirun", False):
+        _sweep(command, command.config_class, args)
+        return
+    request = _request(command.config_class, args, args.overrides)
+    config: StageConfig = _checked(command.config_class, request)[0]
+    if isinstance(config, TrainConfig):
+        note_demo(request)
+    _start(command, args, config)
+
+
+def check(command: Command, args: Namespace) -> None:
+    request = _request(TrainConfig, args, args.overrides)
+    config = _checked(TrainConfig, request)[0]
+    note_demo(request)
+    if troubles := _start(command, args, config):
+        raise TrainingError(f"The check found trouble: {', '.join(troubles).replace('_', ' ')}.")
+
+
+def compare(command: Command, args: Namespace) -> None:
+    request = _request(CompareConfig, args, args.overrides)
+    study = plan_study(request)
+    require_read([request], study.arms)
+    note_demo(request)
+    _start(command, args, study)
+
+
+def gradients(command: Command, args: Namespace) -> None:
+    model, overrides = _split_off_model(args.overrides)
+    request = _request(GradientsConfig, args, overrides)
+    plan = plan_gradients(with_model(GradientsConfig, request, model, _may_read(args)))
+    note_demo(request)
+    _start(command, args, plan)
+
+
+def resume(command: Command, args: Namespace) -> None:
+    command.function(args.run, args.overrides)
+
+
+def fork(command: Command, args: Namespace) -> None:
+    command.function(args.run, args.new, args.step, partial(_request, args=args, overrides=args.overrides))
+
+
+def with_a_model(command: Command, args: Namespace) -> None:
+    """For `eval`, `generate` and `chat`, whose first argument may name the model."""
+    config_class = command.config_class
+    assert config_class
+    model, overrides = _split_off_model(args.overrides)
+    if config_class is EvalConfig:
+        request = _request(config_class, args, overrides)
+    else:
+        request = _request(GenerateOrTrainConfig, args, overrides)
+        _refuse_training_keys(command, request)
+    request = with_model(config_class, request, model, _may_read(args))
+    _start(command, args, _checked(config_class, request)[0])
+
+
+def export(command: Command, args: Namespace) -> None:
+    if not args.source.is_dir():
+        raise UserError(f"There is no folder {args.source}. Give a run's folder, or one of its checkpoints.")
+    if not args.trust:
+        require_trust(args.source, remote_code_in(args.source))
+    command.function(
+        args.source, args.output, dtype=args.dtype, adapter=args.adapter, repository=args.push, public=args.public
+    )
+
+
+def report(command: Command, args: Namespace) -> None:
+    command.function(args.runs, args.output)
+
+
+def _request(config_class: type, args: Namespace, overrides: list[str]) -> Request:
+    files = tuple(read_file(config_class, path) for path in args.config or ())
+    return Request(files, (parse_overrides(config_class, overrides),), args.config_dir)
+
+
+def _may_read(args: Namespace) -> bool:
+    """Whether someone else's run may bring all of its settings. `--cfg` only prints them."""
+    return bool(args.trust or args.cfg)
+
+
+def _refuse_training_keys(command: Command, request: Request) -> None:
+    """Those that were typed. An experiment's file is expected to hold some."""
+    assert command.config_class
+    known = partial(only_known, command.config_class)
+    if unused := [".".join(key) for layer in request.overrides for key in layer if key not in known(layer)]:
+        raise UserError(f"rlhf {command.name} has no use for {', '.join(unused)}. Its --help lists its keys.")
+
+
+def _checked(config_class: type[Config], *requests: Request) -> list[Config]:
+    """A config for each. A sweep may set a key that only some of its runs read."""
+    configs = [resolve(compose(config_class, request)) for request in requests]
+    require_read(requests, {str(index): config for index, config in enumerate(configs)})
+    for config in configs:
+        require_inputs(config)
+    return configs
+
+
+def _start(command: Command, args: Namespace, config: object) -> Any:
+    if args.cfg:
+        _print_configs(config)
+        return None
+    return command.function(config)
+
+
+def _print_configs(*configs: object) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Whatever the locale, so that --config can read them back.
+        sys.stdout.reconfigure(encoding="utf-8")
+    print("---\n".join(to_yaml(to_dict(config)) for config in configs), end="")
+
+
+def _sweep(command: Command, config_class: type[StageConfig], args: Namespace) -> None:
+    presets = {group: options(group, args.config_dir) for group in ("algo", "task")}
+    points = expand_sweeps(args.overrides, presets)
+    requests = [_request(config_class, args, point) for point in points]
+    configs = _checked(config_class, *requests)
+    if len({config.run.dir for config in configs}) > 1:
+        raise UserError("run.dir cannot be swept: it is the folder that holds all of a sweep's runs.")
+    if config_class is TrainConfig:
+        note_demo(requests[0])
+    if args.cfg:
+        _print_configs(*configs)
+        return
+
+    from rlhf.commands.sweep import sweep  # It loads torch.
+
+    sweep(command.function, {_folder_name(index, points): config for index, config in enumerate(configs)})
+
+
+def _folder_name(index: int, points: list[list[str]]) -> str:
+    """A run's number and its swept values."""
+    digits = len(str(len(points) - 1))
+    swept = [argument for argument in points[index] if any(argument not in point for point in points)]
+    name = re.sub(r"[^\w.-]+", "-", "_".join([f"{index:0{digits}}", *hide_arguments(swept)]))
+    return name.encode()[:MOST_NAME_BYTES].decode(errors="ignore").rstrip(".-")
+
+
+def _split_off_model(arguments: list[str]) -> tuple[str | None, list[str]]:
+    if arguments and _names_a_model(arguments[0]):
+        return arguments[0], arguments[1:]
+    return None, arguments
+
+
+def _names_a_model(argument: str) -> bool:
+    is_override = "=" in argument or argument.startswith("~")
+    return os.path.exists(user_path(argument)) or not is_override
+
 
 _COMMANDS = [
     Command(
         "train",
         "reinforcement learning with PPO, RLOO, GRPO or REINFORCE++",
-        handlers.with_config,
+        commands.with_config,
         CONFIG_ARGUMENTS | MULTIRUN,
         TrainConfig,
     ),
-    Command("check", "try train's arguments without training", handlers.check, CONFIG_ARGUMENTS, TrainConfig),
+    Command("check", "try train's arguments without training", commands.check, CONFIG_ARGUMENTS, TrainConfig),
     Command(
         "resume",
         "continue a run or a study",
-        handlers.resume,
+        commands.resume,
         {"run": {"type": user_path, "metavar": "RUN"}} | OVERRIDES,
     ),
     Command(
         "fork",
         "start a new run from a run's checkpoint, with other keys",
-        handlers.fork,
+        commands.fork,
         {
             "run": {"type": user_path, "metavar": "RUN"},
             "new": {"type": user_path, "metavar": "NEW", "help": "the new run's folder"},
@@ -37,46 +278,46 @@ _COMMANDS = [
         }
         | {names: keywords for names, keywords in CONFIG_ARGUMENTS.items() if "--cfg" not in names},
     ),
-    Command("sft", "supervised fine-tuning", handlers.with_config, CONFIG_ARGUMENTS | MULTIRUN, SftConfig),
+    Command("sft", "supervised fine-tuning", commands.with_config, CONFIG_ARGUMENTS | MULTIRUN, SftConfig),
     Command(
         "rm",
         "train a reward model on preference pairs",
-        handlers.with_config,
+        commands.with_config,
         CONFIG_ARGUMENTS | MULTIRUN,
         RmConfig,
     ),
     Command(
         "dpo",
         "train a model on preferences directly, with DPO, IPO or KTO",
-        handlers.with_config,
+        commands.with_config,
         CONFIG_ARGUMENTS | MULTIRUN,
         DpoConfig,
     ),
     Command(
         "eval",
         "score a run or a model: rlhf eval RUN_OR_MODEL [key=value ...]",
-        handlers.with_a_model,
+        commands.with_a_model,
         CONFIG_ARGUMENTS | TRUST,
         EvalConfig,
     ),
     Command(
         "generate",
         "write a model's answers as training data: rlhf generate RUN_OR_MODEL [key=value ...]",
-        handlers.with_a_model,
+        commands.with_a_model,
         CONFIG_ARGUMENTS | TRUST,
         GenerateConfig,
     ),
     Command(
         "chat",
         "talk to a run or a model: rlhf chat RUN_OR_MODEL [key=value ...]",
-        handlers.with_a_model,
+        commands.with_a_model,
         CONFIG_ARGUMENTS | TRUST,
         ChatConfig,
     ),
     Command(
         "export",
         "write a run's model as a plain transformers folder",
-        handlers.export,
+        commands.export,
         {
             "source": {"type": user_path, "metavar": "RUN_OR_CHECKPOINT"},
             "output": {"type": user_path, "metavar": "OUTPUT"},
@@ -90,21 +331,21 @@ _COMMANDS = [
     Command(
         "compare",
         "train estimators or settings against each other over seeds",
-        handlers.compare,
+        commands.compare,
         CONFIG_ARGUMENTS,
         CompareConfig,
     ),
     Command(
         "gradients",
         "measure each estimator's noise and bias: rlhf gradients [RUN_OR_MODEL] [key=value ...]",
-        handlers.gradients,
+        commands.gradients,
         CONFIG_ARGUMENTS | TRUST,
         GradientsConfig,
     ),
     Command(
         "report",
         "write one HTML page about runs",
-        handlers.report,
+        commands.report,
         {
             "runs": {"type": user_path, "nargs": "+", "metavar": "RUN", "help": "a run, or a folder of runs"},
             "-o --output": {"type": user_path, "metavar": "FILE", "help": "the page, or a .png, .svg or .pdf plot"},

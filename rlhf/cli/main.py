@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 import rlhf
-from rlhf.cli.commands import COMMANDS
-from rlhf.cli.parsing import command_parser
+from rlhf.cli.commands import COMMANDS, command_parser
 from rlhf.config.messages import suggest
 from rlhf.config.secrets import hide_arguments, redact_error
 from rlhf.errors import Interrupted, TrainingError, UserError

@@ -19,7 +19,7 @@ from rlhf.runs.migrations.pins import announce, pinned_values, set_values
 from rlhf.runs.results import StudyFolder
 from rlhf.runtime.processes import Processes
 from rlhf.tracking.console import print_table
-from rlhf.tracking.report import write_report
+from rlhf.tracking.report.page import write_report
 from rlhf.types import Record
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from rlhf.data.prompts import PromptSet
 from rlhf.data.splits import EvalRows
 from rlhf.envs.tools import Function
 from rlhf.evaluation.intervals import CONFIDENCE
-from rlhf.evaluation.scorecard import scorecard
+from rlhf.evaluation.scorecard import scorecard, show_examples, show_scorecard
 from rlhf.rollout.evaluation import EvaluatedModel, common_prompts, kl_by_prompt, sample_and_score
 from rlhf.rollout.player import open_player
 from rlhf.rollout.records import completion_records, join_records
@@ -24,7 +24,6 @@ from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.failures import ending_together
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
-from rlhf.tracking.scorecard import show_examples, show_scorecard
 from rlhf.types import Record, RewardFunction, ScoredGroups
 
 logger = logging.getLogger(__name__)

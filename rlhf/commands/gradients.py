@@ -10,9 +10,8 @@ from rlhf.config.build import to_dict
 from rlhf.config.gradients import GradientPlan
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import UserError
-from rlhf.evaluation.gradients import GradientResults, SizeResults
+from rlhf.evaluation.gradient_noise import GradientResults, SizeResults, measure
 from rlhf.evaluation.intervals import mean_or_none
-from rlhf.evaluation.noise import measure
 from rlhf.memory.plan import plan_memory
 from rlhf.rollout.player import open_player
 from rlhf.rollout.prompts import read_training_prompts
@@ -25,7 +24,7 @@ from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.console import print_table
-from rlhf.tracking.gradient_report import write_gradient_report
+from rlhf.tracking.report.page import write_gradient_report
 from rlhf.training.gradients import Arm, GradientMeter, Sketches
 from rlhf.training.rl import PolicyTraining
 

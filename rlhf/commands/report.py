@@ -8,7 +8,7 @@ from rlhf.errors import UserError
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import find_runs
 from rlhf.runs.results import StudyFolder
-from rlhf.tracking.report import PLOT_SUFFIXES, save_reward_plot, write_report
+from rlhf.tracking.report.page import PLOT_SUFFIXES, save_reward_plot, write_report
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.data.pairs import Pair
-from rlhf.evaluation.held_out import share_interval
+from rlhf.evaluation.intervals import share_interval
 from rlhf.types import Record
 
 CONFIDENCE_BINS = 5

@@ -7,6 +7,9 @@ from collections.abc import Container, Iterable, Sequence
 
 from rlhf.types import Message, Messages
 
+Table = tuple[list[str], list[list[str]]]
+"""Headers and rows."""
+
 NAMES = {
     "reward/mean": "reward",
     "kl/mean": "KL",

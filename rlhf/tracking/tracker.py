@@ -11,9 +11,8 @@ from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import RunLogs, read_run
 from rlhf.tracking.console import say
 from rlhf.tracking.display import Display, is_milestone, show_summary
-from rlhf.tracking.mirrors import Mirrors
-from rlhf.tracking.report import write_report
-from rlhf.tracking.wandb_log import WandbLog
+from rlhf.tracking.loggers import Mirrors, WandbLog
+from rlhf.tracking.report.page import write_report
 from rlhf.types import Kind, Metrics, Record
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from pathlib import Path
 from rlhf.runs.logs import read_run
 from rlhf.runs.results import StudyFolder
 from rlhf.tracking.arms import Arm
-from rlhf.tracking.plots import save_reward_figure
+from rlhf.tracking.report.plots import save_reward_figure
 
 from .coins import Coins
 from .commands import Command

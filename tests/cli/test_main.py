@@ -7,9 +7,8 @@ import pytest
 import yaml
 
 import rlhf
-from rlhf.cli.commands import COMMANDS
+from rlhf.cli.commands import COMMANDS, Command
 from rlhf.cli.main import main
-from rlhf.cli.parsing import Command
 from rlhf.config.build import to_dict
 from tests.tracking.runs import make_run, step_metrics
 

@@ -59,7 +59,7 @@ def results():
 
 
 def test_a_study_runs_seed_by_seed_and_reports_the_winner(trainer, capsys, monkeypatch):
-    from rlhf.tracking.report import write_report
+    from rlhf.tracking.report.page import write_report
 
     monkeypatch.setattr("rlhf.commands.compare.write_report", write_report)
     assert main(TWO) == 0

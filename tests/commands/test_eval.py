@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from rlhf.cli.main import main
-from rlhf.evaluation.held_out import mean_interval, pass_at, rate_interval
+from rlhf.evaluation.intervals import mean_interval, pass_at, rate_interval
 from tests.support import oracle
 from tests.support.launch import overrides
 from tests.support.small_runs import settings, untimed

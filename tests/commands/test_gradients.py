@@ -9,7 +9,7 @@ import torch
 
 from rlhf.cli.main import main
 from rlhf.config.schema import ComputeConfig, CriticConfig, ModelConfig
-from rlhf.evaluation.noise import measure
+from rlhf.evaluation.gradient_noise import measure
 from rlhf.runs.checkpoint.rebuild import StartingPoint
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.sketch import Sketcher

@@ -11,7 +11,7 @@ from rlhf.config.data import DataConfig
 from rlhf.data.prompts import load_prompts
 from rlhf.runs.checkpoint.manifest import read_state
 from rlhf.runs.logs import read_run
-from rlhf.tracking.report import write_report
+from rlhf.tracking.report.page import write_report
 from tests.support import supervised
 from tests.support.launch import overrides
 from tests.support.small_runs import checksum, settings, train

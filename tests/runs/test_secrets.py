@@ -23,10 +23,10 @@ from rlhf.runs.export.model_card import Recipe, model_card
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.generation import open_generation
 from rlhf.runs.results import EvaluationFolder, StudyFolder
-from rlhf.tracking.report import write_report
+from rlhf.tracking.report.page import write_report
 from rlhf.tracking.settings import tracked_settings
 from rlhf.tracking.tracker import Tracker
-from tests.tracking.test_wandb_log import logged_out  # noqa: F401
+from tests.tracking.test_wandb import logged_out  # noqa: F401
 
 MARK = "Zq7planted"
 KEY = f"sk-{MARK}0123456789"
@@ -144,7 +144,7 @@ def test_real_commands_store_no_secret_and_go_on_when_they_get_it_again(tiny_lla
     Path("presets/task/mine.yaml").write_text(PRESET)
     monkeypatch.setenv("LOGIN", f"{MARK}3")
     monkeypatch.setenv("SHOP_TOKEN", f"{MARK}4")
-    monkeypatch.setattr("rlhf.tracking.report._drawn", lambda *_: [])
+    monkeypatch.setattr("rlhf.tracking.report.page._drawn", lambda *_: [])
     monkeypatch.setattr("rlhf.tracking.tracker.write_report", write_report)
     settings = [f"model.name={tiny_llama}", "data.train=prompts.txt", f"data.system_prompt=Use {MARK}4.", *BY_HAND]
     settings += ["rollout.prompts_per_step=2", "rollout.group_size=2", "rollout.max_new_tokens=3", "train.steps=1"]

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 import rlhf
+from rlhf.cli.commands import Command
 from rlhf.cli.main import main
-from rlhf.cli.parsing import Command
 from rlhf.config.build import build, to_dict
 from rlhf.config.schema import TrainConfig
 from rlhf.errors import UserError

@@ -7,7 +7,7 @@ from rlhf.cli.main import main
 from rlhf.evaluation.study import StudyResults
 from rlhf.runs.checkpoint.manifest import read_state
 from rlhf.runs.logs import read_run
-from rlhf.tracking.report import write_report
+from rlhf.tracking.report.page import write_report
 from tests.support import supervised
 from tests.support.launch import overrides
 from tests.support.small_runs import PROMPTS, settings

@@ -8,7 +8,7 @@ import transformers
 from rlhf.cli.main import main
 from rlhf.data.pairs import Pair
 from rlhf.errors import UserError
-from rlhf.evaluation.held_out import share_interval
+from rlhf.evaluation.intervals import share_interval
 from rlhf.evaluation.preferences import preference_metrics
 from rlhf.models.backbone import Backbone
 from rlhf.models.loading import Source, load_classifier

@@ -15,16 +15,19 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator, NullLocator
 
 from rlhf.runs.logs import RunHistory
 from rlhf.tracking.arms import Arm
 from rlhf.tracking.console import plain
+from rlhf.types import Record
 
 COLOURS = ("#2f6fde", "#e8762c", "#1fa187", "#c2418f", "#8a63d2", "#b8960c", "#3aa7d9", "#d43d3d", "#6b9e2f", "#7b8494")
 X_LABELS = {"step": "step", "time": "minutes of training", "kl/mean": "KL to the reference (nats per completion)"}
 POINTS = 250
 POINTS_AGAINST_KL = 16  # KL is noisy itself, so it takes wider windows to see a curve.
+ARM_SPACING = 0.07
+"""Arms stand side by side at each group size, so that their bars do not hide each other."""
 STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "rlhf",
@@ -132,18 +135,18 @@ def inline_chart(arms: Sequence[Arm], key: str, against: str, size: tuple[float,
     if not curves:
         return None
     with matplotlib.style.context(["default", STYLE]):
-        axes = inline_axes(size)
+        axes = _inline_axes(size)
         _draw(axes, curves, against)
-        return inline_svg(axes)
+        return _inline_svg(axes)
 
 
-def inline_axes(size: tuple[float, float]) -> Axes:
+def _inline_axes(size: tuple[float, float]) -> Axes:
     """With margins in inches: a layout engine would draw every chart twice."""
     width, height = size
     return Figure(figsize=size).add_axes((0.58 / width, 0.42 / height, 1 - 0.76 / width, 1 - 0.6 / height))
 
 
-def inline_svg(axes: Axes) -> str:
+def _inline_svg(axes: Axes) -> str:
     buffer = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     cast(Figure, axes.figure).savefig(buffer, format="svg", transparent=True, metadata=no_metadata)
@@ -167,3 +170,32 @@ def save_reward_figure(arms: Sequence[Arm], output: Path, x_axes: Sequence[str] 
         labels = [plain(arm.label) for arm in arms]
         figure.legend(handles, labels, loc="outside upper center", ncols=min(len(arms), 4), frameon=False)
         figure.savefig(output, dpi=160)
+
+
+def gradient_chart(
+    arms: Mapping[str, Mapping[int, Record]], sizes: list[int], figure: str, size: tuple[float, float]
+) -> str:
+    with matplotlib.style.context(["default", STYLE]):
+        axes = _inline_axes(size)
+        for index, by_size in enumerate(arms.values()):
+            shift = (index - (len(arms) - 1) / 2) * ARM_SPACING
+            points = {
+                sizes.index(group_size) + shift: own for group_size, own in by_size.items() if own[figure] is not None
+            }
+            _draw_with_bars(axes, points, figure, colour(index))
+        if figure == "noise" and axes.collections:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter(LogFormatter())
+            axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
+        axes.set_xticks(range(len(sizes)), map(str, sizes))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.set(xlim=(-0.5, len(sizes) - 0.5), xlabel="group size")
+        return _inline_svg(axes)
+
+
+def _draw_with_bars(axes: Axes, points: Mapping[float, Record], figure: str, line_colour: str) -> None:
+    axes.plot(list(points), [own[figure] for own in points.values()], "o-", color=line_colour, markersize=4)
+    for x, own in points.items():
+        interval = own[f"{figure}_interval"]
+        if interval and math.isfinite(interval[1]):
+            axes.vlines(x, *interval, color=line_colour, alpha=0.5)

@@ -14,7 +14,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from rlhf.runs.logs import read_run
 from rlhf.tracking import tracker as tracker_module
-from rlhf.tracking.wandb_log import choose_mode
+from rlhf.tracking.loggers import choose_mode
 from tests.support import supervised
 from tests.tracking.runs import AWKWARD_TEXTS, make_tracker, record, step_metrics
 

@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 
 from rlhf.runs.logs import RunHistory
-from rlhf.tracking.plots import curve
+from rlhf.tracking.report.plots import curve
 
 
 def run_of(metrics):

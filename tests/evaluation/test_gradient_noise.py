@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from rlhf.evaluation.noise import Moments, measure
+from rlhf.evaluation.gradient_noise import Moments, measure
 
 
 def test_moments_are_the_plain_means_over_pairs_with_each_batch_left_out():

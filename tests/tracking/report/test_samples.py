@@ -1,7 +1,7 @@
 import itertools
 
 from rlhf.runs.records import to_json
-from rlhf.tracking.samples import TOKENS, choose_samples
+from rlhf.tracking.report.samples import TOKENS, choose_samples
 from tests.tracking.runs import make_run, record
 
 

@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 
 from rlhf.errors import UserError
 from rlhf.tracking.console import plain
-from rlhf.tracking.report import save_reward_plot, write_report
+from rlhf.tracking.report.page import save_reward_plot, write_report
 from tests.tracking.runs import AWKWARD_TEXTS, make_run, record, step_metrics
 
 CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
