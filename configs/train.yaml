@@ -1,4 +1,4 @@
-# Later entries win. Beneath them are the defaults in rlhf/config/schema.py; above them, --config and the command line.
+# Later entries win. Beneath them are the defaults in rlhf/config/schema/stages.py; above them, --config and the command line.
 defaults:
   - algo: grpo
   - task: null

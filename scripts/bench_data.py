@@ -14,7 +14,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from rlhf.config.data import DataConfig
+from rlhf.config.schema.data import DataConfig
 from rlhf.data.prompts import load_prompts
 
 SENTENCES = [

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from rlhf.config.rewards import MathSource, RewardSource, ScoreConfig
+from rlhf.config.schema.rewards import MathSource, RewardSource, ScoreConfig
 from rlhf.rewards.combine import Rewards
 from rlhf.rewards.scorer import excerpt
 from rlhf.types import Completion, Episode, Group, Prompt

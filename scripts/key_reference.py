@@ -5,14 +5,7 @@ python -m scripts.key_reference
 
 from pathlib import Path
 
-from rlhf.config.chat import ChatConfig
-from rlhf.config.dpo import DpoConfig
-from rlhf.config.evaluation import EvalConfig
-from rlhf.config.fields import Duration
-from rlhf.config.generation import GenerateConfig
-from rlhf.config.gradients import GradientsConfig
-from rlhf.config.hints import alternatives, choices_of, marks_of
-from rlhf.config.meanings import (
+from rlhf.config.help import (
     GENERAL,
     Entry,
     by_group,
@@ -22,11 +15,13 @@ from rlhf.config.meanings import (
     mcp_server_entries,
     reward_entries,
 )
-from rlhf.config.messages import describe
-from rlhf.config.rewards import SOURCE_TYPES
-from rlhf.config.schema import TrainConfig
-from rlhf.config.study import CompareConfig
-from rlhf.config.supervised import RmConfig, SftConfig
+from rlhf.config.schema.fields import Duration
+from rlhf.config.schema.inference import ChatConfig, EvalConfig, GenerateConfig
+from rlhf.config.schema.keys import alternatives, choices_of, marks_of
+from rlhf.config.schema.rewards import SOURCE_TYPES
+from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, TrainConfig
+from rlhf.config.study import CompareConfig, GradientsConfig
+from rlhf.config.validation import describe
 
 PAGE = Path(__file__).parents[1] / "docs" / "keys.md"
 OTHER_COMMANDS: dict[str, type] = {

@@ -8,11 +8,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rlhf.api.arguments import Arguments, ConfigArgument, Rewards, Tools, in_a_run, in_a_temporary_folder, listed
-from rlhf.config.compose import note_demo
-from rlhf.config.dpo import DpoConfig
-from rlhf.config.evaluation import EvalConfig
-from rlhf.config.schema import TrainConfig
-from rlhf.config.supervised import RmConfig, SftConfig
+from rlhf.config.load import note_demo
+from rlhf.config.schema.inference import EvalConfig
+from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, TrainConfig
 from rlhf.runs.logs import Run
 from rlhf.runtime.failures import ending_together
 from rlhf.tracking.console import notes_for_a_caller

@@ -10,15 +10,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
-from rlhf.config.build import Config
 from rlhf.config.checks import NAME, require_inputs, resolve
-from rlhf.config.compose import Request, compose
-from rlhf.config.evaluation import EvalConfig
-from rlhf.config.fields import FROM_PYTHON
 from rlhf.config.files import read_file, values_layer
 from rlhf.config.layers import Layer, Selection
+from rlhf.config.load import Request, compose
 from rlhf.config.overrides import parse_overrides
-from rlhf.config.schema import ModelConfig, StageConfig, TrainConfig
+from rlhf.config.schema.fields import FROM_PYTHON
+from rlhf.config.schema.inference import EvalConfig
+from rlhf.config.schema.model import ModelConfig
+from rlhf.config.schema.stages import StageConfig, TrainConfig
+from rlhf.config.validation import Config
 from rlhf.data.formats import source_names
 from rlhf.errors import UserError
 from rlhf.runs import atomic

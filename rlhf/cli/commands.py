@@ -14,23 +14,18 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rlhf.cli import commands
-from rlhf.config.build import Config, to_dict
-from rlhf.config.chat import ChatConfig
 from rlhf.config.checks import require_inputs, resolve
-from rlhf.config.compose import Request, compose, note_demo
-from rlhf.config.dpo import DpoConfig
-from rlhf.config.evaluation import EvalConfig
 from rlhf.config.files import read_file
-from rlhf.config.generation import GenerateConfig, GenerateOrTrainConfig
-from rlhf.config.gradients import GradientsConfig, plan_gradients
 from rlhf.config.help import keys_help
 from rlhf.config.layers import only_known
+from rlhf.config.load import Request, compose, note_demo
 from rlhf.config.overrides import expand_sweeps, parse_overrides
 from rlhf.config.presets import options
-from rlhf.config.schema import StageConfig, TrainConfig
+from rlhf.config.schema.inference import ChatConfig, EvalConfig, GenerateConfig, GenerateOrTrainConfig
+from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, StageConfig, TrainConfig
 from rlhf.config.secrets import hide_arguments
-from rlhf.config.study import CompareConfig, plan_study
-from rlhf.config.supervised import RmConfig, SftConfig
+from rlhf.config.study import CompareConfig, GradientsConfig, plan_gradients, plan_study
+from rlhf.config.validation import Config, to_dict
 from rlhf.errors import TrainingError, UserError
 from rlhf.runs.defaults import with_model
 from rlhf.runs.records import to_yaml

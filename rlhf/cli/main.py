@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import rlhf
 from rlhf.cli.commands import COMMANDS, command_parser
-from rlhf.config.messages import suggest
+from rlhf.config.schema.keys import suggest
 from rlhf.config.secrets import hide_arguments, redact_error
 from rlhf.errors import Interrupted, TrainingError, UserError
 from rlhf.runtime.environment import tune_process

@@ -11,8 +11,8 @@ from typing import cast
 
 from rlhf.chat.chat_format import ChatFormat
 from rlhf.chat.renderer import Renderer
-from rlhf.config.chat import ChatConfig
-from rlhf.config.data import DataConfig
+from rlhf.config.schema.data import DataConfig
+from rlhf.config.schema.inference import ChatConfig
 from rlhf.data.table import Table
 from rlhf.data.template import PromptTemplate, placeholder_names
 from rlhf.envs.pool import Environments

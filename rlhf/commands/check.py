@@ -3,7 +3,8 @@
 import logging
 from contextlib import ExitStack
 
-from rlhf.config.schema import RolloutConfig, TrainConfig
+from rlhf.config.schema.rollout import RolloutConfig
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import UserError
 from rlhf.evaluation import preview
 from rlhf.memory.advice import shortage

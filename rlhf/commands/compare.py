@@ -5,11 +5,11 @@ from pathlib import Path
 
 from rlhf.commands.sweep import Failures, common_folder, raise_failures, run_all
 from rlhf.commands.train import train
-from rlhf.config.build import to_dict
-from rlhf.config.experiment import changed_keys
-from rlhf.config.schema import TrainConfig
+from rlhf.config.diff import changed_keys
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.secrets import redact_message
 from rlhf.config.study import Study
+from rlhf.config.validation import to_dict
 from rlhf.errors import UserError
 from rlhf.evaluation.study import StudyResults
 from rlhf.runs.folder import RunFolder

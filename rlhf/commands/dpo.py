@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rlhf.config.dpo import DpoConfig
+from rlhf.config.schema.stages import DpoConfig
 from rlhf.data.splits import EvalRows
 from rlhf.runs.logs import Run
 from rlhf.training.dpo import DirectTraining

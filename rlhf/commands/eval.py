@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from rlhf.config.build import to_dict
-from rlhf.config.evaluation import EvalConfig
+from rlhf.config.schema.inference import EvalConfig
+from rlhf.config.validation import to_dict
 from rlhf.data.prompts import PromptSet
 from rlhf.data.splits import EvalRows
 from rlhf.envs.tools import Function

@@ -6,13 +6,12 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from rlhf.config.build import build, to_dict
 from rlhf.config.checks import missing_inputs, resolve
-from rlhf.config.compose import Request
-from rlhf.config.experiment import CONFIG_CLASSES, describe_changes
-from rlhf.config.fork import Changes, fork_config
-from rlhf.config.keys import dotted
-from rlhf.config.schema import StageConfig
+from rlhf.config.diff import CONFIG_CLASSES, Changes, describe_changes
+from rlhf.config.load import Request, fork_config
+from rlhf.config.schema.keys import dotted
+from rlhf.config.schema.stages import StageConfig
+from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
 from rlhf.runs import atomic
 from rlhf.runs.checkpoint.fork import choose_checkpoint, write_fork

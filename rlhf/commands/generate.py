@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import fmean
 
 from rlhf.chat.template import PLAIN_TEMPLATE
-from rlhf.config.build import to_dict
-from rlhf.config.generation import GenerateConfig, Keep
+from rlhf.config.schema.inference import GenerateConfig, Keep
+from rlhf.config.validation import to_dict
 from rlhf.models.fingerprint import weights_fingerprint
 from rlhf.models.placement import freeze
 from rlhf.rollout.collector import Collector, sampling_settings

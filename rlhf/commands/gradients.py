@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from rlhf.config.build import to_dict
-from rlhf.config.gradients import GradientPlan
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.study import GradientPlan
+from rlhf.config.validation import to_dict
 from rlhf.errors import UserError
 from rlhf.evaluation.gradient_noise import GradientResults, SizeResults, measure
 from rlhf.evaluation.intervals import mean_or_none

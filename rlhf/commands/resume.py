@@ -7,7 +7,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 
 from rlhf.config.checks import missing_inputs, resolve
-from rlhf.config.experiment import CONFIG_CLASSES
+from rlhf.config.diff import CONFIG_CLASSES
 from rlhf.config.interpolation import configure
 from rlhf.config.layers import to_layer
 from rlhf.config.overrides import parse_overrides

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rlhf.config.supervised import RmConfig
+from rlhf.config.schema.stages import RmConfig
 from rlhf.data.splits import EvalRows
 from rlhf.runs.logs import Run
 from rlhf.training.driver import drive

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from rlhf.config.schema import StageConfig
+from rlhf.config.schema.stages import StageConfig
 from rlhf.config.study import name_in_wandb
 from rlhf.errors import Interrupted, TrainingError, UserError
 from rlhf.plugins import holding_files

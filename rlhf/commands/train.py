@@ -6,7 +6,7 @@ from functools import partial
 
 from rlhf.algo.estimation import Estimator
 from rlhf.algo.losses import Loss
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.splits import EvalRows
 from rlhf.envs.tools import Function
 from rlhf.memory.plan import plan_memory

@@ -1,23 +1,29 @@
-"""Defaults that depend on other keys, and the checks across keys."""
+"""Checks across keys: defaults that depend on other keys, keys that do not fit together, and those with no effect."""
 
 import importlib.util
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
-from rlhf.config import limits, secrets
-from rlhf.config.build import Config
-from rlhf.config.dpo import DpoConfig
-from rlhf.config.env import EnvConfig
-from rlhf.config.evaluation import EvalConfig
-from rlhf.config.fields import FROM_PYTHON
-from rlhf.config.inference import InferenceConfig, ScoredInferenceConfig
-from rlhf.config.messages import suggest
-from rlhf.config.rewards import EnvSource, FunctionSource, ModelSource, RewardSource, ScoreConfig
-from rlhf.config.schema import AlgoConfig, EstimatorConfig, StageConfig, TrainConfig
-from rlhf.config.supervised import RmConfig, SftConfig, SupervisedConfig
+from rlhf.config import secrets
+from rlhf.config.interpolation import is_deferred
+from rlhf.config.layers import MISSING, REMOVE, Deferred, Layer, RunsLayer
+from rlhf.config.load import Request, compose, presets_of
+from rlhf.config.schema import limits
+from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig
+from rlhf.config.schema.env import EnvConfig
+from rlhf.config.schema.fields import FROM_PYTHON, check_code_path
+from rlhf.config.schema.inference import EvalConfig, InferenceConfig, ScoredInferenceConfig
+from rlhf.config.schema.keys import Key, dotted, suggest
+from rlhf.config.schema.rewards import EnvSource, FunctionSource, ModelSource, RewardSource, ScoreConfig
+from rlhf.config.schema.rollout import check_step_size
+from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, StageConfig, SupervisedConfig, TrainConfig
+from rlhf.config.validation import Config, to_dict
 from rlhf.errors import UserError
-from rlhf.plugins import split_path
 
 ESTIMATORS_DIR = Path(__file__).parents[1] / "algo" / "estimators"  # Listed, not imported: they need torch.
 REWARD_METRICS = ("mean", "std")
@@ -139,7 +145,7 @@ def _resolve_train(config: TrainConfig) -> None:
     limits.require_at_most("train.epochs", train.epochs, limits.MAX_STEP_EPOCHS)
     limits.require_at_most("rollout.lag", rollout.lag, limits.MAX_LAG)
     if train.check_memory:
-        limits.check_step_size(rollout)
+        check_step_size(rollout)
     if config.model.lora.dropout:
         raise UserError(
             "model.lora.dropout is for `rlhf sft`, `rm` and `dpo`. In `rlhf train` it would make the trained policy "
@@ -167,8 +173,7 @@ def _resolve_train(config: TrainConfig) -> None:
 def _check_estimator(estimator: EstimatorConfig) -> None:
     if estimator.path is None:
         _check_built_in_estimator(estimator)
-    elif estimator.path != FROM_PYTHON:
-        split_path(estimator.path, "algo.estimator.path")
+    check_code_path(estimator.path, "algo.estimator.path")
 
 
 def _refuse_groups_of_one(algo: AlgoConfig) -> None:
@@ -204,3 +209,153 @@ def _check_rewards(sources: dict[str, RewardSource], score: ScoreConfig, env: En
         if isinstance(source, EnvSource) and (name != "env" or not env.has_class):
             raise UserError(f"reward.{name}: the type env is only for reward.env, beside env.path or env.name.")
         source.check(f"reward.{name}")
+
+
+@dataclass(frozen=True)
+class Rule:
+    keys: str
+    """Patterns of dotted keys, with spaces between them."""
+    are_read: Callable[[Any], object]
+    needs: str
+    """What would make the run read them."""
+    commands: type | tuple[type, ...] = TrainConfig
+
+
+def _loss(keys: str, name: str) -> Rule:
+    """A user's own loss is given every setting."""
+    patterns = " ".join(f"algo.loss.{key}" for key in keys.split())
+    return Rule(patterns, lambda run: run.algo.loss.path or run.algo.loss.name == name, f"algo.loss.name={name}")
+
+
+def _estimator(key: str, always: str, if_normalized: str = "") -> Rule:
+    def is_read(run: TrainConfig) -> bool:
+        estimator = run.algo.estimator
+        names = f"{always} {if_normalized if estimator.normalize else ''}".split()
+        return bool(estimator.path) or estimator.name in names
+
+    normalized = f", or {' or '.join(if_normalized.split())} with normalize=true" if if_normalized else ""
+    return Rule(f"algo.estimator.{key}", is_read, f"the estimator {' or '.join(always.split())}{normalized}")
+
+
+def _dpo(keys: str, losses: str) -> Rule:
+    return Rule(keys, lambda run: run.dpo.loss in losses.split(), f"dpo.loss={' or '.join(losses.split())}", DpoConfig)
+
+
+SAMPLING = (TrainConfig, InferenceConfig)
+RULES = (
+    Rule("teacher.* algo.distill.form", lambda run: run.algo.distill.coef, "algo=distill, or algo.distill.coef"),
+    Rule("algo.distill.beta", lambda run: run.algo.distill.form == "vocabulary", "algo.distill.form=vocabulary"),
+    Rule("critic.* algo.loss.value_clip", lambda run: run.algo.estimator.needs_critic, "a critic, as in algo=ppo"),
+    _loss("clip_low clip_high dual_clip", "ppo"),
+    _loss("cispo_*", "cispo"),
+    _loss("sapo_*", "sapo"),
+    _loss("dppo_*", "dppo"),
+    Rule(
+        "algo.loss.kwargs* algo.loss.needs_entropy algo.loss.mixes_rows",
+        lambda run: run.algo.loss.path,
+        "your own algo.loss.path",
+    ),
+    Rule("algo.estimator.kwargs*", lambda run: run.algo.estimator.path, "your own algo.estimator.path"),
+    _estimator("lam", "ppo"),
+    _estimator("shift_negative", "maxrl"),
+    _estimator("normalize", "grpo reinforce_pp"),
+    _estimator("eps", "gdpo maxrl", if_normalized="grpo reinforce_pp"),
+    _estimator("std_correction", "gdpo", if_normalized="grpo reinforce_pp"),
+    Rule("algo.kl.horizon", lambda run: run.algo.kl.target, "algo.kl.target"),
+    Rule(
+        "algo.kl.estimator",
+        lambda run: run.algo.kl.placement == "loss" or run.algo.kl.estimator == "k3",
+        "algo.kl.placement=loss",
+    ),
+    Rule(
+        "algo.correction.level algo.correction.low algo.correction.high",
+        lambda run: run.algo.correction.kind != "none",
+        "algo.correction.kind=truncate or mask",
+    ),
+    Rule("model.lora.*", lambda run: run.model.lora.rank, "a model.lora.rank", StageConfig),
+    Rule(
+        "score.overlong_penalty",
+        lambda run: run.score.overlong_fraction,
+        "score.overlong_fraction",
+        (TrainConfig, ScoredInferenceConfig),
+    ),
+    Rule("env.*", lambda run: run.env.is_set, "env.tools, env.mcp, env.path or env.name", SAMPLING),
+    Rule("rollout.vllm.*", lambda run: run.rollout.engine == "vllm", "rollout.engine=vllm", SAMPLING),
+    Rule("rollout.vllm.concurrency rollout.vllm.timeout", lambda run: run.rollout.vllm.url, "a server's url", SAMPLING),
+    Rule("rollout.cache_tokens", lambda run: run.rollout.engine == "builtin", "rollout.engine=builtin", SAMPLING),
+    _dpo("dpo.label_smoothing", "sigmoid robust"),
+    _dpo("dpo.length_normalize", "sigmoid robust ipo"),
+    _dpo("dpo.desirable_weight dpo.undesirable_weight", "kto"),
+)
+
+
+def unread_keys(request: Request, runs: Mapping[str, Any], was_a_default: Callable[[str, object], bool]) -> list[str]:
+    """A sentence on each key that the user set, and that none of the runs reads. A study's runs are named by arm."""
+    problems = {}
+    for is_typed, layers in ((False, request.files), (True, request.overrides)):
+        for key, value, readers in _settings(layers, runs):
+            name = ".".join(key)
+            rules = [_unmet_rule(name, run) for run in readers]
+            if not rules[0] or not all(rules) or value is REMOVE or _follows_a_key(value):
+                continue
+            if all(_asks_nothing(key, run, request, is_typed) for run in readers):
+                continue
+            if is_typed or not (was_a_default(name, value) or _files_would_read(name, type(readers[0]), request)):
+                problems[name] = f"{name} has no effect {_where(readers)}: it needs {rules[0].needs}."
+    return list(problems.values())
+
+
+def is_read(key: str, run: object) -> bool:
+    return _unmet_rule(key, run) is None
+
+
+def _settings(layers: tuple[Layer, ...], runs: Mapping[str, Any]) -> Iterator[tuple[Key, object, list[Any]]]:
+    """Each with the runs that it is meant for. What a run has stored is not the user's doing."""
+    for layer in layers:
+        for key, value in {} if isinstance(layer, RunsLayer) else layer.items():
+            if key[:2] != ("compare", "arms"):
+                yield key, value, list(runs.values())
+            elif key[3:] and key[2] in runs:
+                yield key[3:], value, [runs[key[2]]]
+
+
+def _unmet_rule(name: str, run: object) -> Rule | None:
+    for rule in RULES:
+        applies = isinstance(run, rule.commands) and any(fnmatchcase(name, keys) for keys in rule.keys.split())
+        if applies and not rule.are_read(run):
+            return rule
+    return None
+
+
+def _follows_a_key(value: object) -> bool:
+    """As `critic.lr: ${train.lr}` does, in a file that serves several algorithms."""
+    return isinstance(value, Deferred) and value != MISSING and ":" not in value.text
+
+
+def _asks_nothing(key: Key, run: object, request: Request, is_typed: bool) -> bool:
+    """A key that is switched off does not. Nor does a file that only spells out a default, or a preset's value."""
+    name = ".".join(key)
+    value = dotted(to_dict(run)).get(name)
+    default = dotted(to_dict(type(run)())).get(name)
+    if value is None or value is False or (not value and not default):
+        return True
+    if is_typed or value == default:
+        return not is_typed
+    preset = presets_of(type(run), request).get(key, default)
+    return is_deferred(preset) or value == preset
+
+
+def _files_would_read(name: str, cls: type, request: Request) -> bool:
+    """A file that sets `algo: ppo` and `critic.lr` may still be run with `algo=grpo`."""
+    given = tuple({key: value for key, value in file.items() if value != MISSING} for file in request.files)
+    with suppress(UserError):
+        return is_read(name, compose(cls, replace(request, files=(), overrides=(*request.overrides, *given))))
+    return False
+
+
+def _where(runs: list[Any]) -> str:
+    if isinstance(runs[0], DpoConfig):
+        return f"on dpo.loss={','.join(dict.fromkeys(run.dpo.loss for run in runs))}"
+    if isinstance(runs[0], TrainConfig):
+        return f"under algo={','.join(dict.fromkeys(run.algo.name for run in runs))} with these keys"
+    return "here"

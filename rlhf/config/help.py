@@ -1,15 +1,59 @@
-"""The keys of a command, as its `--help` lists them."""
+"""Each key's default and meaning, for `--help` and the manual."""
 
+import ast
+import functools
+import inspect
+import itertools
+import json
+import re
+import sys
 import textwrap
+from dataclasses import dataclass
 
-from rlhf.config.hints import choices_of, field_types
-from rlhf.config.meanings import Entry, by_group, common_reward_entries, mcp_server_entries, reward_entries
 from rlhf.config.presets import options
-from rlhf.config.rewards import SOURCE_TYPES
+from rlhf.config.schema.data import SourceConfig
+from rlhf.config.schema.env import McpServerConfig
+from rlhf.config.schema.keys import choices_of, field_types, is_config_class
+from rlhf.config.schema.rewards import SOURCE_TYPES, RewardSource
+from rlhf.config.validation import to_dict
 
 WIDTH = 110
 MEANING_COLUMN = 38
 HEADING = "keys, with their defaults without a task (docs/keys.md says more about each):"
+
+
+GENERAL = "general"
+
+# As a run goes. A group that is not listed comes after these.
+GROUP_ORDER = (
+    GENERAL,
+    "model",
+    "data",
+    "env",
+    "reward",
+    "score",
+    "rollout",
+    "algo",
+    "dpo",
+    "critic",
+    "teacher",
+    "train",
+    "eval",
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    hint: object
+    default: str
+    """As it would be typed after `key=`."""
+    meaning: str
+
+    @property
+    def summary(self) -> str:
+        """The meaning's first sentence."""
+        return re.split(r"(?<=\.) ", self.meaning, maxsplit=1)[0]
 
 
 def keys_help(cls: type) -> str:
@@ -43,3 +87,71 @@ def _line(entry: Entry) -> str:
     if len(setting) < MEANING_COLUMN - 1:
         return setting + wrapped[len(setting) :]
     return f"{setting}\n{wrapped}"
+
+
+def entries(cls: type, prefix: str = "") -> list[Entry]:
+    """One for each key of a config class, in the order of its fields."""
+    defaults = to_dict(cls())
+    found = []
+    for name, hint in field_types(cls).items():
+        if is_config_class(hint):
+            found += entries(hint, f"{prefix}{name}.")
+        else:
+            found.append(Entry(prefix + name, hint, _as_typed(defaults[name]), _meaning(cls, name)))
+    return found
+
+
+def by_group(cls: type) -> dict[str, list[Entry]]:
+    groups: dict[str, list[Entry]] = {name: [] for name in GROUP_ORDER}
+    for entry in entries(cls):
+        name = entry.key.partition(".")[0]
+        has_a_group = "." in entry.key or name == "reward"
+        groups.setdefault(name if has_a_group else GENERAL, []).append(entry)
+    return {name: group for name, group in groups.items() if group}
+
+
+def data_source_entries() -> list[Entry]:
+    """The keys of one item of a list in `data.train` or `data.eval`."""
+    return entries(SourceConfig, "data.train[i].")
+
+
+def mcp_server_entries() -> list[Entry]:
+    return entries(McpServerConfig, "env.mcp.<name>.")
+
+
+def common_reward_entries() -> list[Entry]:
+    return entries(RewardSource, "reward.<name>.")
+
+
+def reward_entries(source_type: str) -> list[Entry]:
+    """The keys that one type of source adds to the common ones."""
+    prefix = f"reward.{source_type}."
+    common = {prefix + name for name in field_types(RewardSource)}
+    return [entry for entry in entries(SOURCE_TYPES[source_type], prefix) if entry.key not in common]
+
+
+def _as_typed(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _meaning(cls: type, name: str) -> str:
+    """A class that declares a field again may give it a meaning of its own."""
+    for owner in filter(is_config_class, cls.__mro__):
+        meaning = _docstrings(owner.__module__).get((owner.__name__, name))
+        if meaning:
+            return meaning
+    return ""
+
+
+@functools.cache
+def _docstrings(module: str) -> dict[tuple[str, str], str]:
+    """By class and field."""
+    tree = ast.parse(inspect.getsource(sys.modules[module]))
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+    docstrings = {}
+    for cls in classes:
+        for statement, following in itertools.pairwise(cls.body):
+            match statement, following:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    docstrings[cls.name, name] = " ".join(text.split())
+    return docstrings

@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rlhf.config.build import Config, accepts, build, to_dict
-from rlhf.config.hints import field_types, is_free_form, is_group, item_type
-from rlhf.config.keys import Key, find_type
 from rlhf.config.layers import MISSING, Deferred, Layer, merge, only_known
-from rlhf.config.limits import MAX_INTERPOLATED_CHARACTERS, MAX_INTERPOLATIONS
 from rlhf.config.overrides import read_scalar
-from rlhf.config.schema import StageConfig, TrainConfig
+from rlhf.config.schema.keys import Key, field_types, find_type, is_free_form, is_group, item_type
+from rlhf.config.schema.limits import MAX_INTERPOLATED_CHARACTERS, MAX_INTERPOLATIONS
+from rlhf.config.schema.stages import StageConfig, TrainConfig
 from rlhf.config.secrets import PROMPT_KEYS, note_interpolations
+from rlhf.config.validation import Config, accepts, build, to_dict
 from rlhf.errors import UserError
 from rlhf.types import Record
 

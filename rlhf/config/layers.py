@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
-from rlhf.config.build import convert
-from rlhf.config.hints import is_group
-from rlhf.config.keys import Key, find_type, key_type
-from rlhf.config.messages import show, suggest
-from rlhf.config.rewards import RewardSource
-from rlhf.config.schema import AlgoConfig
+from rlhf.config.schema.algo import AlgoConfig
+from rlhf.config.schema.keys import Key, find_type, is_group, key_type, suggest
+from rlhf.config.schema.rewards import RewardSource
+from rlhf.config.validation import convert, show
 from rlhf.errors import UserError
 from rlhf.types import Record
 

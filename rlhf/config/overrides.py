@@ -7,12 +7,10 @@ import math
 import re
 from collections.abc import Iterable
 
-from rlhf.config.build import accepts
-from rlhf.config.hints import alternatives, is_free_form, is_map, item_type
-from rlhf.config.keys import entry_type, key_type
 from rlhf.config.layers import REMOVE, REWARD_SOURCES, Deferred, Layer, to_layer
-from rlhf.config.limits import MAX_NESTING, check_number_of_runs
-from rlhf.config.presets import hydra_sweep
+from rlhf.config.schema.keys import alternatives, entry_type, is_free_form, is_map, item_type, key_type
+from rlhf.config.schema.limits import MAX_NESTING, MAX_RUNS, check_number_of_runs
+from rlhf.config.validation import accepts
 from rlhf.errors import UserError
 
 QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
@@ -82,6 +80,24 @@ def _swept_arguments(argument: str, options: dict[str, list[str]]) -> list[str]:
     else:
         values = _split_items(text)
     return [f"{name}={value}" for value in values]
+
+
+def hydra_sweep(argument: str, names: list[str]) -> list[str]:
+    """The values of `key=range(...)`, `choice(...)`, `sort(...)` or `glob(...)`, which picks from `names`."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.core.override_parser.types import Glob
+    from hydra.errors import HydraException
+
+    try:
+        override = OverridesParser.create().parse_override(f"key={argument.partition('=')[2]}")
+        sweep = override.value()
+        every_value = sweep.filter(names) if isinstance(sweep, Glob) else override.sweep_string_iterator()
+        values = list(itertools.islice(every_value, MAX_RUNS + 1))  # Enough to tell that there are too many.
+    except (HydraException, ValueError) as error:
+        raise UserError(f"Cannot sweep over {argument}: {error}") from None
+    if not values:
+        raise UserError(f"The sweep {argument} is empty.")
+    return values
 
 
 def _read_value(text: str, hint: object) -> object:

@@ -1,21 +1,32 @@
-"""The edge to Hydra, which composes the options under configs/ and reads its own sweep functions."""
+"""The edge to Hydra, which composes the options of `algo=` and `task=` under configs/ and `--config-dir`."""
 
 import contextlib
 import copy
 import functools
-import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-from rlhf.config.limits import MAX_RUNS
-from rlhf.config.messages import suggest
-from rlhf.config.schema import AlgoConfig
+import yaml
+
+from rlhf.config.files import NodeReader, naming, read_tree
+from rlhf.config.interpolation import to_hydra
+from rlhf.config.layers import Selection, merge, to_layer
+from rlhf.config.schema.algo import AlgoConfig
+from rlhf.config.schema.keys import field_types, suggest
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import UserError
 from rlhf.types import Record
 
 GROUPS = ("algo", "task", "tuning")
 PREFERENCE_LOSSES = {"dpo": "sigmoid", "ipo": "ipo", "kto": "kto"}
+
+
+HEADER = re.compile(r"^\W*@package\s+(\S+)", re.MULTILINE)
+
+SCHEME = "rlhf"
+HYDRAS_OWN = ("defaults", "hydra")
 
 
 def options(group: str, config_dir: Path | None = None) -> list[str]:
@@ -69,36 +80,14 @@ def _require_one_algo(composed: Record, alone: Record, task: str | None) -> None
         )
 
 
-def hydra_sweep(argument: str, names: list[str]) -> list[str]:
-    """The values of `key=range(...)`, `choice(...)`, `sort(...)` or `glob(...)`, which picks from `names`."""
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.core.override_parser.types import Glob
-    from hydra.errors import HydraException
-
-    try:
-        override = OverridesParser.create().parse_override(f"key={argument.partition('=')[2]}")
-        sweep = override.value()
-        every_value = sweep.filter(names) if isinstance(sweep, Glob) else override.sweep_string_iterator()
-        values = list(itertools.islice(every_value, MAX_RUNS + 1))  # Enough to tell that there are too many.
-    except (HydraException, ValueError) as error:
-        raise UserError(f"Cannot sweep over {argument}: {error}") from None
-    if not values:
-        raise UserError(f"The sweep {argument} is empty.")
-    return values
-
-
 def _compose(config_dir: Path | None, **choices: str | None) -> tuple[str, Record]:
     """The algo that Hydra took, and the values."""
     overrides = [f"{group}={_quote(name)}" for group, name in choices.items() if name]
     if config_dir is None:
         return _compose_built_in(*overrides)
 
-    from hydra._internal.sources_registry import SourcesRegistry
-
-    from rlhf.config.preset_files import PresetFiles
-
-    SourcesRegistry.instance().register(PresetFiles)
-    search_path = _quote(f"{PresetFiles.scheme()}://{config_dir.resolve()}")
+    _register_source()
+    search_path = _quote(f"{SCHEME}://{config_dir.resolve()}")
     return _run_hydra(*overrides, f"hydra.searchpath=[{search_path}]")
 
 
@@ -144,3 +133,58 @@ def _names(folder: Path) -> list[str]:
 
 def _quote(text: str) -> str:
     return "'" + text.replace("'", "\\'") + "'"
+
+
+def _register_source() -> None:
+    """Has Hydra read a file under `--config-dir` as a `--config` file is read, with the same encodings and limits."""
+    from hydra._internal.core_plugins.file_config_source import FileConfigSource
+    from hydra._internal.sources_registry import SourcesRegistry
+    from hydra.plugins.config_source import ConfigResult
+    from omegaconf import OmegaConf
+
+    class PresetFiles(FileConfigSource):
+        @staticmethod
+        def scheme() -> str:
+            return SCHEME
+
+        def load_config(self, config_path: str) -> ConfigResult:
+            name = Path(self._normalize_file_name(config_path))
+            path = Path(self.path) / name
+            tree = read_tree(path)
+            with naming(path):
+                if tree is None and name.parent.name in ("algo", "task"):
+                    raise UserError("the file is empty, so it sets no keys.")
+                package, values = _read(tree, group=name.parent.parts) if tree else ("_global_", {})
+            return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), header={"package": package})
+
+    SourcesRegistry.instance().register(PresetFiles)
+
+
+def _read(tree: yaml.Node, group: tuple[str, ...]) -> tuple[str | None, Record]:
+    """The package that the file's keys go into, if not its group's, and its values."""
+    hydras: dict[str, Any] = {}
+    names = set()
+    if isinstance(tree, yaml.MappingNode):
+        hydras = {name.value: yaml.safe_load(yaml.serialize(item)) for name, item in tree.value if _is_hydras(name)}
+        tree.value = [(name, item) for name, item in tree.value if not _is_hydras(name)]
+        names = {name.value.partition(".")[0] for name, _ in tree.value}
+
+    header = HEADER.search((tree.start_mark.buffer or "")[: tree.start_mark.pointer])
+    package = header[1] if header else None
+    if not header and ".".join(group) in GROUPS and names & field_types(TrainConfig).keys():
+        package = "_global_"
+    if package != "_global_":
+        place = tuple(package.split(".")) if package else group
+        return package, hydras | to_hydra(NodeReader(TrainConfig, is_preset=True).read_map(tree, place))
+
+    # Hydra knows neither dotted keys nor `algo: rloo`, so they are spelt out before it merges the files.
+    given = NodeReader(TrainConfig, is_preset=True).read_map(tree)
+    layer = to_layer(TrainConfig, given)
+    values = merge(layer)
+    if isinstance(layer.get(("reward",)), Selection) and not any(values["reward"].values()):
+        values["reward"] = given["reward"]
+    return package, hydras | to_hydra(values)
+
+
+def _is_hydras(name: yaml.Node) -> bool:
+    return name.value in HYDRAS_OWN

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.turns import EncodedTurn, History
-from rlhf.config.data import SourcesConfig
+from rlhf.config.schema.data import SourcesConfig
 from rlhf.types import Messages
 
 if TYPE_CHECKING:

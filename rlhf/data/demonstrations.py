@@ -10,7 +10,7 @@ import numpy as np
 from rlhf.chat.fields import REASONING_FIELDS
 from rlhf.chat.messages import Content, as_question, as_reply, follows
 from rlhf.chat.turns import EncodedTurn, History
-from rlhf.config.supervised import DemonstrationsConfig
+from rlhf.config.schema.data import DemonstrationsConfig
 from rlhf.data.cells import text_or_messages
 from rlhf.data.clipping import ClippingRenderer
 from rlhf.data.columns import ColumnRoles, cell, missing_column, plain_name, quoted

@@ -7,7 +7,7 @@ from typing import Generic
 
 import numpy as np
 
-from rlhf.config.data import SourceConfig, SourcesConfig
+from rlhf.config.schema.data import SourceConfig, SourcesConfig
 from rlhf.data.cells import prompt_key
 from rlhf.data.columns import ColumnRoles, find_column, match_column, plain_name, quoted
 from rlhf.data.mixture import SourceDataset, T

@@ -12,7 +12,7 @@ import numpy as np
 from rlhf.chat.messages import Content, as_paragraphs, as_question, as_reply, follows, has_started_reply, is_marked_off
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.turns import common_length
-from rlhf.config.supervised import PairsConfig
+from rlhf.config.schema.data import PairsConfig
 from rlhf.data.cells import prompt_key, text_or_messages
 from rlhf.data.columns import ColumnRoles, find_column, how_to_ignore, missing_column, plain_name
 from rlhf.data.framing import PromptFormat, split_started_reply, without_answer

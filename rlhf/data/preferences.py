@@ -10,7 +10,7 @@ import numpy as np
 
 from rlhf.chat.messages import Content, as_paragraphs, as_question, as_reply, follows
 from rlhf.chat.turns import EncodedTurn
-from rlhf.config.dpo import PreferencesConfig
+from rlhf.config.schema.data import PreferencesConfig
 from rlhf.data import demonstrations, pairs
 from rlhf.data.cells import prompt_key, text_or_messages
 from rlhf.data.clipping import ClippingRenderer

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlhf.chat.messages import Content, as_paragraphs
 from rlhf.chat.renderer import Renderer, opening
-from rlhf.config.data import DataConfig
+from rlhf.config.schema.data import DataConfig
 from rlhf.data import reasoning_gym
 from rlhf.data.cells import text_or_messages
 from rlhf.data.clipping import ClippingRenderer

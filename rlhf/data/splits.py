@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rlhf.config.data import SourceConfig, Sources, SourcesConfig
+from rlhf.config.schema.data import SourceConfig, Sources, SourcesConfig
 from rlhf.data.loader import RowFormat, SourceLoader
 from rlhf.data.mixture import SourceDataset, T
 from rlhf.data.overlap import TrainedPrompts, leave_out_trained

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
-from rlhf.config.env import EnvConfig
+from rlhf.config.schema.env import EnvConfig
 from rlhf.envs import gym
 from rlhf.envs.base import Action, EnvironmentFailure, Opening, Outcome
 from rlhf.envs.gym import ROUTING_COLUMN, Route, Shape

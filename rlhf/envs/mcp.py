@@ -8,7 +8,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, TextIO, cast
 
-from rlhf.config.env import EnvConfig, McpServerConfig
+from rlhf.config.schema.env import EnvConfig, McpServerConfig
 from rlhf.envs.base import EnvironmentFailure
 from rlhf.envs.mcp_content import plain_schema, result_text
 from rlhf.errors import UserError

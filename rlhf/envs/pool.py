@@ -12,8 +12,8 @@ from typing import TypeVar, cast
 import cloudpickle
 import torch
 
-from rlhf.config.env import EnvConfig
-from rlhf.config.fields import FROM_PYTHON
+from rlhf.config.schema.env import EnvConfig
+from rlhf.config.schema.fields import FROM_PYTHON
 from rlhf.envs.base import Environment
 from rlhf.envs.combined import CombinedEnvironment, Parts, Running
 from rlhf.envs.mcp import Server

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import pairwise
 
-from rlhf.config.experiment import changed_keys
+from rlhf.config.diff import changed_keys
 from rlhf.evaluation.intervals import CONFIDENCE, Difference, interval, mean_or_none, paired_differences, winner
 from rlhf.runs.logs import RunHistory
 from rlhf.tracking.formatting import duration, held_out_sets, number

@@ -9,9 +9,9 @@ from statistics import fmean
 
 import torch
 
-from rlhf.config.env import USUAL_TURNS, EnvConfig
-from rlhf.config.rewards import ModelSource
-from rlhf.config.schema import StageConfig, TrainConfig
+from rlhf.config.schema.env import USUAL_TURNS, EnvConfig
+from rlhf.config.schema.rewards import ModelSource
+from rlhf.config.schema.stages import StageConfig, TrainConfig
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import UserError
 from rlhf.memory.advice import cannot_fit, gigabytes, shortage

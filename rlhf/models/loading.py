@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from rlhf.config.schema import ModelConfig
+from rlhf.config.schema.model import ModelConfig
 from rlhf.errors import UserError
 from rlhf.models.adapters import AdapterMisfit, merge_adapter
 from rlhf.models.dithered_casts import dithered_casts

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from rlhf.config.rewards import EnvSource, ModelSource, RewardSource, ScoreConfig
+from rlhf.config.schema.rewards import EnvSource, ModelSource, RewardSource, ScoreConfig
 from rlhf.errors import UserError
 from rlhf.rewards.failed import fill_from_group
 from rlhf.rewards.scorer import Failure, Outcome, Pending, Sample, Scorer, Start, printable

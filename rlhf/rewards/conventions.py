@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import cast
 
 from rlhf.chat.reasoning import split_channels
-from rlhf.config.rewards import FunctionSource
+from rlhf.config.schema.rewards import FunctionSource
 from rlhf.errors import UserError
 from rlhf.rewards.returns import read_batch, read_one, with_extras
 from rlhf.rewards.scorer import Outcome, Sample, as_text

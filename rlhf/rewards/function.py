@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from rlhf.config.rewards import FunctionSource
+from rlhf.config.schema.rewards import FunctionSource
 from rlhf.errors import UserError
 from rlhf.plugins import load_object, with_held_files
 from rlhf.rewards.conventions import RewardCaller

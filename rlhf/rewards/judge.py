@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 
 from rlhf.chat.reasoning import shown_text
-from rlhf.config.rewards import JudgeSource
+from rlhf.config.schema.rewards import JudgeSource
 from rlhf.errors import UserError
 from rlhf.rewards.ratings import UnclearRating, read_rating
 from rlhf.rewards.remote import TRIAL, RemoteScorer

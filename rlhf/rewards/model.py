@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from rlhf.chat.reasoning import shown_text
-from rlhf.config.rewards import ModelSource
+from rlhf.config.schema.rewards import ModelSource
 from rlhf.data.framing import PromptFormat, split_started_reply
 from rlhf.data.scoring_text import ScoringEncoder, ScoringFormat
 from rlhf.data.table import Table

@@ -13,7 +13,7 @@ from dataclasses import replace
 import httpx
 import tenacity
 
-from rlhf.config.rewards import HttpSource
+from rlhf.config.schema.rewards import HttpSource
 from rlhf.config.secrets import redact, redact_message
 from rlhf.errors import UserError
 from rlhf.rewards.scorer import Failure, excerpt

@@ -7,7 +7,7 @@ import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rlhf.config import rewards as kinds
+from rlhf.config.schema import rewards as kinds
 from rlhf.errors import UserError
 from rlhf.rewards import rules
 from rlhf.rewards.function import FunctionScorer

@@ -2,7 +2,7 @@
 
 from itertools import accumulate, compress, pairwise
 
-from rlhf.config.rewards import EnvSource, RewardSource, ScoreConfig
+from rlhf.config.schema.rewards import EnvSource, RewardSource, ScoreConfig
 from rlhf.rewards.scorer import Outcome
 from rlhf.types import Episode, Metrics, Score
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from rlhf.config.schema import SamplingConfig
+from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.types import Drawing
 from rlhf.rewards.combine import Rewards, Scoring
 from rlhf.rewards.failed import fill_from_batch

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import CodeType
 
-from rlhf.config.fields import FROM_PYTHON
-from rlhf.config.inference import InferenceConfig, ScoredInferenceConfig
-from rlhf.config.rewards import ExactSource, FunctionSource, JudgeSource, MathSource, ModelSource
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.fields import FROM_PYTHON
+from rlhf.config.schema.inference import InferenceConfig, ScoredInferenceConfig
+from rlhf.config.schema.rewards import ExactSource, FunctionSource, JudgeSource, MathSource, ModelSource
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.columns import plain_name
 from rlhf.data.prompts import AnswerReader
 from rlhf.data.scoring_text import ScoringFormat

@@ -12,7 +12,7 @@ from rlhf.chat.messages import as_question
 from rlhf.chat.observations import with_variables_of
 from rlhf.chat.reasoning import open_thought
 from rlhf.chat.renderer import opening
-from rlhf.config.env import EnvConfig
+from rlhf.config.schema.env import EnvConfig
 from rlhf.data.framing import split_started_reply
 from rlhf.envs.base import Action, Environment, EnvironmentFailure, Opening, Outcome
 from rlhf.errors import UserError

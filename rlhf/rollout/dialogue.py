@@ -6,7 +6,7 @@ import logging
 from rlhf.chat.chat_format import ChatFormat
 from rlhf.chat.messages import as_question
 from rlhf.chat.renderer import Renderer
-from rlhf.config.env import EnvConfig
+from rlhf.config.schema.env import EnvConfig
 from rlhf.envs.base import Action, EnvironmentFailure, Opening, Outcome
 from rlhf.envs.pool import Environments
 from rlhf.errors import UserError

@@ -7,9 +7,9 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from rlhf.config.evaluation import EvalConfig
-from rlhf.config.fields import FROM_PYTHON
-from rlhf.config.schema import ModelConfig
+from rlhf.config.schema.fields import FROM_PYTHON
+from rlhf.config.schema.inference import EvalConfig
+from rlhf.config.schema.model import ModelConfig
 from rlhf.data.overlap import TrainedPrompts, as_training_data, leave_out_trained
 from rlhf.data.prompts import PromptSet
 from rlhf.data.splits import EvalRows

@@ -6,7 +6,7 @@ from rlhf.chat.dialects import MEDIA_NAMES
 from rlhf.chat.fields import REASONING_FIELDS
 from rlhf.chat.messages import Content, as_question
 from rlhf.chat.turns import default_history
-from rlhf.config.generation import Keep
+from rlhf.config.schema.inference import Keep
 from rlhf.data.columns import plain_name
 from rlhf.data.context import CONTEXT_COLUMNS
 from rlhf.data.framing import split_started_reply

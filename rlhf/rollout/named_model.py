@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from rlhf.config.data import DataConfig
-from rlhf.config.inference import InferenceConfig, ScoredInferenceConfig
-from rlhf.config.schema import ModelConfig
+from rlhf.config.schema.data import DataConfig
+from rlhf.config.schema.inference import InferenceConfig, ScoredInferenceConfig
+from rlhf.config.schema.model import ModelConfig
 from rlhf.data.scoring_text import ScoringFormat
 from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from rlhf.chat.chat_format import ChatFormat
-from rlhf.config.env import EnvConfig
-from rlhf.config.inference import ScoredInferenceConfig
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.env import EnvConfig
+from rlhf.config.schema.inference import ScoredInferenceConfig
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.envs.base import Environment
 from rlhf.envs.pool import Environments
 from rlhf.envs.tools import Function

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from rlhf.config.limits import check_evaluation_size
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.limits import check_evaluation_size
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.prompts import PromptSet
 from rlhf.rewards.combine import Rewards
 from rlhf.rollout.collector import Collector, Rollout

@@ -7,9 +7,10 @@ from functools import cached_property, partial
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from rlhf.chat.export import is_for_episodes_only
-from rlhf.config.data import DataConfig
-from rlhf.config.env import EnvConfig
-from rlhf.config.schema import ModelConfig, TrainConfig
+from rlhf.config.schema.data import DataConfig
+from rlhf.config.schema.env import EnvConfig
+from rlhf.config.schema.model import ModelConfig
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.prompts import AnswerReader, PromptData, PromptSet, load_prompts
 from rlhf.data.splits import EvalRows
 from rlhf.data.unread import NamesInCode

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from rlhf.config.limits import MAX_FRUITLESS_REFILLS
+from rlhf.config.schema.limits import MAX_FRUITLESS_REFILLS
 from rlhf.rollout.collector import Rollout
 from rlhf.rollout.metrics import rollout_metrics, scores_differ
 from rlhf.runtime.phases import Phases

@@ -6,9 +6,9 @@ import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rlhf.config.inference import ScoredInferenceConfig
-from rlhf.config.rewards import FunctionSource
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.inference import ScoredInferenceConfig
+from rlhf.config.schema.rewards import FunctionSource
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.secrets import redact_message
 from rlhf.plugins import read_source
 from rlhf.runs.folder import RunFolder, by_step, step_name

@@ -5,14 +5,13 @@ import pkgutil
 from dataclasses import replace
 from pathlib import Path
 
-from rlhf.config.compose import TASK, Request
-from rlhf.config.data import SourcesConfig
-from rlhf.config.evaluation import EvalConfig
-from rlhf.config.experiment import CONFIG_CLASSES
-from rlhf.config.hints import field_types
+from rlhf.config.diff import CONFIG_CLASSES
 from rlhf.config.interpolation import value_of
-from rlhf.config.keys import Key
 from rlhf.config.layers import Layer, RunsLayer, merge, only_known, to_layer
+from rlhf.config.load import TASK, Request
+from rlhf.config.schema.data import SourcesConfig
+from rlhf.config.schema.inference import EvalConfig
+from rlhf.config.schema.keys import Key, field_types
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.paths import directory_of, with_absolute_paths
 from rlhf.runs.trust import REMOTE_CODE, needing_trust, remote_code_in, require_trust

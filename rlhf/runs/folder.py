@@ -14,7 +14,7 @@ from itertools import count
 from pathlib import Path
 
 import rlhf
-from rlhf.config.experiment import CONFIG_CLASSES, differences
+from rlhf.config.diff import CONFIG_CLASSES, differences
 from rlhf.config.secrets import hide_arguments
 from rlhf.errors import UserError
 from rlhf.runs import atomic

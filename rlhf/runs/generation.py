@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from rlhf.config.experiment import describe_changes
+from rlhf.config.diff import describe_changes
 from rlhf.errors import TrainingError, UserError
 from rlhf.runs.lock import InUse, holding_lock
 from rlhf.runs.migrations import upgrade_generation

@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from rlhf.config.build import build, to_dict
-from rlhf.config.env import McpServerConfig
-from rlhf.config.keys import dotted
+from rlhf.config.schema.env import McpServerConfig
+from rlhf.config.schema.keys import dotted
+from rlhf.config.validation import build, to_dict
 from rlhf.plugins import holding_files
 from rlhf.runs.checkpoint.manifest import CheckpointState
 from rlhf.runs.code import code_files

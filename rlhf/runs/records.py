@@ -10,8 +10,8 @@ from pathlib import Path
 
 import yaml
 
+from rlhf.config.files import write_yaml
 from rlhf.config.secrets import hide, redact
-from rlhf.config.yaml_tree import write_yaml
 from rlhf.errors import UserError
 from rlhf.runs import atomic
 from rlhf.types import Record

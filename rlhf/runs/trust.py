@@ -12,10 +12,10 @@ import pkgutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from rlhf.config.experiment import CONFIG_CLASSES
-from rlhf.config.fields import FROM_PYTHON
-from rlhf.config.keys import matches
+from rlhf.config.diff import CONFIG_CLASSES
 from rlhf.config.layers import Layer, to_layer
+from rlhf.config.schema.fields import FROM_PYTHON
+from rlhf.config.schema.keys import matches
 from rlhf.config.secrets import PLACEHOLDER, hide
 from rlhf.errors import UserError
 from rlhf.runs.checkpoint.manifest import is_checkpoint, read_state

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlhf.config.compose import Request
-from rlhf.config.generation import GenerateConfig
-from rlhf.config.schema import StageConfig
-from rlhf.config.unread import unread_keys
+from rlhf.config.checks import unread_keys
+from rlhf.config.load import Request
+from rlhf.config.schema.inference import GenerateConfig
+from rlhf.config.schema.stages import StageConfig
 from rlhf.errors import UserError
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.migrations import was_a_default

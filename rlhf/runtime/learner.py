@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import get_scheduler
 
-from rlhf.config.schema import OptimizationConfig
+from rlhf.config.schema.train import OptimizationConfig
 from rlhf.errors import TrainingError
 from rlhf.runtime.dither import add_dither, remove_dither
 from rlhf.runtime.loss_scale import LossScale

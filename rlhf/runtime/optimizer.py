@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rlhf.config.schema import OptimizationConfig
+from rlhf.config.schema.train import OptimizationConfig
 from rlhf.errors import UserError
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

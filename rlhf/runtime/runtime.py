@@ -8,7 +8,7 @@ import torch
 from accelerate.utils import disable_fsdp_ram_efficient_loading, parse_flag_from_env
 from torch import nn
 
-from rlhf.config.schema import ComputeConfig
+from rlhf.config.schema.train import ComputeConfig
 from rlhf.runtime import launcher
 from rlhf.runtime.device import choose_device, require_device, warn_of_unused_gpu
 from rlhf.runtime.precision import DTYPES, choose_dtype, tf32_products

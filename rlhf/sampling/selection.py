@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from rlhf.config.schema import SamplingConfig
+from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.decoding import Kernels, torch_kernels, triton_kernels
 from rlhf.kernels.softmax import Softmax
 from rlhf.kernels.types import Drawing

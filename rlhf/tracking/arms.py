@@ -6,9 +6,9 @@ import pkgutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rlhf.config.build import build, to_dict
-from rlhf.config.experiment import CONFIG_CLASSES
+from rlhf.config.diff import CONFIG_CLASSES
 from rlhf.config.secrets import hide
+from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
 from rlhf.runs.logs import RunHistory
 from rlhf.types import Record

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from rlhf.config.rewards import RewardSource, ScoreConfig
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.rewards import RewardSource, ScoreConfig
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.types import Metrics
 
 logger = logging.getLogger(__name__)

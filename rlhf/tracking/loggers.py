@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 from urllib.parse import unquote, urlsplit
 
-from rlhf.config.keys import dotted
-from rlhf.config.schema import LogConfig, WandbConfig
+from rlhf.config.schema.keys import dotted
+from rlhf.config.schema.run import LogConfig, WandbConfig
 from rlhf.config.secrets import hide, redact
 from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder

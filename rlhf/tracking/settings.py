@@ -2,9 +2,8 @@
 
 import pkgutil
 
-from rlhf.config.experiment import CONFIG_CLASSES
-from rlhf.config.hints import choices_of
-from rlhf.config.keys import Key, find_type, matches
+from rlhf.config.diff import CONFIG_CLASSES
+from rlhf.config.schema.keys import Key, choices_of, find_type, matches
 from rlhf.config.secrets import hide
 from rlhf.types import Kind, Record
 

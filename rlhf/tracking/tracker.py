@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from rlhf.config.schema import LogConfig
+from rlhf.config.schema.run import LogConfig
 from rlhf.errors import Interrupted
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import RunLogs, read_run

@@ -10,7 +10,7 @@ from rlhf.algo import kl
 from rlhf.algo.estimation import Estimator, run_estimator
 from rlhf.algo.groups import usable
 from rlhf.algo.types import EstimatorInput
-from rlhf.config.schema import AlgoConfig, EstimatorConfig
+from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig
 from rlhf.errors import UserError
 from rlhf.plugins import load_object
 from rlhf.rewards.failed import worst

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.algo.dpo import reference_point
-from rlhf.config.dpo import DpoConfig
+from rlhf.config.schema.stages import DpoConfig
 from rlhf.data.preferences import Answer, DPOData, Preference
 from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError

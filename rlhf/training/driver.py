@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from rlhf.config.build import to_dict
-from rlhf.config.schema import StageConfig
+from rlhf.config.schema.stages import StageConfig
+from rlhf.config.validation import to_dict
 from rlhf.data.overlap import TrainedPrompts
 from rlhf.errors import Interrupted, UserError
 from rlhf.runs.code import code_files, keep_code

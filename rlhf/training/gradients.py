@@ -11,8 +11,7 @@ from torch import Tensor
 from rlhf.algo.estimation import Estimator
 from rlhf.algo.losses import Loss
 from rlhf.algo.true_gradient import unbiased_estimate
-from rlhf.config.loss import LossConfig
-from rlhf.config.schema import AlgoConfig, EstimatorConfig, KlConfig
+from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig, KlConfig, LossConfig
 from rlhf.errors import TrainingError
 from rlhf.rollout.metrics import rollout_metrics
 from rlhf.runtime.seeds import derive_seed

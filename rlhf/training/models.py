@@ -8,7 +8,8 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from rlhf.config.schema import ModelConfig, TrainConfig
+from rlhf.config.schema.model import ModelConfig
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers
 from rlhf.models.distributed import infer

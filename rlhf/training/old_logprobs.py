@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.models.distributed import infer
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlhf.algo.loss_checks import BadLoss, run_loss
 from rlhf.algo.losses import Loss, LossInput, LossOutput
-from rlhf.config.loss import LossConfig
+from rlhf.config.schema.algo import LossConfig
 from rlhf.errors import UserError
 from rlhf.plugins import load_object
 from rlhf.training.batch import Experience

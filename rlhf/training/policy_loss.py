@@ -9,7 +9,7 @@ from torch import Tensor
 from rlhf.algo.correction import bounded_ratio
 from rlhf.algo.distillation import generalized_jsd, kl_divergence
 from rlhf.algo.losses import Loss, LossInput, LossOutput, kl_loss
-from rlhf.config.schema import AlgoConfig
+from rlhf.config.schema.algo import AlgoConfig
 from rlhf.errors import UserError
 from rlhf.models.head import TokenLoss
 from rlhf.models.teacher import Teacher

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algo.dpo import ipo_loss, kto_loss, kto_margins, pair_margins, robust_loss, sft_loss, sigmoid_loss
-from rlhf.config.dpo import DpoLossConfig
+from rlhf.config.schema.algo import DpoLossConfig
 from rlhf.data.preferences import Preference
 from rlhf.evaluation.preferences import wins
 from rlhf.kernels.transfer import to_device

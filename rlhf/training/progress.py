@@ -10,8 +10,9 @@ from typing import cast
 
 from torch import Tensor
 
-from rlhf.config.build import build
-from rlhf.config.schema import CheckpointConfig, ModelConfig
+from rlhf.config.schema.model import ModelConfig
+from rlhf.config.schema.run import CheckpointConfig
+from rlhf.config.validation import build
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.backbone import Backbone
 from rlhf.runs import atomic

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlhf.algo.distillation import teacher_advantages
 from rlhf.algo.estimation import whiten
-from rlhf.config.schema import AlgoConfig
+from rlhf.config.schema.algo import AlgoConfig
 from rlhf.runtime.seeds import derive_seed
 from rlhf.training.batch import Experience
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlhf.config.supervised import RmConfig
+from rlhf.config.schema.stages import RmConfig
 from rlhf.data.pairs import Pair, RewardModelData, common_length
 from rlhf.data.splits import EvalRows
 from rlhf.evaluation.preferences import preference_metrics, wins

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from rlhf.algo import kl
 from rlhf.algo.estimation import Estimator
 from rlhf.algo.losses import Loss
-from rlhf.config.schema import RolloutConfig, TrainConfig
+from rlhf.config.schema.rollout import RolloutConfig
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.mixture import Mixture
 from rlhf.data.overlap import overlap_metrics
 from rlhf.data.prompts import PromptSet

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 import torch
 from torch import nn
 
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.memory.plan import plan_sampler_memory
 from rlhf.models.fusions import norm_formula

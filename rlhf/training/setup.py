@@ -2,7 +2,8 @@
 
 import torch
 
-from rlhf.config.schema import ModelConfig, OptimizationConfig
+from rlhf.config.schema.model import ModelConfig
+from rlhf.config.schema.train import OptimizationConfig
 from rlhf.errors import UserError
 from rlhf.models.activations import checkpoint_layers
 from rlhf.models.backbone import Backbone

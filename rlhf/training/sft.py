@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from rlhf.config.supervised import SftConfig
+from rlhf.config.schema.stages import SftConfig
 from rlhf.data.demonstrations import Demonstration, SFTData
 from rlhf.data.splits import EvalRows
 from rlhf.memory.plan import plan_supervised_memory

@@ -11,8 +11,8 @@ from typing import Generic
 import torch
 from torch import Tensor, nn
 
-from rlhf.config.schema import ModelConfig
-from rlhf.config.supervised import SupervisedConfig
+from rlhf.config.schema.model import ModelConfig
+from rlhf.config.schema.stages import SupervisedConfig
 from rlhf.data.mixture import Mixture, T
 from rlhf.data.overlap import overlap_metrics
 from rlhf.models.backbone import Backbone

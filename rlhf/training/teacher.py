@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import transformers
 
 from rlhf.chat.turn_end import turn_end_id
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers
 from rlhf.models.distributed import infer

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.algo.losses import Loss, aggregation_weights, value_loss
-from rlhf.config.schema import AlgoConfig
+from rlhf.config.schema.algo import AlgoConfig
 from rlhf.models.distributed import on_device
 from rlhf.training.batch import Experience
 from rlhf.training.models import Models

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from rlhf.config.schema import AlgoConfig
+from rlhf.config.schema.algo import AlgoConfig
 from rlhf.rollout.metrics import rollout_metrics
 from rlhf.rollout.records import completion_records
 from rlhf.training.advantages import estimate, load_estimator, shape_rewards

@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
-from rlhf.config.schema import ComputeConfig, LoraConfig
+from rlhf.config.schema.model import LoraConfig
+from rlhf.config.schema.train import ComputeConfig
 from rlhf.kernels.cache import Cache, Plan, pages_for
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.transfer import Download

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from rlhf.algo.types import EstimatorInput, EstimatorSettings
-from rlhf.config.schema import EstimatorConfig
+from rlhf.config.schema.algo import EstimatorConfig
 
 NAMES = ("ppo", "rloo", "grpo", "reinforce_pp")
 PROMPTS, GROUP_SIZE, MAX_TOKENS = 64, 8, 512

@@ -13,7 +13,7 @@ import time
 
 import psutil
 
-from rlhf.config.env import EnvConfig
+from rlhf.config.schema.env import EnvConfig
 from rlhf.envs.base import Action, Environment
 from rlhf.envs.pool import Environments
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algo.types import Estimate, EstimatorInput
-from rlhf.config.schema import EstimatorConfig
+from rlhf.config.schema.algo import EstimatorConfig
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import RunHistory, dumps_by_step
 from rlhf.runs.records import read_records

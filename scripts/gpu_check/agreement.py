@@ -8,7 +8,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from rlhf.config.schema import ComputeConfig, SamplingConfig
+from rlhf.config.schema.rollout import SamplingConfig
+from rlhf.config.schema.train import ComputeConfig
 from rlhf.models.compiling import compile_layers
 from rlhf.models.flash_attention import varlen_flash_attention
 from rlhf.models.head import TokenLoss

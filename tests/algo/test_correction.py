@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from rlhf.algo.correction import correct
-from rlhf.config.build import build
-from rlhf.config.correction import CorrectionConfig
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.algo import CorrectionConfig
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import build
 from rlhf.errors import UserError
 from tests.algo.batches import assert_near
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlhf.algo.dpo import reference_point
-from rlhf.config.dpo import DpoLossConfig
+from rlhf.config.schema.algo import DpoLossConfig
 from rlhf.training.preference_loss import PreferenceLoss
 
 

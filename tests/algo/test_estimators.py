@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import pad
 
 from rlhf.algo.discounting import discounted_sum
-from rlhf.config.schema import EstimatorConfig
+from rlhf.config.schema.algo import EstimatorConfig
 from scripts.bench.estimators import NAMES, slow_advantages
 from tests.algo.batches import advantages_of, assert_near, batch_of, built_in, random_batch
 

@@ -6,8 +6,7 @@ import torch
 from rlhf.algo.correction import correct
 from rlhf.algo.distillation import generalized_jsd, teacher_advantages
 from rlhf.algo.losses import aggregation_weights, kl_loss, value_loss
-from rlhf.config.correction import CorrectionConfig
-from rlhf.config.schema import LossConfig
+from rlhf.config.schema.algo import CorrectionConfig, LossConfig
 from tests.algo.batches import assert_near, policy_loss
 
 RATIOS = ["token", "sequence_mean", "sequence_sum"]

@@ -8,9 +8,9 @@ import torch
 
 from rlhf.algo.estimation import run_estimator, whiten
 from rlhf.algo.kl import shape
-from rlhf.config.compose import Request, compose
+from rlhf.config.load import Request, compose
 from rlhf.config.overrides import parse_overrides
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
 from tests.algo.batches import assert_near, batch_of, built_in
 
 PAGE = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text(encoding="utf-8")

@@ -8,8 +8,9 @@ import yaml
 
 from rlhf.algo.estimation import run_estimator, whiten
 from rlhf.algo.losses import aggregation_weights, kl_loss
-from rlhf.config.compose import Request, compose
-from rlhf.config.schema import AlgoConfig, EstimatorConfig, KlConfig, LossConfig, TrainConfig
+from rlhf.config.load import Request, compose
+from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig, KlConfig, LossConfig
+from rlhf.config.schema.stages import TrainConfig
 from tests.algo.batches import assert_near, batch_of, built_in, policy_loss
 
 FOLDER = Path(__file__).parents[2] / "configs" / "algo"

@@ -7,7 +7,7 @@ import pytest
 
 import rlhf
 from rlhf.config.checks import missing_inputs
-from rlhf.config.rewards import FunctionSource
+from rlhf.config.schema.rewards import FunctionSource
 from tests.support.launch import ROOT
 
 MODEL = {"model.name": "m"}

@@ -8,7 +8,7 @@ import pytest
 
 from rlhf.chat.chat_format import ChatFormat
 from rlhf.chat.messages import as_messages
-from rlhf.config.dpo import PreferencesConfig
+from rlhf.config.schema.data import PreferencesConfig
 from rlhf.data.preferences import DPOData
 from rlhf.errors import UserError
 from tests.chat.templates import real_tokenizer

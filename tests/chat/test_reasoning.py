@@ -1,7 +1,7 @@
 import pytest
 
 from rlhf.chat.reasoning import split_channels
-from rlhf.config.rewards import ExactSource, FormatSource, MathSource
+from rlhf.config.schema.rewards import ExactSource, FormatSource, MathSource
 from rlhf.sampling.stopping import StopRule
 from tests.rewards.helpers import group, in_process, rewards, totals
 from tests.support.tiny import tiny_tokenizer

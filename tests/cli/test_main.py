@@ -9,7 +9,7 @@ import yaml
 import rlhf
 from rlhf.cli.commands import COMMANDS, Command
 from rlhf.cli.main import main
-from rlhf.config.build import to_dict
+from rlhf.config.validation import to_dict
 from tests.tracking.runs import make_run, step_metrics
 
 OWN = ["model.name=m", "data.train=d.csv", "reward=math"]

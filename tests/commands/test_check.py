@@ -4,10 +4,10 @@ import pytest
 
 from rlhf.cli.main import main
 from rlhf.commands.check import check
-from rlhf.config.build import build
 from rlhf.config.checks import resolve
 from rlhf.config.layers import merge, to_layer
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import build
 from rlhf.errors import UserError
 from rlhf.kernels import drawing
 from rlhf.memory import plan as memory

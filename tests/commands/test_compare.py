@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from rlhf.cli.main import main
-from rlhf.config.build import to_dict
+from rlhf.config.validation import to_dict
 from rlhf.errors import Interrupted, TrainingError, UserError
 from tests.support.tiny import save_tiny
 

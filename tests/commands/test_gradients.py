@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from rlhf.cli.main import main
-from rlhf.config.schema import ComputeConfig, CriticConfig, ModelConfig
+from rlhf.config.schema.model import CriticConfig, ModelConfig
+from rlhf.config.schema.train import ComputeConfig
 from rlhf.evaluation.gradient_noise import measure
 from rlhf.runs.checkpoint.rebuild import StartingPoint
 from rlhf.runtime.runtime import Runtime

@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rlhf.config.build import build, to_dict
-from rlhf.config.data import SourceConfig
-from rlhf.config.keys import dotted
 from rlhf.config.layers import merge
-from rlhf.config.rewards import SOURCE_TYPES, FunctionSource, MathSource, ModelSource
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.data import SourceConfig
+from rlhf.config.schema.keys import dotted
+from rlhf.config.schema.rewards import SOURCE_TYPES, FunctionSource, MathSource, ModelSource
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
 
 

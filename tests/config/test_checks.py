@@ -1,10 +1,10 @@
 import pytest
 
-from rlhf.config.build import build
 from rlhf.config.checks import require_inputs, resolve
 from rlhf.config.layers import merge
 from rlhf.config.overrides import parse_overrides
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import build
 from rlhf.errors import UserError
 
 

@@ -2,13 +2,13 @@ import hydra
 import pytest
 import yaml
 
-from rlhf.config.build import to_dict
 from rlhf.config.checks import require_inputs, resolve
-from rlhf.config.compose import Request, compose
 from rlhf.config.files import read_file
+from rlhf.config.load import Request, compose
 from rlhf.config.overrides import parse_overrides
 from rlhf.config.presets import options
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import to_dict
 from rlhf.errors import UserError
 
 OPTIONS = {

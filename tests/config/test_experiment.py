@@ -2,12 +2,12 @@ from fnmatch import filter as matching
 
 import pytest
 
-from rlhf.config.build import build, to_dict
-from rlhf.config.experiment import FREE_KEYS, differences
-from rlhf.config.keys import all_keys
+from rlhf.config.diff import FREE_KEYS, differences
 from rlhf.config.layers import merge
 from rlhf.config.overrides import parse_overrides
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.keys import all_keys
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import build, to_dict
 
 
 def values(arguments=""):

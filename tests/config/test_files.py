@@ -8,7 +8,7 @@ import pytest
 from rlhf.cli.main import main
 from rlhf.config.files import read_file
 from rlhf.config.layers import merge
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import UserError
 
 CLEAN = """\

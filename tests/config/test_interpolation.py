@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from rlhf.config import secrets
-from rlhf.config.keys import dotted
+from rlhf.config.schema.keys import dotted
 from rlhf.runs.records import to_yaml
 
 OWN = ["model.name=m", "data.train=d.csv", "reward=math"]

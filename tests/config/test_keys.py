@@ -4,9 +4,8 @@ import ast
 from pathlib import Path
 
 from rlhf.cli.commands import COMMANDS
-from rlhf.config.hints import field_types
-from rlhf.config.keys import all_keys
-from rlhf.config.rewards import SOURCE_TYPES
+from rlhf.config.schema.keys import all_keys, field_types
+from rlhf.config.schema.rewards import SOURCE_TYPES
 
 ROOT = Path(__file__).parents[2]
 # Reading a key only to check it does not count.

@@ -1,6 +1,6 @@
 import pytest
 
-from rlhf.config import limits
+from rlhf.config.schema import limits
 
 OWN = ["model.name=m", "data.train=d.csv", "reward=math"]
 LABELLED = OWN[:2]

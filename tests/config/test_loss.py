@@ -1,7 +1,7 @@
 import pytest
 
-from rlhf.config.loss import LossConfig
 from rlhf.config.presets import load_presets
+from rlhf.config.schema.algo import LossConfig
 from rlhf.errors import UserError
 
 

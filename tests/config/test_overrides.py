@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlhf.config.build import build, to_dict
-from rlhf.config.keys import dotted
 from rlhf.config.layers import merge
 from rlhf.config.overrides import expand_sweeps, parse_overrides
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.keys import dotted
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
 
 

@@ -3,12 +3,10 @@
 import pytest
 
 from rlhf.cli.commands import COMMANDS
-from rlhf.config.help import keys_help
-from rlhf.config.keys import all_keys
-from rlhf.config.meanings import common_reward_entries, data_source_entries, entries, reward_entries
-from rlhf.config.rewards import SOURCE_TYPES
-from rlhf.config.schema import TrainConfig
-from rlhf.config.supervised import SftConfig
+from rlhf.config.help import common_reward_entries, data_source_entries, entries, keys_help, reward_entries
+from rlhf.config.schema.keys import all_keys
+from rlhf.config.schema.rewards import SOURCE_TYPES
+from rlhf.config.schema.stages import SftConfig, TrainConfig
 from scripts import key_reference
 
 CONFIG_CLASSES = {name: command.config_class for name, command in COMMANDS.items() if command.config_class}

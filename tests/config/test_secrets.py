@@ -6,7 +6,7 @@ import os
 import pytest
 
 from rlhf.config import secrets
-from rlhf.config.schema import LogConfig
+from rlhf.config.schema.run import LogConfig
 from rlhf.config.secrets import HIDDEN, hide, hide_arguments, redact, redact_message
 
 KEY = "sk-proj-Tq81mZk20vXw9LbN"

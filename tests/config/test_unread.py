@@ -5,10 +5,9 @@ import pytest
 import yaml
 
 import rlhf as api
-from rlhf.config.dpo import DpoConfig
-from rlhf.config.keys import all_keys
-from rlhf.config.schema import TrainConfig
-from rlhf.config.unread import RULES
+from rlhf.config.checks import RULES
+from rlhf.config.schema.keys import all_keys
+from rlhf.config.schema.stages import DpoConfig, TrainConfig
 from tests.support.launch import ROOT
 
 OWN = ["model.name=m", "data.train=d.csv", "reward=math"]

@@ -1,8 +1,6 @@
 """The same file, loaded as each command does."""
 
-from rlhf.config.data import DataConfig
-from rlhf.config.dpo import PreferencesConfig
-from rlhf.config.supervised import DemonstrationsConfig, PairsConfig
+from rlhf.config.schema.data import DataConfig, DemonstrationsConfig, PairsConfig, PreferencesConfig
 from rlhf.data.demonstrations import SFTData
 from rlhf.data.pairs import RewardModelData
 from rlhf.data.preferences import DPOData

@@ -2,8 +2,7 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rlhf.config.data import SourceConfig
-from rlhf.config.supervised import DemonstrationsConfig
+from rlhf.config.schema.data import DemonstrationsConfig, SourceConfig
 from rlhf.data.demonstrations import SFTData
 from rlhf.errors import UserError
 from tests.support.supervised import write_rows

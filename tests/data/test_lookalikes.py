@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rlhf.chat.messages import as_messages
-from rlhf.config.data import DataConfig
+from rlhf.config.schema.data import DataConfig
 from rlhf.data.prompts import load_prompts
 from rlhf.errors import UserError
 from tests.support.tiny import tiny_tokenizer

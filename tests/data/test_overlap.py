@@ -7,7 +7,7 @@ import pytest
 
 import rlhf
 from rlhf.cli.main import main
-from rlhf.config.data import DataConfig
+from rlhf.config.schema.data import DataConfig
 from rlhf.data.prompts import load_prompts
 from rlhf.runs.checkpoint.manifest import read_state
 from rlhf.runs.logs import read_run

@@ -1,6 +1,6 @@
 import pytest
 
-from rlhf.config.supervised import PairsConfig
+from rlhf.config.schema.data import PairsConfig
 from rlhf.data.pairs import RewardModelData
 from rlhf.errors import UserError
 from tests.support.supervised import write_rows

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rlhf.config.dpo import PreferencesConfig
+from rlhf.config.schema.data import PreferencesConfig
 from rlhf.data.preferences import DPOData
 from rlhf.errors import UserError
 from rlhf.models.layout import Layout

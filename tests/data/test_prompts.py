@@ -9,8 +9,8 @@ import pytest
 from tokenizers import normalizers, processors
 
 from rlhf.chat.renderer import Renderer
-from rlhf.config.build import build
-from rlhf.config.data import DataConfig, SourceConfig
+from rlhf.config.schema.data import DataConfig, SourceConfig
+from rlhf.config.validation import build
 from rlhf.data.prompts import load_prompts
 from rlhf.errors import UserError
 from tests.support.tiny import BOS, CHAT_TEMPLATE, END, tiny_tokenizer

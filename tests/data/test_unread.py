@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from rlhf.config.build import build
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import build
 from rlhf.data.columns import plain_name
 from rlhf.errors import UserError
 from rlhf.rollout.column_use import names_in_code

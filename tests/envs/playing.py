@@ -3,8 +3,8 @@
 import textwrap
 from contextlib import closing
 
-from rlhf.config.build import build
-from rlhf.config.env import EnvConfig
+from rlhf.config.schema.env import EnvConfig
+from rlhf.config.validation import build
 from rlhf.envs.base import Action
 from rlhf.envs.pool import Environments
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from rlhf.config.env import EnvConfig
+from rlhf.config.schema.env import EnvConfig
 from rlhf.envs.libraries import _import_gem, library_factory
 from rlhf.errors import UserError
 from tests.envs.playing import Player, contents, environments

@@ -7,8 +7,8 @@ import pytest
 
 import rlhf
 from rlhf.cli.main import main
-from rlhf.config.compose import Request
-from rlhf.config.evaluation import EvalConfig
+from rlhf.config.load import Request
+from rlhf.config.schema.inference import EvalConfig
 from rlhf.data.reasoning_gym import _rows
 from rlhf.runs.defaults import run_defaults
 from rlhf.sampling.stopping import Draft

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import torch
 import transformers
 
-from rlhf.config.build import build
 from rlhf.config.layers import merge
 from rlhf.config.overrides import parse_overrides
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import build
 from rlhf.memory import plan
 from rlhf.rollout.prompts import read_prompts
 from rlhf.runtime.runtime import Runtime

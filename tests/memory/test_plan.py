@@ -7,9 +7,10 @@ import pytest
 import torch
 import transformers
 
-from rlhf.config.build import build
 from rlhf.config.layers import merge, to_layer
-from rlhf.config.schema import LoraConfig, TrainConfig
+from rlhf.config.schema.model import LoraConfig
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import build
 from rlhf.errors import UserError
 from rlhf.memory import plan as memory
 from rlhf.memory.samplers import sampler_shape

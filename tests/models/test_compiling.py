@@ -6,7 +6,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
-from rlhf.config.schema import LoraConfig
+from rlhf.config.schema.model import LoraConfig
 from rlhf.errors import UserError
 from rlhf.models import compile_proof, compiling, flash_attention
 from rlhf.models.activations import checkpoint_layers

@@ -1,6 +1,6 @@
 import torch
 
-from rlhf.config.schema import LoraConfig
+from rlhf.config.schema.model import LoraConfig
 from rlhf.models.lora import add_lora
 from tests.support.tiny import tiny_model
 

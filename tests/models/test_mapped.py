@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rlhf.config.schema import LoraConfig
+from rlhf.config.schema.model import LoraConfig
 from rlhf.errors import TrainingError
 from rlhf.models.fingerprint import weights_fingerprint
 from rlhf.models.loading import Source, load_language_model

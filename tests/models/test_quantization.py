@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 from rlhf.cli.main import main
-from rlhf.config.schema import LoraConfig
+from rlhf.config.schema.model import LoraConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.loading import Source, load_classifier, load_language_model
 from rlhf.models.lora import add_lora

@@ -1,4 +1,4 @@
-from rlhf.config.rewards import FunctionSource, ScoreConfig
+from rlhf.config.schema.rewards import FunctionSource, ScoreConfig
 from rlhf.rewards.combine import Rewards
 from rlhf.types import Completion, Episode, Group, Prompt
 

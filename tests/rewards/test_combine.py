@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from rlhf.config import rewards as kinds
+from rlhf.config.schema import rewards as kinds
 from rlhf.errors import UserError
 from tests.rewards.helpers import completion, group, rewards, score, totals
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy
 import pytest
 
-from rlhf.config.rewards import FunctionSource
+from rlhf.config.schema.rewards import FunctionSource
 from rlhf.errors import UserError
 from tests.rewards.helpers import STOP, completion, group, in_process, rewards, score
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rlhf.config.rewards import FunctionSource, HttpSource, JudgeSource
-from rlhf.config.schema import AlgoConfig, EstimatorConfig, KlConfig
+from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig, KlConfig
+from rlhf.config.schema.rewards import FunctionSource, HttpSource, JudgeSource
 from rlhf.evaluation.scorecard import scorecard
 from rlhf.rewards.failed import fill_from_batch
 from rlhf.rollout.keeping import kept_lines

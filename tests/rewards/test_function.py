@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from rlhf.config.rewards import FunctionSource
+from rlhf.config.schema.rewards import FunctionSource
 from rlhf.errors import UserError
 from rlhf.plugins import holding_files
 from rlhf.rewards.function import HOPELESS_TIMEOUTS, score_in_parts
@@ -163,7 +163,7 @@ def test_a_worker_sits_out_the_signals_that_make_the_trainer_save(source):
 def test_a_hang_up_of_the_trainer_s_group_and_terminal_costs_no_score(source, tmp_path):
     script = f"""
         import os, signal
-        from rlhf.config.rewards import FunctionSource
+        from rlhf.config.schema.rewards import FunctionSource
         from tests.rewards.helpers import group, rewards, totals
         signal.signal(signal.SIGHUP, lambda *_: None)
         reader, writer = os.pipe()
@@ -193,7 +193,7 @@ def test_leaving_ends_every_process_and_thread_even_in_the_middle_of_a_call(sour
 def test_a_stuck_worker_and_its_children_die_with_a_killed_trainer(source, tmp_path):
     stuck = f"(subprocess.Popen(['sleep', '60']), pathlib.Path('{tmp_path}/started').touch(), 9**9**9**9)"
     script = f"""
-        from rlhf.config.rewards import FunctionSource
+        from rlhf.config.schema.rewards import FunctionSource
         from tests.rewards.helpers import group, rewards, score
         open({str(tmp_path / "runs")!r}, "a").write("x")
         score(rewards({source()!r}), group(0, [{stuck!r}]))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from rlhf.config.rewards import JudgeSource
+from rlhf.config.schema.rewards import JudgeSource
 from rlhf.errors import Interrupted, UserError
 from rlhf.rewards.ratings import UnclearRating, read_rating
 from tests.rewards.helpers import group, in_turn, rewards, says, totals

@@ -2,9 +2,9 @@ import pytest
 import torch
 import transformers
 
-from rlhf.config.data import DataConfig
-from rlhf.config.rewards import ModelSource
-from rlhf.config.schema import ComputeConfig
+from rlhf.config.schema.data import DataConfig
+from rlhf.config.schema.rewards import ModelSource
+from rlhf.config.schema.train import ComputeConfig
 from rlhf.data.prompts import load_prompts
 from rlhf.errors import UserError
 from rlhf.rewards.model import RewardModel

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from rlhf.config.rewards import HttpSource, JudgeSource
+from rlhf.config.schema.rewards import HttpSource, JudgeSource
 from rlhf.errors import UserError
 from rlhf.rewards.server import retry_after
 from tests.rewards.helpers import group, in_turn, rewards, says, score, totals

@@ -1,6 +1,6 @@
 import pytest
 
-from rlhf.config.rewards import ExactSource, FormatSource, LengthSource
+from rlhf.config.schema.rewards import ExactSource, FormatSource, LengthSource
 from tests.rewards.helpers import group, rewards, totals
 
 

@@ -8,8 +8,8 @@ from packaging.version import Version
 from safetensors.torch import load_file
 
 from rlhf.cli.main import main
-from rlhf.config.rewards import ModelSource
-from rlhf.config.schema import ComputeConfig
+from rlhf.config.schema.rewards import ModelSource
+from rlhf.config.schema.train import ComputeConfig
 from rlhf.models.loading import Source, load_value_model
 from rlhf.rewards.model import RewardModel
 from rlhf.runs.checkpoint.store import read_checkpoint

@@ -9,12 +9,12 @@ import pytest
 import yaml
 
 from rlhf.cli.main import main
-from rlhf.config.build import build, to_dict
 from rlhf.config.checks import resolve
-from rlhf.config.compose import Request, compose
-from rlhf.config.keys import dotted, find_type
+from rlhf.config.load import Request, compose
 from rlhf.config.overrides import parse_overrides
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.keys import dotted, find_type
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import build, to_dict
 from rlhf.runs import migrations
 from rlhf.runs.checkpoint.manifest import read_state
 from rlhf.runs.folder import RunFolder

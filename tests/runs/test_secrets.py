@@ -13,10 +13,9 @@ import rlhf
 from rlhf.cli.commands import COMMANDS
 from rlhf.cli.main import main
 from rlhf.config import secrets
-from rlhf.config.hints import alternatives, field_types, is_config_class, kind_of
-from rlhf.config.keys import dotted
-from rlhf.config.rewards import SOURCE_TYPES, RewardSource
-from rlhf.config.schema import LogConfig, WandbConfig
+from rlhf.config.schema.keys import alternatives, dotted, field_types, is_config_class, kind_of
+from rlhf.config.schema.rewards import SOURCE_TYPES, RewardSource
+from rlhf.config.schema.run import LogConfig, WandbConfig
 from rlhf.errors import UserError
 from rlhf.runs.checkpoint.manifest import write_state
 from rlhf.runs.export.model_card import Recipe, model_card

@@ -10,8 +10,8 @@ import yaml
 import rlhf
 from rlhf.cli.commands import Command
 from rlhf.cli.main import main
-from rlhf.config.build import build, to_dict
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
 from rlhf.runs.checkpoint.manifest import write_state
 from rlhf.runs.folder import RunFolder

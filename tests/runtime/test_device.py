@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rlhf.config.schema import ComputeConfig
+from rlhf.config.schema.train import ComputeConfig
 from rlhf.errors import UserError
 from rlhf.runtime.device import choose_device
 from rlhf.runtime.precision import DTYPES, choose_dtype

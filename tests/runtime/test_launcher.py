@@ -6,7 +6,7 @@ import pytest
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.utils.launch import prepare_multi_gpu_env
 
-from rlhf.config.schema import ComputeConfig
+from rlhf.config.schema.train import ComputeConfig
 from rlhf.errors import UserError
 from rlhf.runtime import launcher
 from rlhf.runtime.runtime import Runtime

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from rlhf.config.schema import OptimizationConfig
+from rlhf.config.schema.train import OptimizationConfig
 from rlhf.models.packing import MicroBatch
 from rlhf.runs.checkpoint import store
 from rlhf.runs.checkpoint.manifest import read_state

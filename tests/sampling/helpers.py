@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rlhf.config.schema import SamplingConfig
+from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.decoding import torch_kernels
 from rlhf.kernels.drawing import draw
 from rlhf.kernels.types import Drawing

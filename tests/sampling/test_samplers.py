@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from rlhf.config.schema import SamplingConfig
+from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.types import Drawing
 from rlhf.sampling.engine import Engine
 from rlhf.sampling.plain import PlainSampler

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from rlhf.config.schema import LoraConfig
+from rlhf.config.schema.model import LoraConfig
 from rlhf.kernels.decoding import torch_kernels
 from rlhf.models.lora import add_lora
 from rlhf.sampling.fused_layer import FusedLayer

@@ -2,7 +2,7 @@
 
 import torch
 
-from rlhf.config.schema import ComputeConfig
+from rlhf.config.schema.train import ComputeConfig
 from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime

@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from rlhf.config.schema import LogConfig, WandbConfig
+from rlhf.config.schema.run import LogConfig, WandbConfig
 from rlhf.runs.logs import RunLogs
 from rlhf.tracking.tracker import Tracker
 

@@ -1,7 +1,7 @@
 from dataclasses import asdict
 
-from rlhf.config.build import to_dict
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import to_dict
 from rlhf.runs.logs import read_run
 from rlhf.tracking.arms import HOUSEKEEPING, group_into_arms
 from tests.tracking.runs import make_run

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from rlhf.config.build import build
 from rlhf.config.layers import merge, to_layer
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import build
 from rlhf.tracking.diagnostics import Watchdog
 
 HEALTHY = {

@@ -1,6 +1,6 @@
 import torch
 
-from rlhf.config.schema import AlgoConfig
+from rlhf.config.schema.algo import AlgoConfig
 from rlhf.training.batch import Batch, Experience
 from rlhf.training.replay_buffer import ReplayBuffer
 

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from rlhf.cli.main import main
-from rlhf.config.schema import LoraConfig, ModelConfig
+from rlhf.config.schema.model import LoraConfig, ModelConfig
 from rlhf.errors import TrainingError
 from rlhf.models.fingerprint import weights_fingerprint
 from rlhf.models.loading import Source, load_language_model

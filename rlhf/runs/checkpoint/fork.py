@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from rlhf.config.fork import Changes
+from rlhf.config.diff import Changes
 from rlhf.errors import UserError
 from rlhf.runs import atomic
 from rlhf.runs.checkpoint.manifest import IN_FLIGHT, MANIFEST, STATE, CheckpointState, damage, read_state, write_state

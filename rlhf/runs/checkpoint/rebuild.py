@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from rlhf.config.build import build
-from rlhf.config.schema import CriticConfig, ModelConfig
+from rlhf.config.schema.model import CriticConfig, ModelConfig
 from rlhf.config.secrets import hide, redact
+from rlhf.config.validation import build
 from rlhf.data.scoring_text import ScoringFormat
 from rlhf.errors import UserError
 from rlhf.models.fingerprint import weights_fingerprint

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.config.schema import ModelConfig
+from rlhf.config.schema.model import ModelConfig
 from rlhf.models.backbone import Backbone
 from rlhf.models.distributed import infer
 from rlhf.models.loading import Source, context_length, load_tokenizer, quiet_transformers

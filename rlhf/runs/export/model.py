@@ -16,7 +16,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from rlhf.chat.export import trained_template
 from rlhf.chat.turn_end import turn_end_id
-from rlhf.config.schema import ModelConfig
+from rlhf.config.schema.model import ModelConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.loading import Source, quiet_transformers
 from rlhf.models.mapped import copies_on_disk, to_scratch

@@ -10,8 +10,8 @@ import yaml
 from torch import nn
 
 import rlhf
-from rlhf.config.keys import dotted
 from rlhf.config.presets import options
+from rlhf.config.schema.keys import dotted
 from rlhf.config.secrets import hide
 from rlhf.models.loading import Source, attention_options, is_classifier
 from rlhf.models.multimodal import language_model_class

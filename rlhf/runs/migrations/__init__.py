@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from fnmatch import filter as matching
 from typing import TypeVar
 
-from rlhf.config.build import build, to_dict
-from rlhf.config.experiment import CONFIG_CLASSES
-from rlhf.config.keys import dotted
+from rlhf.config.diff import CONFIG_CLASSES
+from rlhf.config.schema.keys import dotted
+from rlhf.config.validation import build, to_dict
 from rlhf.runs.migrations.pins import Pins, with_values
 from rlhf.types import Record
 
@@ -104,7 +104,7 @@ DEFAULTS = {
 }
 # Data is read more strictly than it was, so a run from before these keys may need them to read its data as it did.
 READING_KEYS = ("data.encoding", "data.ignore_columns", "data.control_tokens", "data.decimal_mark")
-CONFIG_CLASSES_WITH_GENERATE = CONFIG_CLASSES | {"generate": "rlhf.config.generation:GenerateConfig"}
+CONFIG_CLASSES_WITH_GENERATE = CONFIG_CLASSES | {"generate": "rlhf.config.schema.inference:GenerateConfig"}
 TOWER = re.compile(r"model\.model\.(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio)\.")
 
 

@@ -8,7 +8,7 @@ import json
 import logging
 from typing import Any
 
-from rlhf.config.keys import dotted
+from rlhf.config.schema.keys import dotted
 from rlhf.types import Record
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from accelerate.utils import patch_environment
 
-from rlhf.config.schema import SamplingConfig
+from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.multimodal import is_multimodal
 from rlhf.models.policy import Policy

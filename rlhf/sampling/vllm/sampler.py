@@ -7,7 +7,7 @@ from uuid import uuid4
 
 import torch
 
-from rlhf.config.schema import SamplingConfig
+from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.errors import UserError
 from rlhf.models.packing import Example
 from rlhf.models.policy import Policy

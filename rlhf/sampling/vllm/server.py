@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 import httpx
 from tenacity import Retrying, retry_if_result, stop_after_attempt, wait_fixed
 
-from rlhf.config.vllm import VllmConfig
+from rlhf.config.schema.rollout import VllmConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.policy import Policy
 from rlhf.sampling.vllm.backend import Output, Update

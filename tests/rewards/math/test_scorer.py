@@ -4,7 +4,7 @@ from fractions import Fraction
 import psutil
 import pytest
 
-from rlhf.config.rewards import MathSource
+from rlhf.config.schema.rewards import MathSource
 from rlhf.rewards.math.algebra import load_algebra
 from rlhf.rewards.math.answers import quick_verdict
 from tests.rewards.helpers import completion, group, rewards, score, totals

@@ -6,7 +6,7 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
-from rlhf.config.rewards import ExactSource, MathSource
+from rlhf.config.schema.rewards import ExactSource, MathSource
 from rlhf.errors import UserError
 from tests.rewards.helpers import completion, group, rewards, totals
 from tests.support import small_runs

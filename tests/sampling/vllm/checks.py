@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
-from rlhf.config.schema import LoraConfig, SamplingConfig
-from rlhf.config.vllm import VllmConfig
+from rlhf.config.schema.model import LoraConfig
+from rlhf.config.schema.rollout import SamplingConfig, VllmConfig
 from rlhf.kernels.types import Drawing
 from rlhf.models.lora import add_lora
 from rlhf.sampling.sampler import Sampling

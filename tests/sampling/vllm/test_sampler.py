@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rlhf.config.schema import LoraConfig
+from rlhf.config.schema.model import LoraConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.kernels.types import Drawing
 from rlhf.models.loading import Source, load_language_model

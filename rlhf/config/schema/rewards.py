@@ -1,13 +1,12 @@
-"""The `reward.<name>` and `score` keys. The text beneath a field is its entry in `--help` and docs/keys.md."""
+"""The `reward.<name>` and `score` keys."""
 
 import re
 from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import urlsplit
 
-from rlhf.config.fields import Count, Fraction, NonNegative, Positive, PositiveCount, Seconds
+from rlhf.config.schema.fields import Count, Fraction, NonNegative, Positive, PositiveCount, Seconds, check_code_path
 from rlhf.errors import UserError
-from rlhf.plugins import split_path
 from rlhf.types import Record
 
 _NO_TAGS = r"(?:(?!</?think>|</?answer>).)*"
@@ -51,8 +50,7 @@ class FunctionSource(RewardSource):
 
     def check(self, key: str) -> None:
         super().check(key)
-        if self.path is not None:
-            split_path(self.path, f"{key}.path")
+        check_code_path(self.path, f"{key}.path")
 
 
 @dataclass

@@ -1,7 +1,11 @@
 """The value types that the schema is written in."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
+
+from rlhf.errors import UserError
 
 FROM_PYTHON = "<python>"
 """Stands for the path of an estimator, a loss, a tool or an environment that was passed to `rlhf.train`."""
@@ -40,3 +44,19 @@ Positive = Annotated[float, Range(above=0)]
 Fraction = Annotated[float, Range(at_least=0, at_most=1)]
 BelowOne = Annotated[float, Range(at_least=0, below=1)]
 Seconds = Annotated[float, Range(above=0), Duration]
+
+
+def check_code_path(path: str | None, key: str, what: str = "function") -> None:
+    """Checks what can be checked of a `file.py:name` without running the user's code."""
+    if path is None or path == FROM_PYTHON:
+        return
+    location, _, name = path.rpartition(":")
+    if not location or not all(part.isidentifier() for part in name.split(".")):
+        raise UserError(f"{key}={path} names no {what}. Write it as file.py:name or package.module:name.")
+    if location.endswith(".py"):
+        require_file(location, key)
+
+
+def require_file(path: str, key: str) -> None:
+    if not os.path.isfile(os.path.expanduser(path)):
+        raise UserError(f"{key}: there is no file {path}. Relative paths start at {Path.cwd()}.")

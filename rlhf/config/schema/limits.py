@@ -3,7 +3,6 @@
 They are far above any real run. docs/configuration.md states them.
 """
 
-from rlhf.config.schema import RolloutConfig
 from rlhf.errors import UserError
 
 MAX_FILE_BYTES = 5_000_000
@@ -23,24 +22,6 @@ MAX_LORA_RANK = 2**16
 def require_at_most(key: str, value: int, limit: int) -> None:
     if value > limit:
         raise UserError(f"{key}={value} is over its limit of {limit:,}. Lower it.")
-
-
-def check_step_size(rollout: RolloutConfig) -> None:
-    """Every process holds all of a step's completions, so no setting that saves memory would help."""
-    completions = rollout.prompts_per_step * rollout.group_size
-    if completions <= MAX_STEP_COMPLETIONS < completions * (rollout.lag + 1):
-        raise UserError(
-            f"rollout.lag={rollout.lag} keeps {completions * (rollout.lag + 1):,} completions waiting, and the limit "
-            f"is {MAX_STEP_COMPLETIONS:,}. Lower it. To try anyway, add train.check_memory=false."
-        )
-    if completions <= MAX_STEP_COMPLETIONS:
-        return
-    larger = "rollout.group_size" if rollout.group_size > rollout.prompts_per_step else "rollout.prompts_per_step"
-    raise UserError(
-        f"rollout.group_size={rollout.group_size} and rollout.prompts_per_step={rollout.prompts_per_step} make "
-        f"{completions:,} completions in one step, and the limit is {MAX_STEP_COMPLETIONS:,}. Lower {larger}. "
-        "To try anyway, add train.check_memory=false."
-    )
 
 
 def check_evaluation_size(prompts: int, samples: int) -> None:

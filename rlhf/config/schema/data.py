@@ -1,9 +1,9 @@
-"""The `data` keys. The text beneath a field is its entry in `--help` and docs/keys.md."""
+"""The `data` keys."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from rlhf.config.fields import Positive, PositiveCount, Range
+from rlhf.config.schema.fields import Positive, PositiveCount, Range
 
 
 @dataclass
@@ -92,3 +92,66 @@ class DataConfig(SourcesConfig):
     """Longer prompts are dropped. With null, the limit is the model's context minus `rollout.max_new_tokens`."""
     chat: Literal["auto"] | bool = "auto"
     """Whether a text prompt becomes a user message. With `auto` it does if the tokenizer has a chat template."""
+
+
+@dataclass
+class LabelledDataConfig(SourcesConfig):
+    prompt_column: str | None = None
+    """The column that holds the prompts; null finds it by its name."""
+    prompt_template: str | None = None
+    """Text to wrap each prompt in, with `{prompt}` and other columns in braces. In a conversation it wraps the last
+    user message."""
+    system_prompt: str | None = None
+    """A system message for rows that have none. Without a chat template, it is a paragraph before the prompt."""
+    chat: Literal["auto"] | bool = "auto"
+    """Whether a text prompt becomes a user message. With `auto` it does if the tokenizer has a chat template."""
+    max_tokens: Annotated[int, Range(at_least=2)] | None = None
+    """The most tokens in one text; null is the model's context. A longer one loses its end in `sft` and `dpo`, and its
+    start in `rm`."""
+
+
+@dataclass
+class DemonstrationsConfig(LabelledDataConfig):
+    completion_column: str | None = None
+    """The column that holds the answers to learn; null finds it by its name."""
+    messages_column: str | None = None
+    """The column that holds whole conversations; null finds it by its name."""
+    label_column: str | None = None
+    """A column that says whether a row is a good example. Rows where it is 0, false or no are dropped."""
+    history: Literal["auto", "template", "append"] = "auto"
+    """What a turn sees of the earlier ones, as under `env.history`. It matters if the chat template rewrites
+    earlier turns, such as by dropping their reasoning. `auto` appends the turns of a row with tools, as episodes do."""
+
+
+@dataclass
+class PairsConfig(LabelledDataConfig):
+    chosen_column: str | None = None
+    """The column that holds the better answers; null finds it by its name."""
+    rejected_column: str | None = None
+    """The column that holds the worse answers; null finds it by its name."""
+    separator: str | None = None
+    """What stands between prompt and answer without a chat template. With null it is nothing after text, and a blank
+    line after messages; the first row decides."""
+
+
+@dataclass
+class PreferencesConfig(PairsConfig):
+    separator: str | None = None
+    """Text to put before each answer without a chat template, such as a space. It is learned with the answer."""
+    history: Literal["auto", "template", "append"] = "auto"
+    """What a turn of an answer sees of the earlier ones, as in `rlhf sft`."""
+    completion_column: str | None = None
+    """For `dpo.loss=kto`, the column that holds single answers; null finds it by its name."""
+    label_column: str | None = None
+    """For `dpo.loss=kto`, the column that says whether an answer is desirable; null finds it by its name."""
+
+
+@dataclass
+class TypedPromptConfig:
+    prompt_template: str | None = None
+    """Text to wrap what you type in, with `{prompt}` in its place."""
+    system_prompt: str | None = None
+    """A system message. Without a chat template, it is a paragraph before the prompt."""
+    chat: Literal["auto"] | bool = "auto"
+    """Whether what you type is a message of a conversation, or text to continue. With `auto` it is a message if the
+    tokenizer has a chat template."""

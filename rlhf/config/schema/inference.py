@@ -1,17 +1,75 @@
-"""The keys of `rlhf generate`. The text beneath a field is its entry in `--help` and docs/keys.md."""
+"""The configs of the commands that only sample from a model: `eval`, `generate` and `chat`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rlhf.config import limits
-from rlhf.config.fields import PositiveCount
-from rlhf.config.inference import ScoredInferenceConfig
-from rlhf.config.rewards import RewardSource
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema import limits
+from rlhf.config.schema.data import DataConfig, TypedPromptConfig
+from rlhf.config.schema.env import EnvConfig
+from rlhf.config.schema.fields import Count, PositiveCount
+from rlhf.config.schema.model import ModelConfig
+from rlhf.config.schema.rewards import RewardSource, ScoreConfig
+from rlhf.config.schema.rollout import InferenceRolloutConfig
+from rlhf.config.schema.run import MeasureConfig, RunConfig
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.schema.train import ComputeConfig
 from rlhf.errors import UserError
 
 Keep = Literal["all", "best", "pairs"]
+
 SAMPLES_TO_CHOOSE_FROM = 8
+
+
+@dataclass
+class InferenceConfig:
+    """Its groups are named as `train`'s are, so that a task's or a run's settings carry over."""
+
+    task: str | None = None
+    """A ready-made model, data and reward. It replaces the settings that a run would bring."""
+    seed: Count = 0
+    """Decides the samples."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
+    rollout: InferenceRolloutConfig = field(default_factory=InferenceRolloutConfig)
+    train: ComputeConfig = field(default_factory=ComputeConfig)
+
+    def resolve(self) -> None:
+        if "" in self.rollout.stop:
+            raise UserError("rollout.stop holds an empty string, which would end every completion. For none, write [].")
+
+
+@dataclass
+class ScoredInferenceConfig(InferenceConfig):
+    data: DataConfig = field(default_factory=DataConfig)
+    reward: dict[str, RewardSource] = field(default_factory=dict)
+    """The reward sources, by name. A completion's score is their weighted sum. Required, unless an environment gives
+    rewards."""
+    score: ScoreConfig = field(default_factory=ScoreConfig)
+
+    @property
+    def needs_reward(self) -> bool:
+        return True
+
+
+@dataclass
+class EvalConfig(ScoredInferenceConfig):
+    """`rlhf eval`."""
+
+    run: RunConfig = field(default_factory=RunConfig)
+    against: str | None = None
+    """A second model to compare with, on the same prompts and random numbers."""
+    eval: MeasureConfig = field(default_factory=MeasureConfig)
+
+    def resolve(self) -> None:
+        super().resolve()
+        if not (self.data.held_out_sets or self.data.train or self.env.has_class):
+            raise UserError("data.eval is required: a file, a folder or a hub id with the prompts. Or name a task.")
+        if self.data.held_out_sets:
+            self.data.holdout = None
+        if self.eval.temperature is None:
+            self.eval.temperature = self.rollout.temperature
+        if self.eval.temperature == 0:  # Greedy answers to one prompt are all the same.
+            self.eval.samples = 1
 
 
 @dataclass
@@ -74,3 +132,10 @@ class GenerateOrTrainConfig(TrainConfig):
     """What the arguments of `generate` and `chat` may hold, so that the file of an experiment serves them too."""
 
     generate: OutputConfig = field(default_factory=OutputConfig)
+
+
+@dataclass
+class ChatConfig(InferenceConfig):
+    """`rlhf chat`."""
+
+    data: TypedPromptConfig = field(default_factory=TypedPromptConfig)

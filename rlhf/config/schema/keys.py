@@ -1,18 +1,82 @@
-"""Walks the schema: which dotted keys exist, and what type each has."""
+"""Walks the schema: which dotted keys exist, and the type of each. A hint is a value such as `int | None`."""
 
+import dataclasses
 import difflib
+import functools
+import types
 from collections.abc import Iterable, Mapping
-from typing import Any, get_args
+from typing import Annotated, Any, Literal, TypeGuard, Union, get_args, get_origin, get_type_hints
 
-from rlhf.config.hints import alternatives, field_types, is_config_class, kind_of, union_of
-from rlhf.config.limits import MAX_NESTING
-from rlhf.config.messages import suggest
-from rlhf.config.rewards import SOURCE_TYPES, RewardSource
+from rlhf.config.schema.limits import MAX_NESTING
+from rlhf.config.schema.rewards import SOURCE_TYPES, RewardSource
 from rlhf.errors import UserError
 from rlhf.types import Record
 
 Key = tuple[str, ...]
 """`("algo", "kl", "coef")` is `algo.kl.coef`."""
+
+
+_type_hints = functools.cache(get_type_hints)
+
+
+def field_types(cls: type) -> dict[str, object]:
+    hints = _type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def is_config_class(hint: object) -> TypeGuard[type]:
+    return dataclasses.is_dataclass(hint)
+
+
+def alternatives(hint: object) -> tuple[object, ...]:
+    """The members of a union, or else the hint alone."""
+    is_union = get_origin(hint) in (Union, types.UnionType)
+    return get_args(hint) if is_union else (hint,)
+
+
+def union_of(hints: Iterable[object]) -> object | None:
+    members = tuple(hints)
+    return Union[members] if members else None  # noqa: UP007
+
+
+def kind_of(hint: object) -> object:
+    """`list` for `list[str]`, and `int` for `Count`."""
+    if get_origin(hint) is Annotated:
+        return kind_of(get_args(hint)[0])
+    return get_origin(hint) or hint
+
+
+def marks_of(hint: object) -> tuple[object, ...]:
+    """What `Annotated` adds to a type: a `Range`, or `Duration`."""
+    return get_args(hint)[1:] if get_origin(hint) is Annotated else ()
+
+
+def choices_of(hint: object) -> list[str]:
+    """The values that the hint lists with `Literal`."""
+    literals = [option for option in alternatives(hint) if kind_of(option) is Literal]
+    return [str(choice) for literal in literals for choice in get_args(literal)]
+
+
+def is_free_form(hint: object) -> bool:
+    """Whether the key takes whatever YAML can hold, as the entries of a `kwargs` do."""
+    return Any in alternatives(hint)
+
+
+def item_type(hint: object) -> object | None:
+    """The type of a list's items, or None where `hint` takes no list."""
+    if is_free_form(hint):
+        return Any
+    lists = [option for option in alternatives(hint) if kind_of(option) in (list, tuple)]
+    return union_of(get_args(option)[0] for option in lists)
+
+
+def is_map(hint: object) -> bool:
+    return kind_of(hint) is dict or is_config_class(hint)
+
+
+def is_group(hint: object) -> bool:
+    """Whether a value of this type is always a map, whose keys are set one by one."""
+    return all(is_map(option) for option in alternatives(hint) if option is not types.NoneType)
 
 
 def find_type(hint: object, key: Key) -> object | None:
@@ -65,6 +129,15 @@ def matches(key: Key, patterns: Iterable[str]) -> bool:
     """Whether `key` is one of these dotted keys, in which a `*` stands for one name."""
     alike = (names for names in (pattern.split(".") for pattern in patterns) if len(names) == len(key))
     return any(all(name in ("*", own) for name, own in zip(names, key, strict=True)) for names in alike)
+
+
+def suggest(word: object, valid: Iterable[str], prefix: str = "") -> str:
+    """A sentence that names the nearest of the valid words, or else all of them."""
+    valid = list(valid)
+    nearest = difflib.get_close_matches(str(word).lower(), valid, n=1)
+    if nearest:
+        return f"Did you mean {prefix}{nearest[0]}?"
+    return f"Choose from: {', '.join(valid)}."
 
 
 def _classes(hint: object) -> list[type]:

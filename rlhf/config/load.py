@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rlhf.config.build import Config, build, to_dict
 from rlhf.config.files import WRITTEN_BY_A_RUN, values_layer
-from rlhf.config.hints import field_types
 from rlhf.config.interpolation import configure, from_hydra, is_deferred, value_of
-from rlhf.config.keys import Key
 from rlhf.config.layers import REMOVE, Layer, merge, to_layer
 from rlhf.config.presets import load_presets
-from rlhf.config.schema import TrainConfig
+from rlhf.config.schema.keys import Key, field_types
+from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.validation import Config, build, to_dict
 from rlhf.errors import UserError
+from rlhf.types import Record
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +51,14 @@ class Request:
 def compose(cls: type[Config], request: Request) -> Config:
     """The typed config, before `checks.resolve`."""
     return configure(cls, *all_layers(cls, request))
+
+
+def fork_config(config_class: type[Config], parent: Record, request: Request) -> Config:
+    """Another algo or task brings its own values, in place of those that the parent's brought."""
+    if request.sets(ALGO) or request.sets(TASK):
+        files = (values_layer(config_class, parent), *request.files)
+        return compose(config_class, Request(files, request.overrides, request.config_dir))
+    return configure(config_class, to_layer(config_class, parent), *request.layers)
 
 
 def all_layers(cls: type, request: Request) -> list[Layer]:

@@ -1,21 +1,22 @@
-"""Which changes to a config would make its run another experiment."""
+"""How two configs differ, and what that means for resuming or forking a run."""
 
 import json
 import pkgutil
 from collections.abc import Container
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from rlhf.config.build import build, to_dict
-from rlhf.config.keys import dotted
+from rlhf.config.schema.keys import dotted
 from rlhf.config.secrets import hide, without_names
+from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
 from rlhf.types import Record
 
 CONFIG_CLASSES = {
-    "train": "rlhf.config.schema:TrainConfig",
-    "sft": "rlhf.config.supervised:SftConfig",
-    "rm": "rlhf.config.supervised:RmConfig",
-    "dpo": "rlhf.config.dpo:DpoConfig",
+    "train": "rlhf.config.schema.stages:TrainConfig",
+    "sft": "rlhf.config.schema.stages:SftConfig",
+    "rm": "rlhf.config.schema.stages:RmConfig",
+    "dpo": "rlhf.config.schema.stages:DpoConfig",
 }
 # How long a run goes on, how it uses the hardware and what it records. None of these changes what a step computes.
 FREE_KEYS = (
@@ -106,3 +107,48 @@ def _is_free(key: str) -> bool:
 
 def _show(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+# The checkpoint's weights mean nothing with another of these, and its optimiser's state nothing with the last.
+FIXED = (
+    "model.name",
+    "model.revision",
+    "model.quantize",
+    "model.lora.rank",
+    "model.lora.alpha",
+    "model.lora.targets",
+    "train.optimizer",
+)
+
+
+@dataclass(frozen=True)
+class Changes:
+    parent: Record
+    fork: Record
+
+    @property
+    def keys(self) -> list[str]:
+        """Those that make the fork another experiment."""
+        return list(changed_keys(self.parent, self.fork))
+
+    def touch(self, *names: str) -> bool:
+        """Whether any of these keys has changed, or any key in these groups."""
+        return any(f"{key}.".startswith(f"{name}.") for key in self.keys for name in names)
+
+    @property
+    def touch_samples(self) -> bool:
+        return self.touch("seed", "model", "data", "env", "rollout", "reward", "score")
+
+    @property
+    def touch_evaluation(self) -> bool:
+        """Whether the parent's held-out figures are on another scale than the fork's will be."""
+        was, now = ({**config["eval"], "every": None} for config in (self.parent, self.fork))
+        sampling = ("rollout.max_new_tokens", "rollout.temperature", "rollout.stop", "rollout.stop_ids")
+        return was != now or self.touch("model", "data", "env", "reward", "score", "dpo", *sampling)
+
+    def require_possible(self, run: str) -> None:
+        if fixed := [key for key in self.keys if key in FIXED]:
+            raise UserError(
+                f"A fork goes on with its parent's weights and optimiser, so it cannot change {', '.join(fixed)}. "
+                f"Write the model with `rlhf export {run} FOLDER`, and start a new run with model.name=FOLDER."
+            )

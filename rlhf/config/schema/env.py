@@ -1,12 +1,11 @@
-"""The `env` keys. The text beneath a field is its entry in `--help` and docs/keys.md."""
+"""The `env` keys."""
 
 import shlex
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rlhf.config.fields import FROM_PYTHON, PositiveCount, Seconds
+from rlhf.config.schema.fields import PositiveCount, Seconds, check_code_path, require_file
 from rlhf.errors import UserError
-from rlhf.plugins import require_file, split_path
 from rlhf.types import Record
 
 LIBRARIES = ("gem", "textarena")
@@ -94,8 +93,7 @@ class EnvConfig:
             raise UserError("env.path and env.name both name the environment. Set one of them to null.")
         if self.kwargs and not self.has_class:
             raise UserError("env.kwargs are for the constructor of env.path or env.name, and neither is set.")
-        if self.path and self.path != FROM_PYTHON:
-            split_path(self.path, "env.path", what="class")
+        check_code_path(self.path or None, "env.path", what="class")
         if self.name:
             library, _, game = self.name.partition(":")
             if library not in LIBRARIES or not game:
@@ -106,7 +104,7 @@ class EnvConfig:
         for path in self.tools:
             if path.endswith(".py"):
                 require_file(path, "env.tools")
-            elif path != FROM_PYTHON:
-                split_path(path, "env.tools")
+            else:
+                check_code_path(path, "env.tools")
         for name, server in self.mcp.items():
             server.check(f"env.mcp.{name}")
