@@ -20,7 +20,7 @@ from rlhf.config.schema.inference import EvalConfig
 from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.stages import StageConfig, TrainConfig
 from rlhf.config.validation import Config
-from rlhf.data.formats import source_names
+from rlhf.data.readers.files import source_names
 from rlhf.errors import UserError
 from rlhf.runs import atomic
 from rlhf.runs.defaults import with_model

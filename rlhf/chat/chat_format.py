@@ -7,14 +7,14 @@ from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.chat.call_parser import CallSyntax, FoundCalls, candidates, find_calls
 from rlhf.chat.control_tokens import BREAK
-from rlhf.chat.fields import REASONING_FIELDS
-from rlhf.chat.observations import offering
+from rlhf.chat.dialects import REASONING_FIELDS
 from rlhf.chat.reasoning import leading_thought, open_thought, split_channels, without_tags
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import PLAIN_TEMPLATE
-from rlhf.chat.tool_support import QUESTION, calling, probe_call, probe_tool
+from rlhf.chat.tool_calls import CallSyntax, FoundCalls, candidates, find_calls
+from rlhf.chat.tool_format import QUESTION, calling, probe_call, probe_tool
+from rlhf.chat.turns import offering
 from rlhf.errors import UserError
 from rlhf.types import CHARS_PER_TOKEN, Message, Messages, Record
 

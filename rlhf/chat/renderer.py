@@ -7,7 +7,7 @@ from itertools import product
 from typing import TYPE_CHECKING, Literal, cast
 
 from rlhf.chat.control_tokens import ControlTokens, split_at_breaks, without_breaks, without_trailing
-from rlhf.chat.fields import is_empty, is_switch, unread_fields
+from rlhf.chat.dialects import is_empty, is_switch, unread_fields
 from rlhf.chat.messages import (
     Content,
     as_paragraphs,
@@ -27,8 +27,7 @@ from rlhf.chat.reasoning import (
 )
 from rlhf.chat.template import NO_TEMPLATE, ChatTemplate
 from rlhf.chat.tool_calls import as_tools, without_result_tags
-from rlhf.chat.turn_end import TurnEnd
-from rlhf.chat.turns import WITHOUT_REASONING, TurnEncoder
+from rlhf.chat.turns import WITHOUT_REASONING, TurnEncoder, TurnEnd
 from rlhf.errors import UserError
 from rlhf.types import Message, Messages, Record
 

@@ -1,4 +1,4 @@
-"""Applying a chat template, in the forms that it knows, and finding what it silently leaves out."""
+"""Applying a chat template in the forms that it knows, finding what it silently leaves out, and exporting it."""
 
 import json
 import logging
@@ -8,15 +8,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from rlhf.chat import tool_format
-from rlhf.chat.fields import REASONING_FIELDS
+from rlhf.chat.dialects import REASONING_FIELDS, is_switch
 from rlhf.chat.tool_calls import is_listed_in
-from rlhf.chat.tool_support import ToolSupport, probe_call, probe_tool
+from rlhf.chat.tool_format import ToolSupport, probe_call, probe_tool
 from rlhf.errors import UserError
 from rlhf.literals import is_blank
 from rlhf.types import Message, Messages, Record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ _OUR_FORMAT = (
     "The chat template of %s has no place for tools, so they are written in a format of ours, with calls between "
     "<tool_call> tags (docs/tool-calls.md). The model may need examples in its prompt, or `rlhf sft`, to learn it."
 )
+
+_EPISODES_ONLY = "{#- The model had no chat template, and its episodes were written in this one. #}\n"
 
 
 class ChatTemplate:
@@ -176,6 +179,31 @@ class ChatTemplate:
         except UserError:  # It took the real conversation, so it depends on the texts and markers show nothing.
             return None
         return None
+
+
+def trained_template(
+    tokenizer: "PreTrainedTokenizerBase", template_kwargs: Mapping[str, object], *, episodes: bool, tools: bool
+) -> str | dict[str, str] | None:
+    """The template that writes what the model was trained on. `episodes` and `tools` say whether the run had any."""
+    own, start = tokenizer.chat_template, ""
+    if not own and not episodes:
+        return None
+    if not own:
+        own, start, template_kwargs = PLAIN_TEMPLATE, _EPISODES_ONLY, {}
+    template = ChatTemplate(tokenizer, template_kwargs if tokenizer.chat_template else {"chat_template": own})
+    for name, value in template_kwargs.items():
+        if is_switch(value) and name.isidentifier() and template.reads_variable(name):
+            start += f"{{%- set {name} = {name} | default({json.dumps(value)}) %}}\n"
+    if tools and template.needs_our_format(has_tools=True, has_calls=True):
+        start += template.prelude
+    elif start:
+        start += tool_format.END
+    return {name: start + text for name, text in own.items()} if isinstance(own, dict) else start + own
+
+
+def is_for_episodes_only(template: object) -> bool:
+    """Its model saw a prompt as it would without any template: as one text, with the system prompt in it."""
+    return isinstance(template, str) and template.startswith(_EPISODES_ONLY)
 
 
 class _MarkedConversation:

@@ -1,10 +1,17 @@
-"""Our own format for tools, for a chat template that has none. It needs only the roles that every template has.
+"""What a chat template can write of tools, and our own format for whatever it cannot.
 
-It is Jinja that goes before the model's template and rewrites the messages, so an exported model takes it along.
-docs/tool-calls.md shows its text. Models are trained on that very text, so a change to it would harm them.
+Our format needs only the roles that every template has. It is Jinja that goes before the model's template and rewrites
+the messages, so an exported model takes it along. docs/tool-calls.md shows its text. Models are trained on that very
+text, so a change to it would harm them.
 """
 
+import json
+from collections.abc import Callable
+from functools import cached_property
 from string import Template
+
+from rlhf.errors import UserError
+from rlhf.types import Message, Messages, Record
 
 CALL_OPENING = "<tool_call>"
 END = "{#- The model's own template follows. #}\n"
@@ -69,6 +76,9 @@ _SOURCE = Template(r"""{#- Writes tools, calls and results into ordinary message
 {%- endif %}
 """)
 
+QUESTION: Message = {"role": "user", "content": "Hi"}
+_RESULT: Message = {"role": "tool", "content": "probe_result"}
+
 
 def prelude(*, list_tools: bool, write_calls: bool, write_results: bool, has_system_role: bool, in_parts: bool) -> str:
     """It does what the first three say that the template cannot. `write_results` is for those that follow no call.
@@ -84,3 +94,87 @@ def prelude(*, list_tools: bool, write_calls: bool, write_results: bool, has_sys
     }
     content = "[{'type': 'text', 'text': rlhf.text}]" if in_parts else "rlhf.text"
     return _SOURCE.substitute({name: str(flag).lower() for name, flag in flags.items()}, content=content) + END
+
+
+def probe_call(name: str = "probe_name", value: str = "probe_value") -> Record:
+    return {"type": "function", "function": {"name": name, "arguments": {"probe_key": value}}}
+
+
+def probe_tool(name: str = "probe_name") -> Record:
+    parameters = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A text"}}}
+    return {"type": "function", "function": {"name": name, "description": "A tool", "parameters": parameters}}
+
+
+def calling(*calls: Record) -> Message:
+    return {"role": "assistant", "content": "", "tool_calls": list(calls)}
+
+
+class ToolSupport:
+    """Which parts of a conversation with tools a chat template writes, found by rendering markers."""
+
+    def __init__(self, render: Callable[[Messages, bool], str]) -> None:
+        """`render` applies the template as it is. Its second argument turns the arguments of calls into text."""
+        self._render = render
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        return "probe_name" in self._listing
+
+    @cached_property
+    def asks_for_our_calls(self) -> bool:
+        """Some templates tell the model how to call, but expect its calls back as text."""
+        return CALL_OPENING in self._listing
+
+    @cached_property
+    def writes_calls(self) -> bool:
+        text = self._with_calls([calling(probe_call())])
+        return "probe_name" in text and "probe_value" in text
+
+    @cached_property
+    def writes_parallel_calls(self) -> bool:
+        text = self._with_calls([calling(probe_call(), probe_call(value="probe_second"))])
+        return "probe_value" in text and "probe_second" in text
+
+    @cached_property
+    def writes_lone_results(self) -> bool:
+        """The answer to a malformed call follows no `tool_calls`."""
+        return "probe_result" in self._lone_result
+
+    @cached_property
+    def tags_lone_results(self) -> bool:
+        return "</tool_response>" in self._lone_result.partition("probe_result")[2]
+
+    @cached_property
+    def has_system_role(self) -> bool:
+        return "probe_system" in self._text([{"role": "system", "content": "probe_system"}, QUESTION])
+
+    @cached_property
+    def takes_two_questions(self) -> bool:
+        return "probe_second" in self._text([QUESTION, {"role": "user", "content": "probe_second"}])
+
+    @cached_property
+    def wants_arguments_as_text(self) -> bool:
+        """Most templates take a call's arguments as an object, but some paste them in as they are."""
+        probe = [QUESTION, calling(probe_call())]
+        arguments = probe_call()["function"]["arguments"]
+        as_object = self._text(probe)
+        takes_objects = "probe_key" in as_object and str(arguments) not in as_object
+        return not takes_objects and json.dumps(arguments) in self._text(probe, arguments_as_text=True)
+
+    @cached_property
+    def _listing(self) -> str:
+        return self._text([QUESTION | {"available_tools": [probe_tool()]}])
+
+    @cached_property
+    def _lone_result(self) -> str:
+        return self._text([QUESTION, {"role": "assistant", "content": "Hello"}, _RESULT])
+
+    def _with_calls(self, replies: Messages) -> str:
+        question = QUESTION | {"available_tools": [probe_tool("probe_offer")]}
+        return self._text([question, *replies], self.wants_arguments_as_text)
+
+    def _text(self, messages: Messages, arguments_as_text: bool = False) -> str:
+        try:
+            return self._render(messages, arguments_as_text)
+        except UserError:
+            return ""

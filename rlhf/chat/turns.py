@@ -4,14 +4,14 @@ No marks in the chat template are needed: a turn is what the template writes aft
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, cast
 
 from rlhf.chat.control_tokens import without_trailing
-from rlhf.chat.messages import Content, as_reply, is_learned, is_reply
-from rlhf.chat.observations import ObservationEncoder
+from rlhf.chat.messages import Content, as_question, as_reply, is_learned, is_reply
 from rlhf.chat.reasoning import (
     finish_thought,
     has_closing_tag,
@@ -20,7 +20,8 @@ from rlhf.chat.reasoning import (
     with_thought,
     without_opening_tag,
 )
-from rlhf.chat.turn_end import PROBE_ANSWER, TurnEnd
+from rlhf.chat.template import ChatTemplate
+from rlhf.chat.tool_format import QUESTION, calling, probe_call
 from rlhf.errors import UserError
 from rlhf.types import Message, Messages, Record
 
@@ -29,10 +30,61 @@ if TYPE_CHECKING:
 
     from rlhf.chat.renderer import Renderer
 
+
 WITHOUT_REASONING = "To leave reasoning out, set 'data.ignore_columns=[reasoning_content]'."
 _MARKER = "\ufdd2"  # No text holds it, as Unicode reserves it for a program's own use.
 
 History = Literal["auto", "template", "append"]
+
+_TURN_END_MARKER = "probe_turn_end"
+
+# Where a template has the first of these, the model may end a turn with any, and that closes it.
+_ALIKE_STOP_TOKENS = [("<|eot_id|>", "<|eom_id|>"), ("<|call|>", "<|return|>")]
+
+PROBE_ANSWER = "A probe's answer"
+NEXT_QUESTION = "And then?"
+
+
+@dataclass(frozen=True)
+class TurnEnd:
+    """How a chat template ends the assistant's turn. In a base model, that is not with the end-of-text token."""
+
+    written: str
+    """All that the template writes after an answer."""
+    before_stop: str
+    """What of that comes before the stop token."""
+    stop_id: int | None
+    """What a learned answer ends with: the first special token of `written`, or else the end-of-text token."""
+    template_id: int | None = None
+    """The first control token after the last answer or, where that is left open, before the next question."""
+
+    @classmethod
+    def of(cls, template: ChatTemplate, tokenizer: "PreTrainedTokenizerBase") -> "TurnEnd":
+        """The last answer comes first, since a template may end earlier turns with a token that is used within one."""
+        answered = [*as_question("Hi"), *as_reply(PROBE_ANSWER)]
+        text = template.render_unchecked(answered, add_generation_prompt=False)
+        _, found, written = text.rpartition(PROBE_ANSWER)
+        if not found:
+            raise UserError("the chat template leaves out the assistant's messages. Fix model.chat_template.")
+        template_id = _first_control_token(tokenizer, written)
+        if template_id is None:
+            with suppress(UserError):
+                text = template.render_unchecked([*answered, *as_question(NEXT_QUESTION)], add_generation_prompt=False)
+                between_turns = text.partition(PROBE_ANSWER)[2].partition(NEXT_QUESTION)[0]
+                template_id = _first_control_token(tokenizer, between_turns)
+        added = tokenizer.added_tokens_decoder
+        for token in tokenizer.encode(written, add_special_tokens=False):
+            if token in added and added[token].special:
+                return cls(written, written.partition(added[token].content)[0], token, template_id)
+        return cls(written, "", tokenizer.eos_token_id, template_id)
+
+
+def turn_end_id(tokenizer: "PreTrainedTokenizerBase") -> int | None:
+    """Where sampling has to stop, besides the model's own stop tokens."""
+    try:
+        return TurnEnd.of(ChatTemplate(tokenizer, {}), tokenizer).template_id
+    except UserError:  # There is no template, or it needs more than a question and an answer.
+        return None
 
 
 @dataclass(frozen=True)
@@ -52,7 +104,7 @@ class TurnEncoder:
         """Those that the turns so far were ended with."""
 
     @cached_property
-    def observations(self) -> ObservationEncoder:
+    def observations(self) -> "ObservationEncoder":
         return ObservationEncoder(self._tokenizer, self._renderer)
 
     def learned(self, messages: Messages, first: int, history: History = "auto") -> list[EncodedTurn]:
@@ -168,6 +220,60 @@ class TurnEncoder:
         return prompt_ids, self._renderer.encode_inside_text(reply)
 
 
+class ObservationEncoder:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", renderer: "Renderer") -> None:
+        self._renderer = renderer
+        self._turns = renderer.turns
+        self._added = tokenizer.added_tokens_decoder
+
+    def encode(self, history: Messages, turn_ids: list[int], new_messages: Messages, tools: list[Record]) -> list[int]:
+        """From the end of the policy's turn, which is the last of `history`, to the start of its next.
+
+        The messages are rendered behind a short stand-in for the history, so the cost does not grow with the episode.
+        """
+        system = [message for message in history[:1] if message["role"] in ("system", "developer")]
+        before = offering(with_variables_of(history, [*system, QUESTION, _stand_in(history[-1])]), tools)
+        arrived = [self._renderer.all_markup.as_text(message) for message in new_messages]
+        text = self._after_marker([*before, *arrived], add_generation_prompt=True)
+        if "tool_calls" in history[-1]:
+            text = text.removeprefix(self._rest_of_call(before))
+        else:
+            text = text.removeprefix(self._renderer.turn_end.before_stop)
+
+        # The template's text starts by ending the turn, which the policy has done itself unless it was cut off.
+        (ids,) = self._renderer.encode([text])
+        if not ids or ids[0] not in self._added:
+            return self._renderer.encode_inside_text(text)
+        is_ended = turn_ids[-1] == ids[0] or turn_ids[-1] in self._alike_stop_ids
+        return ids[1:] if is_ended else ids
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that the template ends an answer and a call with. A generation config may lack either."""
+        found = {self._turns.reply([QUESTION], as_reply("Hello")[0]).reply[-1], *self._alike_stop_ids}
+        if self._renderer.template.support.writes_calls:
+            last = self._turns.reply([QUESTION], calling(probe_call())).reply[-1]
+            if last in self._added and self._added[last].special:
+                found.add(last)
+        return frozenset(found)
+
+    @cached_property
+    def _alike_stop_ids(self) -> set[int]:
+        source = self._renderer.template.source
+        texts = [text for family in _ALIKE_STOP_TOKENS if family[0] in source for text in family]
+        return {token_id for token_id, token in self._added.items() if token.content in texts}
+
+    def _after_marker(self, messages: Messages, add_generation_prompt: bool) -> str:
+        return self._renderer.chat(messages, add_generation_prompt=add_generation_prompt).partition(_TURN_END_MARKER)[2]
+
+    def _rest_of_call(self, messages: Messages) -> str:
+        """What stands between the marker in the last call and the token that ends the turn."""
+        text = self._after_marker(messages, add_generation_prompt=False)
+        stop_tokens = [self._added[token_id].content for token_id in self.stop_ids if token_id in self._added]
+        places = [text.index(token) for token in stop_tokens if token in text]
+        return text[: min(places)] if places else text.removesuffix(self._renderer.turn_end.written)
+
+
 def default_history(has_tools: bool) -> str:
     """Tools are used in episodes, where tokens are appended. A chat is served through its template."""
     return "append" if has_tools else "template"
@@ -185,3 +291,33 @@ def common_length(first: Sequence[object], second: Sequence[object]) -> int:
         if one != other:
             return index
     return min(len(first), len(second))
+
+
+def offering(messages: Messages, tools: list[Record]) -> Messages:
+    return [messages[0] | {"available_tools": tools}, *messages[1:]] if tools else messages
+
+
+def with_variables_of(source: Messages, messages: Messages) -> Messages:
+    """`messages`, under the `chat_template_kwargs` of the row that `source` came from."""
+    if not source or not messages or "chat_template_kwargs" not in source[0]:
+        return messages
+    return [messages[0] | {"chat_template_kwargs": source[0]["chat_template_kwargs"]}, *messages[1:]]
+
+
+def _stand_in(turn: Message) -> Message:
+    """A turn whose last text is a marker. Results may repeat their calls' names and ids, so those stay."""
+    if "tool_calls" not in turn:
+        return as_reply(_TURN_END_MARKER)[0]
+    *earlier, last = turn["tool_calls"]
+    calls = [call | probe_call(call["function"]["name"]) for call in earlier]
+    return calling(*calls, last | probe_call(last["function"]["name"], _TURN_END_MARKER))
+
+
+def _first_control_token(tokenizer: "PreTrainedTokenizerBase", text: str) -> int | None:
+    """An added token that is not marked as special counts only if no text comes before it."""
+    added = tokenizer.added_tokens_decoder
+    ids = [token for token in tokenizer.encode(text, add_special_tokens=False) if tokenizer.decode([token]).strip()]
+    special = [token for token in ids if token in added and added[token].special]
+    if ids and ids[0] in added and ids[0] != tokenizer.unk_token_id:
+        return ids[0]
+    return next((token for token in special if token != tokenizer.unk_token_id), None)

@@ -13,8 +13,8 @@ from rlhf.chat.chat_format import ChatFormat
 from rlhf.chat.renderer import Renderer
 from rlhf.config.schema.data import DataConfig
 from rlhf.config.schema.inference import ChatConfig
+from rlhf.data.prompt_format import PromptTemplate, placeholder_names
 from rlhf.data.table import Table
-from rlhf.data.template import PromptTemplate, placeholder_names
 from rlhf.envs.pool import Environments
 from rlhf.errors import UserError
 from rlhf.rollout.collector import sampling_settings

@@ -1,1 +1,1 @@
-"""Users' files to prompts, demonstrations and pairs."""
+"""Users' data: from a file's rows to the prompts, demonstrations and preferences that a run draws."""

@@ -26,7 +26,7 @@ class SourceDataset(Generic[T]):
     build: Callable[[int], T]
     """Makes the example of a row of the table, when it is needed."""
     asked: Callable[[int], Messages]
-    """What a row asks, as `Framing.asked` gives it."""
+    """What a row asks, as `PromptFormat.asked` gives it."""
     rows: np.ndarray
     dropped: int = 0
     columns: Sequence[str] = ()

@@ -1,40 +1,145 @@
-"""The data of `rlhf dpo`: the pairs that `rlhf rm` reads, or single answers with a label, as a policy's tokens."""
+"""Preference data: a chosen and a rejected answer, or a single one with a label, and `rlhf dpo`'s tokens for them."""
 
+import logging
+import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rlhf.chat.messages import Content, as_paragraphs, as_question, as_reply, follows
-from rlhf.chat.turns import EncodedTurn
+from rlhf.chat.messages import Content, as_paragraphs, as_question, as_reply, follows, has_started_reply
+from rlhf.chat.turns import EncodedTurn, common_length
 from rlhf.config.schema.data import PreferencesConfig
-from rlhf.data import demonstrations, pairs
-from rlhf.data.cells import prompt_key, text_or_messages
-from rlhf.data.clipping import ClippingRenderer
-from rlhf.data.columns import ColumnRoles, cell, find_column, missing_column
-from rlhf.data.demonstrations import Demonstration, as_finished, label
-from rlhf.data.framing import PromptFormat, split_started_reply, without_answer
-from rlhf.data.labels import read_label
-from rlhf.data.loader import RowFormat
+from rlhf.data.columns.labels import read_label
+from rlhf.data.columns.names import (
+    ColumnRoles,
+    cell,
+    find_column,
+    how_to_ignore,
+    missing_column,
+    plain_name,
+    prompt_key,
+    text_or_messages,
+)
+from rlhf.data.columns.unread import require_all_read
+from rlhf.data.lengths import ClippingRenderer
 from rlhf.data.mixture import Mixture, SourceDataset
-from rlhf.data.pairs import PairReader, choose_pair_columns, repeats_prompt, require_prompt_once, warn_of_rows
-from rlhf.data.splits import EvalRows, load_splits, report_dropped
+from rlhf.data.prompt_format import PromptFormat, placeholder_names, split_started_reply, without_answer
+from rlhf.data.prompts import CONVERSATION_COLUMNS, PROMPT_COLUMNS
+from rlhf.data.sft import SFT_ROLES, Demonstration, as_finished, label
+from rlhf.data.splits import EvalRows, RowFormat, load_splits, report_dropped
 from rlhf.data.table import Table
-from rlhf.data.template import placeholder_names
-from rlhf.data.unread import require_all_read
 from rlhf.errors import UserError
 from rlhf.types import Messages, Record, Row
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    pass
+
+
 LABELLED_ROLES = {
-    "completion": [name for name in demonstrations.ROLES["completion"] if name != "chosen"],
+    "completion": [name for name in SFT_ROLES["completion"] if name != "chosen"],
     "label": ("label", "kto_tag", "desirable"),
 }
+
+logger = logging.getLogger(__name__)
+
+PAIR_ROLES = {
+    "prompt": [name for name in PROMPT_COLUMNS if name != "text"],
+    "chosen": ("chosen", "chosen_response", "response_chosen", "preferred", "preferred_output", "winner"),
+    "rejected": (
+        *("rejected", "rejected_response", "response_rejected", "dispreferred", "non_preferred_output", "loser"),
+        "rejected_messages",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class PairParts:
+    """A row, split where its answers part."""
+
+    prompt: Content
+    chosen: Content
+    rejected: Content
+
+
+def choose_pair_columns(table: Table, found: ColumnRoles) -> None:
+    """ms-swift has a rejected answer beside an ordinary demonstration, whose answer is then the chosen one."""
+    if found["prompt"] in found.ignored and "prompt" not in found.named:
+        found["prompt"] = None
+    if found["chosen"] or not found["rejected"]:
+        return
+    if completion := find_column(table, "chosen", ("response", "completion", "output")):
+        found["chosen"] = completion
+    elif conversations := find_column(table, "chosen", CONVERSATION_COLUMNS):
+        found.update(chosen=conversations, prompt=None)
+
+
+class PairReader:
+    def __init__(self, table: Table, found: ColumnRoles, prompt_template: str | None) -> None:
+        self._table = table
+        self._found = found
+        self._columns = [found[role] for role in PAIR_ROLES]
+        self._chosen_is_conversation = plain_name(found["chosen"] or "") in CONVERSATION_COLUMNS
+        self.prompt_column = found["prompt"]
+        names_other_columns = bool(prompt_template) and "prompt" not in placeholder_names(prompt_template or "")
+        self.template_makes_prompts = names_other_columns and not self.prompt_column
+        self.has_prompts = bool(self.prompt_column) or self.template_makes_prompts
+
+    def require_all_read(self, framing: PromptFormat) -> None:
+        start = self.first_prompt()
+        has_speakers = start.endswith("Assistant:") if isinstance(start, str) else bool(start)
+        lacks_prompts = not self.has_prompts and not has_speakers
+        require_all_read(self._table, self._found, framing.columns, lacks_prompts=lacks_prompts)
+
+    def reads_transcripts(self) -> bool:
+        """Whole transcripts as text are formatted already, and need no chat template."""
+        return not self.has_prompts and isinstance(self.first_prompt(), str)
+
+    def first_prompt(self) -> Content:
+        for index, row in enumerate(self._table):
+            with self._table.naming_row(index):
+                parts = self.read(row)
+            if parts:
+                return parts.prompt
+        return ""
+
+    def read(self, row: Row) -> PairParts | None:
+        """None if an answer is missing."""
+        prompt, chosen, rejected = (text_or_messages(self._table, row, column) for column in self._columns)
+        if not chosen or not rejected:
+            return None
+        if self._chosen_is_conversation and isinstance(chosen, list) and follows(chosen[:-1], as_reply(rejected)):
+            if chosen[-1]["role"] != "assistant":
+                raise UserError("the conversation does not end with the chosen answer. Set data.chosen_column.")
+            return PairParts(chosen[:-1], chosen[-1:], as_reply(rejected))
+        prompt = without_answer(prompt, [chosen, rejected])
+
+        if isinstance(chosen, str) and isinstance(rejected, str):
+            if not self.has_prompts:
+                start = shared_start(chosen, rejected)
+                return PairParts(start, chosen[len(start) :], rejected[len(start) :])
+            if has_started_reply(prompt):
+                self._require_meant_as_start()
+            prompt, started = split_started_reply(prompt)
+            return PairParts(prompt, started + chosen, started + rejected)
+        if isinstance(chosen, str) or isinstance(rejected, str):
+            raise UserError("one answer is text and the other is messages. Give both in one form.")
+        if self.has_prompts and follows(prompt, chosen):
+            return PairParts(prompt, chosen, rejected)
+        shared = common_length(chosen[:-1], rejected[:-1])  # Whole conversations make a prompt column redundant.
+        return PairParts(chosen[:shared], chosen[shared:], rejected[shared:])
+
+    def _require_meant_as_start(self) -> None:
+        if plain_name(self.prompt_column or "") in CONVERSATION_COLUMNS and "prompt" not in self._found.named:
+            self._table.doubt(
+                f"{self.prompt_column!r} ends with a reply that is neither of the answers. Remove it, or if both go on "
+                f"from it, set data.prompt_column={self.prompt_column}."
+            )
 
 
 @dataclass(frozen=True)
@@ -90,7 +195,7 @@ class DPOData:
         self.longest = self.longest_prompt = self.longest_answer = self.longest_row = 0
         self.longest_packed_row = 0
         """With a pair's prompt counted once."""
-        roles = pairs.ROLES | LABELLED_ROLES if takes_labels else pairs.ROLES
+        roles = PAIR_ROLES | LABELLED_ROLES if takes_labels else PAIR_ROLES
         row_format = RowFormat(roles, self._examples, placeholder_names(data.prompt_template or ""))
         train, held_out = load_splits(data, row_format, rows, eval_rows)
         self.train = Mixture(train, seed, data.shuffle)
@@ -259,3 +364,32 @@ def _read_labelled(table: Table, found: ColumnRoles, row: Row) -> _Texts | None:
     else:
         prompt = without_answer(prompt, [answer])
     return _Texts(prompt, [(answer, is_desirable)]) if answer and is_desirable is not None else None
+
+
+def require_prompt_once(table: Table, found: ColumnRoles, repeating: list[int], rows: int) -> None:
+    """`repeating` are the rows whose answers all start with their prompt."""
+    column = found["prompt"]
+    if column and len(repeating) > rows / 2 and "prompt" not in found.named:
+        whole = how_to_ignore(column) if found["chosen"] else "take the prompt off them."
+        table.doubt(
+            f"{table.where(repeating[0])}: the answers start with their prompt, as in most rows, so it would be read "
+            f"twice. If they are whole texts, {whole} If they do repeat it, set 'data.prompt_column={column}'."
+        )
+
+
+def warn_of_rows(table: Table, rows: list[int], what: str, advice: str = "") -> None:
+    if rows:
+        logger.warning("%s", f"{what}: {len(rows)} (first: {table.where(rows[0])}). {advice}".rstrip())
+
+
+def repeats_prompt(prompt: Content, answers: Sequence[str]) -> bool:
+    text = as_paragraphs(prompt).strip()
+    return bool(text) and all(answer.lstrip().startswith(text) for answer in answers)
+
+
+def shared_start(chosen: str, rejected: str) -> str:
+    """Answers often open alike, so the prompt ends at the last speaker's name if there is one, and else at a word."""
+    shared = chosen[: common_length(chosen, rejected)]
+    speaker_ends = [match.end() for match in re.finditer(r"\nAssistant:", shared)]
+    word_ends = [match.start() for match in re.finditer(r"\s+", shared)]
+    return shared[: max(speaker_ends or word_ends, default=0)]

@@ -11,19 +11,15 @@ import numpy as np
 from rlhf.chat.messages import Content, as_paragraphs
 from rlhf.chat.renderer import Renderer, opening
 from rlhf.config.schema.data import DataConfig
-from rlhf.data import reasoning_gym
-from rlhf.data.cells import text_or_messages
-from rlhf.data.clipping import ClippingRenderer
-from rlhf.data.columns import ColumnRoles, cell, missing_column, plain_name
-from rlhf.data.decimals import AnswerNumbers
-from rlhf.data.framing import PromptFormat, without_copy
-from rlhf.data.lengths import LengthFilter, longest_length
-from rlhf.data.loader import RowFormat
+from rlhf.data.columns.decimals import AnswerNumbers
+from rlhf.data.columns.names import ColumnRoles, cell, missing_column, plain_name, text_or_messages
+from rlhf.data.columns.unread import NamesInCode, require_all_read
+from rlhf.data.lengths import ClippingRenderer, LengthFilter, longest_length
 from rlhf.data.mixture import Mixture, SourceDataset
-from rlhf.data.splits import EvalRows, load_splits, report_dropped
+from rlhf.data.prompt_format import PromptFormat, placeholder_names, without_copy
+from rlhf.data.readers import reasoning_gym
+from rlhf.data.splits import EvalRows, RowFormat, load_splits, report_dropped
 from rlhf.data.table import OnDoubt, Table
-from rlhf.data.template import placeholder_names
-from rlhf.data.unread import NamesInCode, require_all_read
 from rlhf.errors import UserError
 from rlhf.literals import is_blank
 from rlhf.types import Messages, Prompt, Record, Row

@@ -1,22 +1,43 @@
-"""From the `data` keys to training and evaluation examples, for any kind of run."""
+"""From the `data` keys to training and held-out examples, for any kind of run. No prompt is in both."""
 
+import hashlib
 import logging
 import pkgutil
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Self
+
+import numpy as np
 
 from rlhf.config.schema.data import SourceConfig, Sources, SourcesConfig
-from rlhf.data.loader import RowFormat, SourceLoader
-from rlhf.data.mixture import SourceDataset, T
-from rlhf.data.overlap import TrainedPrompts, leave_out_trained
-from rlhf.data.sources import open_source
+from rlhf.data.columns.names import ColumnRoles, find_column, match_column, plain_name, prompt_key, quoted
+from rlhf.data.mixture import Mixture, SourceDataset, T
+from rlhf.data.readers.sources import open_source, pick_split, read_table
 from rlhf.data.table import Table
 from rlhf.errors import UserError
+from rlhf.types import Messages, Metrics
 
 logger = logging.getLogger(__name__)
 
 EvalRows = Mapping[str, object]
 """Rows from Python that stand in for held-out sets, by the names in `SourcesConfig.held_out_sets`."""
+
+KEY = np.dtype([("question", "<u8"), ("setting", "<u8")])
+"""The hashes of a row's conversation, and of its system messages."""
+
+
+@dataclass(frozen=True)
+class RowFormat(Generic[T]):
+    """What a kind of run wants from a table."""
+
+    roles: Mapping[str, Sequence[str]]
+    """The usual column names for each role, best first. The key `data.<role>_column` overrides them."""
+    prepare: Callable[[Table, ColumnRoles], SourceDataset[T]]
+    """Checks a table's rows, given the column found for each role."""
+    other_names: Sequence[str] = ()
+    """Further columns that a header may have."""
 
 
 def load_splits(
@@ -49,6 +70,116 @@ def load_splits(
     if train and held_out:
         held_out = leave_out_trained(held_out, TrainedPrompts.of(train), keep=data.overlap == "keep")
     return train, held_out
+
+
+class SourceLoader(Generic[T]):
+    def __init__(self, data: SourcesConfig, row_format: RowFormat[T]) -> None:
+        self.data = data
+        self.row_format = row_format
+
+    def load(self, source: SourceConfig, opened: object, training: bool) -> SourceDataset[T]:
+        name = source.path
+        roles = self.row_format.roles
+        unknown = source.columns.keys() - roles.keys()
+        if unknown:
+            raise UserError(f"{name}: `columns` takes {quoted(roles)}, not {quoted(sorted(unknown))}.")
+        if isinstance(opened, Mapping):
+            if training:
+                split = pick_split("data.split", name, opened, source.split, ["train"])
+            else:
+                split = pick_split("data.eval_split", name, opened, source.eval_split, ["test", "validation"])
+            name = f"{name} ({split})"
+            opened = opened[split]
+
+        chosen = {role: source.columns.get(role) or getattr(self.data, f"{role}_column") for role in roles}
+        usual_names = [usual for names in roles.values() for usual in names]
+        names = [*usual_names, *chosen.values(), *self.row_format.other_names]
+        table = self.read(name, opened, {plain_name(column) for column in names if column}, source.encoding)
+
+        found = ColumnRoles({role: find_column(table, role, usual, chosen[role]) for role, usual in roles.items()})
+        found.usual_names = roles
+        found.named = frozenset(role for role in roles if chosen[role])
+        found.ignored = frozenset(match_column(table, column) or column for column in self.data.ignore_columns)
+        found.not_ignored = [column for column in table.columns if column not in found.ignored]
+        examples = self.prepare(table, found)
+        taken = "".join(f", {role} from {column!r}" for role, column in found.items() if column)
+        logger.info("%s: %s rows%s.", table.name, f"{len(examples.rows):,}", taken)
+        return examples
+
+    def read(self, name: str, opened: object, expected: Collection[str], encoding: str | None) -> Table:
+        return read_table(name, opened, expected, encoding)
+
+    def prepare(self, table: Table, found: ColumnRoles) -> SourceDataset[T]:
+        return self.row_format.prepare(table, found)
+
+    def hold_out(
+        self, parts: list[SourceDataset[T]], holdout: float
+    ) -> tuple[list[SourceDataset[T]], list[SourceDataset[T]]]:
+        """The training and the held-out examples."""
+        pairs = self.split(parts, holdout)
+        train = [kept for kept, _ in pairs]
+        held_out = [replace(aside, dropped=0, weight=None) for _, aside in pairs]
+        count = sum(len(part.rows) for part in held_out)
+        logger.info("Held out %d of %d rows for evaluation.", count, sum(len(part.rows) for part in parts))
+        return train, held_out
+
+    def split(self, parts: list[SourceDataset[T]], holdout: float) -> list[tuple[SourceDataset[T], SourceDataset[T]]]:
+        keys = [np.array([prompt_key(part.asked(row)) for row in part.rows.tolist()]) for part in parts]
+        last = last_held_out_key(np.concatenate(keys), holdout)
+        return [(part.select(own > last), part.select(own <= last)) for part, own in zip(parts, keys, strict=True)]
+
+
+def last_held_out_key(keys: np.ndarray, holdout: float) -> int:
+    """The lowest keys are held out. Keys are hashes, so the seed and the order of rows play no part."""
+    keys = np.sort(keys)
+    count = int(holdout) if holdout >= 1 else max(1, round(holdout * len(keys)))
+    last = keys[min(count, len(keys)) - 1]
+    if last == keys[-1]:
+        raise UserError(
+            f"data.holdout={holdout} leaves nothing to train on: there are {len(np.unique(keys)):,} different prompts. "
+            "Lower it. If the prompts differ in another column, name that in data.prompt_template."
+        )
+    return int(last)
+
+
+@dataclass(frozen=True)
+class TrainedPrompts:
+    keys: np.ndarray
+    """Of type `KEY`, each once."""
+
+    @classmethod
+    def of(cls, parts: Sequence[SourceDataset[Any]]) -> Self:
+        return cls.from_bytes(b"".join(map(_keys, parts)))
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> Self:
+        return cls(np.unique(np.frombuffer(stored, KEY, count=len(stored) // KEY.itemsize)))
+
+    def holds(self, part: SourceDataset[Any]) -> np.ndarray:
+        """For each row. Its setting counts only if training tells rows with that question apart by theirs."""
+        keys = np.frombuffer(_keys(part), KEY)
+        questions, settings = np.unique(self.keys["question"], return_counts=True)
+        return np.isin(keys["question"], questions[settings == 1]) | np.isin(keys.view("V16"), self.keys.view("V16"))
+
+
+def leave_out_trained(
+    held_out: Sequence[SourceDataset[T]], trained: TrainedPrompts, keep: bool
+) -> list[SourceDataset[T]]:
+    """A set that would have nothing left stays whole, and is marked as training data."""
+    by_set = defaultdict(list)
+    for part in held_out:
+        by_set[part.set_name].append(part)
+    return [part for name, parts in by_set.items() for part in _leave_out_of_set(name, parts, trained, keep)]
+
+
+def as_training_data(parts: Iterable[SourceDataset[T]]) -> list[SourceDataset[T]]:
+    return [replace(part, is_training_data=True) for part in parts]
+
+
+def overlap_metrics(one_set: Mixture[Any]) -> Metrics:
+    """Nothing, for a set that shares no prompt with training."""
+    metrics = {"eval/left_out": one_set.left_out, "eval/is_training_data": int(one_set.is_training_data)}
+    return {name: value for name, value in metrics.items() if value}
 
 
 def report_dropped(table: Table, reasons: Mapping[str, Sequence[int]]) -> int:
@@ -97,3 +228,43 @@ def _sources(key: str, given: Sources | None, data: SourcesConfig) -> list[Sourc
         )
         sources.append(completed)
     return sources
+
+
+def _leave_out_of_set(
+    name: str, parts: list[SourceDataset[T]], trained: TrainedPrompts, keep: bool
+) -> list[SourceDataset[T]]:
+    if any(part.is_training_data for part in parts):
+        return parts
+    shared = [part.rows[trained.holds(part)] for part in parts]
+    count, total = sum(map(len, shared)), sum(len(part.rows) for part in parts)
+    if not count:
+        return parts
+    prompts = f"evaluation prompts{name and ' of '}{name}"
+    if count == total:
+        logger.warning("All %d %s are also in the training data, so their figures are marked as that.", total, prompts)
+        return as_training_data(parts)
+    first = next(part.table.where(int(rows[0])) for part, rows in zip(parts, shared, strict=True) if len(rows))
+    found = f"{count} of the {total} {prompts} are also in the training data (first: {first})"
+    if keep:
+        logger.warning("%s. With data.overlap=keep, the figures count them.", found)
+        return parts
+    logger.warning("%s, and are left out.", found)
+    return [
+        replace(part.select(~np.isin(part.rows, rows)), left_out=part.left_out + count)
+        for part, rows in zip(parts, shared, strict=True)
+    ]
+
+
+def _keys(part: SourceDataset[Any]) -> bytes:
+    return b"".join(_key(part.asked(row)) for row in part.rows.tolist())
+
+
+def _key(asked: Messages) -> bytes:
+    """Runs store these, so another method needs another file."""
+    question: list[str] = []
+    setting: list[str] = []
+    for message in asked:
+        words = setting if message["role"] in ("system", "developer") else question
+        words += str(message["content"]).split()
+    texts = (unicodedata.normalize("NFC", " ".join(words)) for words in (question, setting))
+    return b"".join(hashlib.sha256(text.encode(errors="replace")).digest()[:8] for text in texts)

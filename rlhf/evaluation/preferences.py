@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.data.pairs import Pair
+from rlhf.data.reward_model import Pair
 from rlhf.evaluation.intervals import share_interval
 from rlhf.types import Record
 

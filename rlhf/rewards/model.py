@@ -7,8 +7,8 @@ from transformers import PreTrainedConfig
 
 from rlhf.chat.reasoning import shown_text
 from rlhf.config.schema.rewards import ModelSource
-from rlhf.data.framing import PromptFormat, split_started_reply
-from rlhf.data.scoring_text import ScoringEncoder, ScoringFormat
+from rlhf.data.prompt_format import PromptFormat, split_started_reply
+from rlhf.data.reward_model import ScoringEncoder, ScoringFormat
 from rlhf.data.table import Table
 from rlhf.errors import UserError
 from rlhf.models.distributed import infer

@@ -11,10 +11,10 @@ from rlhf.config.schema.fields import FROM_PYTHON
 from rlhf.config.schema.inference import InferenceConfig, ScoredInferenceConfig
 from rlhf.config.schema.rewards import ExactSource, FunctionSource, JudgeSource, MathSource, ModelSource
 from rlhf.config.schema.stages import TrainConfig
-from rlhf.data.columns import plain_name
+from rlhf.data.columns.names import plain_name
+from rlhf.data.prompt_format import placeholder_names
 from rlhf.data.prompts import AnswerReader
-from rlhf.data.scoring_text import ScoringFormat
-from rlhf.data.template import placeholder_names
+from rlhf.data.reward_model import ScoringFormat
 from rlhf.models.loading import Source, load_tokenizer
 from rlhf.rewards.math.references import accepted_answers
 from rlhf.runs.code import code_files, own_sources

@@ -9,11 +9,11 @@ from typing import Protocol, TypeVar
 
 from rlhf.chat.chat_format import THOUGHT_TAG_TOKENS, ChatFormat
 from rlhf.chat.messages import as_question
-from rlhf.chat.observations import with_variables_of
 from rlhf.chat.reasoning import open_thought
 from rlhf.chat.renderer import opening
+from rlhf.chat.turns import with_variables_of
 from rlhf.config.schema.env import EnvConfig
-from rlhf.data.framing import split_started_reply
+from rlhf.data.prompt_format import split_started_reply
 from rlhf.envs.base import Action, Environment, EnvironmentFailure, Opening, Outcome
 from rlhf.errors import UserError
 from rlhf.rollout.interleaving import Steps, awaited, sampled

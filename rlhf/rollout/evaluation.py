@@ -10,9 +10,8 @@ from pathlib import Path
 from rlhf.config.schema.fields import FROM_PYTHON
 from rlhf.config.schema.inference import EvalConfig
 from rlhf.config.schema.model import ModelConfig
-from rlhf.data.overlap import TrainedPrompts, as_training_data, leave_out_trained
 from rlhf.data.prompts import PromptSet
-from rlhf.data.splits import EvalRows
+from rlhf.data.splits import EvalRows, TrainedPrompts, as_training_data, leave_out_trained
 from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers
 from rlhf.models.distributed import infer

@@ -2,15 +2,13 @@
 
 from typing import NamedTuple
 
-from rlhf.chat.dialects import MEDIA_NAMES
-from rlhf.chat.fields import REASONING_FIELDS
+from rlhf.chat.dialects import MEDIA_NAMES, REASONING_FIELDS
 from rlhf.chat.messages import Content, as_question
 from rlhf.chat.turns import default_history
 from rlhf.config.schema.inference import Keep
-from rlhf.data.columns import plain_name
-from rlhf.data.context import CONTEXT_COLUMNS
-from rlhf.data.framing import split_started_reply
-from rlhf.data.labels import WEIGHT_COLUMNS
+from rlhf.data.columns.labels import WEIGHT_COLUMNS
+from rlhf.data.columns.names import plain_name
+from rlhf.data.prompt_format import CONTEXT_COLUMNS, split_started_reply
 from rlhf.data.prompts import CONVERSATION_COLUMNS
 from rlhf.types import Episode, Group, Messages, Prompt, Record, Row, Score
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from rlhf.config.schema.data import DataConfig
 from rlhf.config.schema.inference import InferenceConfig, ScoredInferenceConfig
 from rlhf.config.schema.model import ModelConfig
-from rlhf.data.scoring_text import ScoringFormat
+from rlhf.data.reward_model import ScoringFormat
 from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
 from rlhf.models.loading import Source, load_language_model, load_tokenizer

@@ -6,14 +6,14 @@ from functools import cached_property, partial
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from rlhf.chat.export import is_for_episodes_only
+from rlhf.chat.template import is_for_episodes_only
 from rlhf.config.schema.data import DataConfig
 from rlhf.config.schema.env import EnvConfig
 from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.stages import TrainConfig
+from rlhf.data.columns.unread import NamesInCode
 from rlhf.data.prompts import AnswerReader, PromptData, PromptSet, load_prompts
 from rlhf.data.splits import EvalRows
-from rlhf.data.unread import NamesInCode
 from rlhf.errors import UserError
 from rlhf.models.loading import Source, context_length, load_tokenizer
 from rlhf.models.packing import max_packable_length

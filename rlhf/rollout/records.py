@@ -1,6 +1,6 @@
 """The record of each episode, as a run's files hold it."""
 
-from rlhf.data.framing import split_started_reply
+from rlhf.data.prompt_format import split_started_reply
 from rlhf.types import Episode, Group, Record, Score, ScoredGroups
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from rlhf.data.overlap import KEY, TrainedPrompts
+from rlhf.data.splits import KEY, TrainedPrompts
 from rlhf.errors import UserError
 from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from rlhf.chat.turn_end import turn_end_id
+from rlhf.chat.turns import turn_end_id
 from rlhf.types import Completion, Prompt
 
 if TYPE_CHECKING:

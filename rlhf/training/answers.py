@@ -7,9 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rlhf.data.demonstrations import LabelledSequence
-from rlhf.data.pairs import common_length
-from rlhf.data.preferences import Answer, Preference
+from rlhf.data.preferences import Answer, Preference, common_length
+from rlhf.data.sft import LabelledSequence
 from rlhf.models.backbone import Backbone
 from rlhf.models.distributed import infer
 from rlhf.models.packing import Example

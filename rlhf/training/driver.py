@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rlhf.config.schema.stages import StageConfig
 from rlhf.config.validation import to_dict
-from rlhf.data.overlap import TrainedPrompts
+from rlhf.data.splits import TrainedPrompts
 from rlhf.errors import Interrupted, UserError
 from rlhf.runs.code import code_files, keep_code
 from rlhf.runs.folder import RunFolder, make_dated_folder

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlhf.config.schema.stages import RmConfig
-from rlhf.data.pairs import Pair, RewardModelData, common_length
+from rlhf.data.preferences import common_length
+from rlhf.data.reward_model import Pair, RewardModelData
 from rlhf.data.splits import EvalRows
 from rlhf.evaluation.preferences import preference_metrics, wins
 from rlhf.memory.plan import plan_supervised_memory

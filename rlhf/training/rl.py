@@ -10,8 +10,8 @@ from rlhf.algo.losses import Loss
 from rlhf.config.schema.rollout import RolloutConfig
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.mixture import Mixture
-from rlhf.data.overlap import overlap_metrics
 from rlhf.data.prompts import PromptSet
+from rlhf.data.splits import overlap_metrics
 from rlhf.rollout.collector import Collector, sampling_settings
 from rlhf.rollout.metrics import rollout_metrics
 from rlhf.rollout.player import Player

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.config.schema.stages import SftConfig
-from rlhf.data.demonstrations import Demonstration, SFTData
+from rlhf.data.sft import Demonstration, SFTData
 from rlhf.data.splits import EvalRows
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.distributed import infer

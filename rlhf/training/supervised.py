@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.stages import SupervisedConfig
 from rlhf.data.mixture import Mixture, T
-from rlhf.data.overlap import overlap_metrics
+from rlhf.data.splits import overlap_metrics
 from rlhf.models.backbone import Backbone
 from rlhf.models.distributed import local_micro_batches
 from rlhf.models.loading import Source, context_length

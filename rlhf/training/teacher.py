@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import transformers
 
-from rlhf.chat.turn_end import turn_end_id
+from rlhf.chat.turns import turn_end_id
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers

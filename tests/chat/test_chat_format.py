@@ -9,8 +9,8 @@ import pytest
 from rlhf.chat.chat_format import CUT_NOTE, ChatFormat
 from rlhf.chat.template import PLAIN_TEMPLATE
 from rlhf.errors import UserError
+from tests.chat.families import FAMILIES
 from tests.chat.templates import real_tokenizer, tokenizer_with
-from tests.data.families import FAMILIES
 from tests.data.loading import assistant, demonstrations, user
 from tests.support.supervised import write_rows
 from tests.support.tiny import tiny_tokenizer

@@ -7,7 +7,7 @@ import transformers
 
 import rlhf
 from rlhf.chat.chat_format import ChatFormat
-from rlhf.chat.export import trained_template
+from rlhf.chat.template import trained_template
 from tests.chat.templates import real_tokenizer
 from tests.chat.test_chat_format import OURS, TOOLS, call, conversation, result
 from tests.data.loading import assistant, user

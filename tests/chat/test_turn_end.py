@@ -1,7 +1,7 @@
 import pytest
 import transformers
 
-from rlhf.chat.turn_end import turn_end_id
+from rlhf.chat.turns import turn_end_id
 from tests.support.small_runs import dump, train
 from tests.support.tiny import tiny_model, tiny_tokenizer
 

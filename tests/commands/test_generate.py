@@ -8,7 +8,7 @@ import transformers
 from rlhf.cli.main import main
 from rlhf.commands import generate as command
 from rlhf.config.schema.data import DemonstrationsConfig
-from rlhf.data.demonstrations import SFTData
+from rlhf.data.sft import SFTData
 from rlhf.runs.generation import GenerationFile
 from rlhf.runs.records import read_records
 from tests.rollout.episodes.playing import WORLDS, ScriptedSampler, call

@@ -1,10 +1,10 @@
 """The same file, loaded as each command does."""
 
 from rlhf.config.schema.data import DataConfig, DemonstrationsConfig, PairsConfig, PreferencesConfig
-from rlhf.data.demonstrations import SFTData
-from rlhf.data.pairs import RewardModelData
 from rlhf.data.preferences import DPOData
 from rlhf.data.prompts import load_prompts
+from rlhf.data.reward_model import RewardModelData
+from rlhf.data.sft import SFTData
 
 
 def prompts(path, tokenizer, max_tokens=2000, **keys):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.data.families import tokenizer_for
+from tests.chat.families import tokenizer_for
 from tests.data.loading import assistant, demonstrations, pairs, preferences, prompts, user
 
 CALL = [{"from": "function_call", "value": '{"name": "f", "arguments": {}}'}, {"from": "observation", "value": "7"}]

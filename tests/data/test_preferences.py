@@ -7,7 +7,7 @@ from rlhf.errors import UserError
 from rlhf.models.layout import Layout
 from rlhf.training.answers import PackedRow
 from tests.data.loading import assistant, trained_text, user
-from tests.data.test_pairs import MESSAGE_FORMS, TEXT
+from tests.data.test_reward_model import MESSAGE_FORMS, TEXT
 from tests.support.supervised import write_rows
 from tests.support.tiny import tiny_tokenizer
 
@@ -98,7 +98,7 @@ def test_an_error_names_the_key_that_helps(row, key, load):
         load([row])
 
 
-def test_pairs_that_say_nothing_are_dropped_and_long_ones_lose_their_end(load, caplog):
+def test_reward_model_that_say_nothing_are_dropped_and_long_ones_lose_their_end(load, caplog):
     changes = [
         {"chosen": "a long answer"},
         {"chosen": "bad"},

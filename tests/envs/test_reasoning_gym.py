@@ -3,7 +3,7 @@
 import pytest
 import reasoning_gym
 
-from rlhf.data.reasoning_gym import _rows, generate
+from rlhf.data.readers.reasoning_gym import _rows, generate
 from rlhf.errors import UserError
 from rlhf.rewards.reasoning_gym import EVALUATED_AS_PYTHON, EVALUATED_BY_SYMPY, score
 

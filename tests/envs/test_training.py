@@ -9,7 +9,7 @@ import rlhf
 from rlhf.cli.main import main
 from rlhf.config.load import Request
 from rlhf.config.schema.inference import EvalConfig
-from rlhf.data.reasoning_gym import _rows
+from rlhf.data.readers.reasoning_gym import _rows
 from rlhf.runs.defaults import run_defaults
 from rlhf.sampling.stopping import Draft
 from tests.envs.playing import write

@@ -15,7 +15,7 @@ from tests.support.tiny import save_tiny
 # The hub's client reads its address when it is imported, so this runs in a process of its own.
 SCRIPT = """
 import huggingface_hub, torch
-from rlhf.data.sources import open_source
+from rlhf.data.readers.sources import open_source
 from rlhf.errors import UserError
 from rlhf.models.loading import Source, load_language_model, load_tokenizer
 

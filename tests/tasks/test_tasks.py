@@ -6,7 +6,7 @@ import re
 import pytest
 
 from rlhf.cli.main import main
-from rlhf.data.builtin import BUILTIN
+from rlhf.data.readers.builtin import BUILTIN
 from rlhf.tasks.calculator import calculator
 from rlhf.tasks.guess import Guess
 from tests.support.tiny import save_tiny

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import transformers
 
 from rlhf.cli.main import main
-from rlhf.data.pairs import Pair
+from rlhf.data.reward_model import Pair
 from rlhf.errors import UserError
 from rlhf.evaluation.intervals import share_interval
 from rlhf.evaluation.preferences import preference_metrics

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from rlhf.config.schema.model import CriticConfig, ModelConfig
 from rlhf.config.secrets import hide, redact
 from rlhf.config.validation import build
-from rlhf.data.scoring_text import ScoringFormat
+from rlhf.data.reward_model import ScoringFormat
 from rlhf.errors import UserError
 from rlhf.models.fingerprint import weights_fingerprint
 from rlhf.models.loading import Source, load_tokenizer, load_whole_classifier, load_whole_language_model

@@ -14,8 +14,8 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from rlhf.chat.export import trained_template
-from rlhf.chat.turn_end import turn_end_id
+from rlhf.chat.template import trained_template
+from rlhf.chat.turns import turn_end_id
 from rlhf.config.schema.model import ModelConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.loading import Source, quiet_transformers

@@ -13,18 +13,17 @@ import numpy as np
 
 from rlhf.chat.messages import Content, as_paragraphs, follows, has_started_reply
 from rlhf.chat.turns import common_length
-from rlhf.data.cells import prompt_key, text_or_messages
-from rlhf.data.columns import ColumnRoles, cell, plain_name
-from rlhf.data.files import read_lines
-from rlhf.data.formats import suffix_of
-from rlhf.data.loader import SourceLoader, last_held_out_key
+from rlhf.data.columns.names import ColumnRoles, cell, plain_name, prompt_key, text_or_messages
 from rlhf.data.mixture import SourceDataset, T
-from rlhf.data.pairs import Pair, shared_start
+from rlhf.data.preferences import shared_start
+from rlhf.data.prompt_format import PromptTemplate, placeholder_names
 from rlhf.data.prompts import CONVERSATION_COLUMNS
-from rlhf.data.sources import read_table
+from rlhf.data.readers.files import read_lines, suffix_of
+from rlhf.data.readers.sources import read_table
+from rlhf.data.readers.text import EncodingError, TextFile
+from rlhf.data.reward_model import Pair
+from rlhf.data.splits import SourceLoader, last_held_out_key
 from rlhf.data.table import Table
-from rlhf.data.template import PromptTemplate, placeholder_names
-from rlhf.data.text_files import EncodingError, TextFile
 from rlhf.errors import UserError
 from rlhf.literals import is_blank, parse_literal
 from rlhf.types import Record, Row
@@ -65,7 +64,7 @@ class Format1Loader(SourceLoader[T]):
         if isinstance(opened, Path) and suffix_of(opened) == ".txt":
             self._stored = read_lines(TextFile(opened, encoding))
         elif isinstance(opened, Path) and suffix_of(opened) in (".parquet", ".arrow"):  # With `Json` values as text.
-            from rlhf.data.arrow import stored_rows
+            from rlhf.data.readers.arrow import stored_rows
 
             self._stored = Table(name, enumerate(stored_rows(opened)[1]))
         return table

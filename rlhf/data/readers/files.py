@@ -1,23 +1,55 @@
-"""From a file to a table, by its name and, where names mislead, by how it starts."""
+"""The kinds of data file, told by their names and, where names mislead, by how they start."""
 
+import os
 import re
 from collections.abc import Collection
 from itertools import chain, islice
 from pathlib import Path
 
-from rlhf.data.csv_files import read_csv
-from rlhf.data.csv_header import Header, find_header
-from rlhf.data.formats import JSON_SUFFIXES, SUFFIXES, TEXT_SUFFIXES, suffix_of
-from rlhf.data.json_files import read_json
-from rlhf.data.json_layouts import rows_inside
+from rlhf.data.readers.json_files import read_json, rows_inside
+from rlhf.data.readers.spreadsheets import Header, find_header, read_csv
+from rlhf.data.readers.text import EncodingError, TextFile
 from rlhf.data.table import OnDoubt, Table
-from rlhf.data.text_files import EncodingError, TextFile
 from rlhf.errors import UserError
+
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+TEXT_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt")
+SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".arrow")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+_UNREADABLE_SUFFIXES = (".xlsx", ".xls", ".ods")
 
 _JSON_START = re.compile(r'[\[\s]*\{\s*"[^"\n]*"\s*:|\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
 _COLUMN_NAME = re.compile(r"\s*(?:[\w#-]+(?: [\w#-]+){0,2})?\s*")
 _JSON_LINE_ENDS = ("{", "}", "[", "]", ",")
 _MOST_TITLE_LINES = 5
+
+
+def suffix_of(path: str | os.PathLike[str]) -> str:
+    """`.csv` for `a.CSV` and for `a.csv.gz`."""
+    name = os.path.basename(path).lower().removesuffix(".gz")
+    return os.path.splitext(name)[1]
+
+
+def source_names(data: object) -> list[str] | None:
+    """The items of a list that names files, folders or data sets. None if it holds anything else, such as prompts."""
+    if not isinstance(data, list | tuple) or not data or not all(map(_names_a_source, data)):
+        return None
+    return [os.fspath(item) for item in data]
+
+
+def _names_a_source(item: object) -> bool:
+    if not isinstance(item, str):
+        return isinstance(item, os.PathLike)
+    is_one_word = len(item.split()) == 1
+    exists = os.path.exists(os.path.expanduser(item))
+    if suffix_of(item) in (*SUFFIXES, *_UNREADABLE_SUFFIXES):
+        return exists or is_one_word  # A mistyped name must not become a prompt either.
+    if is_one_word and item.startswith(("builtin:", "reasoning_gym:")):
+        return True
+    is_hub_id = HUB_ID.fullmatch(item) is not None and item[0].isalpha()  # Not a fraction.
+    return is_hub_id or (exists and "/" in item)
 
 
 def read_file(path: Path, expected: Collection[str], encoding: str | None, doubt: OnDoubt) -> Table:
@@ -26,7 +58,7 @@ def read_file(path: Path, expected: Collection[str], encoding: str | None, doubt
     if suffix not in SUFFIXES:
         raise UserError(f"{path}: the name must end in one of {' '.join(SUFFIXES)}. Rename it, or export it as CSV.")
     if suffix not in TEXT_SUFFIXES:
-        from rlhf.data.arrow import read_arrow
+        from rlhf.data.readers.arrow import read_arrow
 
         return read_arrow(path)
 

@@ -7,22 +7,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rlhf.chat.fields import REASONING_FIELDS
+from rlhf.chat.dialects import REASONING_FIELDS
 from rlhf.chat.messages import Content, as_question, as_reply, follows
 from rlhf.chat.turns import EncodedTurn, History
 from rlhf.config.schema.data import DemonstrationsConfig
-from rlhf.data.cells import text_or_messages
-from rlhf.data.clipping import ClippingRenderer
-from rlhf.data.columns import ColumnRoles, cell, missing_column, plain_name, quoted
-from rlhf.data.framing import PromptFormat, split_started_reply, without_answer
-from rlhf.data.labels import RowMarks
-from rlhf.data.loader import RowFormat
+from rlhf.data.columns.labels import RowMarks
+from rlhf.data.columns.names import ColumnRoles, cell, missing_column, plain_name, quoted, text_or_messages
+from rlhf.data.columns.unread import require_all_read
+from rlhf.data.lengths import ClippingRenderer
 from rlhf.data.mixture import Mixture, SourceDataset
+from rlhf.data.prompt_format import PromptFormat, placeholder_names, split_started_reply, without_answer
 from rlhf.data.prompts import CONVERSATION_COLUMNS, PROMPT_COLUMNS
-from rlhf.data.splits import EvalRows, load_splits, report_dropped
+from rlhf.data.splits import EvalRows, RowFormat, load_splits, report_dropped
 from rlhf.data.table import Table
-from rlhf.data.template import placeholder_names
-from rlhf.data.unread import require_all_read
 from rlhf.errors import UserError
 from rlhf.literals import is_blank
 from rlhf.types import Messages, Record, Row
@@ -32,7 +29,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-ROLES = {
+SFT_ROLES = {
     "prompt": [name for name in PROMPT_COLUMNS if name not in CONVERSATION_COLUMNS],
     "completion": ("completion", "response", "output", "solution", "answer", "target", "reply", "chosen"),
     "messages": CONVERSATION_COLUMNS,
@@ -72,7 +69,7 @@ class SFTData:
         self._max_tokens = max_tokens
         self._chat = self.renderer.uses_chat(data.chat)
         self.longest = 0
-        row_format = RowFormat(ROLES, self._examples, placeholder_names(data.prompt_template or ""))
+        row_format = RowFormat(SFT_ROLES, self._examples, placeholder_names(data.prompt_template or ""))
         train, held_out = load_splits(data, row_format, rows, eval_rows)
         self.train = Mixture(train, seed, data.shuffle)
         self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
 
-from rlhf.data.columns import cell, plain_name
+from rlhf.data.columns.names import cell, plain_name
 from rlhf.data.table import Table
 from rlhf.errors import UserError
 from rlhf.literals import is_blank

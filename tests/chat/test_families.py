@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from rlhf.errors import UserError
-from tests.data.families import FAMILIES, tokenizer_for, written
+from tests.chat.families import FAMILIES, tokenizer_for, written
 from tests.data.loading import assistant, demonstrations, pairs, prompts, trained_text
 from tests.support.supervised import write_rows
 from tests.support.tiny import END

@@ -3,7 +3,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rlhf.config.schema.data import DemonstrationsConfig, SourceConfig
-from rlhf.data.demonstrations import SFTData
+from rlhf.data.sft import SFTData
 from rlhf.errors import UserError
 from tests.support.supervised import write_rows
 from tests.support.tiny import CHAT_TEMPLATE, END, tiny_tokenizer

@@ -8,9 +8,15 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from statistics import median
 
-from rlhf.data import reasoning_gym
-from rlhf.data.columns import ColumnRoles, cell, how_to_ignore, plain_name
-from rlhf.data.labels import is_against, is_other_number, is_verdict_column, is_weight_column, keeps_from_learning
+from rlhf.data.columns.labels import (
+    is_against,
+    is_other_number,
+    is_verdict_column,
+    is_weight_column,
+    keeps_from_learning,
+)
+from rlhf.data.columns.names import ColumnRoles, cell, how_to_ignore, plain_name
+from rlhf.data.readers import reasoning_gym
 from rlhf.data.table import Table
 from rlhf.literals import is_blank, parse_literal
 from rlhf.types import Record, Row

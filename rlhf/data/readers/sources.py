@@ -5,11 +5,10 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from rlhf.data import reasoning_gym
-from rlhf.data.builtin import BUILTIN
-from rlhf.data.columns import quoted
-from rlhf.data.files import read_file
-from rlhf.data.formats import HUB_ID, SUFFIXES, TEXT_SUFFIXES, suffix_of
+from rlhf.data.columns.names import quoted
+from rlhf.data.readers import reasoning_gym
+from rlhf.data.readers.builtin import BUILTIN
+from rlhf.data.readers.files import HUB_ID, SUFFIXES, TEXT_SUFFIXES, read_file, suffix_of
 from rlhf.data.table import OnDoubt, Table, refuse, summary
 from rlhf.errors import UserError
 from rlhf.runtime.hub import cache_if_hub_is_unreachable, held_data_revision
@@ -60,7 +59,7 @@ def read_table(
         except OSError as error:
             raise UserError(f"{source} cannot be read: {error.strerror or error}.") from None
     if hasattr(source, "with_format"):
-        from rlhf.data.arrow import read_dataset
+        from rlhf.data.readers.arrow import read_dataset
 
         return read_dataset(name, source)
     is_data_frame = hasattr(source, "columns")

@@ -9,9 +9,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rlhf.data import json_files, table, text_files
-from rlhf.data.formats import source_names
-from rlhf.data.sources import read_table
+from rlhf.data import table
+from rlhf.data.readers import json_files
+from rlhf.data.readers import text as text_reader
+from rlhf.data.readers.files import source_names
+from rlhf.data.readers.sources import read_table
 from rlhf.errors import UserError
 
 EXPECTED = {"prompt", "question", "answer", "text"}
@@ -305,7 +307,7 @@ def test_a_huge_row_is_refused_without_reading_it_all(read, name, start):
 
 
 def test_json_rows_and_lines_survive_being_read_in_pieces(read, monkeypatch):
-    for module in (table, text_files, json_files):
+    for module in (table, text_reader, json_files):
         monkeypatch.setattr(module, "MAX_ROW_CHARS", 100)
     rows = [{"prompt": "é" * (index % 60), "answer": index} for index in range(300)]
     assert list(read("a.json", json.dumps(rows, ensure_ascii=False))) == rows

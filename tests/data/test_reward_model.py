@@ -1,7 +1,7 @@
 import pytest
 
 from rlhf.config.schema.data import PairsConfig
-from rlhf.data.pairs import RewardModelData
+from rlhf.data.reward_model import RewardModelData
 from rlhf.errors import UserError
 from tests.support.supervised import write_rows
 from tests.support.tiny import tiny_tokenizer

@@ -7,9 +7,9 @@ import pandas
 import pytest
 from tokenizers import processors
 
-from rlhf.data.scoring_text import ScoringEncoder, ScoringFormat
+from rlhf.data.reward_model import ScoringEncoder, ScoringFormat
 from rlhf.errors import UserError
-from tests.data.families import CALLS, OPEN, tokenizer_for
+from tests.chat.families import CALLS, OPEN, tokenizer_for
 from tests.data.loading import assistant, demonstrations, pairs, prompts, trained_text, user
 from tests.support.supervised import write_rows
 from tests.support.tiny import END, tiny_tokenizer

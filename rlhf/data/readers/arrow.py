@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow
 import pyarrow.parquet
 
-from rlhf.data.formats import suffix_of
+from rlhf.data.readers.files import suffix_of
 from rlhf.data.table import Table, summary
 from rlhf.errors import UserError
 from rlhf.types import Row
