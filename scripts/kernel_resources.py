@@ -20,10 +20,10 @@ from triton.compiler import CompiledKernel
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.layers import Activation
 from rlhf.kernels.triton import experts
-from rlhf.kernels.triton.softmax import Softmax
+from rlhf.kernels.triton.logits import Softmax
 from rlhf.kernels.triton.tiles import Gpu
 from rlhf.kernels.types import AttentionCall, Convolution, Norm, Scaling, Scan
-from rlhf.sampling.kernel_proof import attention_results, recurrence_results
+from rlhf.sampling.engine.kernel_proof import attention_results, recurrence_results
 
 META = torch.device("meta")
 SHARED_MEMORY_KB = {75: 64, 80: 163, 89: 99, 90: 227}

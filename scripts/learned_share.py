@@ -26,8 +26,8 @@ from rlhf.models.lora import add_lora
 from rlhf.models.packing import Example
 from rlhf.models.policy import Policy
 from rlhf.runtime.phases import Phases
-from rlhf.sampling.engine import Engine
-from rlhf.sampling.projection import Projection
+from rlhf.sampling.engine.engine import Engine
+from rlhf.sampling.engine.fused.modules import Projection
 from rlhf.sampling.update_proof import effect_share
 from rlhf.training.rl import PolicyTraining
 from rlhf.types import Metrics, ModelInput, Record

@@ -7,7 +7,7 @@ blocks of the vocabulary and then within the chosen block, which is exact and ne
 import torch
 from torch import Tensor
 
-from rlhf.kernels.softmax import logits_in_place
+from rlhf.kernels.logits import logits_in_place
 from rlhf.kernels.types import Drawing, Scaling
 
 BLOCK = 256

@@ -7,7 +7,7 @@ from rlhf.kernels.cache import PAGE
 from rlhf.memory.passes import FLOAT, Parts, PassMemory, largest
 from rlhf.models.footprint import Footprint
 from rlhf.models.quantization import BYTES_PER_WEIGHT
-from rlhf.sampling.engine import (
+from rlhf.sampling.engine.engine import (
     CPU_CACHE_BYTES,
     CPU_MAX_ROWS,
     CPU_STATE_BYTES,

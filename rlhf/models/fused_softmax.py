@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rlhf.kernels.softmax import Softmax
+from rlhf.kernels.logits import Softmax
 from rlhf.kernels.types import Scaling
 from rlhf.models.proofs import find_problem, kernel_disagreement
 
@@ -23,9 +23,9 @@ def choose_softmax(device: torch.device, dtype: torch.dtype) -> type[Softmax]:
 
 
 def _triton_softmax() -> type[Softmax]:
-    from rlhf.kernels.triton import softmax
+    from rlhf.kernels.triton import logits
 
-    return softmax.Softmax
+    return logits.Softmax
 
 
 def _softmax_problem(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -36,8 +36,8 @@ def _softmax_problem(device: torch.device, dtype: torch.dtype) -> str | None:
     targets = torch.arange(4, device=device)
 
     def results(kind: type[Softmax]) -> list[Tensor]:
-        softmax = kind(products.clone(), Scaling(0.5, 4.0), temperature=0.7, targets=targets, needs_entropy=True)
-        assert softmax.entropy is not None
-        return [softmax.logprobs, softmax.entropy, softmax.gradient(slopes, dtype)]
+        logits = kind(products.clone(), Scaling(0.5, 4.0), temperature=0.7, targets=targets, needs_entropy=True)
+        assert logits.entropy is not None
+        return [logits.logprobs, logits.entropy, logits.gradient(slopes, dtype)]
 
     return kernel_disagreement(results(_triton_softmax()), results(Softmax), dtype)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.kernels.products import add_product, float_product
-from rlhf.kernels.softmax import Softmax
+from rlhf.kernels.logits import Softmax
 from rlhf.kernels.types import Scaling
 
 SOFTCAP_NAMES = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")

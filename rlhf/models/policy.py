@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlhf.kernels.softmax import Softmax, token_statistics
+from rlhf.kernels.logits import Softmax, token_statistics
 from rlhf.kernels.transfer import to_device
 from rlhf.models.backbone import Backbone
 from rlhf.models.head import Head, TokenLoss

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from rlhf.kernels.products import float_product
-from rlhf.kernels.softmax import logits_in_place
+from rlhf.kernels.logits import logits_in_place
 from rlhf.models.head import Head, TokenLoss
 from rlhf.models.packing import Example
 from rlhf.models.policy import Policy

@@ -19,7 +19,7 @@ from rlhf.errors import UserError
 from rlhf.rollout.interleaving import Steps, awaited, sampled
 from rlhf.rollout.prompts import Prompts
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.sampler import Request, Sampling
+from rlhf.sampling.base import Request, Sampling
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import Completion, Episode, FinishReason, Messages, Prompt, Record, Turn
 

@@ -14,7 +14,7 @@ from rlhf.rollout.conversation import Conversation, Rules
 from rlhf.rollout.interleaving import Steps
 from rlhf.rollout.player import OneTurn
 from rlhf.rollout.prompts import Prompts
-from rlhf.sampling.sampler import Sampling
+from rlhf.sampling.base import Sampling
 from rlhf.types import Episode, Messages, Prompt, Record, Row
 
 logger = logging.getLogger(__name__)

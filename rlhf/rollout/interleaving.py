@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import TypeVar, cast
 
-from rlhf.sampling.sampler import Request, Sampler
+from rlhf.sampling.base import Request, Sampler
 from rlhf.types import Completion, Episode
 
 T = TypeVar("T")

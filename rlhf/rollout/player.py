@@ -17,7 +17,7 @@ from rlhf.rollout.conversation import Conversation, Rules
 from rlhf.rollout.interleaving import Steps, sampled
 from rlhf.rollout.prompts import Prompts
 from rlhf.runtime.processes import Processes
-from rlhf.sampling.sampler import Request, Sampling
+from rlhf.sampling.base import Request, Sampling
 from rlhf.types import Episode, Messages, Prompt
 
 

@@ -14,7 +14,7 @@ from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.refills import sample_with_refills
 from rlhf.runtime.phases import Phases
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.sampler import Sampling
+from rlhf.sampling.base import Sampling
 from rlhf.types import Group, Metrics, Prompt, RewardFunction, Score, ScoredGroups
 
 

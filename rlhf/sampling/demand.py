@@ -4,7 +4,7 @@ from collections import Counter
 from typing import TypeVar
 
 from rlhf.kernels.cache import PAGE, pages_for
-from rlhf.sampling.sampler import Request
+from rlhf.sampling.base import Request
 
 Key = TypeVar("Key")
 

@@ -17,7 +17,7 @@ from rlhf.models.fast_path import probe_prompts
 from rlhf.models.placement import frozen_copy
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem, relative_error
-from rlhf.sampling.fused_layer import FusedLayer, LayerSpec
+from rlhf.sampling.engine.fused.decoder_layer import FusedLayer, LayerSpec
 from rlhf.sampling.stand_ins import copy_with, load_stand_ins, stand_ins
 
 TOLERANCE = 1e-3

@@ -8,8 +8,8 @@ from collections import OrderedDict
 
 from rlhf.kernels.cache import PAGE
 from rlhf.kernels.states import BLANK_SLOT, FIRST_ROW_SLOT
-from rlhf.sampling.scheduler import Admission, Prefill, Scheduler
-from rlhf.sampling.sequence import Sequence
+from rlhf.sampling.engine.scheduler import Admission, Prefill, Scheduler
+from rlhf.sampling.engine.sequence import Sequence
 
 
 class HybridScheduler(Scheduler):

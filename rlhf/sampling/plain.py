@@ -8,7 +8,7 @@ from rlhf.kernels.drawing import draw
 from rlhf.models.loading import quiet_transformers
 from rlhf.models.packing import Example
 from rlhf.runtime.allocator import release_cached_memory
-from rlhf.sampling.sampler import Finished, Request, Sampling
+from rlhf.sampling.base import Finished, Request, Sampling
 from rlhf.sampling.stopping import Draft
 from rlhf.sampling.weights import SamplerWeights
 from rlhf.types import ModelInput

@@ -9,7 +9,7 @@ from rlhf.kernels.recurrence import Branch, Tree, recur
 from rlhf.kernels.states import States
 from rlhf.kernels.transfer import to_device
 from rlhf.kernels.types import Recur, Recurrence
-from rlhf.sampling.scheduler import Prefill
+from rlhf.sampling.engine.scheduler import Prefill
 
 
 def numbered(compute: Callable[[int, Recurrence], Tensor]) -> Recur:

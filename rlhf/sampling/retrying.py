@@ -5,8 +5,8 @@ import logging
 
 from rlhf.runtime.allocator import release_cached_memory
 from rlhf.runtime.out_of_memory import is_out_of_memory
-from rlhf.sampling.engine import Engine
-from rlhf.sampling.sampler import Finished, Request
+from rlhf.sampling.engine.engine import Engine
+from rlhf.sampling.base import Finished, Request
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import torch
 
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.decoding import Kernels, torch_kernels, triton_kernels
-from rlhf.kernels.softmax import Softmax
+from rlhf.kernels.logits import Softmax
 from rlhf.kernels.types import Drawing
 from rlhf.models.attention import portable_attention
 from rlhf.models.fast_path import in_float32, probe_prompts
@@ -19,11 +19,11 @@ from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem, output_disagreement
 from rlhf.runtime.capacity import memory_capacity
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.engine import GPU_BURST, Engine
-from rlhf.sampling.graphs import CudaGraphs
-from rlhf.sampling.kernel_proof import kernel_problem
+from rlhf.sampling.engine.engine import GPU_BURST, Engine
+from rlhf.sampling.engine.cuda_graphs import CudaGraphs
+from rlhf.sampling.engine.kernel_proof import kernel_problem
 from rlhf.sampling.plain import PlainSampler
-from rlhf.sampling.sampler import Request, Sampler, Sampling, complete_groups
+from rlhf.sampling.base import Request, Sampler, Sampling, complete_groups
 from rlhf.sampling.stand_ins import copy_with
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.update_proof import arrived_share

@@ -9,8 +9,8 @@ from torch import nn
 
 from rlhf.kernels.decoding import Kernels
 from rlhf.models.fusions import norm_formula
-from rlhf.sampling.fused_layer import FusedNorm
-from rlhf.sampling.projection import Projection, is_linear
+from rlhf.sampling.engine.fused.decoder_layer import FusedNorm
+from rlhf.sampling.engine.fused.modules import Projection, is_linear
 
 Module = TypeVar("Module", bound=nn.Module)
 Part = TypeVar("Part", nn.Module, nn.Parameter)

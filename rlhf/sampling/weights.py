@@ -13,8 +13,8 @@ from rlhf.runtime.dither import rounded
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.tensors import whole
 from rlhf.sampling.fusable_layers import fusable_layers
-from rlhf.sampling.fused_layer import FusedLayer
-from rlhf.sampling.projection import Projection, is_linear
+from rlhf.sampling.engine.fused.decoder_layer import FusedLayer
+from rlhf.sampling.engine.fused.modules import Projection, is_linear
 from rlhf.sampling.stand_ins import copy_with, load_stand_ins, stand_ins
 from rlhf.sampling.update_proof import Copy, arrived_share
 

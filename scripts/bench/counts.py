@@ -20,18 +20,18 @@ from rlhf.config.schema.train import ComputeConfig
 from rlhf.kernels.cache import Cache, Plan, pages_for
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.transfer import Download
-from rlhf.kernels.triton.addresses import Addresses
+from rlhf.kernels.triton.kv_cache import Addresses
 from rlhf.kernels.triton.tiles import Gpu
 from rlhf.kernels.types import AttentionShape
 from rlhf.models.lora import add_lora
 from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.engine import GPU_BURST, Engine
+from rlhf.sampling.engine.engine import GPU_BURST, Engine
 from rlhf.sampling.fusable_layers import fusable_layers
-from rlhf.sampling.graphs import batch_size_for
-from rlhf.sampling.plans import decode_plan
-from rlhf.sampling.sampler import Request, Sampling, complete_groups
+from rlhf.sampling.engine.cuda_graphs import batch_size_for
+from rlhf.sampling.engine.attention_plan import decode_plan
+from rlhf.sampling.base import Request, Sampling, complete_groups
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
 from rlhf.types import ModelInput
@@ -91,7 +91,7 @@ class Device:
         replacements: list[tuple[Any, str, Any]] = [
             (KernelInterface, "__getitem__", lambda kernel, _grid: partial(self._launch, kernel)),
             (Addresses, "load", lambda addresses, _plan: setattr(self, "cache", addresses._cache)),
-            ("rlhf.sampling.runner", "decode_plan", self._plan),
+            ("rlhf.sampling.engine.model_runner", "decode_plan", self._plan),
             (Download, "__init__", lambda download, tensor: setattr(download, "shape", tensor.shape)),
             (Download, "wait", lambda download: self._wait(download)),
             (Gpu, "of", lambda _: H100),

@@ -21,8 +21,8 @@ FEW_HEADS = {"qwen3_5_text": {"linear_num_key_heads": 1, "linear_num_value_heads
 def sample_a_long_prompt_in_graphs():
     from rlhf.kernels.decoding import triton_kernels
     from rlhf.kernels.triton.tiles import Gpu
-    from rlhf.sampling.graphs import CudaGraphs
-    from rlhf.sampling.sampler import Sampling
+    from rlhf.sampling.engine.cuda_graphs import CudaGraphs
+    from rlhf.sampling.base import Sampling
     from rlhf.sampling.stopping import StopRule
     from tests.models.test_fast_path import build
     from tests.sampling.helpers import assert_as_if_alone, engine_for, generate
@@ -45,7 +45,7 @@ def test_one_graph_serves_a_row_before_and_after_it_is_cut_into_parts():
 
 
 def capture_in_two_engines():
-    from rlhf.sampling.graphs import CudaGraphs
+    from rlhf.sampling.engine.cuda_graphs import CudaGraphs
 
     def failing():
         if torch.cuda.is_current_stream_capturing():

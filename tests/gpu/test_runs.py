@@ -157,7 +157,7 @@ def with_a_cpu_tensor(arguments):
 
 
 def with_a_stale_address(arguments):
-    from rlhf.sampling.fused_layer import FusedNorm
+    from rlhf.sampling.engine.fused.decoder_layer import FusedNorm
 
     load = FusedNorm.load
 

@@ -8,8 +8,8 @@ from rlhf.kernels.paged_attention import PagedAttention
 from rlhf.kernels.recurrence import Branch
 from rlhf.kernels.types import AttentionCall, AttentionShape
 from rlhf.models.attention import causal_attention
-from rlhf.sampling.plans import prefill_plan
-from rlhf.sampling.scheduler import Prefill
+from rlhf.sampling.engine.attention_plan import prefill_plan
+from rlhf.sampling.engine.scheduler import Prefill
 
 TOKENS = 512
 pytestmark = pytest.mark.parametrize(("window", "softcap"), [(None, None), (40, None), (100, 2.0)])

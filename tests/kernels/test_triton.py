@@ -7,20 +7,20 @@ import sys
 import pytest
 import torch
 
-from rlhf.kernels import drawing, layers, softmax
+from rlhf.kernels import drawing, layers, logits
 from rlhf.kernels.cache import PAGE, Cache
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.types import AttentionCall, AttentionShape, Drawing, Norm, Rotary, Scaling
 from rlhf.models.attention import causal_attention
-from rlhf.sampling.kernel_proof import LONG_ROW_PAGES, kernel_problem
-from rlhf.sampling.plans import decode_plan, prefill_plan
-from rlhf.sampling.scheduler import Prefill
+from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
+from rlhf.sampling.engine.kernel_proof import LONG_ROW_PAGES, kernel_problem
+from rlhf.sampling.engine.scheduler import Prefill
 from tests.support import oracle
 
 pytest.importorskip("triton")
 from rlhf.kernels.paged_attention import PagedAttention
+from rlhf.kernels.triton import logits as triton_softmax
 from rlhf.kernels.triton import merging
-from rlhf.kernels.triton import softmax as triton_softmax
 
 CPU = torch.device("cpu")
 LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3}
@@ -47,7 +47,7 @@ def test_norms_and_activations(dtype):
 
 @pytest.mark.parametrize("dtype", LIMITS)
 @pytest.mark.parametrize(("scaling", "needs_entropy"), [(Scaling(), False), (Scaling(0.5, 3.0), True)])
-@pytest.mark.parametrize("kind", [softmax.Softmax, triton_softmax.Softmax])
+@pytest.mark.parametrize("kind", [logits.Softmax, triton_softmax.Softmax])
 def test_the_softmax_has_autograd_s_gradient(kind, scaling, needs_entropy, dtype):
     products, targets = (3 * torch.randn(3, 5003)).requires_grad_(), torch.tensor([0, 4500, 5002])
     logits = products * scaling.scale

@@ -10,7 +10,7 @@ import torch
 
 import rlhf
 from rlhf.runs.checkpoint.store import read_tensors
-from rlhf.sampling.runner import Runner
+from rlhf.sampling.engine.model_runner import Runner
 from tests.memory.squeezing import squeezed
 from tests.support import oracle
 from tests.support.launch import finish, launch_ranks, overrides

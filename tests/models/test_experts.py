@@ -10,7 +10,7 @@ from transformers.integrations.moe import use_experts_implementation
 from rlhf.kernels.experts import DECODING_TOKENS, FEW_ROWS
 from rlhf.models import experts as our_experts
 from rlhf.models.experts import LOOPED, choose_experts, experts_in, has_our_forward
-from rlhf.sampling.graphs import BATCH_SIZES
+from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES
 from tests.support import oracle
 from tests.support.tiny import tiny_model
 

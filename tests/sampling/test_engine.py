@@ -7,10 +7,10 @@ import torch
 from rlhf.kernels.cache import PAGE
 from rlhf.kernels.types import Drawing
 from rlhf.sampling import engine as engine_module
-from rlhf.sampling.graphs import BATCH_SIZES
-from rlhf.sampling.plans import decode_plan, prefill_plan
-from rlhf.sampling.sampler import Request, Sampling, complete_groups
-from rlhf.sampling.scheduler import Prefill
+from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES
+from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
+from rlhf.sampling.base import Request, Sampling, complete_groups
+from rlhf.sampling.engine.scheduler import Prefill
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import ModelInput
 from tests.models.test_fast_path import build

@@ -4,7 +4,7 @@ import torch
 
 from rlhf.kernels.cache import PAGE
 from rlhf.sampling import engine as engine_module
-from rlhf.sampling.sampler import Request, Sampling
+from rlhf.sampling.base import Request, Sampling
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import ModelInput
 from tests.models.test_fast_path import build

@@ -9,7 +9,7 @@ from rlhf.kernels.decoding import torch_kernels
 from rlhf.kernels.drawing import draw_rows
 from rlhf.kernels.paged_attention import PagedAttention
 from rlhf.kernels.types import AttentionCall
-from rlhf.sampling.kernel_proof import kernel_problem
+from rlhf.sampling.engine.kernel_proof import kernel_problem
 
 
 def problem(window=None, dtype=torch.bfloat16, **faulty):

@@ -6,8 +6,8 @@ import pytest
 
 from rlhf.kernels.cache import PAGE, pages_for
 from rlhf.sampling.hybrid_scheduler import HybridScheduler
-from rlhf.sampling.sampler import Request, Sampling
-from rlhf.sampling.scheduler import SPARE_PAGES, Scheduler
+from rlhf.sampling.base import Request, Sampling
+from rlhf.sampling.engine.scheduler import SPARE_PAGES, Scheduler
 from rlhf.sampling.stopping import Draft, StopRule
 from rlhf.types import ModelInput
 

@@ -7,7 +7,7 @@ from torch import nn
 from rlhf.config.schema.model import LoraConfig
 from rlhf.kernels.decoding import torch_kernels
 from rlhf.models.lora import add_lora
-from rlhf.sampling.fused_layer import FusedLayer
+from rlhf.sampling.engine.fused.decoder_layer import FusedLayer
 from rlhf.sampling.weights import SamplerWeights
 from tests.models.test_fast_path import build, perturbed
 from tests.sampling.helpers import RELATED, assert_as_if_alone, engine_for, generate

@@ -19,7 +19,7 @@ from rlhf.models.lora import add_lora, lora_layers, trial_adapter, without_lora
 from rlhf.models.policy import Policy
 from rlhf.models.quantization import quantize
 from rlhf.runtime import dither
-from rlhf.sampling import projection
+from rlhf.sampling.engine.fused import modules
 from rlhf.sampling.update_proof import effect_share
 from rlhf.sampling.vllm.weights import gather_weights
 from scripts.learned_share import measuring
@@ -160,7 +160,7 @@ def test_no_dither_is_saved(tiny_llama, tmp_path):
 
 
 def test_the_proof_at_the_start_sees_a_merge_that_rounds_to_the_nearest(base, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(projection, "rounded", torch.Tensor.to)
+    monkeypatch.setattr(modules, "rounded", torch.Tensor.to)
     train(base, tmp_path, model__lora__rank=4, **BF16)
     assert "Sampling without fused layers" in caplog.text and "of a small change in the trainer's" in caplog.text
 
@@ -169,8 +169,8 @@ def test_the_proof_at_the_start_sees_a_merge_that_rounds_to_the_nearest(base, tm
 def test_the_proof_at_the_start_sees_an_adapter_that_is_merged_wrongly(
     precision, tiny_llama, tmp_path, monkeypatch, caplog
 ):
-    merged = projection.merged
-    monkeypatch.setattr(projection, "merged", lambda matrix, layer: 4 * matrix - 3 * merged(matrix, layer))
+    merged = modules.merged
+    monkeypatch.setattr(modules, "merged", lambda matrix, layer: 4 * matrix - 3 * merged(matrix, layer))
     train(tiny_llama, tmp_path, model__lora__rank=4, train__precision=precision)
     assert "Sampling without fused layers" in caplog.text
 

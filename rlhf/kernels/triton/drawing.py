@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlhf.kernels import drawing
-from rlhf.kernels.triton.softmax import MASKED, load_logits
+from rlhf.kernels.triton.logits import MASKED, load_logits
 from rlhf.kernels.types import Scaling
 
 BLOCK = tl.constexpr(drawing.BLOCK)

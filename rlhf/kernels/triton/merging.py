@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.triton.addresses import EARLY_COUNT, span_at
-from rlhf.kernels.triton.softmax import MASKED
+from rlhf.kernels.triton.kv_cache import EARLY_COUNT, span_at
+from rlhf.kernels.triton.logits import MASKED
 
 PART_BLOCK = 32
 MAX_VALUE_BLOCK = 128

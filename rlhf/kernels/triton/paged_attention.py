@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlhf.kernels.cache import Cache, Plan
-from rlhf.kernels.triton.addresses import (
+from rlhf.kernels.triton.kv_cache import (
     EARLY_COUNT,
     KEYS,
     PAGE_TOKENS,
@@ -26,7 +26,7 @@ from rlhf.kernels.triton.addresses import (
 from rlhf.kernels.triton.layers import soft_capped
 from rlhf.kernels.triton.merging import merge_parts
 from rlhf.kernels.triton.rotary import rotate_and_store
-from rlhf.kernels.triton.softmax import MASKED
+from rlhf.kernels.triton.logits import MASKED
 from rlhf.kernels.triton.tiles import Gpu, block_size_for, tile_for
 from rlhf.kernels.types import Attend, AttentionCall, AttentionShape, Rotary
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.triton.addresses import KEYS, PAGE_TOKENS, VALUES, cached_head, pages_of
+from rlhf.kernels.triton.kv_cache import KEYS, PAGE_TOKENS, VALUES, cached_head, pages_of
 from rlhf.kernels.types import AttentionCall, AttentionShape, Rotary
 
 

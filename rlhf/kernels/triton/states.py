@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlhf.kernels.states import States
 from rlhf.kernels.transfer import to_device
-from rlhf.kernels.triton.addresses import tensor_at
+from rlhf.kernels.triton.kv_cache import tensor_at
 from rlhf.kernels.types import Convolution, Recurrence, Scan
 
 CHANNEL_BLOCK = 512

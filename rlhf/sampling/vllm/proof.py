@@ -17,7 +17,7 @@ from rlhf.models.packing import Example
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import output_disagreement
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.sampler import Request, Sampling
+from rlhf.sampling.base import Request, Sampling
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.vllm.backend import Backend
 from rlhf.sampling.vllm.requests import Requests

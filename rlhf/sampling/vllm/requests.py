@@ -4,7 +4,7 @@ from itertools import count
 
 from rlhf.errors import TrainingError
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.sampler import Finished, Request
+from rlhf.sampling.base import Finished, Request
 from rlhf.sampling.stopping import Draft
 from rlhf.sampling.vllm.backend import Backend
 from rlhf.types import Record

@@ -12,7 +12,7 @@ from rlhf.errors import UserError
 from rlhf.models.packing import Example
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.sampler import Finished, Request
+from rlhf.sampling.base import Finished, Request
 from rlhf.sampling.vllm.backend import Backend, Update
 from rlhf.sampling.vllm.colocated import Colocated
 from rlhf.sampling.vllm.proof import WeightsProof

@@ -9,8 +9,8 @@ import pytest
 
 import rlhf
 from rlhf.cli.main import main
-from rlhf.sampling.engine import Engine
-from rlhf.sampling.runner import Runner
+from rlhf.sampling.engine.engine import Engine
+from rlhf.sampling.engine.model_runner import Runner
 from tests.rollout.episodes.playing import WORLDS, call, episode_settings, play
 from tests.rollout.episodes.worlds import Walk
 from tests.support.launch import Fork, finish, overrides, run_commands

@@ -9,7 +9,7 @@ from rlhf.config.schema.model import LoraConfig
 from rlhf.config.schema.rollout import SamplingConfig, VllmConfig
 from rlhf.kernels.types import Drawing
 from rlhf.models.lora import add_lora
-from rlhf.sampling.sampler import Sampling
+from rlhf.sampling.base import Sampling
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
 from tests.sampling.helpers import generate

@@ -16,7 +16,7 @@ from rlhf.models.loading import Source, load_language_model
 from rlhf.models.lora import add_lora
 from rlhf.models.policy import Policy
 from rlhf.models.quantization import quantize
-from rlhf.sampling.sampler import Request, Sampling
+from rlhf.sampling.base import Request, Sampling
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.vllm.weights import gather_weights
 from rlhf.types import ModelInput

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rlhf.kernels.cache import PAGE, Plan, Span, pages_for
-from rlhf.sampling.pages import SCRATCH_PAGE
-from rlhf.sampling.scheduler import Prefill
+from rlhf.sampling.engine.block_manager import SCRATCH_PAGE
+from rlhf.sampling.engine.scheduler import Prefill
 
 MIN_SHARED_PAGES = 2  # A span of its own costs more than reading a single page again.
 MIN_PIECE_TOKENS = 8 * PAGE

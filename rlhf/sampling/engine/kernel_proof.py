@@ -11,8 +11,8 @@ from rlhf.kernels.decoding import Kernels, torch_kernels
 from rlhf.kernels.states import FIRST_ROW_SLOT, States
 from rlhf.kernels.types import AttentionCall, AttentionShape, Convolution, Drawing, Norm, Recurrence, Rotary, Scaling
 from rlhf.models.proofs import kernel_disagreement
-from rlhf.sampling.plans import decode_plan, prefill_plan
-from rlhf.sampling.scheduler import Prefill
+from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
+from rlhf.sampling.engine.scheduler import Prefill
 
 # A compiler overlaps the rounds of a loop, and a fault in that shows only if there are several. So the sequences are
 # longer than three of attention's tiles, and the vocabulary is larger than two of drawing's.

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from rlhf.kernels.cache import PAGE, pages_for
 from rlhf.kernels.states import BLANK_SLOT, SCRATCH_SLOT
+from rlhf.sampling.base import Request
 from rlhf.sampling.demand import PageDemand
-from rlhf.sampling.pages import PagePool
-from rlhf.sampling.sampler import Request
-from rlhf.sampling.sequence import Sequence
+from rlhf.sampling.engine.block_manager import PagePool
+from rlhf.sampling.engine.sequence import Sequence
 
 SPARE_PAGES = 2
 """The scratch page, and one to copy from."""

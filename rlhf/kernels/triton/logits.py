@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels import softmax
+from rlhf.kernels import logits
 from rlhf.kernels.triton.layers import soft_capped
 from rlhf.kernels.types import Scaling
 
@@ -13,7 +13,7 @@ BLOCK = 4096
 MASKED = tl.constexpr(-1e30)  # A logit with no mass. It is finite, so that its product with 0 is not NaN.
 
 
-class Softmax(softmax.Softmax):
+class Softmax(logits.Softmax):
     def __init__(
         self, products: Tensor, scaling: Scaling, temperature: float, targets: Tensor, needs_entropy: bool
     ) -> None:

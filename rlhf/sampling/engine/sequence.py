@@ -1,8 +1,8 @@
 """A request while the engine works on it."""
 
 from rlhf.kernels.states import SCRATCH_SLOT
-from rlhf.sampling.pages import Before
-from rlhf.sampling.sampler import Request
+from rlhf.sampling.base import Request
+from rlhf.sampling.engine.block_manager import Before
 from rlhf.sampling.stopping import Draft
 
 

@@ -17,11 +17,11 @@ from rlhf.kernels.types import AttentionShape, Drawing
 from rlhf.models.head import Head
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem
-from rlhf.sampling.graphs import BATCH_SIZES, Capture, Step, batch_size_for
-from rlhf.sampling.plans import decode_plan, prefill_passes, prefill_plan
+from rlhf.sampling.engine.attention_plan import decode_plan, prefill_passes, prefill_plan
+from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture, Step, batch_size_for
+from rlhf.sampling.engine.scheduler import Admission, Prefill
+from rlhf.sampling.engine.sequence import Sequence
 from rlhf.sampling.recurrent_passes import StatePrefill, numbered
-from rlhf.sampling.scheduler import Admission, Prefill
-from rlhf.sampling.sequence import Sequence
 
 logger = logging.getLogger(__name__)
 

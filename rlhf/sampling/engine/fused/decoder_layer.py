@@ -11,7 +11,7 @@ from rlhf.kernels.layers import Activation
 from rlhf.kernels.types import Attend, AttentionCall, AttentionShape, Norm, Rotary
 from rlhf.models.fusions import NormFormula
 from rlhf.runtime.tensors import whole
-from rlhf.sampling.projection import Projection
+from rlhf.sampling.engine.fused.modules import Projection
 
 
 class FusedNorm(nn.Module):

@@ -9,12 +9,12 @@ from rlhf.kernels.decoding import Kernels
 from rlhf.kernels.states import FIRST_ROW_SLOT
 from rlhf.kernels.transfer import Download
 from rlhf.runtime.allocator import release_cached_memory
-from rlhf.sampling.graphs import BATCH_SIZES, Capture
+from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture
 from rlhf.sampling.hybrid_scheduler import HybridScheduler
-from rlhf.sampling.runner import Runner
-from rlhf.sampling.sampler import Finished, Request
-from rlhf.sampling.scheduler import Scheduler
-from rlhf.sampling.sequence import Sequence
+from rlhf.sampling.engine.model_runner import Runner
+from rlhf.sampling.base import Finished, Request
+from rlhf.sampling.engine.scheduler import Scheduler
+from rlhf.sampling.engine.sequence import Sequence
 from rlhf.sampling.weights import SamplerWeights
 
 # Past these, more rows make a token no cheaper and only take memory for logits.
