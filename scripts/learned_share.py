@@ -28,7 +28,7 @@ from rlhf.models.policy import Policy
 from rlhf.runtime.phases import Phases
 from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.engine.fused.modules import Projection
-from rlhf.sampling.update_proof import effect_share
+from rlhf.sampling.weights import effect_share
 from rlhf.training.rl import PolicyTraining
 from rlhf.types import Metrics, ModelInput, Record
 

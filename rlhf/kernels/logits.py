@@ -1,9 +1,19 @@
-"""A softmax over the vocabulary, with the gradient of what a loss takes from it."""
+"""From an output layer's products: the softmax that training takes, and the tokens that sampling draws.
+
+Tokens are drawn by Gumbel-max, with random numbers that are a pure function of a key and a position. Unlike a
+cumulative sum, a maximum hardly ever changes when logits move by a rounding error. It is taken twice, over blocks of
+the vocabulary and then within the chosen block, which is exact and needs hundreds of numbers per token.
+"""
 
 import torch
 from torch import Tensor
 
-from rlhf.kernels.types import Scaling
+from rlhf.kernels.types import Drawing, Scaling
+
+VOCABULARY_BLOCK = 256
+IMPOSSIBLE = -1e4  # A logit whose probability is exactly 0 in float32, yet whose product with it is not NaN.
+USUAL_NUCLEUS = 256
+"""Top-p seldom keeps more tokens than this."""
 
 
 def logits_in_place(products: Tensor, scaling: Scaling, temperature: float) -> Tensor:
@@ -14,7 +24,7 @@ def logits_in_place(products: Tensor, scaling: Scaling, temperature: float) -> T
 
 def token_statistics(distribution: Tensor, targets: Tensor, needs_entropy: bool) -> tuple[Tensor, Tensor | None]:
     """Each target's log-probability, and the entropy, from log-probabilities over the vocabulary."""
-    entropy = -(distribution.exp() * distribution.clamp(min=-1e4)).sum(-1) if needs_entropy else None
+    entropy = -(distribution.exp() * distribution.clamp(min=IMPOSSIBLE)).sum(-1) if needs_entropy else None
     return distribution.gather(1, targets[:, None]).squeeze(1), entropy
 
 
@@ -51,3 +61,109 @@ class Softmax:
         if self._cap_slope is not None:
             gradient *= self._cap_slope
         return gradient.to(dtype)
+
+
+def draw_rows(products: Tensor, scaling: Scaling, keys: Tensor, positions: Tensor, settings: Tensor) -> Tensor:
+    """`draw` from an output layer's products, where `settings` holds each row's own `Drawing`."""
+    drawn = products.new_empty(3, len(products))
+    distinct_settings = set(map(tuple, settings.tolist()))
+    for values in distinct_settings:
+        rows: slice | Tensor = slice(None)  # Usually all rows are alike, and a slice copies nothing.
+        if len(distinct_settings) > 1:
+            rows = (settings == settings.new_tensor(values)).all(1)
+        temperature, top_k, top_p, min_p = values
+        drawing = Drawing(temperature, int(top_k), top_p, min_p)
+        logits = logits_in_place(products[rows], scaling, drawing.temperature or 1.0)
+        drawn[:, rows] = draw(logits, keys[rows], positions[rows], drawing)
+    return drawn
+
+
+def draw(logits: Tensor, keys: Tensor, positions: Tensor, drawing: Drawing) -> Tensor:
+    """[3, rows]: each row's token, its log-probability over the whole vocabulary, and the entropy.
+
+    The logits, already divided by the temperature, are overwritten.
+    """
+    # The trainer's own operation: another way of summing the vocabulary would round differently, and bias the KL.
+    distribution = torch.log_softmax(logits, -1, out=logits).clamp_(min=IMPOSSIBLE)
+    mass = distribution.exp()
+    if drawing.temperature == 0:
+        tokens = distribution.argmax(-1)
+    else:
+        tokens = _gumbel_max(_truncated(mass, drawing), keys, positions)
+    logprobs = distribution.gather(1, tokens[:, None]).squeeze(1)
+    entropy = -mass.mul_(distribution).sum(-1)
+    return torch.stack([tokens.float(), logprobs, entropy])  # Token ids are exact in float32 up to 16 million.
+
+
+def _gumbel_max(mass: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
+    vocabulary = mass.shape[1]
+    in_full_blocks = vocabulary - vocabulary % VOCABULARY_BLOCK
+    block_mass = mass[:, :in_full_blocks].unflatten(1, (in_full_blocks // VOCABULARY_BLOCK, VOCABULARY_BLOCK)).sum(-1)
+    if in_full_blocks < vocabulary:
+        rest = mass[:, in_full_blocks:].sum(-1, keepdim=True)
+        block_mass = torch.cat([block_mass, rest], dim=1)
+    noise = gumbel_noise(keys, positions, VOCABULARY_BLOCK + block_mass.shape[1])
+    token_noise, block_noise = noise[:, :VOCABULARY_BLOCK], noise[:, VOCABULARY_BLOCK:]
+
+    block = (block_mass.log() + block_noise).argmax(-1)
+    tokens = block[:, None] * VOCABULARY_BLOCK + torch.arange(VOCABULARY_BLOCK, device=mass.device)
+    token_mass = mass.gather(1, tokens.clamp(max=vocabulary - 1)) * (tokens < vocabulary)
+    return block * VOCABULARY_BLOCK + (token_mass.log() + token_noise).argmax(-1)
+
+
+def gumbel_noise(keys: Tensor, positions: Tensor, count: int) -> Tensor:
+    """[rows, count], from the SplitMix64 sequence that starts at each key. int64 products wrap around."""
+    counter = positions[:, None] * count + torch.arange(1, count + 1, device=keys.device)
+    bits = keys[:, None] + counter * _as_int64(0x9E3779B97F4A7C15)
+    bits = (bits ^ _shift_right(bits, 30)) * _as_int64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ _shift_right(bits, 27)) * _as_int64(0x94D049BB133111EB)
+    uniform = (_shift_right(bits, 41).float() + 0.5) / 2**23  # 23 bits, so that it is never rounded to 0 or 1.
+    return -(-uniform.log()).log()
+
+
+def _as_int64(constant: int) -> int:
+    return constant - 2**64
+
+
+def _shift_right(bits: Tensor, by: int) -> Tensor:
+    """As for unsigned numbers, which torch cannot shift."""
+    return (bits >> by) & ((1 << (64 - by)) - 1)
+
+
+def _truncated(mass: Tensor, drawing: Drawing) -> Tensor:
+    """Top-k, then top-p over what is left, then min-p. Tokens tied with the last one kept stay too."""
+    if 0 < drawing.top_k < mass.shape[1]:
+        likeliest = mass.topk(drawing.top_k, sorted=False).values
+        mass = _at_least(mass, likeliest.amin(-1))
+    if drawing.top_p < 1:
+        wanted = mass.sum(-1) * drawing.top_p
+        mass = _at_least(mass, _nucleus_floor(mass, wanted))
+    if drawing.min_p:
+        mass = _at_least(mass, mass.amax(-1) * drawing.min_p)
+    return mass
+
+
+def _at_least(mass: Tensor, floor: Tensor) -> Tensor:
+    return mass.where(mass >= floor[:, None], 0)
+
+
+def _nucleus_floor(mass: Tensor, wanted: Tensor) -> Tensor:
+    """The least probability in the nucleus. That is usually small, so the likeliest tokens are tried first."""
+    top = mass.topk(min(USUAL_NUCLEUS, mass.shape[1])).values
+    needed = (top.cumsum(-1) < wanted[:, None]).sum(-1)
+    floor = top.gather(1, needed.clamp(max=top.shape[1] - 1)[:, None]).squeeze(1)
+    is_wider = needed == top.shape[1]
+    if is_wider.any():
+        floor[is_wider] = _bisect(mass[is_wider], wanted[is_wider], floor[is_wider])
+    return floor
+
+
+def _bisect(mass: Tensor, wanted: Tensor, high: Tensor) -> Tensor:
+    """The highest floor that keeps the wanted mass. Positive floats have the same order as their bits."""
+    low, high = torch.zeros_like(high, dtype=torch.int32), high.view(torch.int32)
+    while (low < high).any():
+        middle = low + (high - low + 1) // 2
+        is_enough = _at_least(mass, middle.view(torch.float32)).sum(-1) >= wanted
+        low = torch.where(is_enough, middle, low)
+        high = torch.where(is_enough, high, middle - 1)
+    return low.view(torch.float32)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from rlhf.kernels.cache import PAGE
+from rlhf.kernels.paged_attention import PAGE
 from rlhf.memory.passes import FLOAT, Parts, PassMemory, largest
 from rlhf.models.footprint import Footprint
 from rlhf.models.quantization import BYTES_PER_WEIGHT

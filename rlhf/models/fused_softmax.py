@@ -23,9 +23,9 @@ def choose_softmax(device: torch.device, dtype: torch.dtype) -> type[Softmax]:
 
 
 def _triton_softmax() -> type[Softmax]:
-    from rlhf.kernels.triton import logits
+    from rlhf.kernels.triton.logits import TritonSoftmax
 
-    return logits.Softmax
+    return TritonSoftmax
 
 
 def _softmax_problem(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -36,8 +36,8 @@ def _softmax_problem(device: torch.device, dtype: torch.dtype) -> str | None:
     targets = torch.arange(4, device=device)
 
     def results(kind: type[Softmax]) -> list[Tensor]:
-        logits = kind(products.clone(), Scaling(0.5, 4.0), temperature=0.7, targets=targets, needs_entropy=True)
-        assert logits.entropy is not None
-        return [logits.logprobs, logits.entropy, logits.gradient(slopes, dtype)]
+        softmax = kind(products.clone(), Scaling(0.5, 4.0), temperature=0.7, targets=targets, needs_entropy=True)
+        assert softmax.entropy is not None
+        return [softmax.logprobs, softmax.entropy, softmax.gradient(slopes, dtype)]
 
     return kernel_disagreement(results(_triton_softmax()), results(Softmax), dtype)

@@ -1,1 +1,1 @@
-"""Samplers: the engine, and the plain one that it is held to. `sampler.py` says what both answer."""
+"""Samplers: the engine, vLLM and the plain one. `base.py` says what all answer, and `selection.py` picks one."""

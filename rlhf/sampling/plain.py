@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from rlhf.kernels.drawing import draw
+from rlhf.kernels.logits import draw
 from rlhf.models.loading import quiet_transformers
 from rlhf.models.packing import Example
 from rlhf.runtime.allocator import release_cached_memory

@@ -19,16 +19,15 @@ from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem, output_disagreement
 from rlhf.runtime.capacity import memory_capacity
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.engine.engine import GPU_BURST, Engine
+from rlhf.sampling.base import Request, Sampler, Sampling, complete_groups
 from rlhf.sampling.engine.cuda_graphs import CudaGraphs
+from rlhf.sampling.engine.engine import GPU_BURST, Engine
+from rlhf.sampling.engine.fused.modules import copy_with
 from rlhf.sampling.engine.kernel_proof import kernel_problem
 from rlhf.sampling.plain import PlainSampler
-from rlhf.sampling.base import Request, Sampler, Sampling, complete_groups
-from rlhf.sampling.stand_ins import copy_with
 from rlhf.sampling.stopping import StopRule
-from rlhf.sampling.update_proof import arrived_share
 from rlhf.sampling.vllm.sampler import VllmSampler
-from rlhf.sampling.weights import SamplerWeights
+from rlhf.sampling.weights import SamplerWeights, arrived_share
 from rlhf.types import ModelInput
 
 logger = logging.getLogger(__name__)

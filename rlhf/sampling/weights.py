@@ -1,28 +1,60 @@
-"""The model that a sampler reads. It follows the trainer's weights, and shares those that are already as it wants."""
+"""The model that a sampler reads. It follows the trainer's weights, and shares those that are already as it wants.
 
-from typing import TypeVar
+In 16 bits one update moves a log-probability by less than rounding does, so only the weights can show that it arrived.
+"""
+
+from typing import NamedTuple, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rlhf.errors import TrainingError
 from rlhf.kernels.decoding import Kernels
 from rlhf.models.policy import Policy
 from rlhf.models.quantization import is_quantized
-from rlhf.runtime.dither import rounded
+from rlhf.runtime.dither import PERIOD, rounded
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.tensors import whole
-from rlhf.sampling.fusable_layers import fusable_layers
-from rlhf.sampling.engine.fused.decoder_layer import FusedLayer
-from rlhf.sampling.engine.fused.modules import Projection, is_linear
-from rlhf.sampling.stand_ins import copy_with, load_stand_ins, stand_ins
-from rlhf.sampling.update_proof import Copy, arrived_share
+from rlhf.sampling.engine.fused.decoder_layer import FusedLayer, fusable_layers
+from rlhf.sampling.engine.fused.modules import Projection, copy_with, is_linear, load_stand_ins, stand_ins
 
 T = TypeVar("T")
 
 WATCHED_LOADS = 8
 """Updates that are still too small to judge after this many loads are not watched further."""
 WATCHED_MODULES = 16
+LEAST_SHARE = 0.9
+STANDARD_ERRORS = 4
+CLEAR_ERROR = 0.05
+"""A share that is known this closely settles the matter."""
+
+
+class Copy(NamedTuple):
+    """Some of one weight's values, as the trainer has them and as the sampler does."""
+
+    trainer: Tensor
+    sampler: Tensor
+
+    @classmethod
+    def of(cls, trainer: Tensor, sampler: Tensor) -> "Copy":
+        return cls(*(weight.flatten()[:PERIOD].to("cpu", copy=True) for weight in (trainer, sampler)))
+
+
+class Share(NamedTuple):
+    """How much of a change arrived."""
+
+    value: float
+    error: float
+    """The most that the standard error from rounding can be."""
+
+    @property
+    def is_clear(self) -> bool:
+        return self.error < CLEAR_ERROR
+
+    def problem(self) -> str | None:
+        if self.value >= LEAST_SHARE - STANDARD_ERRORS * self.error:
+            return None
+        return f"its weights have {self.value:.0%} of a small change in the trainer's"
 
 
 class SamplerWeights:
@@ -123,3 +155,26 @@ class SamplerWeights:
 def _spread_out(items: list[T]) -> list[T]:
     """About `WATCHED_MODULES` of them. The stride is odd, so that it meets each of a layer's four projections."""
     return items[:: len(items) // WATCHED_MODULES | 1]
+
+
+def effect_share(found: Tensor, expected: Tensor) -> float:
+    """How far a change goes in the direction of the expected one, beside that. Noise in other directions cancels."""
+    return float((found.double() * expected.double()).sum() / expected.double().square().sum())
+
+
+def arrived_share(before: list[Copy], after: list[Copy]) -> Share | None:
+    """None if the trainer's weights have not changed, or are no longer finite."""
+    made, arrived, deviation = [], [], 0.0
+    for old, new in zip(before, after, strict=True):
+        change = new.trainer.double() - old.trainer.double()
+        made.append(change)
+        arrived.append(new.sampler.double() - old.sampler.double())
+        # A weight that has moved by a part of the gap to the next 16-bit number jumps that whole gap, or stays.
+        limits = torch.finfo(new.sampler.dtype)
+        gap = limits.eps * new.trainer.double().abs().clamp(min=limits.smallest_normal)
+        variance = gap * change.abs().minimum(gap)
+        deviation += float((change.square() * variance).sum().sqrt())  # The weights' noise is not independent.
+    size = sum(float(change.square().sum()) for change in made)
+    if not 0 < size < torch.inf:
+        return None
+    return Share(effect_share(torch.cat(arrived), torch.cat(made)), deviation / size)

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 
 from rlhf.kernels.decoding import triton_kernels
-from rlhf.kernels.triton.tiles import Gpu
+from rlhf.kernels.triton.paged_attention import Gpu
 from rlhf.kernels.types import AttentionCall
 from rlhf.sampling.engine.engine import GPU_BURST, Engine
 from rlhf.sampling.engine.model_runner import Runner

@@ -9,7 +9,7 @@ from rlhf.config.layers import merge, to_layer
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.validation import build
 from rlhf.errors import UserError
-from rlhf.kernels import drawing
+from rlhf.kernels.logits import draw
 from rlhf.memory import plan as memory
 from rlhf.runtime.learner import Learner
 from tests.support.tiny import save_tiny
@@ -88,12 +88,10 @@ def test_a_batch_with_no_score_at_all_is_explained(config_for):
 
 
 def test_it_sees_a_sampler_that_disagrees_with_the_trainer(config_for, monkeypatch):
-    draw = drawing.draw
-
     def drifting(logits, keys, positions, *rest):  # Late enough to pass the sampler's own check at the start.
         return draw(logits * (1 + (positions[:, None] > 3)), keys, positions, *rest)
 
-    monkeypatch.setattr(drawing, "draw", drifting)
+    monkeypatch.setattr("rlhf.kernels.logits.draw", drifting)
     assert check(config_for("varied")).keys() == {"sampler_gap"}
 
 

@@ -20,7 +20,7 @@ FEW_HEADS = {"qwen3_5_text": {"linear_num_key_heads": 1, "linear_num_value_heads
 
 def sample_a_long_prompt_in_graphs():
     from rlhf.kernels.decoding import triton_kernels
-    from rlhf.kernels.triton.tiles import Gpu
+    from rlhf.kernels.triton.paged_attention import Gpu
     from rlhf.sampling.engine.cuda_graphs import CudaGraphs
     from rlhf.sampling.base import Sampling
     from rlhf.sampling.stopping import StopRule
@@ -66,7 +66,7 @@ def test_engines_never_share_a_capture_stream_and_keep_a_graph_that_failed():
 
 
 def scan_errors_on_a_random_tree(kind, seed, dtype):
-    from rlhf.kernels.fla_scan import fla_scan
+    from rlhf.kernels.recurrence import fla_scan
     from rlhf.kernels.recurrence import Branch, Tree, recur_from_nothing
     from rlhf.models.proofs import relative_error
     from tests.kernels.test_recurrence import random_call
@@ -106,7 +106,7 @@ def warnings():
 
 def gradient_errors(model_type, precision):
     """From float32, with the library's scan and with the plain one."""
-    from rlhf.kernels.fla_scan import fla_scan
+    from rlhf.kernels.recurrence import fla_scan
     from rlhf.models.attention import portable_attention
     from rlhf.models.packing import Example
     from tests.models.test_fast_path import build, sequences

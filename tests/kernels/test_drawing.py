@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rlhf.kernels.drawing import _truncated, draw, gumbel_noise
+from rlhf.kernels.logits import _truncated, draw, gumbel_noise
 from rlhf.kernels.types import Drawing
 from rlhf.runtime.seeds import derive_seed
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rlhf.kernels.cache import PAGE, Cache
+from rlhf.kernels.paged_attention import PAGE, Cache
 from rlhf.kernels.paged_attention import PagedAttention
 from rlhf.kernels.recurrence import Branch
 from rlhf.kernels.types import AttentionCall, AttentionShape

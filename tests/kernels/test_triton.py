@@ -7,9 +7,10 @@ import sys
 import pytest
 import torch
 
-from rlhf.kernels import drawing, layers, logits
-from rlhf.kernels.cache import PAGE, Cache
+from rlhf.kernels import layers
 from rlhf.kernels.decoding import triton_kernels
+from rlhf.kernels.logits import Softmax, draw_rows
+from rlhf.kernels.paged_attention import PAGE, Cache
 from rlhf.kernels.types import AttentionCall, AttentionShape, Drawing, Norm, Rotary, Scaling
 from rlhf.models.attention import causal_attention
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
@@ -19,8 +20,8 @@ from tests.support import oracle
 
 pytest.importorskip("triton")
 from rlhf.kernels.paged_attention import PagedAttention
-from rlhf.kernels.triton import logits as triton_softmax
-from rlhf.kernels.triton import merging
+from rlhf.kernels.triton.logits import TritonSoftmax
+from rlhf.kernels.triton.paged_attention import PART_BLOCK
 
 CPU = torch.device("cpu")
 LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3}
@@ -47,7 +48,7 @@ def test_norms_and_activations(dtype):
 
 @pytest.mark.parametrize("dtype", LIMITS)
 @pytest.mark.parametrize(("scaling", "needs_entropy"), [(Scaling(), False), (Scaling(0.5, 3.0), True)])
-@pytest.mark.parametrize("kind", [logits.Softmax, triton_softmax.Softmax])
+@pytest.mark.parametrize("kind", [Softmax, TritonSoftmax])
 def test_the_softmax_has_autograd_s_gradient(kind, scaling, needs_entropy, dtype):
     products, targets = (3 * torch.randn(3, 5003)).requires_grad_(), torch.tensor([0, 4500, 5002])
     logits = products * scaling.scale
@@ -69,7 +70,7 @@ def test_drawing_takes_the_same_tokens(vocabulary, scaling):
     products[:, 5], products[:10, -1] = -torch.inf, 8.0
     keys, positions = torch.randint(2**62, (len(settings),)) * 2, torch.randint(10**5, (len(settings),))
     found = triton_kernels().draw_rows(products, scaling, keys, positions, settings)
-    expected = drawing.draw_rows(products.clone(), scaling, keys, positions, settings)
+    expected = draw_rows(products.clone(), scaling, keys, positions, settings)
     assert found[0].tolist() == expected[0].tolist()
     torch.testing.assert_close(found[1:], expected[1:], atol=2e-4, rtol=1e-4)
 
@@ -146,7 +147,7 @@ def test_a_long_row_in_many_parts_beside_a_short_one_and_filler(window, dtype, m
     )
     attention = triton_kernels().attention(cache)
     plan = decode_plan(pages, positions, 3, attention.span_rows, parallel_spans=200, min_piece_tokens=PAGE)
-    assert plan.last[0].part > 2 * merging.PART_BLOCK
+    assert plan.last[0].part > 2 * PART_BLOCK
     attention.load(plan)
     new_empty = torch.Tensor.new_empty
 
@@ -173,7 +174,7 @@ def test_the_proof_at_the_start_passes_these_kernels_and_finds_a_wrong_one():
 
 
 def test_the_proof_has_more_parts_than_are_merged_at_a_time():
-    assert LONG_ROW_PAGES > merging.PART_BLOCK
+    assert LONG_ROW_PAGES > PART_BLOCK
 
 
 def test_every_kernel_compiles_for_four_generations_of_gpu_with_vector_loads_and_no_spills():

@@ -3,7 +3,7 @@ import torch
 
 from rlhf.runtime import dither
 from rlhf.runtime.dither import add_dither, remove_dither, rounded
-from rlhf.sampling.update_proof import effect_share
+from rlhf.sampling.weights import effect_share
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 

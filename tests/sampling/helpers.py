@@ -3,7 +3,7 @@ import torch
 
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.decoding import torch_kernels
-from rlhf.kernels.drawing import draw
+from rlhf.kernels.logits import draw
 from rlhf.kernels.types import Drawing
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.engine.engine import Engine

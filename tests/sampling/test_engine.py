@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import torch
 
-from rlhf.kernels.cache import PAGE
+from rlhf.kernels.paged_attention import PAGE
 from rlhf.kernels.types import Drawing
 from rlhf.sampling import engine as engine_module
 from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES

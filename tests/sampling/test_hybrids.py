@@ -2,7 +2,7 @@
 
 import torch
 
-from rlhf.kernels.cache import PAGE
+from rlhf.kernels.paged_attention import PAGE
 from rlhf.sampling import engine as engine_module
 from rlhf.sampling.base import Request, Sampling
 from rlhf.sampling.stopping import StopRule

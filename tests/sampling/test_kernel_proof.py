@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlhf.kernels.decoding import torch_kernels
-from rlhf.kernels.drawing import draw_rows
+from rlhf.kernels.logits import draw_rows
 from rlhf.kernels.paged_attention import PagedAttention
 from rlhf.kernels.types import AttentionCall
 from rlhf.sampling.engine.kernel_proof import kernel_problem

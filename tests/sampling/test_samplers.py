@@ -35,7 +35,7 @@ def test_a_sampler_that_disagrees_is_passed_over(monkeypatch, caplog):
     assert isinstance(sampler, Engine) and "without fused layers" in caplog.text
     assert_as_if_alone(generate(sampler, RELATED), build("llama"))
 
-    monkeypatch.setattr("rlhf.kernels.cache.Cache.copy_pages", lambda *_: None)
+    monkeypatch.setattr("rlhf.kernels.paged_attention.Cache.copy_pages", lambda *_: None)
     assert isinstance(sampler_for(build("llama")), PlainSampler) and "without the engine" in caplog.text
 
 

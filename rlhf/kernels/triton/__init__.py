@@ -1,1 +1,1 @@
-"""Triton kernels. Each file does what the one of its name in `rlhf/kernels` does in plain torch, and is held to it."""
+"""Triton kernels. Each does what its twin in `rlhf/kernels` does in plain torch, and is held to it."""

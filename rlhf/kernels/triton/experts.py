@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from rlhf.kernels.experts import FEW_ROWS
-from rlhf.kernels.triton.tiles import Gpu
+from rlhf.kernels.triton.paged_attention import Gpu
 
 TILES_TOGETHER = 8
 """So many tiles of rows run side by side, and find one another's weights in the L2 cache."""
 
 
-class Tile(NamedTuple):
+class MatmulTile(NamedTuple):
     """A program makes `height` by `width` of a product, and sums `depth` terms at a time."""
 
     height: int
@@ -24,12 +24,12 @@ class Tile(NamedTuple):
     stages: int
 
 
-def _tile_for(inputs: Tensor, has_few_rows: bool) -> Tile:
+def _tile_for(inputs: Tensor, has_few_rows: bool) -> MatmulTile:
     if Gpu.of(inputs.device).capability < 80 or inputs.dtype == torch.float32:  # No tensor cores.
-        return Tile(16, 64, 16, warps=4, stages=2)
+        return MatmulTile(16, 64, 16, warps=4, stages=2)
     if has_few_rows:
-        return Tile(32, 64, 128, warps=4, stages=3)
-    return Tile(128, 128, 32, warps=8, stages=4)
+        return MatmulTile(32, 64, 128, warps=4, stages=3)
+    return MatmulTile(128, 128, 32, warps=8, stages=4)
 
 
 def product(inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:

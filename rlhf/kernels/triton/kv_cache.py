@@ -1,4 +1,7 @@
-"""Where the cache and the plan are. Kernels look that up on the device, so both can move under a captured graph."""
+"""Finds the cache and the plan, and writes keys and values to their pages in the launch that rotates them.
+
+Kernels look the addresses up on the device, so the cache and the plan can move under a captured graph.
+"""
 
 from itertools import chain
 
@@ -8,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.cache import PAGE, Cache, Plan, Span
+from rlhf.kernels.paged_attention import PAGE, Cache, Plan, Span
 from rlhf.kernels.transfer import to_device
+from rlhf.kernels.types import AttentionCall, AttentionShape, Rotary
 
 PAGE_TOKENS = tl.constexpr(PAGE)
 SPAN_FIELDS = tl.constexpr(len(Span._fields))
@@ -71,3 +75,115 @@ def tensor_at(address, DTYPE: tl.constexpr):
 def cached_head(addresses, COLUMN: tl.constexpr, head, DIM: tl.constexpr, DTYPE: tl.constexpr):
     """One head's keys or values, as [slots, DIM]."""
     return tensor_at(addresses + COLUMN, DTYPE) + head * tl.load(addresses + SLOTS) * DIM
+
+
+def rotate_and_store(
+    call: AttentionCall, rotary: Rotary, positions: Tensor, addresses: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Returns the queries, as [rows, heads, dim] in the cache's `dtype`."""
+    shape, rows = AttentionShape.of(call), len(positions)
+    query, key, value = map(_with_dense_heads, (call.query, call.key, call.value))
+    cos, sin = (angles.contiguous() for angles in rotary.angles) if rotary.angles else (None, None)
+    query_weight, key_weight = (norm.weight for norm in rotary.norms) if rotary.norms else (None, None)
+    output = query.new_empty(rows, shape.heads, shape.key_dim, dtype=dtype)
+    group_block = triton.next_power_of_2(shape.queries_per_key)
+    key_block = triton.next_power_of_2(shape.key_dim)
+    _rotate_and_store[(rows, shape.kv_heads)](
+        query,
+        key,
+        value,
+        *query.stride()[:2],
+        *key.stride()[:2],
+        *value.stride()[:2],
+        cos,
+        sin,
+        query_weight,
+        key_weight,
+        rotary.norms[0].eps if rotary.norms else 0.0,
+        positions,
+        addresses,
+        output,
+        GROUP=shape.queries_per_key,
+        KEY_DIM=shape.key_dim,
+        VALUE_DIM=shape.value_dim,
+        ROTATED=0 if cos is None else cos.shape[-1],
+        GROUP_BLOCK=group_block,
+        KEY_BLOCK=key_block,
+        VALUE_BLOCK=triton.next_power_of_2(shape.value_dim),
+        num_warps=min(max(group_block * key_block // 256, 1), 8),
+    )
+    return output
+
+
+def _with_dense_heads(heads: Tensor) -> Tensor:
+    """The kernel takes any strides between heads and between rows, but not within a head."""
+    return heads if heads.stride(2) == 1 else heads.contiguous()
+
+
+@triton.jit
+def _rotate_and_store(
+    query,
+    key,
+    value,
+    query_head_stride,
+    query_row_stride,
+    key_head_stride,
+    key_row_stride,
+    value_head_stride,
+    value_row_stride,
+    cos,
+    sin,
+    query_weight,
+    key_weight,
+    eps,
+    positions,
+    addresses,
+    output,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+):
+    DTYPE: tl.constexpr = output.dtype.element_ty
+    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    position = tl.load(positions + row)
+    page = tl.load(pages_of(addresses, row) + position // PAGE_TOKENS)
+    slot = page.to(tl.int64) * PAGE_TOKENS + position % PAGE_TOKENS
+
+    dims, members = tl.arange(0, KEY_BLOCK)[None, :], tl.arange(0, GROUP_BLOCK)[:, None]
+    heads = kv_head * GROUP + members
+    real = (members < GROUP) & (dims < KEY_DIM)
+    query += row * query_row_stride + heads * query_head_stride
+    queries = _normalised_and_rotated(query, dims, real, row, cos, sin, query_weight, eps, KEY_DIM, ROTATED)
+    key += row * key_row_stride + kv_head * key_head_stride
+    keys = _normalised_and_rotated(key, dims, dims < KEY_DIM, row, cos, sin, key_weight, eps, KEY_DIM, ROTATED)
+    value_dims = tl.arange(0, VALUE_BLOCK)
+    values = tl.load(value + row * value_row_stride + kv_head * value_head_stride + value_dims, value_dims < VALUE_DIM)
+
+    tl.store(output + (row * tl.num_programs(1) * GROUP + heads) * KEY_DIM + dims, queries, real)
+    cached_keys = cached_head(addresses, KEYS, kv_head, KEY_DIM, DTYPE)
+    tl.store(cached_keys + slot * KEY_DIM + dims, keys, dims < KEY_DIM)
+    cached_values = cached_head(addresses, VALUES, kv_head, VALUE_DIM, DTYPE)
+    tl.store(cached_values + slot * VALUE_DIM + value_dims, values, value_dims < VALUE_DIM)
+
+
+@triton.jit
+def _normalised_and_rotated(heads, dims, real, row, cos, sin, weight, eps, DIM: tl.constexpr, ROTATED: tl.constexpr):
+    """[heads, dims] in float32, normalised and rotated as far as that is asked."""
+    values = tl.load(heads + dims, real, other=0).to(tl.float32)
+    if weight is not None:
+        inverse_rms = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps)
+        values *= inverse_rms * tl.load(weight + dims, dims < DIM, other=0)
+    if ROTATED:
+        # A value turns with its partner in the other half.
+        turns, in_first_half = dims < ROTATED, dims < ROTATED // 2
+        partner_dims = tl.where(in_first_half, dims + ROTATED // 2, dims - ROTATED // 2)
+        partners = tl.load(heads + partner_dims, real & turns, other=0).to(tl.float32)
+        if weight is not None:
+            partners *= inverse_rms * tl.load(weight + partner_dims, turns, other=0)
+        values *= tl.load(cos + row * ROTATED + dims, turns, other=1)
+        values += tl.where(in_first_half, -partners, partners) * tl.load(sin + row * ROTATED + dims, turns, other=0)
+    return values

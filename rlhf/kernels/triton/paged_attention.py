@@ -5,13 +5,14 @@ second launch would leave most of the GPU idle, so the first takes every span an
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.cache import Cache, Plan
+from rlhf.kernels.paged_attention import Cache, Plan
 from rlhf.kernels.triton.kv_cache import (
     EARLY_COUNT,
     KEYS,
@@ -21,19 +22,61 @@ from rlhf.kernels.triton.kv_cache import (
     Addresses,
     cached_head,
     pages_of,
+    rotate_and_store,
     span_at,
 )
 from rlhf.kernels.triton.layers import soft_capped
-from rlhf.kernels.triton.merging import merge_parts
-from rlhf.kernels.triton.rotary import rotate_and_store
 from rlhf.kernels.triton.logits import MASKED
-from rlhf.kernels.triton.tiles import Gpu, block_size_for, tile_for
 from rlhf.kernels.types import Attend, AttentionCall, AttentionShape, Rotary
 
 PROGRAMS_PER_PROCESSOR = 4
+TILE_VALUES = 8192
+"""The most values of queries, or of keys, that a program holds."""
+PART_BLOCK = 32
+MAX_VALUE_BLOCK = 128
 
 
-class PagedAttention:
+class Gpu(NamedTuple):
+    capability: int
+    """As in sm90."""
+    processors: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        if device.type != "cuda":  # Triton's interpreter.
+            return cls(90, 2)
+        properties = torch.cuda.get_device_properties(device)
+        return cls(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+class AttentionTile(NamedTuple):
+    """How much one program takes at a time: what fits a GPU's registers and shared memory."""
+
+    queries: int
+    tokens: int
+    warps: int
+    stages: int
+
+
+def block_size_for(size: int) -> int:
+    """A side of a product in Triton is a power of two, and at least 16."""
+    return max(16, triton.next_power_of_2(size))
+
+
+def tile_for(shape: AttentionShape, dtype: torch.dtype, gpu: Gpu, one_row: bool) -> AttentionTile:
+    dim = block_size_for(max(shape.key_dim, shape.value_dim))
+    fewest_queries = block_size_for(shape.queries_per_key)
+    if gpu.capability < 80 or dtype == torch.float32:  # No tensor cores, so the operands take many registers.
+        return AttentionTile(fewest_queries, tokens=16, warps=8, stages=1)
+    longest_side = min(64, TILE_VALUES // dim)
+    queries = fewest_queries if one_row else max(fewest_queries, longest_side)
+    tokens = max(16, longest_side)
+    if dim <= 128:
+        return AttentionTile(queries, tokens, warps=4, stages=3)
+    return AttentionTile(queries, tokens, warps=8, stages=2)
+
+
+class TritonPagedAttention:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self._addresses = Addresses(cache)
@@ -201,3 +244,42 @@ def _attend_spans(
                     result = result * decay[:, None] + early * share[:, None]
                     peak = new_peak
             tl.store(output + cell[:, None] * VALUE_DIM + value_dims, result / total[:, None], wanted)
+
+
+def merge_parts(addresses: Tensor, parts: Tensor, totals: Tensor, output: Tensor) -> None:
+    """By log-sum-exp, from [parts, rows, heads, dim] and the log of each softmax's total, into [rows, heads, dim]."""
+    rows, heads, dim = output.shape
+    value_block = min(triton.next_power_of_2(dim), MAX_VALUE_BLOCK)
+    grid = (rows * heads, triton.cdiv(dim, value_block))
+    _merge_parts[grid](addresses, parts, totals, output, heads, dim, PART_BLOCK, value_block)
+
+
+@triton.jit
+def _merge_parts(
+    addresses,
+    parts,
+    totals,
+    output,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PART_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+):
+    cell = tl.program_id(0)  # An index in [rows, heads].
+    dims = tl.program_id(1) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
+    _, _, _, _, last_part = span_at(addresses, tl.load(addresses + EARLY_COUNT) + cell // HEADS)
+
+    peak = tl.full([], MASKED, tl.float32)
+    total = tl.zeros([], tl.float32)
+    result = tl.zeros([VALUE_BLOCK], tl.float32)
+    for first in range(0, last_part + 1, PART_BLOCK):
+        part = first + tl.arange(0, PART_BLOCK)
+        at, is_written = part * tl.num_programs(0) + cell, part <= last_part
+        log_totals = tl.load(totals + at, is_written, other=MASKED)
+        results = tl.load(parts + at[:, None] * DIM + dims, is_written[:, None] & (dims < DIM), other=0)
+        new_peak = tl.maximum(peak, tl.max(log_totals))
+        decay, shares = tl.exp(peak - new_peak), tl.exp(log_totals - new_peak)
+        total = total * decay + tl.sum(shares)
+        result = result * decay + tl.sum(results * shares[:, None], 0)
+        peak = new_peak
+    tl.store(output + cell * DIM + dims, result / total, dims < DIM)

@@ -15,7 +15,7 @@ STATE_TILE = 4096
 """The values of a scan's state that one program holds in its registers."""
 
 
-class StateSteps:
+class TritonStateSteps:
     """Kernels look up the states' addresses and the rows' slots on the device, so both can change under a graph."""
 
     def __init__(self, states: States, max_rows: int) -> None:

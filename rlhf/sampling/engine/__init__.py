@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""The built-in sampler: continuous batching over a paged cache. Start at `engine.py`."""

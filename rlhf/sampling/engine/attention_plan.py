@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlhf.kernels.cache import PAGE, Plan, Span, pages_for
+from rlhf.kernels.paged_attention import PAGE, Plan, Span, pages_for
 from rlhf.sampling.engine.block_manager import SCRATCH_PAGE
 from rlhf.sampling.engine.scheduler import Prefill
 

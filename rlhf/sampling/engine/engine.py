@@ -1,21 +1,25 @@
 """Our own sampler. It takes requests at any time, and keeps their keys and values in pages that they share."""
 
+import gc
+import logging
 from collections import deque
 
 import torch
 
-from rlhf.kernels.cache import PAGE, pages_for
 from rlhf.kernels.decoding import Kernels
+from rlhf.kernels.paged_attention import PAGE, pages_for
 from rlhf.kernels.states import FIRST_ROW_SLOT
 from rlhf.kernels.transfer import Download
 from rlhf.runtime.allocator import release_cached_memory
-from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture
-from rlhf.sampling.hybrid_scheduler import HybridScheduler
-from rlhf.sampling.engine.model_runner import Runner
+from rlhf.runtime.out_of_memory import is_out_of_memory
 from rlhf.sampling.base import Finished, Request
-from rlhf.sampling.engine.scheduler import Scheduler
+from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture
+from rlhf.sampling.engine.model_runner import Runner
+from rlhf.sampling.engine.scheduler import HybridScheduler, Scheduler
 from rlhf.sampling.engine.sequence import Sequence
 from rlhf.sampling.weights import SamplerWeights
+
+logger = logging.getLogger(__name__)
 
 # Past these, more rows make a token no cheaper and only take memory for logits.
 CPU_MAX_ROWS = 128
@@ -187,3 +191,46 @@ class Engine:
         self.runner.states.resize(FIRST_ROW_SLOT, kept=FIRST_ROW_SLOT)
         self._unread.clear()
         self._has_new_requests = False
+
+
+class RetryingEngine:
+    """Starts the open requests again with a smaller cache. Their random numbers are their own, so they end the same.
+
+    A step joins no collective, so one process can do this alone.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.name = engine, engine.name
+        self._open: dict[Request, None] = {}
+        """In the order in which they came."""
+
+    def load_weights(self) -> None:
+        self._engine.load_weights()
+
+    def submit(self, request: Request) -> None:
+        self._open[request] = None
+        self._engine.submit(request)
+
+    def step(self) -> Finished:
+        while (finished := self._try_step()) is None:
+            logger.warning("Out of memory while sampling. Trying again, and going on, with half the cache.")
+            gc.collect()
+            release_cached_memory(self._engine.device)
+            for request in self._open:
+                self._engine.submit(request)
+        for request, _ in finished:
+            del self._open[request]
+        return finished
+
+    def release(self) -> None:
+        self._open.clear()
+        self._engine.release()
+
+    def _try_step(self) -> Finished | None:
+        try:
+            return self._engine.step()
+        except Exception as error:
+            if not is_out_of_memory(error) or not self._engine.can_shrink:
+                raise
+        self._engine.shrink()
+        return None

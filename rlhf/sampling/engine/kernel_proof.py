@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from rlhf.kernels.cache import PAGE, Cache
 from rlhf.kernels.decoding import Kernels, torch_kernels
+from rlhf.kernels.paged_attention import PAGE, Cache
 from rlhf.kernels.states import FIRST_ROW_SLOT, States
 from rlhf.kernels.types import AttentionCall, AttentionShape, Convolution, Drawing, Norm, Recurrence, Rotary, Scaling
 from rlhf.models.proofs import kernel_disagreement

@@ -1,19 +1,21 @@
 """The device's side of the engine: prefills, and bursts of decoding steps that read nothing from the host."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from operator import attrgetter
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from rlhf.kernels.cache import Cache, Plan
 from rlhf.kernels.decoding import Kernels
+from rlhf.kernels.paged_attention import Cache, Plan
+from rlhf.kernels.recurrence import Branch, Tree, recur
 from rlhf.kernels.states import SCRATCH_SLOT, States
 from rlhf.kernels.transfer import Download, to_device
-from rlhf.kernels.types import AttentionShape, Drawing
+from rlhf.kernels.types import AttentionShape, Drawing, Recur, Recurrence
 from rlhf.models.head import Head
 from rlhf.models.policy import Policy
 from rlhf.models.proofs import find_problem
@@ -21,7 +23,6 @@ from rlhf.sampling.engine.attention_plan import decode_plan, prefill_passes, pre
 from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture, Step, batch_size_for
 from rlhf.sampling.engine.scheduler import Admission, Prefill
 from rlhf.sampling.engine.sequence import Sequence
-from rlhf.sampling.recurrent_passes import StatePrefill, numbered
 
 logger = logging.getLogger(__name__)
 
@@ -152,3 +153,34 @@ class Runner:
 def _as_array(values: Iterable[tuple[float, ...]], rows: int, dtype: type) -> np.ndarray:
     """Several times as fast as making a tensor from a list of tuples."""
     return np.fromiter(chain.from_iterable(values), dtype).reshape(rows, -1)
+
+
+def numbered(compute: Callable[[int, Recurrence], Tensor]) -> Recur:
+    """For one pass. A call's state is known by how many calls came before it."""
+    numbers = count()
+    return lambda call: compute(next(numbers), call)
+
+
+class StatePrefill:
+    """Takes each prefill from the state in its source slot, and leaves the result in its target."""
+
+    def __init__(self, states: States, prefills: list[Prefill]) -> None:
+        self.states = states
+        writers: dict[int, int] = {}  # The latest prefill of this pass to write each slot.
+        segments, sources = [], []
+        for index, prefill in enumerate(prefills):
+            parent = writers.get(prefill.source)
+            segments.append(Branch(len(prefill.tokens), parent))
+            if parent is None:
+                sources.append(prefill.source)
+            writers[prefill.target] = index
+        self.tree = Tree(segments, states.device)
+        self.sources = to_device(sources, states.device)
+        self.targets, self.writers = to_device(list(writers.items()), states.device).T
+
+    def __call__(self, number: int, call: Recurrence) -> Tensor:
+        states = self.states.tensors[number]
+        outputs, last_states = recur(self.tree, call, states.index_select(0, self.sources))
+        assert last_states is not None
+        states.index_copy_(0, self.targets, last_states.index_select(0, self.writers))
+        return outputs

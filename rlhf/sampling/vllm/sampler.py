@@ -1,27 +1,50 @@
-"""vLLM as a `Sampler`."""
+"""vLLM as a `Sampler`, and the proof that it has the trainer's weights."""
 
-import logging
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
-from uuid import uuid4
-
-import torch
-
+from itertools import count
 from rlhf.config.schema.rollout import SamplingConfig
+from rlhf.errors import TrainingError
 from rlhf.errors import UserError
+from rlhf.kernels.types import Drawing
+from rlhf.models.fast_path import random_tokens
 from rlhf.models.packing import Example
 from rlhf.models.policy import Policy
+from rlhf.models.proofs import output_disagreement
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.base import Finished, Request
-from rlhf.sampling.vllm.backend import Backend, Update
+from rlhf.runtime.seeds import derive_seed
+from rlhf.sampling.base import Finished
+from rlhf.sampling.base import Request
+from rlhf.sampling.base import Sampling
+from rlhf.sampling.stopping import Draft
+from rlhf.sampling.stopping import StopRule
+from rlhf.sampling.vllm.backend import Backend
+from rlhf.sampling.vllm.backend import Update
 from rlhf.sampling.vllm.colocated import Colocated
-from rlhf.sampling.vllm.proof import WeightsProof
-from rlhf.sampling.vllm.requests import Requests
 from rlhf.sampling.vllm.server import Server
-from rlhf.sampling.vllm.weights import checksums, gather_adapter, gather_weights, lora_rank
+from rlhf.sampling.vllm.weights import checksums
+from rlhf.sampling.vllm.weights import gather_adapter
+from rlhf.sampling.vllm.weights import gather_weights
+from rlhf.sampling.vllm.weights import lora_rank
 from rlhf.types import Completion
+from rlhf.types import ModelInput
+from rlhf.types import Record
+from torch import Tensor
+from typing import NamedTuple
+from typing import TypeVar
+from uuid import uuid4
+import logging
+import torch
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+PROBES, PROMPT_TOKENS, NEW_TOKENS = 8, 4, 8
+FLOAT32_NOISE = 1e-6
+VISIBLE_IN_16_BITS = 1e-3
+"""An update that moves every probe's log-probabilities by this much cannot leave all of vLLM's bits as they were."""
 
 
 class VllmSampler:
@@ -117,3 +140,170 @@ def _explain_recomputing(temperature: float, is_truncated: bool, is_sharded: boo
     if is_sharded:
         raise UserError(f"{cause}, and a sharded trainer cannot compute them while it samples. Instead, {remedy}.")
     logger.warning("%s, so the trainer computes them, which is slower. To avoid that, %s.", cause, remedy)
+
+
+class Requests:
+    """vLLM writes their tokens, and our stop rule alone decides where they end."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._numbers = count()
+        self._open: dict[str, tuple[Request, Draft]] = {}
+
+    def submit(self, request: Request) -> None:
+        self._send(request, Draft(request.sampling.stop))
+
+    def step(self) -> Finished:
+        finished: Finished = []
+        for output in self._backend.poll() if self._open else ():
+            if output.request_id not in self._open:  # vLLM was ahead of an abort.
+                continue
+            request, draft = self._open[output.request_id]
+            for token, logprob in zip(output.ids, output.logprobs, strict=True):
+                # vLLM gives no entropy. Over the draws of a token, its surprise has the entropy as its mean.
+                draft.add(token, logprob, entropy=-logprob)
+            if draft.completion:
+                del self._open[output.request_id]
+                finished.append((request, draft.completion))
+                if not output.is_last:
+                    self._backend.abort([output.request_id])
+            elif output.is_last:
+                # A limit or a stop id of vLLM's own, such as those of the model's generation config.
+                del self._open[output.request_id]
+                if not output.ids:
+                    raise TrainingError("vLLM ended a request without a token. Let nothing pause it, and resume.")
+                self._send(request, draft)
+        return finished
+
+    def drop_all(self) -> None:
+        if request_ids := list(self._open):
+            self._open.clear()
+            self._backend.abort(request_ids)
+
+    def _send(self, request: Request, draft: Draft) -> None:
+        request_id = str(next(self._numbers))
+        self._open[request_id] = request, draft
+        params = _sampling_params(request, written=len(draft.ids))
+        self._backend.submit(request_id, request.prompt.ids + draft.ids, params, request.sampling.stop.strings)
+
+
+def _sampling_params(request: Request, written: int) -> Record:
+    """Each is given, because vLLM fills any that is left out from the model's generation config."""
+    stop, drawing = request.sampling.stop, request.sampling.drawing
+    return {
+        # One sample for each request: vLLM's `n` samples take consecutive seeds.
+        "seed": derive_seed(request.key, "vllm", written),
+        "temperature": drawing.temperature,
+        "top_k": drawing.top_k,
+        "top_p": drawing.top_p,
+        "min_p": drawing.min_p,
+        "repetition_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "max_tokens": stop.max_new_tokens - written,
+        "stop_token_ids": sorted(stop.ids),
+        "ignore_eos": True,
+        "logprobs": 0,
+    }
+
+
+class Figures(NamedTuple):
+    """The log-probabilities of the probes' tokens, [probes, tokens]."""
+
+    trainer: Tensor
+    vllm: Tensor
+
+
+class WeightsProof:
+    """At the start, and again once the weights have moved.
+
+    One small update moves a log-probability by less than any tolerance that rounding allows, so agreement alone cannot
+    show that it arrived. The second proof asks whether vLLM's figures for fixed tokens moved when the trainer's did.
+    """
+
+    def __init__(self, policy: Policy, backend: Backend, requests: Requests, runtime: Runtime) -> None:
+        self._policy, self._backend, self._requests, self._processes = policy, backend, requests, runtime.processes
+        settings = backend.settings
+        # A GPU multiplies float32 with fewer bits.
+        are_on_cpu = settings.is_on_cpu and runtime.device.type == "cpu"
+        self._is_exact = are_on_cpu and settings.dtype == runtime.dtype == torch.float32
+        self._prompts = [random_tokens(policy.model, PROMPT_TOKENS, seed) for seed in range(PROBES)]
+        self._probes: list[list[int]] = []
+        self._start: Figures | None = None
+        self.is_complete = False
+        """True once an update has been large enough to judge."""
+
+    def check(self) -> None:
+        """After new weights were loaded. Every process must call this together."""
+        temperature = self._policy.temperature if self._backend.settings.has_processed_logprobs else 1.0
+        completions = self._ask(lambda: self._sample(temperature))
+        sampled = [list(completion.ids) for completion in completions]
+        found = torch.tensor([completion.logprobs for completion in completions])
+        expected = self._by_trainer(sampled, temperature)
+        scale = min(temperature, 1.0)  # A low temperature magnifies rounding errors along with the logits.
+        disagreement = output_disagreement(found * scale, expected * scale, self._is_exact)
+
+        self._probes = self._probes or sampled
+        now = Figures(self._by_trainer(self._probes, 1.0), torch.tensor(self._ask(self._by_vllm)))
+        is_complete = self._processes.on_each(lambda: self._judge(disagreement, now))
+        self.is_complete = all(self._processes.gather(is_complete))
+
+    def _judge(self, disagreement: str | None, now: Figures) -> bool:
+        if self._start is None:
+            if disagreement:
+                raise UserError(
+                    f"vLLM was given the trainer's weights, but {disagreement}. It runs another model or config than "
+                    "model.name's, or computes this one differently. Serve model.name itself with no quantisation or "
+                    "overrides, or use rollout.engine=builtin."
+                )
+            self._start = now
+            return False
+
+        moved, followed = now.trainer - self._start.trainer, now.vllm - self._start.vllm
+        distance = moved.abs().mean().item()
+        if self._is_exact:
+            noise = (self._start.vllm - self._start.trainer).abs().mean().item()
+            is_visible = distance > 10 * max(noise, FLOAT32_NOISE)
+            has_followed = (followed - moved).abs().mean().item() < distance / 2
+        else:  # Rounding swallows a part of each update, and turns the rest into noise.
+            is_visible = moved.abs().mean(1).min().item() > VISIBLE_IN_16_BITS
+            has_followed = bool(followed.any())
+        if disagreement or (is_visible and not has_followed):
+            missed = (followed - moved).abs().mean().item()
+            raise TrainingError(
+                f"vLLM did not take the trainer's new weights. The trainer's log-probabilities have moved by "
+                f"{distance:.2g}, and vLLM's by {followed.abs().mean().item():.2g}, which leaves them {missed:.2g} "
+                "apart. Look in vLLM's log for weights that it did not load, and check that rollout.vllm.url is one "
+                "server and not a proxy for several. Or use rollout.engine=builtin."
+            )
+        return is_visible
+
+    def _ask(self, question: Callable[[], T]) -> T:
+        """Only one process asks a server, since what else is in its batch changes the last bits."""
+        return (self._processes.on_main if self._backend.settings.is_shared else self._processes.on_each)(question)
+
+    def _sample(self, temperature: float) -> list[Completion]:
+        sampling = Sampling(StopRule(NEW_TOKENS), Drawing(temperature))
+        requests = [Request(ModelInput(prompt), key, sampling) for key, prompt in enumerate(self._prompts)]
+        for request in requests:
+            self._requests.submit(request)
+        completions: dict[Request, Completion] = {}
+        while len(completions) < len(requests):
+            completions.update(self._requests.step())
+        return [completions[request] for request in requests]
+
+    def _by_vllm(self) -> list[list[float]]:
+        pairs = zip(self._prompts, self._probes, strict=True)
+        return [self._backend.prompt_logprobs(prompt + ids)[-NEW_TOKENS:] for prompt, ids in pairs]
+
+    @torch.no_grad()
+    def _by_trainer(self, completions: list[list[int]], temperature: float) -> Tensor:
+        policy = self._policy
+        examples = [
+            Example.predicting(ModelInput(prompt), ids) for prompt, ids in zip(self._prompts, completions, strict=True)
+        ]
+        own_temperature, policy.temperature = policy.temperature, temperature
+        try:
+            return policy(examples).cpu().view(PROBES, NEW_TOKENS)
+        finally:
+            policy.temperature = own_temperature

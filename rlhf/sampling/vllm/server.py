@@ -1,26 +1,96 @@
 """A running `vllm serve`. Weights reach it as files, which the main process writes."""
 
+import asyncio
+import os
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from http import HTTPStatus
 from queue import Empty, SimpleQueue
+from threading import Thread
 
 import httpx
+import torch
 from tenacity import Retrying, retry_if_result, stop_after_attempt, wait_fixed
+from transformers import AutoConfig
 
 from rlhf.config.schema.rollout import VllmConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.policy import Policy
-from rlhf.sampling.vllm.backend import Output, Update
-from rlhf.sampling.vllm.client import Client, Refusal
-from rlhf.sampling.vllm.server_info import read_settings
-from rlhf.sampling.vllm.weights import WeightsFolder
+from rlhf.runtime.event_loop import EventLoop
+from rlhf.sampling.vllm.backend import Output, Settings, Update
+from rlhf.sampling.vllm.weights import WeightsFolder, lora_rank
 from rlhf.types import Record
 
 MOST_STOP_STRINGS = 4
 """vLLM refuses more. A completion that runs past another is cut afterwards."""
 POLL_SECONDS = 0.02
 RESET_ATTEMPTS, RESET_PAUSE = 20, 0.25
+SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+RESUME = "Start it again, and go on with `rlhf resume` on the run's folder."
+
+
+class ServerGone(TrainingError):
+    """No answer came, or the answer is that its engine has died."""
+
+
+class Refusal(TrainingError):
+    def __init__(self, message: str, status: int = 0, reason: str = "") -> None:
+        super().__init__(message)
+        self.status, self.reason = status, reason
+
+
+class Client:
+    """HTTP calls, many at a time, with errors that say what to do."""
+
+    def __init__(self, url: str, timeout: float, concurrency: int) -> None:
+        address = httpx.URL(url.rstrip("/").removesuffix("/v1"))
+        self.name = f"The vLLM server at {address.copy_with(userinfo=b'')}"
+        self._timeout = timeout
+        key = os.environ.get("VLLM_API_KEY")
+        self._http = httpx.AsyncClient(
+            base_url=address,
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=timeout,
+            # The server closes idle connections, and one that it closed just now would look like its death.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        )
+        self._slots = asyncio.Semaphore(concurrency)
+        self._loop = EventLoop("vllm-client")
+        # On a thread of its own, because the garbage collector may run on the loop's, which cannot wait for itself.
+        weakref.finalize(self, Thread(target=self._loop.close, daemon=True).start).atexit = False
+
+    def start(self, path: str, body: Record | None = None) -> Future[httpx.Response]:
+        """A POST if it has a body. Cancelling closes the connection, and the server then drops the request."""
+        return self._loop.submit(self._exchange(path, body))
+
+    def call(self, path: str, body: Record | None = None) -> httpx.Response:
+        return self.start(path, body).result()
+
+    async def _exchange(self, path: str, body: Record | None) -> httpx.Response:
+        try:
+            async with self._slots:
+                response = await self._http.request("GET" if body is None else "POST", path, json=body)
+        except httpx.ReadTimeout:
+            raise ServerGone(
+                f"{self.name} did not answer {path} in {self._timeout:g} s. If it is only slow, raise "
+                f"rollout.vllm.timeout. If not, end it. {RESUME}"
+            ) from None
+        except httpx.HTTPError as error:
+            raise ServerGone(f"{self.name} has stopped answering ({type(error).__name__}). {RESUME}") from None
+        if not response.is_success:
+            status, reason = response.status_code, _reason(response)
+            advice = f"Its log says more. {RESUME}" if response.is_server_error else ""
+            raise Refusal(f"{self.name} answered {path} with HTTP {status}: {reason} {advice}".strip(), status, reason)
+        return response
+
+
+def _reason(response: httpx.Response) -> str:
+    try:
+        text = str(response.json()["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        text = response.text
+    return " ".join(text.split())[:400].rstrip(".") + "."
 
 
 class Server:
@@ -125,3 +195,65 @@ class Server:
             retry_error_callback=give_up,
         )
         retrying(self._client.call, "/reset_prefix_cache", {})
+
+
+def read_settings(client: Client, policy: Policy) -> Settings:
+    """Refuses a server that the run cannot use, before it is sent any weight."""
+    command = f"VLLM_SERVER_DEV_MODE=1 vllm serve {policy.model.name_or_path} --host 127.0.0.1"
+    info = _read_info(client, command)
+    config = info["vllm_config"]
+    model = config["model_config"]
+    if difference := _difference(model["model"], policy):
+        raise UserError(f"{client.name} serves {model['model']}, and {difference}. Start it with `{command}`.")
+    if model["logprobs_mode"] not in ("raw_logprobs", "processed_logprobs"):
+        raise UserError(f"{client.name} gives logits. Start it with --logprobs-mode processed_logprobs.")
+
+    lora, rank = config["lora_config"], lora_rank(policy)
+    takes_adapters = bool(lora and info["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"])
+    if takes_adapters and rank > lora["max_lora_rank"]:
+        raise UserError(
+            f"{client.name} takes adapters up to rank {lora['max_lora_rank']}, and model.lora.rank is {rank}. "
+            "Start it with a higher --max-lora-rank."
+        )
+    return Settings(
+        dtype=getattr(torch, model["dtype"].removeprefix("torch.")),
+        is_on_cpu=config["device_config"]["device"] == "cpu",
+        has_processed_logprobs=model["logprobs_mode"] == "processed_logprobs",
+        takes_adapters=takes_adapters,
+        is_shared=True,
+    )
+
+
+def _read_info(client: Client, command: str) -> Record:
+    try:
+        client.call("/v1/models")
+    except ServerGone:
+        raise UserError(
+            f"{client.name} does not answer. Start it with `{command}`, wait until it is ready, and check "
+            "rollout.vllm.url."
+        ) from None
+    except Refusal as refusal:
+        wants_key = refusal.status == HTTPStatus.UNAUTHORIZED
+        advice = "Put its key in VLLM_API_KEY." if wants_key else "Check that rollout.vllm.url is a vLLM server."
+        raise UserError(f"{refusal} {advice}") from None
+    try:
+        return client.call("/server_info?config_format=json").json()
+    except Refusal as refusal:
+        if refusal.status != HTTPStatus.NOT_FOUND:
+            raise
+        raise UserError(
+            f"{client.name} is not in dev mode, so it takes no weights. Start it with `{command}`."
+        ) from None
+
+
+def _difference(served: str, policy: Policy) -> str | None:
+    """Weights of other shapes would leave the server broken. The proof finds what else may differ."""
+    try:
+        config = AutoConfig.from_pretrained(served, local_files_only=True, trust_remote_code=False).get_text_config()
+    except (OSError, ValueError):  # The server gives only a name. If that means nothing here, loading has to tell.
+        return None
+    for name in SHAPE:
+        theirs, ours = getattr(config, name, None), getattr(policy.text_config, name, None)
+        if theirs != ours:
+            return f"its {name} is {theirs} where model.name's is {ours}"
+    return None

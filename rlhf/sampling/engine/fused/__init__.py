@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""The engine's own copy of a model's layers, which takes far fewer launches for a token."""

@@ -1,48 +1,30 @@
-"""The decoder layer that most families share, in ten launches instead of sixty."""
+"""The decoder layer that most families share, in ten launches instead of sixty.
 
+Names are only a hint of which layers it can replace: each has to give the same numbers.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import cast
+from functools import partial
+from itertools import product
+from typing import NamedTuple, cast, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from rlhf.kernels.decoding import Kernels
-from rlhf.kernels.layers import Activation
-from rlhf.kernels.types import Attend, AttentionCall, AttentionShape, Norm, Rotary
-from rlhf.models.fusions import NormFormula
-from rlhf.runtime.tensors import whole
-from rlhf.sampling.engine.fused.modules import Projection
+from rlhf.kernels.decoding import Kernels, torch_kernels
+from rlhf.kernels.layers import Activation, rotated
+from rlhf.kernels.types import Attend, AttentionCall, AttentionShape, Rotary
+from rlhf.models.fast_path import probe_prompts
+from rlhf.models.placement import frozen_copy
+from rlhf.models.policy import Policy
+from rlhf.models.proofs import find_problem, relative_error
+from rlhf.sampling.engine.fused.modules import FusedNorm, Projection, copy_with, load_stand_ins, stand_ins
 
-
-class FusedNorm(nn.Module):
-    """It has no weight until `load` takes it from the trainer's norm."""
-
-    norm: Norm
-
-    def __init__(self, source: nn.Module, formula: NormFormula, kernels: Kernels) -> None:
-        super().__init__()
-        self.sources = [source]  # A list, so that it does not become a child.
-        self.formula = formula
-        self.kernels = kernels
-
-    @property
-    def weight(self) -> Tensor:
-        """Some layers ask it for its type."""
-        return self.norm.weight
-
-    def load(self, device: torch.device) -> None:
-        trained_weight = self.sources[0].get_parameter("weight")
-        is_loaded = hasattr(self, "norm")
-        if is_loaded and not trained_weight.requires_grad:
-            return
-        weight = whole(trained_weight).to(device, torch.float32) + self.formula.offset
-        if is_loaded:
-            self.norm.weight.copy_(weight)  # A graph holds its address.
-        else:
-            self.norm = Norm(weight, self.formula.eps)
-
-    def forward(self, hidden: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.kernels.rms_norm(hidden, self.norm, residual)
+TOLERANCE = 1e-3
+NORM_MAGNIFICATION = 1e3
 
 
 @dataclass(frozen=True)
@@ -148,3 +130,113 @@ def _add(residual: Tensor, inputs: Tensor, projection: Projection, norm: FusedNo
     if norm:
         return norm(projection(inputs), residual)
     return projection.add_to(residual, inputs)
+
+
+class _LayerInputs(NamedTuple):
+    """What the model calls a layer with."""
+
+    hidden: Tensor
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+
+class _RecordedAttention:
+    """Stands in for attention, whose softmax would magnify rounding errors in large inputs."""
+
+    def __init__(self) -> None:
+        self.calls: list[AttentionCall] = []
+
+    def __call__(self, call: AttentionCall, rotary: Rotary | None = None) -> Tensor:
+        self.calls.append(rotated(call, rotary) if rotary else call)
+        values = call.value.repeat_interleave(AttentionShape.of(call).queries_per_key, dim=0)
+        return values.transpose(0, 1).contiguous()
+
+
+@torch.no_grad()
+def fusable_layers(policy: Policy, device: torch.device) -> dict[nn.Module, LayerSpec]:
+    """The comparisons run on `device`, in float32, one layer at a time."""
+    layers = [layer for layer in policy.layers() if hasattr(getattr(layer, "self_attn", None), "o_proj")]
+    if not layers:
+        return {}
+    specs: dict[nn.Module, LayerSpec] = {}
+
+    def examine(layer: nn.Module, inputs: _LayerInputs) -> None:
+        disposable = frozen_copy(layer, torch.float32, device)
+        if spec := _matching_spec(disposable, inputs, device):
+            specs[layer] = spec
+
+    for layer, inputs in _layer_inputs(policy, layers).items():
+        find_problem(partial(examine, layer, inputs))  # A layer that raises is of another kind, and stays as it is.
+    return specs
+
+
+def _layer_inputs(policy: Policy, layers: list[nn.Module]) -> dict[nn.Module, _LayerInputs]:
+    seen: dict[nn.Module, _LayerInputs] = {}
+
+    def note(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> None:
+        if args:
+            seen[layer] = _LayerInputs(args[0], args[1:], kwargs)
+
+    device = next(policy.parameters()).device
+    ids = torch.tensor(probe_prompts(policy.model)[0][:5], device=device)
+    positions = 7 * torch.arange(len(ids), device=device)  # Far enough apart for a rotation to show.
+    with policy.runnable(), ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+        policy.run_flat(ids, positions, _RecordedAttention())
+    return seen
+
+
+def _matching_spec(layer: nn.Module, inputs: _LayerInputs, device: torch.device) -> LayerSpec | None:
+    """The first spec with which a fused layer gives this one's numbers. It changes the layer's weights."""
+
+    def widened(tensor: Tensor) -> Tensor:
+        return tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
+
+    generator = torch.Generator().manual_seed(0)
+    for weight in layer.parameters():  # Weights of 1 and biases of 0 would hide where they are applied.
+        if weight.dim() == 1:
+            weight.add_(0.3 * torch.randn(weight.shape, generator=generator).to(device))
+    hidden = torch.randn(inputs.hidden.shape, generator=generator).to(device)
+    inputs = _LayerInputs(hidden, *tree_map_only(Tensor, widened, (inputs.args, inputs.kwargs)))
+
+    versions = (layer, _with_magnified_norms(layer))
+    call, _ = _run(layer, inputs)
+    for spec in _candidates(call):
+        problems = (find_problem(partial(_fusion_problem, version, spec, inputs)) for version in versions)
+        if not any(problems):
+            return spec
+    return None
+
+
+def _with_magnified_norms(layer: nn.Module) -> nn.Module:
+    """With large outputs from the norms, any clamp shows."""
+    weights = [weight for name, weight in layer.named_parameters() if "norm" in name]
+    return copy_with(layer, {weight: nn.Parameter(weight * NORM_MAGNIFICATION) for weight in weights})
+
+
+def _candidates(call: AttentionCall) -> Iterator[LayerSpec]:
+    shape = AttentionShape.of(call)
+    activations = (*get_args(Activation), None)
+    for activation, rotates in product(activations, (True, False)):
+        yield LayerSpec(call.layer, shape, call.scale, call.window, call.softcap, rotates, activation)
+
+
+def _fusion_problem(layer: nn.Module, spec: LayerSpec, inputs: _LayerInputs) -> str | None:
+    kernels = torch_kernels()
+    fused = FusedLayer(copy_with(layer, stand_ins(layer, kernels)), spec, kernels)
+    load_stand_ins(fused, torch.float32, inputs.hidden.device, may_share=True, for_onednn=False)
+    _, found = _run(fused, inputs)
+    _, expected = _run(layer, inputs)
+    return None if relative_error(found, expected) < TOLERANCE else "it differs"
+
+
+def _run(layer: nn.Module, inputs: _LayerInputs) -> tuple[AttentionCall, list[Tensor]]:
+    """The layer's call for attention, and what to compare: the change that it makes, its queries, keys and values."""
+    attention = _RecordedAttention()
+    kwargs = inputs.kwargs | {"rlhf_attend": attention}
+    output = layer(inputs.hidden.clone(), *inputs.args, **kwargs)
+    results = [output - inputs.hidden]
+    for call in attention.calls:
+        results += [call.query, call.key, call.value]
+    return attention.calls[0], results

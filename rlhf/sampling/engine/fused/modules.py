@@ -1,17 +1,24 @@
-"""Linear layers as the engine holds them: those that read one input joined, with any LoRA adapter merged in."""
+"""Our stand-ins for a model's linear layers and norms, and a copy of its structure that holds them."""
 
-from collections.abc import Iterator
-from typing import cast
+import copy
+from collections.abc import Iterator, Mapping
+from typing import TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rlhf.kernels.decoding import Kernels
 from rlhf.kernels.products import ONEDNN_LAYERS
+from rlhf.kernels.types import Norm
+from rlhf.models.fusions import NormFormula, norm_formula
 from rlhf.models.lora import merged
 from rlhf.runtime.dither import rounded
 from rlhf.runtime.tensors import whole
+
+Module = TypeVar("Module", bound=nn.Module)
+Part = TypeVar("Part", nn.Module, nn.Parameter)
 
 LINEAR_TYPES = {*ONEDNN_LAYERS, *ONEDNN_LAYERS.values()}  # Not subclasses, whose forward pass may do more.
 ONEDNN_USUAL_ROWS = 32
@@ -23,7 +30,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 class Projection(nn.Module):
-    """It has no weights until `load` takes them from the trainer's layers."""
+    """Linear layers that read one input, joined, with any LoRA adapter merged in. It has no weights until `load`."""
 
     def __init__(self, sources: list[nn.Module]) -> None:
         super().__init__()
@@ -93,6 +100,68 @@ class Projection(nn.Module):
                 self.bias[rows] = bias
             start = rows.stop
         return joined
+
+
+class FusedNorm(nn.Module):
+    """It has no weight until `load` takes it from the trainer's norm."""
+
+    norm: Norm
+
+    def __init__(self, source: nn.Module, formula: NormFormula, kernels: Kernels) -> None:
+        super().__init__()
+        self.sources = [source]  # A list, so that it does not become a child.
+        self.formula = formula
+        self.kernels = kernels
+
+    @property
+    def weight(self) -> Tensor:
+        """Some layers ask it for its type."""
+        return self.norm.weight
+
+    def load(self, device: torch.device) -> None:
+        trained_weight = self.sources[0].get_parameter("weight")
+        is_loaded = hasattr(self, "norm")
+        if is_loaded and not trained_weight.requires_grad:
+            return
+        weight = whole(trained_weight).to(device, torch.float32) + self.formula.offset
+        if is_loaded:
+            self.norm.weight.copy_(weight)  # A graph holds its address.
+        else:
+            self.norm = Norm(weight, self.formula.eps)
+
+    def forward(self, hidden: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.kernels.rms_norm(hidden, self.norm, residual)
+
+
+def stand_ins(module: nn.Module, kernels: Kernels) -> dict[nn.Module, nn.Module]:
+    """For every linear layer and RMS norm within the module."""
+    found: dict[nn.Module, nn.Module] = {}
+    for child in module.children():
+        if is_linear(child):
+            found[child] = Projection([child])
+        elif formula := norm_formula(child):
+            found[child] = FusedNorm(child, formula, kernels)
+        else:
+            found |= stand_ins(child, kernels)
+    return found
+
+
+def copy_with(module: Module, replacements: Mapping[Part, Part]) -> Module:
+    """A copy in which these modules or weights are replaced. All other weights are shared with the original."""
+    # deepcopy takes what its memo holds for an object as that object's copy.
+    memo: dict[int, object] = {id(weight): weight for weight in module.parameters()}
+    memo |= {id(old): new for old, new in replacements.items()}
+    return copy.deepcopy(module, memo)
+
+
+def load_stand_ins(
+    module: nn.Module, dtype: torch.dtype, device: torch.device, *, may_share: bool, for_onednn: bool
+) -> None:
+    for part in module.modules():
+        if isinstance(part, Projection):
+            part.load(dtype, device, may_share=may_share, for_onednn=for_onednn)
+        elif isinstance(part, FusedNorm):
+            part.load(device)
 
 
 def _has_adapter(layer: nn.Module) -> bool:
