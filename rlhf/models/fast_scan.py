@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.kernels.recurrence import fla_scan
-from rlhf.kernels.recurrence import Branch, FastScan, Tree, recur_from_nothing
+from rlhf.kernels.recurrence import Branch, FastScan, Tree, fla_scan, recur_from_nothing
 from rlhf.kernels.types import Recurrence, Scan
 from rlhf.models.proofs import find_problem, kernel_disagreement
 

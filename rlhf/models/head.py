@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.kernels.products import add_product, float_product
 from rlhf.kernels.logits import Softmax
+from rlhf.kernels.products import add_product, float_product
 from rlhf.kernels.types import Scaling
 
 SOFTCAP_NAMES = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")

@@ -9,9 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.kernels.recurrence import fla_scan
 from rlhf.kernels.recomputing import recomputed_gradients
-from rlhf.kernels.recurrence import Branch, FastScan, Tree, fast_scan_dtype, outputs_from_nothing, recur_from_nothing
+from rlhf.kernels.recurrence import (
+    Branch,
+    FastScan,
+    Tree,
+    fast_scan_dtype,
+    fla_scan,
+    outputs_from_nothing,
+    recur_from_nothing,
+)
 from rlhf.kernels.types import Convolution, Recurrence, Scan
 from rlhf.models.layout import Layout, branches_in
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from rlhf.kernels.products import float_product
 from rlhf.kernels.logits import logits_in_place
+from rlhf.kernels.products import float_product
 from rlhf.models.head import Head, TokenLoss
 from rlhf.models.packing import Example
 from rlhf.models.policy import Policy

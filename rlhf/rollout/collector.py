@@ -16,9 +16,8 @@ from rlhf.rollout.interleaving import Interleaver
 from rlhf.rollout.player import Attempt, Player
 from rlhf.runtime.processes import Processes
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.engine.engine import Engine
-from rlhf.sampling.engine.engine import RetryingEngine
 from rlhf.sampling.base import Sampler, Sampling
+from rlhf.sampling.engine.engine import Engine, RetryingEngine
 from rlhf.sampling.stopping import StopRule, model_stop_ids
 from rlhf.types import Episode, Group, Metrics, Prompt, Score, ScoredGroups
 

@@ -1,18 +1,24 @@
 """Counts what the engine asks of a GPU, without one: it runs on meta tensors, and its launches are only noted."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from contextlib import ExitStack
-from contextlib import contextmanager
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import KernelInterface
+
 from rlhf.config.schema.model import LoraConfig
 from rlhf.config.schema.train import ComputeConfig
 from rlhf.kernels.decoding import triton_kernels
-from rlhf.kernels.paged_attention import Cache
-from rlhf.kernels.paged_attention import Plan
-from rlhf.kernels.paged_attention import pages_for
+from rlhf.kernels.paged_attention import Cache, Plan, pages_for
 from rlhf.kernels.transfer import Download
 from rlhf.kernels.triton.kv_cache import Addresses
 from rlhf.kernels.triton.paged_attention import Gpu
@@ -21,28 +27,15 @@ from rlhf.models.lora import add_lora
 from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.base import Request
-from rlhf.sampling.base import Sampling
-from rlhf.sampling.base import complete_groups
+from rlhf.sampling.base import Request, Sampling, complete_groups
 from rlhf.sampling.engine.attention_plan import decode_plan
 from rlhf.sampling.engine.cuda_graphs import batch_size_for
-from rlhf.sampling.engine.engine import Engine
-from rlhf.sampling.engine.engine import GPU_BURST
+from rlhf.sampling.engine.engine import GPU_BURST, Engine
 from rlhf.sampling.engine.fused.decoder_layer import fusable_layers
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
 from rlhf.types import ModelInput
-from scripts.shapes import Floor
-from scripts.shapes import QWEN
-from statistics import fmean
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from triton.runtime.jit import KernelInterface
-from typing import Any
-from unittest.mock import patch
-import torch
-import transformers
+from scripts.shapes import QWEN, Floor
 
 META = torch.device("meta")
 H100 = Gpu(90, 132)

@@ -15,8 +15,7 @@ from torch.utils.benchmark import Timer
 from torch.utils.checkpoint import checkpoint
 from triton.runtime.jit import KernelInterface
 
-from rlhf.kernels.recurrence import fla_scan
-from rlhf.kernels.recurrence import Branch, Tree, recur_from_nothing
+from rlhf.kernels.recurrence import Branch, Tree, fla_scan, recur_from_nothing
 from rlhf.kernels.types import Scan
 
 from .counts import META, Tally

@@ -17,9 +17,9 @@ import torch
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.triton.paged_attention import Gpu
 from rlhf.kernels.types import AttentionCall
+from rlhf.sampling.base import Request, Sampling
 from rlhf.sampling.engine.engine import GPU_BURST, Engine
 from rlhf.sampling.engine.model_runner import Runner
-from rlhf.sampling.base import Request, Sampling
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
 from rlhf.types import ModelInput

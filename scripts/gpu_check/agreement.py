@@ -18,9 +18,9 @@ from rlhf.models.packing import Example
 from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.engine.engine import Engine
-from rlhf.sampling.engine.cuda_graphs import waiting_is_an_error
 from rlhf.sampling.base import Request, Sampler, Sampling, complete_groups
+from rlhf.sampling.engine.cuda_graphs import waiting_is_an_error
+from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import Completion, ModelInput

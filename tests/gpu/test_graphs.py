@@ -5,8 +5,8 @@ import torch
 
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.types import Drawing
-from rlhf.sampling.engine.cuda_graphs import CudaGraphs
 from rlhf.sampling.base import Sampling
+from rlhf.sampling.engine.cuda_graphs import CudaGraphs
 from rlhf.sampling.stopping import StopRule
 from tests.gpu.simulating import on_gpu
 from tests.models.test_fast_path import build

@@ -21,8 +21,8 @@ FEW_HEADS = {"qwen3_5_text": {"linear_num_key_heads": 1, "linear_num_value_heads
 def sample_a_long_prompt_in_graphs():
     from rlhf.kernels.decoding import triton_kernels
     from rlhf.kernels.triton.paged_attention import Gpu
-    from rlhf.sampling.engine.cuda_graphs import CudaGraphs
     from rlhf.sampling.base import Sampling
+    from rlhf.sampling.engine.cuda_graphs import CudaGraphs
     from rlhf.sampling.stopping import StopRule
     from tests.models.test_fast_path import build
     from tests.sampling.helpers import assert_as_if_alone, engine_for, generate
@@ -66,8 +66,7 @@ def test_engines_never_share_a_capture_stream_and_keep_a_graph_that_failed():
 
 
 def scan_errors_on_a_random_tree(kind, seed, dtype):
-    from rlhf.kernels.recurrence import fla_scan
-    from rlhf.kernels.recurrence import Branch, Tree, recur_from_nothing
+    from rlhf.kernels.recurrence import Branch, Tree, fla_scan, recur_from_nothing
     from rlhf.models.proofs import relative_error
     from tests.kernels.test_recurrence import random_call
 

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from rlhf.kernels.paged_attention import PAGE, Cache
-from rlhf.kernels.paged_attention import PagedAttention
+from rlhf.kernels.paged_attention import PAGE, Cache, PagedAttention
 from rlhf.kernels.recurrence import Branch
 from rlhf.kernels.types import AttentionCall, AttentionShape
 from rlhf.models.attention import causal_attention

@@ -6,8 +6,8 @@ from rlhf.kernels.decoding import torch_kernels
 from rlhf.kernels.logits import draw
 from rlhf.kernels.types import Drawing
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.base import Request, Sampling, complete_groups
+from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights

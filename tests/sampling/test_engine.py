@@ -7,9 +7,9 @@ import torch
 from rlhf.kernels.paged_attention import PAGE
 from rlhf.kernels.types import Drawing
 from rlhf.sampling import engine as engine_module
-from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES
-from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
 from rlhf.sampling.base import Request, Sampling, complete_groups
+from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
+from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES
 from rlhf.sampling.engine.scheduler import Prefill
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import ModelInput

@@ -5,10 +5,10 @@ import torch
 
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.types import Drawing
-from rlhf.sampling.engine.engine import Engine
-from rlhf.sampling.plain import PlainSampler
-from rlhf.sampling.engine.fused.modules import Projection
 from rlhf.sampling.base import Sampling
+from rlhf.sampling.engine.engine import Engine
+from rlhf.sampling.engine.fused.modules import Projection
+from rlhf.sampling.plain import PlainSampler
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import Draft, StopRule, model_stop_ids
 from rlhf.sampling.weights import SamplerWeights

@@ -5,9 +5,8 @@ import random
 import pytest
 
 from rlhf.kernels.paged_attention import PAGE, pages_for
-from rlhf.sampling.engine.scheduler import HybridScheduler
 from rlhf.sampling.base import Request, Sampling
-from rlhf.sampling.engine.scheduler import SPARE_PAGES, Scheduler
+from rlhf.sampling.engine.scheduler import SPARE_PAGES, HybridScheduler, Scheduler
 from rlhf.sampling.stopping import Draft, StopRule
 from rlhf.types import ModelInput
 

@@ -20,8 +20,8 @@ from rlhf.models.policy import Policy
 from rlhf.models.quantization import quantize
 from rlhf.runtime import dither
 from rlhf.sampling.engine.fused import modules
-from rlhf.sampling.weights import effect_share
 from rlhf.sampling.vllm.weights import gather_weights
+from rlhf.sampling.weights import effect_share
 from scripts.learned_share import measuring
 from tests.support.small_runs import dump, train, untimed
 from tests.support.tiny import save_tiny, tiny_model, tiny_tokenizer

@@ -1,12 +1,18 @@
 """vLLM as a `Sampler`, and the proof that it has the trainer's weights."""
 
+import logging
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
+from typing import NamedTuple, TypeVar
+from uuid import uuid4
+
+import torch
+from torch import Tensor
+
 from rlhf.config.schema.rollout import SamplingConfig
-from rlhf.errors import TrainingError
-from rlhf.errors import UserError
+from rlhf.errors import TrainingError, UserError
 from rlhf.kernels.types import Drawing
 from rlhf.models.fast_path import random_tokens
 from rlhf.models.packing import Example
@@ -14,28 +20,13 @@ from rlhf.models.policy import Policy
 from rlhf.models.proofs import output_disagreement
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.base import Finished
-from rlhf.sampling.base import Request
-from rlhf.sampling.base import Sampling
-from rlhf.sampling.stopping import Draft
-from rlhf.sampling.stopping import StopRule
-from rlhf.sampling.vllm.backend import Backend
-from rlhf.sampling.vllm.backend import Update
+from rlhf.sampling.base import Finished, Request, Sampling
+from rlhf.sampling.stopping import Draft, StopRule
+from rlhf.sampling.vllm.backend import Backend, Update
 from rlhf.sampling.vllm.colocated import Colocated
 from rlhf.sampling.vllm.server import Server
-from rlhf.sampling.vllm.weights import checksums
-from rlhf.sampling.vllm.weights import gather_adapter
-from rlhf.sampling.vllm.weights import gather_weights
-from rlhf.sampling.vllm.weights import lora_rank
-from rlhf.types import Completion
-from rlhf.types import ModelInput
-from rlhf.types import Record
-from torch import Tensor
-from typing import NamedTuple
-from typing import TypeVar
-from uuid import uuid4
-import logging
-import torch
+from rlhf.sampling.vllm.weights import checksums, gather_adapter, gather_weights, lora_rank
+from rlhf.types import Completion, ModelInput, Record
 
 logger = logging.getLogger(__name__)
 
