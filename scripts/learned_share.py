@@ -19,13 +19,14 @@ from torch import Tensor, nn
 from rlhf.cli.main import main as rlhf_command
 from rlhf.kernels.layers import rotated
 from rlhf.kernels.types import AttentionCall, Rotary
-from rlhf.models.attention import causal_attention
-from rlhf.models.head import Head
-from rlhf.models.loading import Source, load_language_model
-from rlhf.models.lora import add_lora
-from rlhf.models.packing import Example
+from rlhf.models.lm_head import LmHead
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.weights import load_language_model
+from rlhf.models.packed.attention import causal_attention
+from rlhf.models.packed.batching import Example
+from rlhf.models.peft.lora import add_lora
 from rlhf.models.policy import Policy
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.engine.fused.modules import Projection
 from rlhf.sampling.weights import effect_share
@@ -150,7 +151,7 @@ class _Meter:
         return [torch.cat([layer(rows.to(dtype)) for layer in joined], 1).float().cpu() for joined, rows in pairs]
 
     def _logits(self, policy: Policy, hidden_states: Callable[[Policy, Example], Tensor]) -> list[Tensor]:
-        head = Head(policy.model, policy.compute_dtype)
+        head = LmHead(policy.model, policy.compute_dtype)
         stride = max(len(head.weight) // LOGITS, 1)
         logits = [head.products(hidden_states(policy, example))[:, ::stride].cpu() for example in self._examples]
         return [values - values.mean(1, keepdim=True) for values in logits]

@@ -12,7 +12,7 @@ from rlhf.config.load import note_demo
 from rlhf.config.schema.inference import EvalConfig
 from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, TrainConfig
 from rlhf.runs.logs import Run
-from rlhf.runtime.failures import ending_together
+from rlhf.runtime.distributed.failures import ending_together
 from rlhf.tracking.console import notes_for_a_caller
 from rlhf.types import Callback, Kind, Record
 

@@ -177,7 +177,7 @@ def _require_callable(given: Mapping[str, object]) -> None:
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from rlhf.runtime.processes import Processes
+    from rlhf.runtime.distributed.processes import Processes
 
 # The other files hold library versions and paths, which may differ for the same model.
 DEFINING_FILES = ("*.safetensors", "tokenizer.json", "chat_template.jinja")
@@ -221,14 +221,14 @@ def in_a_temporary_folder(config: EvalConfig, model: object, tokenizer: object) 
 
 def _processes(device: str) -> "Processes":
     from rlhf.runtime.device import require_device
-    from rlhf.runtime.processes import Processes
+    from rlhf.runtime.distributed.processes import Processes
 
     require_device(device)
     return Processes(device)
 
 
 def _save(named: ModelConfig, model: object, tokenizer: object, folder: Path) -> None:
-    from rlhf.models.loading import quiet_transformers
+    from rlhf.models.loading.source import quiet_transformers
 
     with quiet_transformers():
         whole = _load_as_stored(named) if model is None else _copy_to_save(model)
@@ -271,7 +271,7 @@ def _load_as_stored(named: ModelConfig) -> "PreTrainedModel":
     """For a tokenizer that is given beside a model's name."""
     import transformers
 
-    from rlhf.models.loading import Source
+    from rlhf.models.loading.source import Source
 
     source = Source.of(named)
     architectures = source.config().architectures or [""]
@@ -285,7 +285,8 @@ def _load_as_stored(named: ModelConfig) -> "PreTrainedModel":
 def _tokenizer_for(model: "PreTrainedModel", tokenizer: object, named: ModelConfig) -> "PreTrainedTokenizerBase":
     from transformers import PreTrainedTokenizerBase
 
-    from rlhf.models.loading import Source, load_tokenizer
+    from rlhf.models.loading.source import Source
+    from rlhf.models.loading.tokenizer import load_tokenizer
 
     if isinstance(tokenizer, PreTrainedTokenizerBase):
         return tokenizer

@@ -10,8 +10,8 @@ from rlhf.cli.commands import COMMANDS, command_parser
 from rlhf.config.schema.keys import suggest
 from rlhf.config.secrets import hide_arguments, redact_error
 from rlhf.errors import Interrupted, TrainingError, UserError
+from rlhf.runtime.distributed.failures import ending_together
 from rlhf.runtime.environment import tune_process
-from rlhf.runtime.failures import ending_together
 from rlhf.tracking.console import say, show_notes
 
 logger = logging.getLogger(__name__)

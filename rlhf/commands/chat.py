@@ -22,7 +22,7 @@ from rlhf.rollout.dialogue import Continuations, Dialogue
 from rlhf.rollout.interleaving import Interleaver
 from rlhf.rollout.named_model import NamedModel
 from rlhf.rollout.prompts import Prompts
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.selection import build_sampler

@@ -10,12 +10,12 @@ from rlhf.evaluation import preview
 from rlhf.memory.advice import shortage
 from rlhf.memory.estimate import RunShape
 from rlhf.memory.plan import describe_run, may_refuse
-from rlhf.models.distributed import infer
+from rlhf.models.backbone import infer
 from rlhf.rollout.metrics import rollout_metrics
 from rlhf.rollout.player import open_player
 from rlhf.rollout.prompts import read_training_prompts
 from rlhf.runtime.allocator import reused_memory
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.diagnostics import RunSettings, diagnose
 from rlhf.training.advantages import estimate, load_estimator, shape_rewards

@@ -17,7 +17,7 @@ from rlhf.runs.lock import has_visible_files
 from rlhf.runs.logs import RunHistory, read_run
 from rlhf.runs.migrations.pins import announce, pinned_values, set_values
 from rlhf.runs.results import StudyFolder
-from rlhf.runtime.processes import Processes
+from rlhf.runtime.distributed.processes import Processes
 from rlhf.tracking.console import print_table
 from rlhf.tracking.report.page import write_report
 from rlhf.types import Record

@@ -21,8 +21,8 @@ from rlhf.runs.folder import make_dated_folder
 from rlhf.runs.paths import absolute_paths
 from rlhf.runs.results import EvaluationFolder, require_unused
 from rlhf.runtime.allocator import reused_memory
-from rlhf.runtime.failures import ending_together
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.distributed.failures import ending_together
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Record, RewardFunction, ScoredGroups
 

@@ -23,7 +23,7 @@ from rlhf.runs.migrations import old_default_holds
 from rlhf.runs.migrations.pins import Pins, pinned_values, set_values, with_values
 from rlhf.runs.paths import directory_of, with_absolute_paths
 from rlhf.runs.unread import require_read
-from rlhf.runtime.failures import from_first_rank
+from rlhf.runtime.distributed.failures import from_first_rank
 from rlhf.types import Record
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def fork(path: Path, target: Path, step: int | None, request_for: Callable[[type
     changes = Changes(values, to_dict(config))
     changes.require_possible(str(path))
 
-    from rlhf.runtime.processes import Processes  # It loads torch.
+    from rlhf.runtime.distributed.processes import Processes  # It loads torch.
 
     processes = Processes(config.train.device)
     first_step = processes.on_main(lambda: _make_folder(parent, step, target, changes))

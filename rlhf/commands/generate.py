@@ -11,7 +11,7 @@ from statistics import fmean
 from rlhf.chat.template import PLAIN_TEMPLATE
 from rlhf.config.schema.inference import GenerateConfig, Keep
 from rlhf.config.validation import to_dict
-from rlhf.models.fingerprint import weights_fingerprint
+from rlhf.models.loading.weights import weights_fingerprint
 from rlhf.models.placement import freeze
 from rlhf.rollout.collector import Collector, sampling_settings
 from rlhf.rollout.keeping import kept_lines
@@ -23,7 +23,7 @@ from rlhf.runs.migrations.pins import set_values
 from rlhf.runs.paths import absolute_paths
 from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.hub import holding_commits
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.selection import build_sampler
 from rlhf.types import Record

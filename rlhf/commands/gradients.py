@@ -21,7 +21,7 @@ from rlhf.runs.paths import absolute_paths, working_in
 from rlhf.runs.records import to_json
 from rlhf.runs.results import StudyFolder, require_unused
 from rlhf.runtime.allocator import reused_memory
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.console import print_table
 from rlhf.tracking.report.page import write_gradient_report

@@ -16,7 +16,7 @@ from rlhf.errors import UserError
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.paths import starting_directory
 from rlhf.runs.results import StudyFolder
-from rlhf.runtime.failures import from_first_rank
+from rlhf.runtime.distributed.failures import from_first_rank
 from rlhf.types import Record
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from rlhf.errors import Interrupted, TrainingError, UserError
 from rlhf.plugins import holding_files
 from rlhf.runs.code import code_files
 from rlhf.runs.folder import RunFolder, make_dated_folder
+from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.hub import holding_commits
-from rlhf.runtime.processes import Processes
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from rlhf.rollout.player import Player, open_player
 from rlhf.rollout.prompts import Prompts, read_training_prompts
 from rlhf.runs.logs import Run
 from rlhf.runs.paths import absolute_paths
-from rlhf.runtime.link import Link
+from rlhf.runtime.distributed.groups import ProcessGroups
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.advantages import load_estimator
 from rlhf.training.driver import drive, open_and_run, take_part
@@ -52,7 +52,7 @@ def train(
         return PolicyTraining(config, runtime, stack, prompts, player, chosen, functions, loss)
 
     def train_or_sample(stack: ExitStack) -> Run:
-        link = Link(config.rollout.processes, config.train.device)
+        link = ProcessGroups(config.rollout.processes, config.train.device)
         if link.is_sampler:
             stack.enter_context(absolute_paths(config))
             return SamplerProcess(config, link, stack, read, start_player, functions).serve()

@@ -21,7 +21,7 @@ from rlhf.envs.program import Offer, Program, load_in_worker
 from rlhf.envs.tools import FaultLog, Function, account_of, require_distinct_names
 from rlhf.errors import UserError
 from rlhf.plugins import with_held_files
-from rlhf.runtime.capacity import memory_capacity
+from rlhf.runtime.device import memory_capacity
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.types import Record
 from rlhf.workers.calls import Call, as_it_is

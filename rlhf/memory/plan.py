@@ -14,14 +14,13 @@ from rlhf.config.schema.rewards import ModelSource
 from rlhf.config.schema.stages import StageConfig, TrainConfig
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import UserError
-from rlhf.memory.advice import cannot_fit, gigabytes, shortage
+from rlhf.memory.advice import cannot_fit, gigabytes, sampler_shape, shortage
 from rlhf.memory.estimate import RunShape, StepShape
 from rlhf.memory.fitting import fitted
-from rlhf.memory.samplers import sampler_shape
-from rlhf.models.footprint import Footprint
-from rlhf.models.loading import Source, context_length
-from rlhf.models.packing import shared_length
-from rlhf.runtime.capacity import memory_capacity
+from rlhf.memory.sizes import ModelSizes
+from rlhf.models.loading.source import Source, context_length
+from rlhf.models.packed.batching import shared_length
+from rlhf.runtime.device import memory_capacity
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import ModelInput
 
@@ -48,7 +47,7 @@ def plan_supervised_memory(config: StageConfig, runtime: Runtime, longest: int, 
     step = StepShape(rows, 1, prompt_tokens=0, longest_prompt=0, new_tokens=longest * (1 + scorer), is_sampled=False)
 
     def describe() -> RunShape:
-        return _run_shape(config, runtime, Footprint.of(Source.of(config.model), scorer=scorer), step)
+        return _run_shape(config, runtime, ModelSizes.of(Source.of(config.model), scorer=scorer), step)
 
     _speak_up(_fit(describe, runtime), config, runtime)
 
@@ -86,14 +85,14 @@ def _describer(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool_t
 
     def describe() -> RunShape:
         return replace(
-            _run_shape(config, runtime, Footprint.of(source), step),
+            _run_shape(config, runtime, ModelSizes.of(source), step),
             cache_tokens=rollout.cache_tokens,
             sampling_processes=rollout.processes,
             has_server=rollout.engine == "vllm" and bool(rollout.vllm.url),
             has_reference=config.algo.kl.coef > 0,
-            critic=Footprint.of(critic, scorer=True) if config.algo.estimator.needs_critic else None,
-            reward_weights=tuple(Footprint.of(model, scorer=True).weights for model in reward_models),
-            teacher_weights=Footprint.of(teacher).weights if distill.coef else 0,
+            critic=ModelSizes.of(critic, scorer=True) if config.algo.estimator.needs_critic else None,
+            reward_weights=tuple(ModelSizes.of(model, scorer=True).weights for model in reward_models),
+            teacher_weights=ModelSizes.of(teacher).weights if distill.coef else 0,
             teacher_in_update=distill.form == "vocabulary",
         )
 
@@ -113,7 +112,7 @@ def first_prompts(prompts: PromptSet) -> list[list[int]]:
     return [prompt.ids for prompt in prompts.draw(0, min(len(prompts), SAMPLED_PROMPTS))]
 
 
-def _run_shape(config: StageConfig, runtime: Runtime, model: Footprint, step: StepShape) -> RunShape:
+def _run_shape(config: StageConfig, runtime: Runtime, model: ModelSizes, step: StepShape) -> RunShape:
     train = replace(config.train, activation_checkpointing=runtime.checkpoints(config.train.activation_checkpointing))
     return RunShape(
         model,

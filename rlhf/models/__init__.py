@@ -1,1 +1,1 @@
-"""Loading, packing, attention and heads around transformers' own models."""
+"""transformers' own models, with what training needs around them: loading, LoRA, packing and heads."""

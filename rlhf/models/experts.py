@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from rlhf.kernels.experts import FEW_ROWS, expert_product
-from rlhf.models.proofs import find_problem, kernel_disagreement
+from rlhf.models.verify import find_problem, kernel_disagreement
 
 logger = logging.getLogger(__name__)
 

@@ -7,21 +7,30 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from rlhf.errors import UserError
 from rlhf.kernels.products import use_faster_products
 from rlhf.models.backbone import Backbone
-from rlhf.models.causality import check_causality
 from rlhf.models.experts import choose_experts
-from rlhf.models.fast_path import choose_path, in_float32
-from rlhf.models.fused_softmax import choose_softmax
-from rlhf.models.fusions import fuse_layers
-from rlhf.models.hybrids import keep_fla_to_16_bits
-from rlhf.models.lora import trial_adapter
+from rlhf.models.layers import fuse_layers
+from rlhf.models.lm_head import choose_softmax
+from rlhf.models.loading.source import quiet_transformers
+from rlhf.models.packed.batching import Example
+from rlhf.models.packed.fast_path import choose_path, in_float32, probe_output, random_tokens
+from rlhf.models.packed.hybrids import keep_fla_to_16_bits
+from rlhf.models.peft.lora import trial_adapter
 from rlhf.models.policy import Policy
-from rlhf.models.scorer import Scorer
-from rlhf.runtime.dither import add_dither, rounded
+from rlhf.models.value_model import ValueModel
+from rlhf.models.verify import find_problem
+from rlhf.runtime.precision import add_dither, rounded
 from rlhf.runtime.runtime import Runtime
+from rlhf.types import ModelInput
 
 Module = TypeVar("Module", bound=nn.Module)
+SEES_LATER = "its tokens see later ones"
+POLICY_LIMIT = 5e-3
+"""In nats. Rounding moves a log-probability by less, in TF32 too."""
+SCORER_LIMIT = 1e-5
+"""Strict, since a scorer that is wrongly taken to see later tokens only has its padding masked."""
 
 
 def prepare_model(backbone: Backbone, runtime: Runtime, max_length: int, *, fast_path: bool = True) -> None:
@@ -31,7 +40,7 @@ def prepare_model(backbone: Backbone, runtime: Runtime, max_length: int, *, fast
         backbone.to(runtime.device)
         backbone.device = runtime.device
     keep_fla_to_16_bits(backbone)
-    is_encoder = isinstance(backbone, Scorer) and not backbone.is_decoder
+    is_encoder = isinstance(backbone, ValueModel) and not backbone.is_decoder
     if not is_encoder:
         with in_float32(backbone):
             check_causality(backbone)
@@ -95,3 +104,31 @@ def freeze(backbone: Backbone, runtime: Runtime) -> None:
         runtime.shard(backbone, backbone.layers(), offload=runtime.offload_frozen)
     elif runtime.offload_frozen:
         backbone.cpu()
+
+
+@torch.no_grad()
+def check_causality(backbone: Backbone) -> None:
+    """Sets `is_causal`. A policy has to be, or it would learn to read its targets off the later tokens."""
+    start, *ends = (random_tokens(backbone.model, 6, seed) for seed in range(3))
+    examples = [Example(ModelInput(start), end, read=range(len(start) - 1), targets=start[1:]) for end in ends]
+    limit = POLICY_LIMIT if isinstance(backbone, Policy) else SCORER_LIMIT
+
+    def check() -> str | None:
+        with quiet_transformers():
+            one, other = probe_output(backbone, examples).chunk(2)
+        return SEES_LATER if (one - other).abs().max() > limit else None
+
+    problem = find_problem(check)
+    backbone.is_causal = problem is None
+    if not problem or not isinstance(backbone, Policy):
+        return
+    name = type(backbone.model).__name__
+    if problem == SEES_LATER:
+        raise UserError(
+            f"model.name: {name} cannot be trained to write text from left to right: {problem}. "
+            "Give a causal language model. An encoder such as BERT can serve as a reward model."
+        )
+    raise UserError(
+        f"model.name: {name} fails on a plain pass over token ids: {problem.rstrip('.')}. "
+        "Give a model that needs no other input, or try train.precision=fp32."
+    )

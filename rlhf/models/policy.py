@@ -1,15 +1,19 @@
-"""A causal language model as the log-probabilities of given tokens."""
+"""A causal language model as the log-probabilities of given tokens: the policy, its reference and a teacher."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlhf.kernels.logits import Softmax, token_statistics
+from rlhf.kernels.logits import Softmax, logits_in_place, token_statistics
+from rlhf.kernels.products import float_product
 from rlhf.kernels.transfer import to_device
 from rlhf.models.backbone import Backbone
-from rlhf.models.head import Head, TokenLoss
-from rlhf.models.packing import Example
+from rlhf.models.lm_head import LmHead, TokenLoss
+from rlhf.models.packed.batching import Example
+
+Logits = Callable[[slice], Tensor]
+"""Some of a micro-batch's target tokens -> their logits over the temperature, [tokens, vocabulary] in float32."""
 
 
 class Policy(Backbone):
@@ -17,7 +21,7 @@ class Policy(Backbone):
         super().__init__(model)
         self.temperature = temperature
         self.chunked_head = False
-        """Whether `Head` computes this model's logits. Otherwise the model does, all at once."""
+        """Whether `LmHead` computes this model's logits. Otherwise the model does, all at once."""
         self.softmax = Softmax
 
     def forward(
@@ -32,7 +36,7 @@ class Policy(Backbone):
     def _in_chunks(
         self, examples: Sequence[Example], targets: Tensor, objective: TokenLoss | None
     ) -> Tensor | tuple[Tensor, Tensor]:
-        head = Head(self.model, self.compute_dtype, self.temperature, self.softmax)
+        head = LmHead(self.model, self.compute_dtype, self.temperature, self.softmax)
         if objective is None:
             logprobs, _ = head.statistics(self.hidden_states(examples), targets)
             return logprobs
@@ -55,3 +59,32 @@ class Policy(Backbone):
         if objective.vocabulary_loss:
             loss = loss + objective.vocabulary_loss(slice(None), distribution)
         return loss, logprobs.detach()
+
+
+class Teacher(Policy):
+    """A frozen model whose whole next-token distributions are wanted, a few tokens at a time."""
+
+    is_sharded = False
+
+    def forward(  # type: ignore[override]
+        self, examples: Sequence[Example], objective: TokenLoss | None = None, *, all_logits: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor] | Logits:
+        """With `all_logits`, it keeps only the hidden states, and computes logits as they are asked for."""
+        if not all_logits:
+            return super().forward(examples, objective)
+        if not self.chunked_head:
+            whole = self.read_padded(self.model, examples)
+            return lambda span: whole[span].float() / self.temperature
+
+        head = LmHead(self.model, self.compute_dtype)
+        hidden = self.hidden_states(examples).to(head.weight.dtype)
+        # FSDP2 takes the gathered weights away when this call returns.
+        weight = head.weight.clone() if self.is_sharded else head.weight
+        bias = None if head.linear.bias is None else head.linear.bias.clone()
+        scaling = head.scaling
+
+        def logits(span: slice) -> Tensor:
+            products = float_product(hidden[span], weight.T)
+            return logits_in_place(products if bias is None else products.add_(bias), scaling, self.temperature)
+
+        return logits

@@ -11,13 +11,13 @@ from rlhf.data.prompt_format import PromptFormat, split_started_reply
 from rlhf.data.reward_model import ScoringEncoder, ScoringFormat
 from rlhf.data.table import Table
 from rlhf.errors import UserError
-from rlhf.models.distributed import infer
-from rlhf.models.fingerprint import weights_fingerprint
-from rlhf.models.loading import Source, context_length, load_classifier, load_tokenizer
-from rlhf.models.packing import Example, shared_length
+from rlhf.models.backbone import infer
+from rlhf.models.loading.source import Source, context_length
+from rlhf.models.loading.tokenizer import load_tokenizer, require_embeddings
+from rlhf.models.loading.weights import load_classifier, weights_fingerprint
+from rlhf.models.packed.batching import Example, shared_length
 from rlhf.models.placement import freeze, prepare_model
-from rlhf.models.scorer import Scorer
-from rlhf.models.vocabulary import require_embeddings
+from rlhf.models.value_model import ValueModel
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Group, Messages, ModelInput, Prompt
 
@@ -37,7 +37,7 @@ class RewardModel:
             model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         else:
             model = load_classifier(source, runtime.dtype, mapped=runtime.sharded)
-        self._scorer = Scorer(model)
+        self._scorer = ValueModel(model)
         self.fingerprint = weights_fingerprint(model)
         self._label = _label_index(model.config, config.label, f"reward.{name}.label")
 

@@ -14,7 +14,7 @@ from rlhf.rewards.failed import fill_from_batch
 from rlhf.rollout.failures import Failures
 from rlhf.rollout.interleaving import Interleaver
 from rlhf.rollout.player import Attempt, Player
-from rlhf.runtime.processes import Processes
+from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import Sampler, Sampling
 from rlhf.sampling.engine.engine import Engine, RetryingEngine

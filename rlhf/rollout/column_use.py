@@ -15,7 +15,8 @@ from rlhf.data.columns.names import plain_name
 from rlhf.data.prompt_format import placeholder_names
 from rlhf.data.prompts import AnswerReader
 from rlhf.data.reward_model import ScoringFormat
-from rlhf.models.loading import Source, load_tokenizer
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.tokenizer import load_tokenizer
 from rlhf.rewards.math.references import accepted_answers
 from rlhf.runs.code import code_files, own_sources
 

@@ -13,8 +13,8 @@ from rlhf.config.schema.model import ModelConfig
 from rlhf.data.prompts import PromptSet
 from rlhf.data.splits import EvalRows, TrainedPrompts, as_training_data, leave_out_trained
 from rlhf.errors import UserError
+from rlhf.models.backbone import infer
 from rlhf.models.compiling import compile_layers
-from rlhf.models.distributed import infer
 from rlhf.models.placement import freeze
 from rlhf.models.policy import Policy
 from rlhf.rewards.combine import Rewards

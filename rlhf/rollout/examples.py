@@ -4,7 +4,7 @@ from array import array
 
 import numpy as np
 
-from rlhf.models.packing import Example
+from rlhf.models.packed.batching import Example
 from rlhf.types import Episode, ModelInput
 
 

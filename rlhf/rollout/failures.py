@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rlhf.errors import UserError
 from rlhf.rewards.scorer import printable
-from rlhf.runtime.processes import Processes
+from rlhf.runtime.distributed.processes import Processes
 from rlhf.types import Episode
 
 logger = logging.getLogger(__name__)

@@ -13,10 +13,11 @@ from rlhf.config.schema.model import ModelConfig
 from rlhf.data.reward_model import ScoringFormat
 from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
-from rlhf.models.loading import Source, load_language_model, load_tokenizer
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.tokenizer import load_tokenizer, require_embeddings
+from rlhf.models.loading.weights import load_language_model
 from rlhf.models.placement import frozen_copy, prepare_model
 from rlhf.models.policy import Policy
-from rlhf.models.vocabulary import require_embeddings
 from rlhf.rewards.combine import Rewards
 from rlhf.rollout.column_use import answer_reader, names_in_code
 from rlhf.rollout.prompts import read_prompts

@@ -16,7 +16,7 @@ from rlhf.errors import UserError
 from rlhf.rollout.conversation import Conversation, Rules
 from rlhf.rollout.interleaving import Steps, sampled
 from rlhf.rollout.prompts import Prompts
-from rlhf.runtime.processes import Processes
+from rlhf.runtime.distributed.processes import Processes
 from rlhf.sampling.base import Request, Sampling
 from rlhf.types import Episode, Messages, Prompt
 

@@ -12,7 +12,7 @@ from rlhf.rewards.combine import Rewards
 from rlhf.rollout.collector import Collector, Rollout
 from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.refills import sample_with_refills
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.base import Sampling
 from rlhf.types import Group, Metrics, Prompt, RewardFunction, Score, ScoredGroups

@@ -15,8 +15,9 @@ from rlhf.data.columns.unread import NamesInCode
 from rlhf.data.prompts import AnswerReader, PromptData, PromptSet, load_prompts
 from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
-from rlhf.models.loading import Source, context_length, load_tokenizer
-from rlhf.models.packing import max_packable_length
+from rlhf.models.loading.source import Source, context_length
+from rlhf.models.loading.tokenizer import load_tokenizer
+from rlhf.models.packed.batching import max_packable_length
 from rlhf.rollout import column_use
 from rlhf.types import Messages, Prompt, Row
 

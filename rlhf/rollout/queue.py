@@ -15,8 +15,8 @@ from rlhf.data.prompts import PromptSet
 from rlhf.errors import TrainingError, UserError
 from rlhf.rollout.in_flight import from_record, to_record
 from rlhf.rollout.producer import Order, Producer, Sampled
-from rlhf.runtime.phases import Phases
-from rlhf.runtime.processes import Processes
+from rlhf.runtime.distributed.processes import Processes
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.types import Prompt, Record, ScoredGroups
 
 logger = logging.getLogger(__name__)

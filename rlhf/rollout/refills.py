@@ -7,7 +7,7 @@ from dataclasses import replace
 from rlhf.config.schema.limits import MAX_FRUITLESS_REFILLS
 from rlhf.rollout.collector import Rollout
 from rlhf.rollout.metrics import rollout_metrics, scores_differ
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.types import Group, Metrics, ScoredGroups
 
 FAULT_METRICS = ("episode/env_errors", "tools/calls", "tools/errors")

@@ -194,7 +194,7 @@ class Run:
         """The trained model, read from the folder when first asked for."""
         from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-        from rlhf.models.loading import attention_options
+        from rlhf.models.loading.weights import attention_options
 
         is_scorer = read_run(self.folder).kind == "rm"
         auto_class = AutoModelForSequenceClassification if is_scorer else AutoModelForCausalLM

@@ -11,7 +11,7 @@ from rlhf.config.schema.stages import StageConfig
 from rlhf.errors import UserError
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.migrations import was_a_default
-from rlhf.runtime.failures import from_first_rank
+from rlhf.runtime.distributed.failures import from_first_rank
 
 
 def require_read(requests: Sequence[Request], runs: Mapping[str, Any]) -> None:

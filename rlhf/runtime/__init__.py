@@ -1,1 +1,1 @@
-"""The device, the processes, the optimiser step, seeds and signals."""
+"""Where and how a run computes: the device, the precision, the optimiser step, the processes and signals."""

@@ -1,14 +1,20 @@
-"""Which device a run takes, and what to say when it is not the one that the user expects."""
+"""Which device a run takes, how much of its memory the run may use, and the most that it has held."""
 
 import logging
 import os
+import resource
 import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import torch
 from accelerate.utils import parse_flag_from_env
 
 from rlhf.errors import UserError
-from rlhf.runtime.processes import Processes
+from rlhf.runtime.distributed.processes import Processes
 
 logger = logging.getLogger(__name__)
 
@@ -70,3 +76,47 @@ def _has_nvidia_gpu() -> bool:
     except (OSError, subprocess.SubprocessError):
         return False
     return listing.stdout.startswith(b"GPU ")
+
+
+def memory_capacity(device: torch.device) -> float:
+    """Bytes that one process may use. It ignores what is free just now, so that a run's plan is always the same."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    machine = min([psutil.virtual_memory().total, *_cgroup_limits()])
+    share = machine / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    own = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    return share if own == resource.RLIM_INFINITY else min(share, own)
+
+
+def _cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
+    """Of this process's group and of those above it, in either version of cgroups."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in ("", "memory"):
+                own = Path(group.lstrip("/"))
+                for folder in (own, *own.parents):
+                    name = "memory.limit_in_bytes" if controllers else "memory.max"
+                    with suppress(OSError, ValueError):  # A group without a limit says "max".
+                        yield int((root / "sys/fs/cgroup" / controllers / folder / name).read_text())
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    """So that each of several runs in one process reports its own peak, where the system allows it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    """Allocated memory on a GPU, resident memory elsewhere."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    if device.type == "mps":  # torch keeps no peak there. What the driver holds includes the allocator's cache.
+        return torch.mps.driver_allocated_memory() / 1e9
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

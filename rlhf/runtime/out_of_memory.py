@@ -1,8 +1,11 @@
-"""Runs a series of passes, and if a process runs out of memory, has all processes run it again in less."""
+"""Running out of memory. A series of passes is run again in less, and a phase of a step says what to lower."""
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
 import torch
@@ -14,6 +17,16 @@ from rlhf.runtime.runtime import Runtime
 logger = logging.getLogger(__name__)
 
 LESS_FOR_WEIGHTS = "model.lora.rank=16, or train.sharding=fsdp2 on several GPUs"
+T = TypeVar("T")
+REMEDIES = {
+    "loading": f"Try train.offload_frozen=true, {LESS_FOR_WEIGHTS}",
+    "rollout": "Lower rollout.cache_tokens, train.micro_batch_tokens or rollout.max_new_tokens",
+    "reward": "Lower train.micro_batch_tokens or the reward model's max_tokens, or try train.offload_frozen=true",
+    "forward": "Lower train.micro_batch_tokens or data.max_prompt_tokens",
+    "update": "Lower train.micro_batch_tokens, or try train.activation_checkpointing=true, "
+    f"train.optimizer=adamw_8bit, {LESS_FOR_WEIGHTS}",
+    "eval": "Lower rollout.cache_tokens, train.micro_batch_tokens or eval.max_prompts",
+}
 
 
 class Pass(Protocol):
@@ -25,7 +38,6 @@ class Pass(Protocol):
 
 
 P = TypeVar("P", bound=Pass)
-T = TypeVar("T")
 
 
 class Checkpointing:
@@ -120,3 +132,21 @@ def _advice(divisible_tokens: int, checkpointing: Checkpointing | None) -> str:
         f"{cause}. Lower the limits on length, such as rollout.max_new_tokens or data.max_tokens, or try "
         f"train.offload_frozen=true, train.optimizer=adamw_8bit, {LESS_FOR_WEIGHTS}."
     )
+
+
+class Phases:
+    """Times the phases of a step, and names the one that runs out of memory."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise TrainingError(f"Out of memory in the {name} phase. {REMEDIES[name]}.") from error
+            raise
+        self.seconds[f"time/{name}"] += time.perf_counter() - start

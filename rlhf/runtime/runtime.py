@@ -9,12 +9,11 @@ from accelerate.utils import disable_fsdp_ram_efficient_loading, parse_flag_from
 from torch import nn
 
 from rlhf.config.schema.train import ComputeConfig
-from rlhf.runtime import launcher
 from rlhf.runtime.device import choose_device, require_device, warn_of_unused_gpu
+from rlhf.runtime.distributed import launcher
+from rlhf.runtime.distributed.parallel import Replicas, cast_unsharded
+from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.precision import DTYPES, choose_dtype, tf32_products
-from rlhf.runtime.processes import Processes
-from rlhf.runtime.replicas import Replicas
-from rlhf.runtime.tensors import cast_unsharded
 
 logger = logging.getLogger(__name__)
 

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rlhf.runtime.distributed.parallel import local
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
-from rlhf.runtime.tensors import local
 
 SKETCH_SIZE = 65_537
 """A squared length is off by about the root of 2 over this, or 0.6%. A prime keeps a matrix's columns apart."""
 
 
-class Sketcher(torch.optim.Optimizer):
+class CountSketch(torch.optim.Optimizer):
     """Takes an optimiser's place, and changes no weight. Its step makes a count sketch of the gradient.
 
     Each entry of the gradient gets a random sign, and is added to one of the sketch's places in turn.

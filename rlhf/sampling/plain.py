@@ -5,8 +5,8 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from rlhf.kernels.logits import draw
-from rlhf.models.loading import quiet_transformers
-from rlhf.models.packing import Example
+from rlhf.models.loading.source import quiet_transformers
+from rlhf.models.packed.batching import Example
 from rlhf.runtime.allocator import release_cached_memory
 from rlhf.sampling.base import Finished, Request, Sampling
 from rlhf.sampling.stopping import Draft

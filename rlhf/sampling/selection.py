@@ -11,13 +11,13 @@ from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.decoding import Kernels, torch_kernels, triton_kernels
 from rlhf.kernels.logits import Softmax
 from rlhf.kernels.types import Drawing
-from rlhf.models.attention import portable_attention
-from rlhf.models.fast_path import in_float32, probe_prompts
-from rlhf.models.lora import lora_layers, trial_adapter
-from rlhf.models.packing import Example
+from rlhf.models.packed.attention import portable_attention
+from rlhf.models.packed.batching import Example
+from rlhf.models.packed.fast_path import in_float32, probe_prompts
+from rlhf.models.peft.lora import lora_layers, trial_adapter
 from rlhf.models.policy import Policy
-from rlhf.models.proofs import find_problem, output_disagreement
-from rlhf.runtime.capacity import memory_capacity
+from rlhf.models.verify import find_problem, output_disagreement
+from rlhf.runtime.device import memory_capacity
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.base import Request, Sampler, Sampling, complete_groups
 from rlhf.sampling.engine.cuda_graphs import CudaGraphs

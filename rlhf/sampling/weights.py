@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from rlhf.errors import TrainingError
 from rlhf.kernels.decoding import Kernels
+from rlhf.models.peft.quantization import is_quantized
 from rlhf.models.policy import Policy
-from rlhf.models.quantization import is_quantized
-from rlhf.runtime.dither import PERIOD, rounded
+from rlhf.runtime.distributed.parallel import whole
+from rlhf.runtime.precision import PERIOD, rounded
 from rlhf.runtime.runtime import Runtime
-from rlhf.runtime.tensors import whole
 from rlhf.sampling.engine.fused.decoder_layer import FusedLayer, fusable_layers
 from rlhf.sampling.engine.fused.modules import Projection, copy_with, is_linear, load_stand_ins, stand_ins
 

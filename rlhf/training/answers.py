@@ -9,9 +9,8 @@ from torch import Tensor
 
 from rlhf.data.preferences import Answer, Preference, common_length
 from rlhf.data.sft import LabelledSequence
-from rlhf.models.backbone import Backbone
-from rlhf.models.distributed import infer
-from rlhf.models.packing import Example
+from rlhf.models.backbone import Backbone, infer
+from rlhf.models.packed.batching import Example
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import ModelInput
 

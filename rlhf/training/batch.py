@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algo.correction import Correction, CorrectionSettings, correct
-from rlhf.models.packing import Example
+from rlhf.models.packed.batching import Example
 from rlhf.rollout.examples import episode_examples
 from rlhf.types import Episode, Group
 

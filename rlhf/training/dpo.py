@@ -15,13 +15,13 @@ from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
 from rlhf.evaluation.preferences import accuracy_interval, wins
 from rlhf.memory.plan import plan_supervised_memory
-from rlhf.models.fingerprint import weights_fingerprint
-from rlhf.models.head import TokenLoss
-from rlhf.models.loading import Source, load_language_model, load_tokenizer
-from rlhf.models.packing import MicroBatch
+from rlhf.models.lm_head import TokenLoss
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.tokenizer import load_tokenizer, require_embeddings
+from rlhf.models.loading.weights import load_language_model, weights_fingerprint
+from rlhf.models.packed.batching import MicroBatch
 from rlhf.models.policy import Policy
-from rlhf.models.vocabulary import require_embeddings
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.answers import PackedRow, answers_of, infer_logprobs, mismatched
 from rlhf.training.preference_loss import PreferenceLoss

@@ -21,13 +21,12 @@ from rlhf.runs.paths import absolute_paths, working_in
 from rlhf.runs.trained_prompts import record_trained_prompts
 from rlhf.runs.trust import mark_as_own
 from rlhf.runtime.allocator import reused_memory, spare_small_blocks
-from rlhf.runtime.device import choose_device, require_device
-from rlhf.runtime.failures import ending_together
+from rlhf.runtime.device import choose_device, require_device, reset_peak_memory
+from rlhf.runtime.distributed.failures import ending_together
+from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.hub import held_commits, holding_commits
-from rlhf.runtime.peak_memory import reset_peak_memory
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.precision import choose_dtype
-from rlhf.runtime.processes import Processes
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.signals import StopRequest
 from rlhf.tracking.tracker import Tracker

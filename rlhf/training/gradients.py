@@ -15,7 +15,7 @@ from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig, KlConfig, LossC
 from rlhf.errors import TrainingError
 from rlhf.rollout.metrics import rollout_metrics
 from rlhf.runtime.seeds import derive_seed
-from rlhf.runtime.sketch import Sketcher
+from rlhf.runtime.sketch import CountSketch
 from rlhf.tracking.display import is_milestone
 from rlhf.training.advantages import estimate, load_estimator, shape_rewards
 from rlhf.training.batch import Batch
@@ -57,7 +57,7 @@ class GradientMeter:
     def __init__(self, training: PolicyTraining) -> None:
         self._training, self._models = training, training.models
         learner = self._models.learners["model"]
-        learner.optimizer = self._sketcher = Sketcher(learner.parameters.values(), self._models.runtime)
+        learner.optimizer = self._sketcher = CountSketch(learner.parameters.values(), self._models.runtime)
         plain_sum = AlgoConfig(
             estimator=EstimatorConfig(needs_groups=False), kl=KlConfig(coef=0), loss=LossConfig(aggregation="constant")
         )

@@ -11,17 +11,16 @@ from torch import Tensor
 from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import UserError
+from rlhf.models.backbone import infer
 from rlhf.models.compiling import compile_layers
-from rlhf.models.distributed import infer
-from rlhf.models.fingerprint import weights_fingerprint
-from rlhf.models.loading import Source, context_length, load_language_model, load_tokenizer, load_value_model
-from rlhf.models.lora import without_lora
-from rlhf.models.packing import Example
+from rlhf.models.loading.source import Source, context_length
+from rlhf.models.loading.tokenizer import load_tokenizer, require_embeddings
+from rlhf.models.loading.weights import load_language_model, load_value_model, weights_fingerprint
+from rlhf.models.packed.batching import Example
+from rlhf.models.peft.lora import without_lora
 from rlhf.models.placement import freeze, reference_copy
-from rlhf.models.policy import Policy
-from rlhf.models.scorer import Scorer
-from rlhf.models.teacher import Teacher
-from rlhf.models.vocabulary import require_embeddings
+from rlhf.models.policy import Policy, Teacher
+from rlhf.models.value_model import ValueModel
 from rlhf.rollout.prompts import Prompts
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.selection import build_sampler
@@ -66,9 +65,9 @@ class Models:
         lr = config.train.lr or 0.0
         self.learners = {"model": learner_for(self.policy, lr=lr, total_updates=policy_steps * per_step)}
 
-        self.critic: Scorer | None = None
+        self.critic: ValueModel | None = None
         if critic_source:
-            self.critic = Scorer(load_value_model(critic_source, dtype, mapped=runtime.sharded))
+            self.critic = ValueModel(load_value_model(critic_source, dtype, mapped=runtime.sharded))
             last_token = min(len(prompts.tokenizer), len(self.policy.model.get_input_embeddings().weight)) - 1
             require_embeddings(self.critic.model, prompts.tokenizer, [[last_token]], critic_source.key)
             if config.model.lora.rank:  # Otherwise a checkpoint holds all of it.

@@ -6,8 +6,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from rlhf.data.mixture import Mixture
 from rlhf.errors import UserError
-from rlhf.runtime.learner import Learner
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.optimizer import Learner
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.types import Metrics, Record
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlhf.config.schema.stages import TrainConfig
-from rlhf.models.distributed import infer
+from rlhf.models.backbone import infer
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.batch import Batch

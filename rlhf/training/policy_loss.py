@@ -11,8 +11,8 @@ from rlhf.algo.distillation import generalized_jsd, kl_divergence
 from rlhf.algo.losses import Loss, LossInput, LossOutput, kl_loss
 from rlhf.config.schema.algo import AlgoConfig
 from rlhf.errors import UserError
-from rlhf.models.head import TokenLoss
-from rlhf.models.teacher import Teacher
+from rlhf.models.lm_head import TokenLoss
+from rlhf.models.policy import Teacher
 from rlhf.training.batch import Experience
 from rlhf.training.own_loss import run_own_loss
 from rlhf.training.tokens import Tokens

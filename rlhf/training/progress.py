@@ -26,8 +26,8 @@ from rlhf.runs.migrations import is_same_fingerprint
 from rlhf.runs.paths import working_in
 from rlhf.runs.records import read_records
 from rlhf.runtime.allocator import return_kept_memory
+from rlhf.runtime.device import peak_memory_gb
 from rlhf.runtime.hub import held_commits
-from rlhf.runtime.peak_memory import peak_memory_gb
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.objective import Objective, ReadsReference, SamplesAhead
 from rlhf.types import Kind, Record

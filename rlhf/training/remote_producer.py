@@ -8,9 +8,9 @@ from rlhf.errors import Interrupted, TrainingError, UserError
 from rlhf.rollout.collector import gather_scores
 from rlhf.rollout.producer import Order, Sampled
 from rlhf.runs.logs import Run
-from rlhf.runtime.failures import outlive, unless_a_sampler_is_lost
-from rlhf.runtime.learner import Learner
-from rlhf.runtime.link import Link
+from rlhf.runtime.distributed.failures import outlive, unless_a_sampler_is_lost
+from rlhf.runtime.distributed.groups import ProcessGroups
+from rlhf.runtime.optimizer import Learner
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.signals import pass_on
 from rlhf.training.objective import require_same_inputs
@@ -24,7 +24,7 @@ T = TypeVar("T")
 class RemoteProducer:
     """Every trainer calls its methods together. At most one call to the samplers is open at a time."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: ProcessGroups) -> None:
         self._link = link
         self._open_call: Callable[[], object] | None = None
         self._undelivered = 0

@@ -15,13 +15,13 @@ from rlhf.data.reward_model import Pair, RewardModelData
 from rlhf.data.splits import EvalRows
 from rlhf.evaluation.preferences import preference_metrics, wins
 from rlhf.memory.plan import plan_supervised_memory
-from rlhf.models.distributed import infer
-from rlhf.models.fingerprint import weights_fingerprint
-from rlhf.models.loading import Source, load_classifier, load_tokenizer
-from rlhf.models.packing import Example, MicroBatch
-from rlhf.models.reward_head import PairScorer, add_scorer_lora, centring_shift, choose_pad_id, shifted_parameter
-from rlhf.models.vocabulary import require_embeddings
-from rlhf.runtime.phases import Phases
+from rlhf.models.backbone import infer
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.tokenizer import load_tokenizer, require_embeddings
+from rlhf.models.loading.weights import load_classifier, weights_fingerprint
+from rlhf.models.packed.batching import Example, MicroBatch
+from rlhf.models.value_model import PairScorer, add_scorer_lora, centring_shift, choose_pad_id, shifted_parameter
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.setup import place, weight_dtype
 from rlhf.training.supervised import SupervisedTraining, token_limit

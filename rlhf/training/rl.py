@@ -19,7 +19,7 @@ from rlhf.rollout.producer import LocalProducer, Producer, open_rewards, planned
 from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.queue import RolloutQueue
 from rlhf.rollout.records import completion_records
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.diagnostics import Watchdog
 from rlhf.training.advantages import estimate, shape_rewards

@@ -14,8 +14,8 @@ from torch import nn
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.memory.plan import plan_sampler_memory
-from rlhf.models.fusions import norm_formula
-from rlhf.models.loading import Source
+from rlhf.models.layers import norm_formula
+from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy
 from rlhf.rewards.combine import Scoring
 from rlhf.rollout.collector import Collector, gather_scores, sampling_settings
@@ -24,9 +24,9 @@ from rlhf.rollout.producer import LocalProducer, Order, Sampled, open_rewards
 from rlhf.rollout.prompts import Prompts
 from rlhf.runs.logs import Run
 from rlhf.runtime.allocator import spare_small_blocks
-from rlhf.runtime.failures import outlive
-from rlhf.runtime.link import Bucket, Link, plan_buckets
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.distributed.failures import outlive
+from rlhf.runtime.distributed.groups import Bucket, ProcessGroups, plan_buckets
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.signals import StopRequest
 from rlhf.sampling.selection import build_sampler
@@ -73,7 +73,7 @@ class SamplerProcess:
     def __init__(
         self,
         config: TrainConfig,
-        link: Link,
+        link: ProcessGroups,
         stack: ExitStack,
         read_prompts: Callable[[], Prompts],
         open_player: Callable[[Prompts, Runtime, ExitStack], Player],

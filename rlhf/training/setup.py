@@ -5,13 +5,13 @@ import torch
 from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.train import OptimizationConfig
 from rlhf.errors import UserError
-from rlhf.models.activations import checkpoint_layers
 from rlhf.models.backbone import Backbone
 from rlhf.models.compiling import compile_layers
-from rlhf.models.lora import add_lora
+from rlhf.models.layers import checkpoint_layers
+from rlhf.models.peft.lora import add_lora
+from rlhf.models.peft.quantization import quantize
 from rlhf.models.placement import prepare_model
-from rlhf.models.quantization import quantize
-from rlhf.runtime.learner import Learner
+from rlhf.runtime.optimizer import Learner
 from rlhf.runtime.out_of_memory import Checkpointing
 from rlhf.runtime.runtime import Runtime
 

@@ -10,14 +10,14 @@ from rlhf.config.schema.stages import SftConfig
 from rlhf.data.sft import Demonstration, SFTData
 from rlhf.data.splits import EvalRows
 from rlhf.memory.plan import plan_supervised_memory
-from rlhf.models.distributed import infer
-from rlhf.models.fingerprint import weights_fingerprint
-from rlhf.models.head import TokenLoss
-from rlhf.models.loading import Source, load_language_model, load_tokenizer
-from rlhf.models.packing import Example, MicroBatch
+from rlhf.models.backbone import infer
+from rlhf.models.lm_head import TokenLoss
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.tokenizer import load_tokenizer, require_embeddings
+from rlhf.models.loading.weights import load_language_model, weights_fingerprint
+from rlhf.models.packed.batching import Example, MicroBatch
 from rlhf.models.policy import Policy
-from rlhf.models.vocabulary import require_embeddings
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.setup import make_trainable, weight_dtype
 from rlhf.training.supervised import SupervisedTraining, token_limit

@@ -15,11 +15,10 @@ from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.stages import SupervisedConfig
 from rlhf.data.mixture import Mixture, T
 from rlhf.data.splits import overlap_metrics
-from rlhf.models.backbone import Backbone
-from rlhf.models.distributed import local_micro_batches
-from rlhf.models.loading import Source, context_length
-from rlhf.models.lora import lora_dropout, seed_dropout
-from rlhf.models.packing import Example, MicroBatch
+from rlhf.models.backbone import Backbone, local_micro_batches
+from rlhf.models.loading.source import Source, context_length
+from rlhf.models.packed.batching import Example, MicroBatch
+from rlhf.models.peft.lora import lora_dropout, seed_dropout
 from rlhf.rollout.prompts import NO_LIMIT
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed

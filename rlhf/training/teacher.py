@@ -9,13 +9,13 @@ import transformers
 from rlhf.chat.turns import turn_end_id
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import UserError
+from rlhf.models.backbone import infer
 from rlhf.models.compiling import compile_layers
-from rlhf.models.distributed import infer
-from rlhf.models.fingerprint import weights_fingerprint
-from rlhf.models.loading import Source, context_length, load_language_model, load_tokenizer
+from rlhf.models.loading.source import Source, context_length
+from rlhf.models.loading.tokenizer import load_tokenizer
+from rlhf.models.loading.weights import load_language_model, weights_fingerprint
 from rlhf.models.placement import freeze, prepare_model
-from rlhf.models.policy import Policy
-from rlhf.models.teacher import Teacher
+from rlhf.models.policy import Policy, Teacher
 from rlhf.rollout.prompts import Prompts
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.stopping import configured_stop_ids

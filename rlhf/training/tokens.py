@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from rlhf.kernels.transfer import to_device
-from rlhf.models.backbone import Backbone
-from rlhf.models.distributed import local_micro_batches
-from rlhf.models.packing import Example, MicroBatch
+from rlhf.models.backbone import Backbone, local_micro_batches
+from rlhf.models.packed.batching import Example, MicroBatch
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.batch import Batch
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rlhf.algo.losses import Loss, aggregation_weights, value_loss
 from rlhf.config.schema.algo import AlgoConfig
-from rlhf.models.distributed import on_device
+from rlhf.models.backbone import on_device
 from rlhf.training.batch import Experience
 from rlhf.training.models import Models
 from rlhf.training.old_logprobs import OldFromUpdate

@@ -23,7 +23,7 @@ from rlhf.kernels.transfer import Download
 from rlhf.kernels.triton.kv_cache import Addresses
 from rlhf.kernels.triton.paged_attention import Gpu
 from rlhf.kernels.types import AttentionShape
-from rlhf.models.lora import add_lora
+from rlhf.models.peft.lora import add_lora
 from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
@@ -97,7 +97,11 @@ class Device:
             (Gpu, "of", lambda _: H100),
             (Policy, "autocast", lambda _: nullcontext()),  # The sampler's weights are bf16 already.
             # So that products take the branch that they take on a GPU.
-            ("rlhf.models.head", "float_product", lambda left, right: torch.mm(left, right, out_dtype=torch.float32)),
+            (
+                "rlhf.models.lm_head",
+                "float_product",
+                lambda left, right: torch.mm(left, right, out_dtype=torch.float32),
+            ),
         ]
         with ExitStack() as stack:
             for owner, name, new in replacements:

@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers import PreTrainedConfig
 
-from rlhf.models.loading import quiet_transformers
+from rlhf.models.loading.source import quiet_transformers
 from scripts.families.sizes import REQUIRED, SIZES, SPECIAL, VOCABULARY, Settings
 from scripts.shapes import byte_tokenizer
 

@@ -15,7 +15,7 @@ import torch
 import rlhf
 from rlhf.commands.export import export
 from rlhf.errors import Interrupted, TrainingError, UserError
-from rlhf.models.proofs import first_line
+from rlhf.models.verify import first_line
 from rlhf.tracking.console import stderr_console
 from scripts.families.tiny import write_tiny_model
 

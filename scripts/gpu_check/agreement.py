@@ -11,10 +11,11 @@ from torch import Tensor
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.config.schema.train import ComputeConfig
 from rlhf.models.compiling import compile_layers
-from rlhf.models.flash_attention import varlen_flash_attention
-from rlhf.models.head import TokenLoss
-from rlhf.models.loading import Source, load_language_model
-from rlhf.models.packing import Example
+from rlhf.models.lm_head import TokenLoss
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.weights import load_language_model
+from rlhf.models.packed.attention import varlen_flash_attention
+from rlhf.models.packed.batching import Example
 from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
@@ -31,7 +32,7 @@ SLACK = 3
 """How many times the plain path's rounding error the fast path may have."""
 
 
-@patch("rlhf.models.head.GPU_CHUNK_LOGITS", 2**25)  # So that the head has several chunks to add up.
+@patch("rlhf.models.lm_head.GPU_CHUNK_LOGITS", 2**25)  # So that the head has several chunks to add up.
 def agreement(shop: Workshop, shape: str) -> None:
     # The prompts are longer than a sliding window.
     shared, own, new_tokens = (18, 8, 5) if shop.tiny else (480, 120, 160)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from rlhf.models.loading import quiet_transformers
+from rlhf.models.loading.source import quiet_transformers
 from scripts.gpu_check.workshop import Workshop
 from scripts.shapes import QWEN, byte_tokenizer, shape
 

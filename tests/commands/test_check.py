@@ -11,7 +11,7 @@ from rlhf.config.validation import build
 from rlhf.errors import UserError
 from rlhf.kernels.logits import draw
 from rlhf.memory import plan as memory
-from rlhf.runtime.learner import Learner
+from rlhf.runtime.optimizer import Learner
 from tests.support.tiny import save_tiny
 
 REWARDS = """

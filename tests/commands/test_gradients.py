@@ -13,7 +13,7 @@ from rlhf.config.schema.train import ComputeConfig
 from rlhf.evaluation.gradient_noise import measure
 from rlhf.runs.checkpoint.rebuild import StartingPoint
 from rlhf.runtime.runtime import Runtime
-from rlhf.runtime.sketch import Sketcher
+from rlhf.runtime.sketch import CountSketch
 from rlhf.training.gradients import GradientMeter
 from tests.commands.enumerable import ESTIMATORS, PROMPTS, Enumeration
 from tests.support import small_runs
@@ -142,7 +142,7 @@ def test_what_cannot_be_measured_is_refused(argument, message, toy, tmp_path, ca
 def test_a_sketch_keeps_lengths_and_angles():
     torch.manual_seed(0)
     weights = [torch.nn.Parameter(torch.zeros(shape)) for shape in [(300, 400), (7,), (200, 64)]]
-    sketcher, whole, sketches = Sketcher(weights, Runtime(ComputeConfig()), size=4099), [], []
+    sketcher, whole, sketches = CountSketch(weights, Runtime(ComputeConfig()), size=4099), [], []
     for shift in (1.0, -0.5):  # A mean that is not zero would add up in a sketch without signs.
         for weight in weights:
             weight.grad = torch.randn_like(weight) + shift

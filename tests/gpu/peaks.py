@@ -172,7 +172,7 @@ def _shortcuts():
         "tests.support.simulated_gpu.interpreter._interpret": skip_launch,
         "rlhf.sampling.selection.kernel_problem": nothing,
         "rlhf.sampling.selection.output_disagreement": nothing,
-        "rlhf.models.fused_softmax.kernel_disagreement": nothing,
+        "rlhf.models.lm_head.kernel_disagreement": nothing,
         "rlhf.tracking.tracker.write_report": nothing,
         "rlhf.rollout.collector.model_stop_ids": lambda *_: set(),  # As the estimate assumes, no completion stops.
     }
@@ -182,7 +182,7 @@ def _shortcuts():
 def _counting_phases():
     import torch
 
-    from rlhf.runtime.phases import Phases
+    from rlhf.runtime.out_of_memory import Phases
 
     peaks, timed = {}, Phases.__call__
 

@@ -30,7 +30,7 @@ def model_of(family, settings):
 
 
 def group(prompt_length, completion_lengths):
-    from rlhf.models.packing import Example
+    from rlhf.models.packed.batching import Example
 
     rng = random.Random(0)
     prompt = rng.choices(range(256), k=prompt_length)
@@ -38,8 +38,8 @@ def group(prompt_length, completion_lengths):
 
 
 def prepared(model, compiles, checkpoints=False, **compute):
-    from rlhf.models.activations import checkpoint_layers
     from rlhf.models.compiling import compile_layers
+    from rlhf.models.layers import checkpoint_layers
     from tests.support import oracle
 
     policy, _ = oracle.prepared_policy(model, **{"device": "cuda"} | compute)
@@ -125,12 +125,12 @@ def test_inductor_compiles_nothing_when_a_micro_batch_shrinks_or_grows():
 
 
 def peaks_with_and_without_a_proof(checkpoints):
-    from rlhf.models import compile_proof
+    from rlhf.models import compiling
 
     settings = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 24}
     policy = prepared(model_of("llama", settings), compiles=True, checkpoints=checkpoints)
     peaks = []
-    with patch.object(compile_proof, "ROUNDING", 1e-4):  # So that float32 has to judge.
+    with patch.object(compiling, "ROUNDING", 1e-4):  # So that float32 has to judge.
         for _ in range(2):
             policy.zero_grad()
             torch.cuda.reset_peak_memory_stats()

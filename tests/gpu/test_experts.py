@@ -69,7 +69,7 @@ class ExpertDtypes(TorchDispatchMode):
 
 
 def dtypes_in_training():
-    from rlhf.models.packing import Example
+    from rlhf.models.packed.batching import Example
     from tests.models.test_experts import mixture
     from tests.support import oracle
 

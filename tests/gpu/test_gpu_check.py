@@ -24,13 +24,13 @@ def test_every_check_passes_with_tiny_shapes(stage, tmp_path, capsys):
 
 
 def with_a_kernel_that_ignores_the_window(shop):
-    from rlhf.models.flash_attention import varlen_flash_attention
+    from rlhf.models.packed.attention import varlen_flash_attention
     from scripts.gpu_check.agreement import agreement
 
     def kernel(layout, call):
         return varlen_flash_attention(layout, call._replace(window=None))
 
-    with patch("rlhf.models.fast_path.choose_attention_kernel", lambda *_: kernel):
+    with patch("rlhf.models.packed.fast_path.choose_attention_kernel", lambda *_: kernel):
         agreement(shop, "gemma3")
 
 

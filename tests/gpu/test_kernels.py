@@ -67,7 +67,7 @@ def test_engines_never_share_a_capture_stream_and_keep_a_graph_that_failed():
 
 def scan_errors_on_a_random_tree(kind, seed, dtype):
     from rlhf.kernels.recurrence import Branch, Tree, fla_scan, recur_from_nothing
-    from rlhf.models.proofs import relative_error
+    from rlhf.models.verify import relative_error
     from tests.kernels.test_recurrence import random_call
 
     rng = random.Random(seed)
@@ -106,8 +106,8 @@ def warnings():
 def gradient_errors(model_type, precision):
     """From float32, with the library's scan and with the plain one."""
     from rlhf.kernels.recurrence import fla_scan
-    from rlhf.models.attention import portable_attention
-    from rlhf.models.packing import Example
+    from rlhf.models.packed.attention import portable_attention
+    from rlhf.models.packed.batching import Example
     from tests.models.test_fast_path import build, sequences
     from tests.support import oracle
 
@@ -153,7 +153,7 @@ def library_calls_of_a_plain_pass():
     """By the device and dtype of the model."""
     from fla.ops.gated_delta_rule.chunk import ChunkGatedDeltaRuleFunction
 
-    from rlhf.models.hybrids import keep_fla_to_16_bits
+    from rlhf.models.packed.hybrids import keep_fla_to_16_bits
     from tests.models.test_fast_path import build
 
     model, calls = build("qwen3_5_text", **FEW_HEADS["qwen3_5_text"]), []
@@ -171,11 +171,11 @@ def test_transformers_uses_the_library_only_on_a_gpu_in_16_bits():
 
 def warnings_of_two_models(fault):
     from rlhf.kernels.recurrence import Tree, recur_from_nothing
-    from rlhf.models import fast_scan
+    from rlhf.models.packed import recurrence
     from tests.kernels.test_recurrence import random_call
 
     def forgets_parents(tree, call, _dtype):
-        return recur_from_nothing(Tree([one._replace(parent=None) for one in fast_scan.PROOF_TREE], GPU), call)
+        return recur_from_nothing(Tree([one._replace(parent=None) for one in recurrence.PROOF_TREE], GPU), call)
 
     def has_no_gradient_for_the_decay(tree, call, _dtype):
         return recur_from_nothing(tree, call._replace(log_decay=call.log_decay.detach() + 0 * call.log_decay))
@@ -186,8 +186,8 @@ def warnings_of_two_models(fault):
         "gradient": ("fla_scan", has_no_gradient_for_the_decay),
     }
     calls = [random_call("convolution", 1), random_call("delta rule", 1)]
-    with patch.object(fast_scan, *faults[fault]), patch.dict(fast_scan._verdicts, clear=True), warnings() as log:
-        assert [fast_scan.choose_scan(calls, GPU, torch.bfloat16) for _ in range(2)] == [None, None]
+    with patch.object(recurrence, *faults[fault]), patch.dict(recurrence._verdicts, clear=True), warnings() as log:
+        assert [recurrence.choose_scan(calls, GPU, torch.bfloat16) for _ in range(2)] == [None, None]
     return [record.getMessage() for record in log]
 
 

@@ -170,10 +170,10 @@ def with_a_stale_address(arguments):
 
 
 def with_a_wait_in_a_graph(arguments):
-    from rlhf.models.head import Head
+    from rlhf.models.lm_head import LmHead
 
-    products = Head.products
-    with patch.object(Head, "products", lambda head, hidden: products(head, hidden + 0 * hidden.max().item())):
+    products = LmHead.products
+    with patch.object(LmHead, "products", lambda head, hidden: products(head, hidden + 0 * hidden.max().item())):
         return run_command(arguments)
 
 

@@ -6,7 +6,7 @@ import torch
 from rlhf.kernels.paged_attention import PAGE, Cache, PagedAttention
 from rlhf.kernels.recurrence import Branch
 from rlhf.kernels.types import AttentionCall, AttentionShape
-from rlhf.models.attention import causal_attention
+from rlhf.models.packed.attention import causal_attention
 from rlhf.sampling.engine.attention_plan import prefill_plan
 from rlhf.sampling.engine.scheduler import Prefill
 
@@ -43,7 +43,7 @@ def test_the_portable_attention_keeps_none_for_the_backward_pass(window, softcap
         return [output, *torch.autograd.grad(output.square().sum(), inputs)], max(sizes, default=0)
 
     whole, kept_whole = outputs_and_largest_kept()
-    monkeypatch.setattr("rlhf.models.attention.MOST_MASKED_PAIRS", 70 * TOKENS)
+    monkeypatch.setattr("rlhf.models.packed.attention.MOST_MASKED_PAIRS", 70 * TOKENS)
     in_blocks, kept = outputs_and_largest_kept()
     torch.testing.assert_close(in_blocks, whole, atol=1e-4, rtol=1e-4)
     assert kept <= 8 * TOKENS < queries * TOKENS <= kept_whole
@@ -53,7 +53,7 @@ def test_a_compiled_layer_s_operator_goes_in_blocks_too(window, softcap, monkeyp
     call = random_call(window, softcap)
     inputs = [tensor.requires_grad_() for tensor in (call.query, call.key, call.value)]
     expected = torch.autograd.grad(causal_attention(call).square().sum(), inputs)
-    monkeypatch.setattr("rlhf.models.attention.MOST_MASKED_PAIRS", 70 * TOKENS)
-    monkeypatch.setattr("rlhf.models.attention.branches_in", lambda _: [Branch(TOKENS, None)])
+    monkeypatch.setattr("rlhf.models.packed.attention.MOST_MASKED_PAIRS", 70 * TOKENS)
+    monkeypatch.setattr("rlhf.models.packed.attention.branches_in", lambda _: [Branch(TOKENS, None)])
     output = torch.ops.rlhf.portable_attention(torch.zeros(0), *inputs, call.scale, window, softcap)
     torch.testing.assert_close(torch.autograd.grad(output.square().sum(), inputs), expected, atol=1e-4, rtol=1e-4)

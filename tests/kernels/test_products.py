@@ -5,8 +5,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.kernels import products
-from rlhf.models.head import TokenLoss
-from rlhf.models.packing import Example
+from rlhf.models.lm_head import TokenLoss
+from rlhf.models.packed.batching import Example
 from rlhf.types import ModelInput
 from tests.models.test_fast_path import build
 from tests.support import oracle

@@ -12,7 +12,7 @@ from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.logits import Softmax, draw_rows
 from rlhf.kernels.paged_attention import PAGE, Cache
 from rlhf.kernels.types import AttentionCall, AttentionShape, Drawing, Norm, Rotary, Scaling
-from rlhf.models.attention import causal_attention
+from rlhf.models.packed.attention import causal_attention
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
 from rlhf.sampling.engine.kernel_proof import LONG_ROW_PAGES, kernel_problem
 from rlhf.sampling.engine.scheduler import Prefill

@@ -13,11 +13,11 @@ from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.validation import build
 from rlhf.errors import UserError
 from rlhf.memory import plan as memory
-from rlhf.memory.samplers import sampler_shape
-from rlhf.models.footprint import Footprint
-from rlhf.models.loading import Source
-from rlhf.models.lora import add_lora
-from rlhf.runtime.capacity import _cgroup_limits
+from rlhf.memory.advice import sampler_shape
+from rlhf.memory.sizes import ModelSizes
+from rlhf.models.loading.source import Source
+from rlhf.models.peft.lora import add_lora
+from rlhf.runtime.device import _cgroup_limits
 from rlhf.runtime.runtime import Runtime
 from tests.memory.machines import pretend, save_shape
 from tests.support.tiny import tiny_model
@@ -52,7 +52,7 @@ def test_a_teacher_is_counted_wherever_it_is_on_the_device(setting, large, form)
 def test_a_footprint_counts_what_the_loaded_model_has(tmp_path, model_type):
     model = tiny_model(model_type)
     model.config.save_pretrained(tmp_path)
-    footprint = Footprint.of(Source("model.name", str(tmp_path)))
+    footprint = ModelSizes.of(Source("model.name", str(tmp_path)))
     assert footprint.weights == model.num_parameters()
     assert footprint.is_gated == (model_type != "gpt2")
     cache = model(torch.tensor([[1]]), use_cache=True).past_key_values.layers
@@ -188,7 +188,7 @@ def test_a_model_that_cannot_be_sized_is_left_to_the_loader(tmp_path):
 
 
 def test_a_cpus_capacity_is_the_tightest_limit(monkeypatch):
-    monkeypatch.setattr("rlhf.runtime.capacity._cgroup_limits", lambda: [1000])
+    monkeypatch.setattr("rlhf.runtime.device._cgroup_limits", lambda: [1000])
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert memory.memory_capacity(torch.device("cpu")) == 250
     monkeypatch.setattr(resource, "getrlimit", lambda _: (100, resource.RLIM_INFINITY))
@@ -211,7 +211,7 @@ def test_limits_of_both_cgroup_versions_and_of_parents_are_read(tmp_path):
 @pytest.mark.skipif(not hasattr(transformers, "Gemma4TextConfig"), reason="this transformers has no Gemma 4")
 def test_a_model_whose_layers_differ_has_a_footprint(tmp_path):
     transformers.Gemma4TextConfig().save_pretrained(tmp_path)
-    footprint = Footprint.of(Source("model.name", str(tmp_path)))
+    footprint = ModelSizes.of(Source("model.name", str(tmp_path)))
     assert (footprint.layers, footprint.query) == (30, 8 * 256)
 
 

@@ -5,8 +5,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from rlhf.errors import UserError
-from rlhf.models.hybrids import keep_fla_to_16_bits
-from rlhf.models.loading import Source, load_language_model
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.weights import load_language_model
+from rlhf.models.packed.hybrids import keep_fla_to_16_bits
 from tests.support.exports import assert_sampled_by, load_as_the_card_says
 from tests.support.small_runs import train
 from tests.support.tiny import VOCAB_SIZE, save_tiny

@@ -8,13 +8,14 @@ from torch._functorch.aot_autograd import make_boxed_func
 
 from rlhf.config.schema.model import LoraConfig
 from rlhf.errors import UserError
-from rlhf.models import compile_proof, compiling, flash_attention
-from rlhf.models.activations import checkpoint_layers
-from rlhf.models.attention import portable_attention
+from rlhf.models import compiling
 from rlhf.models.compiling import compile_layers, compiled_graphs
-from rlhf.models.lora import add_lora, lora_layers, lora_scale, without_lora
-from rlhf.models.packing import Example
-from rlhf.models.proofs import relative_error
+from rlhf.models.layers import checkpoint_layers
+from rlhf.models.packed import attention
+from rlhf.models.packed.attention import portable_attention
+from rlhf.models.packed.batching import Example
+from rlhf.models.peft.lora import add_lora, lora_layers, lora_scale, without_lora
+from rlhf.models.verify import relative_error
 from rlhf.types import ModelInput
 from tests.models.test_fast_path import assert_matches_plain_pass, build, sequences
 from tests.support import oracle
@@ -120,7 +121,7 @@ def rounding_less(layer, forward):
     def run(hidden, *args, **kwargs):
         with torch.autocast("cpu", enabled=False):
             weights = {name: weight.float() for name, weight in layer.named_parameters()}
-            with compile_proof._standing_in(layer, weights):
+            with compiling._standing_in(layer, weights):
                 return forward(hidden.float(), *args, **kwargs).to(hidden.dtype)
 
     return run
@@ -128,7 +129,7 @@ def rounding_less(layer, forward):
 
 def test_rounding_that_parts_the_versions_widely_does_not_turn_compiling_off(monkeypatch):
     errors = []
-    monkeypatch.setattr(compile_proof, "relative_error", lambda *two: errors.append(relative_error(*two)) or errors[-1])
+    monkeypatch.setattr(compiling, "relative_error", lambda *two: errors.append(relative_error(*two)) or errors[-1])
     compiling_to(monkeypatch, rounding_less)
     policy = compiled_policy(with_large_keys(), precision="bf16")
     policy.hidden_states(EXAMPLES)
@@ -160,7 +161,7 @@ def test_a_proof_on_the_references_pass_does_not_stand_for_the_adapter(monkeypat
 def without_gradient_of(name):
     def change(layer, forward):
         def run(*args, **kwargs):
-            with compile_proof._standing_in(layer, {name: layer.get_parameter(name).detach()}):
+            with compiling._standing_in(layer, {name: layer.get_parameter(name).detach()}):
                 return forward(*args, **kwargs)
 
         return run
@@ -187,8 +188,8 @@ def test_a_fault_is_found_beside_large_keys_and_while_the_adapter_is_zero(fault,
 
 
 def test_a_sample_of_a_large_result_reaches_every_column(monkeypatch):
-    monkeypatch.setattr(compile_proof, "MOST_COMPARED", 64)
-    sample = compile_proof._sample(torch.arange(16).expand(64, 16))
+    monkeypatch.setattr(compiling, "MOST_COMPARED", 64)
+    sample = compiling._sample(torch.arange(16).expand(64, 16))
     assert len(sample) <= 64 and len(sample.unique()) == 16
 
 
@@ -196,7 +197,7 @@ def test_with_the_gpu_s_attention_one_graph_serves_every_layer_and_length(monkey
     """On meta tensors, which also shows that a pass never reads a value back."""
     monkeypatch.setattr(compiling, "compiled_problem", lambda *_: None)
     policy, _ = oracle.prepared_policy(build("qwen3"))
-    policy.use_attention(flash_attention.varlen_flash_attention)
+    policy.use_attention(attention.varlen_flash_attention)
     policy.device = torch.device("meta")
     compile_layers(policy.to(policy.device))
     checkpoint_layers(policy.mlps())

@@ -6,15 +6,16 @@ import torch
 import transformers
 
 from rlhf.errors import UserError
-from rlhf.models import flash_attention, head
-from rlhf.models.activations import checkpoint_layers
-from rlhf.models.attention import causal_attention, portable_attention
+from rlhf.models import lm_head
 from rlhf.models.compiling import compile_layers
-from rlhf.models.head import TokenLoss
-from rlhf.models.layout import Layout
-from rlhf.models.packing import Example
+from rlhf.models.layers import checkpoint_layers
+from rlhf.models.lm_head import TokenLoss
+from rlhf.models.packed import attention
+from rlhf.models.packed.attention import causal_attention, portable_attention
+from rlhf.models.packed.batching import Example
+from rlhf.models.packed.layout import Layout
 from rlhf.models.placement import prepare_model
-from rlhf.models.scorer import Scorer
+from rlhf.models.value_model import ValueModel
 from rlhf.types import ModelInput
 from tests.support import oracle
 from tests.support.tiny import tiny_model
@@ -117,10 +118,10 @@ def assert_matches_plain_pass(policy, plain, temperature=1.0, per_token=True):
 
 @pytest.mark.parametrize("model_type", FAST)
 def test_the_fast_path_gives_a_plain_pass_s_logprobs_and_gradients(model_type, monkeypatch):
-    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 261 * 7)
+    monkeypatch.setattr(lm_head, "CPU_CHUNK_LOGITS", 261 * 7)
     plain = build(model_type)
     policy, _ = oracle.prepared_policy(copy.deepcopy(plain).train(), temperature=0.5)
-    assert policy.attention_kernel is flash_attention.cpu_flash_attention and policy.chunked_head
+    assert policy.attention_kernel is attention.cpu_flash_attention and policy.chunked_head
     assert_matches_plain_pass(policy, plain, temperature=0.5)
 
 
@@ -194,9 +195,9 @@ def test_a_small_fault_is_found_in_a_bf16_model_too(monkeypatch):
     def slightly_off(layout, call):
         return portable_attention(layout, call._replace(scale=call.scale * 1.02))
 
-    monkeypatch.setattr("rlhf.models.fast_path.portable_attention", slightly_off)
+    monkeypatch.setattr("rlhf.models.packed.fast_path.portable_attention", slightly_off)
     policy, runtime = oracle.prepared_policy(build("llama").bfloat16(), precision="bf16")
-    scorer = Scorer(tiny_model(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1).bfloat16())
+    scorer = ValueModel(tiny_model(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1).bfloat16())
     prepare_model(scorer, runtime, 256)
     assert not policy.uses_packing and not scorer.uses_packing
 
@@ -213,19 +214,19 @@ def test_attention_sinks_take_the_plain_path(caplog):
 
 
 def test_a_kernel_that_disagrees_is_not_used(monkeypatch, caplog):
-    monkeypatch.setattr(flash_attention, "cpu_flash_attention", lambda layout, call: causal_attention(call))
+    monkeypatch.setattr(attention, "cpu_flash_attention", lambda layout, call: causal_attention(call))
     policy, _ = oracle.prepared_policy(build("llama"))
     assert policy.attention_kernel is portable_attention and "differs from the portable one" in caplog.text
 
 
 def test_a_kernel_must_prove_itself_on_every_shape_of_layer(monkeypatch):
-    flash = flash_attention.cpu_flash_attention
+    flash = attention.cpu_flash_attention
 
     def narrow_heads_only(layout, call):
         assert call.key.shape[-1] <= 8
         return flash(layout, call)
 
-    monkeypatch.setattr(flash_attention, "cpu_flash_attention", narrow_heads_only)
+    monkeypatch.setattr(attention, "cpu_flash_attention", narrow_heads_only)
     assert oracle.prepared_policy(build("llama"))[0].attention_kernel is narrow_heads_only
     assert oracle.prepared_policy(build("gemma4_text"))[0].attention_kernel is portable_attention
 
@@ -244,7 +245,7 @@ def test_the_head_s_small_gradients_survive_fp16():
 
 def test_no_tensor_holds_tokens_times_vocabulary(monkeypatch):
     vocabulary, tokens = 4000, 200
-    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", vocabulary * 10)
+    monkeypatch.setattr(lm_head, "CPU_CHUNK_LOGITS", vocabulary * 10)
     policy, _ = oracle.prepared_policy(build("llama", vocab_size=vocabulary))
     sizes = []
 
@@ -263,7 +264,7 @@ def test_no_tensor_holds_tokens_times_vocabulary(monkeypatch):
 @pytest.mark.parametrize("fast_path", [True, False])
 def test_a_value_is_read_at_the_position_before_its_token(fast_path):
     plain = tiny_model(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1)
-    critic = Scorer(copy.deepcopy(plain))
+    critic = ValueModel(copy.deepcopy(plain))
     prepare_model(critic, oracle.prepared_policy(build("llama"), fast_path=False)[1], 256, fast_path=fast_path)
     pairs = sequences()[4:8]
     expected = [

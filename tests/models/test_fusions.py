@@ -4,14 +4,13 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from rlhf.models.activations import rebuild_cheap_activations
-from rlhf.models.fusions import RmsNorm, RmsNormFunction, fuse_layers
+from rlhf.models.layers import FusedRmsNorm, RmsNormFunction, fuse_layers, rebuild_cheap_activations
 from tests.models.test_fast_path import build
 from tests.support import oracle
 
 
 def fused_count(model):
-    return sum(isinstance(module, RmsNorm) for module in model.modules())
+    return sum(isinstance(module, FusedRmsNorm) for module in model.modules())
 
 
 @pytest.mark.parametrize(("model_type", "count"), [("llama", 5), ("qwen3", 9), ("gemma2", 0), ("cohere", 0)])
@@ -44,7 +43,7 @@ def test_a_norm_that_only_looks_alike_stays(formula):
 
     model = torch.nn.Sequential(OtherRMSNorm(8), LlamaRMSNorm(8))
     fuse_layers(model, norms=True)
-    assert [type(module) for module in model] == [OtherRMSNorm, RmsNorm]
+    assert [type(module) for module in model] == [OtherRMSNorm, FusedRmsNorm]
 
 
 @pytest.mark.parametrize("trains_weight", [True, False])
@@ -80,7 +79,7 @@ def test_a_compiled_norm_has_the_plain_gradient_without_the_custom_function():
     torch.manual_seed(0)
     plain, hidden = LlamaRMSNorm(8, eps=0.1), torch.randn(1, 3, 8, requires_grad=True)
     torch.nn.init.normal_(plain.weight)
-    compiled = torch.compile(RmsNorm(plain.weight, 0.1), backend=backend, fullgraph=True)
+    compiled = torch.compile(FusedRmsNorm(plain.weight, 0.1), backend=backend, fullgraph=True)
     gradients = [torch.autograd.grad(norm(hidden).sin().sum(), (hidden, plain.weight)) for norm in (compiled, plain)]
     assert oracle.relative_error(*gradients) < 1e-6
     assert traced == [torch.rms_norm]

@@ -1,7 +1,8 @@
 import pytest
 
 from rlhf.errors import UserError
-from rlhf.models.loading import Source, load_tokenizer
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.tokenizer import load_tokenizer
 
 
 def test_a_chat_template_in_another_encoding_is_refused_by_name(tiny_llama, tmp_path):

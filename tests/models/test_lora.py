@@ -1,7 +1,7 @@
 import torch
 
 from rlhf.config.schema.model import LoraConfig
-from rlhf.models.lora import add_lora
+from rlhf.models.peft.lora import add_lora
 from tests.support.tiny import tiny_model
 
 

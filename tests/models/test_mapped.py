@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 
 from rlhf.config.schema.model import LoraConfig
 from rlhf.errors import TrainingError
-from rlhf.models.fingerprint import weights_fingerprint
-from rlhf.models.loading import Source, load_language_model
-from rlhf.models.lora import add_lora
-from rlhf.models.mapped import is_mapped
+from rlhf.models.loading.mapped import is_mapped
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.weights import load_language_model, weights_fingerprint
+from rlhf.models.peft.lora import add_lora
 from rlhf.models.policy import Policy
 from rlhf.runs.checkpoint.store import read_checkpoint
 from rlhf.runs.export.model import write_model

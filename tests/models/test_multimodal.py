@@ -8,8 +8,10 @@ import transformers
 from safetensors.torch import load_file
 
 from rlhf.chat.template import ChatTemplate
-from rlhf.models.footprint import Footprint
-from rlhf.models.loading import Source, load_language_model, load_tokenizer
+from rlhf.memory.sizes import ModelSizes
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.tokenizer import load_tokenizer
+from rlhf.models.loading.weights import load_language_model
 from rlhf.runs.migrations import current_name
 from tests.support import oracle
 from tests.support.exports import assert_sampled_by, export, load_as_the_card_says
@@ -37,7 +39,7 @@ def test_only_the_text_half_is_loaded_and_counted_and_it_computes_what_the_whole
     model = load_language_model(source, torch.float32)
     whole = transformers.AutoModelForImageTextToText.from_pretrained(source.name)
     assert dict(model.named_parameters()).keys() == {name for name, _ in whole.named_parameters() if is_text(name)}
-    assert Footprint.of(source).weights == model.num_parameters() < whole.num_parameters()
+    assert ModelSizes.of(source).weights == model.num_parameters() < whole.num_parameters()
     ids = torch.tensor([[5, 6, 7, 8]])
     torch.testing.assert_close(model.get_output_embeddings()(model.base_model(input_ids=ids)[0]), whole(ids).logits)
 

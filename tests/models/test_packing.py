@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from rlhf.models.layout import Layout, lineage
-from rlhf.models.packing import Example, plan_micro_batches
+from rlhf.models.packed.batching import Example, plan_micro_batches
+from rlhf.models.packed.layout import Layout, lineage
 from rlhf.types import ModelInput
 
 CPU = torch.device("cpu")

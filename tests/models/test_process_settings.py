@@ -7,8 +7,8 @@ import torch
 from torch.fx.experimental import _config as shape_config
 
 from rlhf.models.compiling import RECOMPILE_LIMIT, compile_layers
-from rlhf.models.loading import quiet_transformers
-from rlhf.models.packing import Example
+from rlhf.models.loading.source import quiet_transformers
+from rlhf.models.packed.batching import Example
 from rlhf.types import ModelInput
 from tests.models.test_fast_path import build
 from tests.support import oracle

@@ -9,9 +9,10 @@ from safetensors.torch import load_file
 from rlhf.cli.main import main
 from rlhf.config.schema.model import LoraConfig
 from rlhf.errors import TrainingError, UserError
-from rlhf.models.loading import Source, load_classifier, load_language_model
-from rlhf.models.lora import add_lora
-from rlhf.models.quantization import TRANSFORMERS_SETTINGS, QuantizedLinear, quantize, round_as_quantized
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.weights import load_classifier, load_language_model
+from rlhf.models.peft.lora import add_lora
+from rlhf.models.peft.quantization import TRANSFORMERS_SETTINGS, QuantizedLinear, quantize, round_as_quantized
 from rlhf.runs.checkpoint.rebuild import rebuild_model
 from rlhf.runs.checkpoint.store import read_checkpoint
 from rlhf.runs.export.model import write_model

@@ -2,7 +2,7 @@ import pytest
 
 from rlhf.cli.main import main
 from rlhf.errors import UserError
-from rlhf.models.reward_head import choose_pad_id
+from rlhf.models.value_model import choose_pad_id
 from tests.support.small_runs import train
 from tests.support.supervised import command
 from tests.support.tiny import BOS, END, VOCAB_SIZE, save_tiny, tiny_model, tiny_tokenizer

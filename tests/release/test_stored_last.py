@@ -11,11 +11,11 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf.cli.main import main
-from rlhf.models.lora_layer import LoraLinear
+from rlhf.models.peft.lora_layer import LoraLinear
 from rlhf.models.placement import frozen_copy
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.records import FORMAT, read_records
-from rlhf.runtime import dither
+from rlhf.runtime import precision
 from tests.release.test_stored import read_json
 from tests.support.launch import ROOT
 
@@ -65,7 +65,7 @@ def test_the_same_command_goes_on_to_them_too():
 
 @pytest.mark.parametrize("run", ["bf16", "bf16-lora"])
 def test_a_run_in_16_bits_differs_only_by_its_corrected_rounding(run, monkeypatch):
-    monkeypatch.delitem(dither.DROPPED_BITS, torch.bfloat16)
+    monkeypatch.delitem(precision.DROPPED_BITS, torch.bfloat16)
     monkeypatch.setattr("rlhf.training.models.reference_copy", frozen_copy)
     monkeypatch.delattr(LoraLinear, "forward")
     start = weights(run, 2)

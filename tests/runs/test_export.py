@@ -10,11 +10,12 @@ from safetensors.torch import load_file
 from rlhf.cli.main import main
 from rlhf.config.schema.rewards import ModelSource
 from rlhf.config.schema.train import ComputeConfig
-from rlhf.models.loading import Source, load_value_model
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.weights import load_value_model
 from rlhf.rewards.model import RewardModel
 from rlhf.runs.checkpoint.store import read_checkpoint
 from rlhf.runs.export.model import write_model
-from rlhf.runtime.dither import rounded
+from rlhf.runtime.precision import rounded
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Prompt
 from tests.rewards.helpers import answered, completion
@@ -41,7 +42,7 @@ def lora_run(tmp_path_factory):
 
 
 def test_a_checkpoint_s_own_choice_of_adapted_layers_counts_and_not_today_s(lora_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlhf.models.lora._chosen_layers", lambda *_: ["model.layers.0.mlp.up_proj"])
+    monkeypatch.setattr("rlhf.models.peft.lora._chosen_layers", lambda *_: ["model.layers.0.mlp.up_proj"])
     output = export(lora_run, tmp_path / "out")
     torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (output, lora_run / "model")))
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from rlhf.runtime import dither
-from rlhf.runtime.dither import add_dither, remove_dither, rounded
+from rlhf.runtime import precision
+from rlhf.runtime.precision import add_dither, remove_dither, rounded
 from rlhf.sampling.weights import effect_share
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -40,5 +40,5 @@ def test_the_noise_depends_only_on_a_weights_place(dtype, monkeypatch):
     wide = weights(300, 700)
     expected = rounded(wide, dtype)
     assert torch.equal(add_dither(wide.T.contiguous().T, dtype).to(dtype), expected)
-    monkeypatch.setattr(dither, "PERIODS_AT_ONCE", 1)
+    monkeypatch.setattr(precision, "PERIODS_AT_ONCE", 1)
     assert torch.equal(rounded(wide, dtype), expected)

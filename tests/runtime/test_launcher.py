@@ -8,7 +8,7 @@ from accelerate.utils.launch import prepare_multi_gpu_env
 
 from rlhf.config.schema.train import ComputeConfig
 from rlhf.errors import UserError
-from rlhf.runtime import launcher
+from rlhf.runtime.distributed import launcher
 from rlhf.runtime.runtime import Runtime
 from tests.support.launch import ROOT
 from tests.support.small_runs import train

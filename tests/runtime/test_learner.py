@@ -6,12 +6,11 @@ import torch
 from torch import nn
 
 from rlhf.config.schema.train import OptimizationConfig
-from rlhf.models.packing import MicroBatch
+from rlhf.models.packed.batching import MicroBatch
 from rlhf.runs.checkpoint import store
 from rlhf.runs.checkpoint.manifest import read_state
-from rlhf.runtime import loss_scale
-from rlhf.runtime.learner import Learner
-from rlhf.runtime.loss_scale import LossScale
+from rlhf.runtime import optimizer
+from rlhf.runtime.optimizer import Learner, LossScale
 from rlhf.runtime.runtime import Runtime
 from tests.support.tiny import tiny_model
 
@@ -58,9 +57,9 @@ def test_a_gradient_that_no_scale_repairs_is_skipped_and_leaves_the_scale():
 
 
 def test_the_scale_grows_back(monkeypatch):
-    monkeypatch.setattr(loss_scale, "UPDATES_BEFORE_DOUBLING", 2)
+    monkeypatch.setattr(optimizer, "UPDATES_BEFORE_DOUBLING", 2)
     assert LossScale(8).after_update().after_update() == LossScale(16)
-    assert LossScale(loss_scale.HIGHEST_SCALE, 1).after_update().value == loss_scale.HIGHEST_SCALE
+    assert LossScale(optimizer.HIGHEST_SCALE, 1).after_update().value == optimizer.HIGHEST_SCALE
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])

@@ -6,7 +6,7 @@ from torch import nn
 
 from rlhf.config.schema.model import LoraConfig
 from rlhf.kernels.decoding import torch_kernels
-from rlhf.models.lora import add_lora
+from rlhf.models.peft.lora import add_lora
 from rlhf.sampling.engine.fused.decoder_layer import FusedLayer
 from rlhf.sampling.weights import SamplerWeights
 from tests.models.test_fast_path import build, perturbed

@@ -118,7 +118,7 @@ def overrides(settings):
 
 if __name__ == "__main__":
     from rlhf.cli.main import main
-    from rlhf.runtime import failures
+    from rlhf.runtime.distributed import failures
 
     failures.GRACE_SECONDS = float(os.environ.get("GRACE_SECONDS", 60))  # CI's ranks can be far apart.
     with patch("rlhf.tracking.tracker.write_report"):

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 
 from rlhf.cli.main import main
-from rlhf.models.mapped import is_mapped
+from rlhf.models.loading.mapped import is_mapped
 
 INNER, HIDDEN = 46, 32
 WATCHED = (

@@ -55,7 +55,7 @@ def test_the_sampled_form_adds_to_each_advantage(reward, tiny_llama, teacher, tm
     [(1, {}, 1e-5), (0.3, {"model__fast_path": False}, 1e-5), (0, {"train__precision": "fp16"}, 2e-2)],
 )
 def test_the_vocabulary_form_adds_a_divergence(beta, changes, tolerance, teacher, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlhf.models.head.CPU_CHUNK_LOGITS", 20 * VOCAB_SIZE)
+    monkeypatch.setattr("rlhf.models.lm_head.CPU_CHUNK_LOGITS", 20 * VOCAB_SIZE)
     student = save_tiny(tmp_path / "student", "gemma2", final_logit_softcapping=3.0, attn_logit_softcapping=None)
     form = {"algo__distill": {"form": "vocabulary", "beta": beta, "coef": 0.5}, "rollout__temperature": 0.7}
     with optimizer_steps() as seen:

@@ -13,7 +13,7 @@ import rlhf
 from rlhf.algo.estimators import rloo
 from rlhf.cli.main import main
 from rlhf.runs.folder import RunFolder
-from rlhf.runtime import failures
+from rlhf.runtime.distributed import failures
 from tests.support.launch import finish, launch_ranks, overrides
 from tests.support.small_runs import PROMPTS, settings
 

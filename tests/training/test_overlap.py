@@ -13,8 +13,8 @@ from rlhf.errors import TrainingError
 from rlhf.rewards.scorer import Outcome, Scorer
 from rlhf.rollout.producer import LocalProducer
 from rlhf.runs.checkpoint.manifest import damage
-from rlhf.runtime import link
-from rlhf.runtime.phases import Phases
+from rlhf.runtime.distributed import groups
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.training.remote_producer import RemoteProducer
 from rlhf.training.sampler_process import Call, Loaded, Reply
 from tests.support.lagged import STEPS, Lab, samples
@@ -232,7 +232,7 @@ def test_a_signal_to_a_sampler_stops_the_run_with_a_checkpoint(lab, three):
 
 
 def test_a_bucket_holds_its_bytes_or_one_larger_weight(monkeypatch):
-    monkeypatch.setattr(link, "BUCKET_BYTES", 20)
+    monkeypatch.setattr(groups, "BUCKET_BYTES", 20)
     sizes = zip("abcde", [4, 6, 1, 50, 2], strict=True)
     weights = {"norm": torch.zeros(1)} | {name: torch.zeros(size, dtype=torch.bfloat16) for name, size in sizes}
-    assert [bucket.names for bucket in link.plan_buckets(weights)] == [["a", "b"], ["c"], ["d"], ["e"], ["norm"]]
+    assert [bucket.names for bucket in groups.plan_buckets(weights)] == [["a", "b"], ["c"], ["d"], ["e"], ["norm"]]

@@ -43,7 +43,7 @@ OVER_SEQUENCES = {
 
 @pytest.mark.parametrize("fast_path", [True, False])
 def test_a_loss_over_sequences_is_right_in_chunks_and_micro_batches(fast_path, tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlhf.models.head.CPU_CHUNK_LOGITS", 5 * VOCAB_SIZE)
+    monkeypatch.setattr("rlhf.models.lm_head.CPU_CHUNK_LOGITS", 5 * VOCAB_SIZE)
     with optimizer_steps() as seen:
         run = train(tiny_llama, tmp_path, over_sequences, equal_for_a, model__fast_path=fast_path, **OVER_SEQUENCES)
     weights, gradients = seen[1]

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from rlhf.cli.main import main
-from rlhf.models import loading
-from rlhf.models.fingerprint import weights_fingerprint
+from rlhf.models.loading import weights as loading
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.weights import weights_fingerprint
 from rlhf.runs.checkpoint import store
 from rlhf.runtime import precision
-from rlhf.runtime.loss_scale import FIRST_SCALE
+from rlhf.runtime.optimizer import FIRST_SCALE
 from rlhf.runtime.runtime import Runtime
 from tests.support import supervised
 from tests.support.launch import run_commands
@@ -95,7 +96,7 @@ def test_on_a_card_without_bf16_a_run_keeps_the_precision_that_it_began_in(tiny_
 
 
 def test_a_fingerprint_is_the_same_in_every_precision(tiny_llama):
-    source = loading.Source("model.name", tiny_llama)
+    source = Source("model.name", tiny_llama)
     models = [loading.load_language_model(source, dtype) for dtype in precision.DTYPES.values()]
     assert len(set(map(weights_fingerprint, models))) == 1
 

@@ -14,7 +14,7 @@ import transformers
 
 from rlhf.cli.main import main
 from rlhf.runs.checkpoint.store import read_tensors
-from rlhf.runtime.processes import Processes
+from rlhf.runtime.distributed.processes import Processes
 from tests.support import oracle
 from tests.support.launch import (
     ROOT,

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import rlhf
-from rlhf.models.activations import checkpoint_layers
+from rlhf.models.layers import checkpoint_layers
 from tests.support import oracle
 from tests.support.small_runs import checksum, dump, optimizer_steps, train, untimed
 from tests.support.tiny import END, save_tiny, tiny_model, tiny_tokenizer

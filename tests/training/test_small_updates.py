@@ -13,12 +13,12 @@ from safetensors.torch import load_file
 from rlhf.cli.main import main
 from rlhf.config.schema.model import LoraConfig, ModelConfig
 from rlhf.errors import TrainingError
-from rlhf.models.fingerprint import weights_fingerprint
-from rlhf.models.loading import Source, load_language_model
-from rlhf.models.lora import add_lora, lora_layers, trial_adapter, without_lora
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.weights import load_language_model, weights_fingerprint
+from rlhf.models.peft.lora import add_lora, lora_layers, trial_adapter, without_lora
+from rlhf.models.peft.quantization import quantize
 from rlhf.models.policy import Policy
-from rlhf.models.quantization import quantize
-from rlhf.runtime import dither
+from rlhf.runtime import precision
 from rlhf.sampling.engine.fused import modules
 from rlhf.sampling.vllm.weights import gather_weights
 from rlhf.sampling.weights import effect_share
@@ -176,7 +176,7 @@ def test_the_proof_at_the_start_sees_an_adapter_that_is_merged_wrongly(
 
 
 def test_the_proof_after_the_first_update_sees_one_that_is_rounded_away(base, tmp_path, monkeypatch):
-    monkeypatch.setattr(dither, "_add_noise", lambda *_, **__: None)
+    monkeypatch.setattr(precision, "_add_noise", lambda *_, **__: None)
     with pytest.raises(TrainingError, match="The sampler does not follow the trainer"):
         train(base, tmp_path, train__lr=None, train__steps=4, **BF16)
 

@@ -14,21 +14,22 @@ from rlhf.config.secrets import hide, redact
 from rlhf.config.validation import build
 from rlhf.data.reward_model import ScoringFormat
 from rlhf.errors import UserError
-from rlhf.models.fingerprint import weights_fingerprint
-from rlhf.models.loading import Source, load_tokenizer, load_whole_classifier, load_whole_language_model
-from rlhf.models.lora import add_lora
-from rlhf.models.mapped import cast_on_disk
-from rlhf.models.multimodal import as_text_model, is_multimodal
-from rlhf.models.quantization import DTYPES, round_as_quantized
-from rlhf.models.reward_head import add_scorer_lora, shifted_parameter
+from rlhf.models.loading.mapped import cast_on_disk
+from rlhf.models.loading.multimodal import as_text_model, is_multimodal
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.tokenizer import load_tokenizer
+from rlhf.models.loading.weights import load_whole_classifier, load_whole_language_model, weights_fingerprint
+from rlhf.models.peft.lora import add_lora
+from rlhf.models.peft.quantization import DTYPES, round_as_quantized
+from rlhf.models.value_model import add_scorer_lora, shifted_parameter
 from rlhf.runs.checkpoint.manifest import CheckpointState, is_checkpoint, read_state
 from rlhf.runs.checkpoint.store import find_checkpoint, restore_weights
 from rlhf.runs.folder import RunFolder, by_step
 from rlhf.runs.migrations import current_name, is_same_fingerprint
 from rlhf.runs.paths import directory_of_checkpoint, seen_from_here
+from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.hub import commit_key, holding_commits
-from rlhf.runtime.learner import Learner
-from rlhf.runtime.processes import Processes
+from rlhf.runtime.optimizer import Learner
 from rlhf.types import Record
 
 logger = logging.getLogger(__name__)

@@ -20,10 +20,10 @@ from rlhf.runs import atomic
 from rlhf.runs.checkpoint.manifest import STATE, CheckpointState, damage, is_checkpoint, read_state, write_state
 from rlhf.runs.folder import RunFolder, by_step
 from rlhf.runs.migrations import upgrade_weights
-from rlhf.runtime.dither import add_dither
-from rlhf.runtime.learner import Learner
-from rlhf.runtime.processes import Processes
-from rlhf.runtime.tensors import placed_like, whole
+from rlhf.runtime.distributed.parallel import placed_like, whole
+from rlhf.runtime.distributed.processes import Processes
+from rlhf.runtime.optimizer import Learner
+from rlhf.runtime.precision import add_dither
 from rlhf.types import Record
 
 NamedTensors = list[tuple[str, Tensor]]

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.config.schema.model import ModelConfig
-from rlhf.models.backbone import Backbone
-from rlhf.models.distributed import infer
-from rlhf.models.loading import Source, context_length, load_tokenizer, quiet_transformers
-from rlhf.models.packing import Example
+from rlhf.models.backbone import Backbone, infer
+from rlhf.models.loading.source import Source, context_length, quiet_transformers
+from rlhf.models.loading.tokenizer import load_tokenizer
+from rlhf.models.packed.batching import Example
 from rlhf.models.policy import Policy
-from rlhf.models.proofs import find_problem
-from rlhf.models.scorer import Scorer
+from rlhf.models.value_model import ValueModel
+from rlhf.models.verify import find_problem
 from rlhf.runs.checkpoint.manifest import CheckpointState, Probe
 from rlhf.runs.checkpoint.rebuild import model_config
 from rlhf.runs.export.model_card import Recipe
@@ -51,7 +51,7 @@ def probe_rows(model: ModelConfig) -> list[list[int]]:
 
 def take_probe(model: Backbone, rows: list[list[int]], shift: list[float] | None, runtime: Runtime) -> Probe:
     """Every process must call this together. `shift` is the one that centres a reward model."""
-    if isinstance(model, Scorer):
+    if isinstance(model, ValueModel):
         outputs = torch.cat(infer(model, [model.scoring_example(row) for row in rows], runtime))
         scores, features = outputs[:, 0], outputs[:, 1:]
         values = scores + features @ torch.tensor(shift) if shift else scores

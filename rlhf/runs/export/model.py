@@ -18,15 +18,15 @@ from rlhf.chat.template import trained_template
 from rlhf.chat.turns import turn_end_id
 from rlhf.config.schema.model import ModelConfig
 from rlhf.errors import TrainingError, UserError
-from rlhf.models.loading import Source, quiet_transformers
-from rlhf.models.mapped import copies_on_disk, to_scratch
-from rlhf.models.quantization import needs_dither, write_base_file
+from rlhf.models.loading.mapped import copies_on_disk, to_scratch
+from rlhf.models.loading.source import Source, quiet_transformers
+from rlhf.models.peft.quantization import needs_dither, write_base_file
 from rlhf.runs import atomic
 from rlhf.runs.checkpoint.manifest import CheckpointState
 from rlhf.runs.checkpoint.rebuild import model_config, rebuild_tokenizer, rebuild_whole_model
 from rlhf.runs.export.check import ExportCheck
 from rlhf.runs.export.model_card import Recipe, model_card
-from rlhf.runtime.dither import rounded
+from rlhf.runtime.precision import rounded
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 

@@ -13,9 +13,10 @@ import rlhf
 from rlhf.config.presets import options
 from rlhf.config.schema.keys import dotted
 from rlhf.config.secrets import hide
-from rlhf.models.loading import Source, attention_options, is_classifier
-from rlhf.models.multimodal import language_model_class
-from rlhf.models.quantization import TRANSFORMERS_SETTINGS
+from rlhf.models.loading.multimodal import language_model_class
+from rlhf.models.loading.source import Source, is_classifier
+from rlhf.models.loading.weights import attention_options
+from rlhf.models.peft.quantization import TRANSFORMERS_SETTINGS
 from rlhf.runs.checkpoint.manifest import CheckpointState
 from rlhf.runs.checkpoint.rebuild import model_config
 from rlhf.types import Record

@@ -10,7 +10,7 @@ from rlhf.kernels.decoding import Kernels, torch_kernels
 from rlhf.kernels.paged_attention import PAGE, Cache
 from rlhf.kernels.states import FIRST_ROW_SLOT, States
 from rlhf.kernels.types import AttentionCall, AttentionShape, Convolution, Drawing, Norm, Recurrence, Rotary, Scaling
-from rlhf.models.proofs import kernel_disagreement
+from rlhf.models.verify import kernel_disagreement
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
 from rlhf.sampling.engine.scheduler import Prefill
 

@@ -16,9 +16,9 @@ from rlhf.kernels.recurrence import Branch, Tree, recur
 from rlhf.kernels.states import SCRATCH_SLOT, States
 from rlhf.kernels.transfer import Download, to_device
 from rlhf.kernels.types import AttentionShape, Drawing, Recur, Recurrence
-from rlhf.models.head import Head
+from rlhf.models.lm_head import LmHead
 from rlhf.models.policy import Policy
-from rlhf.models.proofs import find_problem
+from rlhf.models.verify import find_problem
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_passes, prefill_plan
 from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture, Step, batch_size_for
 from rlhf.sampling.engine.scheduler import Admission, Prefill
@@ -88,7 +88,7 @@ class Runner:
         tokens, positions, counts = self._tokens[:rows], self._positions[:rows], self._drawn_counts[:rows]
         recur = numbered(self.state_steps) if self.is_hybrid else None
         hidden = self.policy.run_flat(tokens, positions, self.attention.at(positions), recur)
-        head = Head(self.policy.model, self.policy.compute_dtype)
+        head = LmHead(self.policy.model, self.policy.compute_dtype)
         products = head.products(hidden)
         results = self.kernels.draw_rows(products, head.scaling, self._keys[:rows], counts, self._settings[:rows])
         self._results[:, :rows] = results

@@ -18,7 +18,7 @@ from accelerate.utils import patch_environment
 
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.errors import TrainingError, UserError
-from rlhf.models.multimodal import is_multimodal
+from rlhf.models.loading.multimodal import is_multimodal
 from rlhf.models.policy import Policy
 from rlhf.runtime.allocator import expand_segments, release_cached_memory
 from rlhf.runtime.runtime import Runtime

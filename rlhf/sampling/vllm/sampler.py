@@ -14,10 +14,10 @@ from torch import Tensor
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.kernels.types import Drawing
-from rlhf.models.fast_path import random_tokens
-from rlhf.models.packing import Example
+from rlhf.models.packed.batching import Example
+from rlhf.models.packed.fast_path import random_tokens
 from rlhf.models.policy import Policy
-from rlhf.models.proofs import output_disagreement
+from rlhf.models.verify import output_disagreement
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import Finished, Request, Sampling

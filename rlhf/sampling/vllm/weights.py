@@ -15,11 +15,11 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlhf.errors import TrainingError, UserError
-from rlhf.models.lora import lora_layers, lora_matrix, lora_scale, merged
+from rlhf.models.peft.lora import lora_layers, lora_matrix, lora_scale, merged
+from rlhf.models.peft.quantization import QuantizedLinear
 from rlhf.models.policy import Policy
-from rlhf.models.quantization import QuantizedLinear
-from rlhf.runtime.dither import rounded
-from rlhf.runtime.tensors import local, whole
+from rlhf.runtime.distributed.parallel import local, whole
+from rlhf.runtime.precision import rounded
 
 Weights = dict[str, Tensor]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from rlhf.models.layout import Layout
+from rlhf.models.packed.layout import Layout
 from rlhf.rollout.examples import episode_examples
 from rlhf.types import Completion, Episode, Prompt, Turn
 from tests.rollout.episodes.playing import TOKENIZER, play

@@ -8,7 +8,7 @@ import torch
 from rlhf.config.schema.model import LoraConfig
 from rlhf.config.schema.rollout import SamplingConfig, VllmConfig
 from rlhf.kernels.types import Drawing
-from rlhf.models.lora import add_lora
+from rlhf.models.peft.lora import add_lora
 from rlhf.sampling.base import Sampling
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule

@@ -12,10 +12,11 @@ from safetensors.torch import load_file
 from rlhf.config.schema.model import LoraConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.kernels.types import Drawing
-from rlhf.models.loading import Source, load_language_model
-from rlhf.models.lora import add_lora
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.weights import load_language_model
+from rlhf.models.peft.lora import add_lora
+from rlhf.models.peft.quantization import quantize
 from rlhf.models.policy import Policy
-from rlhf.models.quantization import quantize
 from rlhf.sampling.base import Request, Sampling
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.vllm.weights import gather_weights
@@ -120,7 +121,9 @@ def test_a_vllm_that_cannot_start_does_not_wait_for_the_other_processes(llms, mo
     """They are in vLLM's own collectives, so its error must leave at once for the watch on failures to see it."""
 
     def no_room(**_):
-        monkeypatch.setattr("rlhf.runtime.processes.Processes.gather", lambda *_: pytest.fail("It would wait here."))
+        monkeypatch.setattr(
+            "rlhf.runtime.distributed.processes.Processes.gather", lambda *_: pytest.fail("It would wait here.")
+        )
         raise ValueError("too little free memory")
 
     monkeypatch.setattr(sys.modules["vllm"], "LLM", no_room)

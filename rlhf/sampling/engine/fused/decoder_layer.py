@@ -17,10 +17,10 @@ from torch.utils._pytree import tree_map_only
 from rlhf.kernels.decoding import Kernels, torch_kernels
 from rlhf.kernels.layers import Activation, rotated
 from rlhf.kernels.types import Attend, AttentionCall, AttentionShape, Rotary
-from rlhf.models.fast_path import probe_prompts
+from rlhf.models.packed.fast_path import probe_prompts
 from rlhf.models.placement import frozen_copy
 from rlhf.models.policy import Policy
-from rlhf.models.proofs import find_problem, relative_error
+from rlhf.models.verify import find_problem, relative_error
 from rlhf.sampling.engine.fused.modules import FusedNorm, Projection, copy_with, load_stand_ins, stand_ins
 
 TOLERANCE = 1e-3

@@ -12,10 +12,10 @@ from transformers.pytorch_utils import Conv1D
 from rlhf.kernels.decoding import Kernels
 from rlhf.kernels.products import ONEDNN_LAYERS
 from rlhf.kernels.types import Norm
-from rlhf.models.fusions import NormFormula, norm_formula
-from rlhf.models.lora import merged
-from rlhf.runtime.dither import rounded
-from rlhf.runtime.tensors import whole
+from rlhf.models.layers import NormFormula, norm_formula
+from rlhf.models.peft.lora import merged
+from rlhf.runtime.distributed.parallel import whole
+from rlhf.runtime.precision import rounded
 
 Module = TypeVar("Module", bound=nn.Module)
 Part = TypeVar("Part", nn.Module, nn.Parameter)

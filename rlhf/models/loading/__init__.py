@@ -1,0 +1,1 @@
+"""From a hub id or a folder to a transformers model and its tokenizer."""

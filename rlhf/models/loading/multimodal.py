@@ -1,0 +1,96 @@
+"""A multimodal checkpoint as a text model. It keeps its class and its weights' names, and loses its other towers."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from rlhf.runtime.precision import widened
+
+TEXT_BODY = "text_body"
+
+
+def is_multimodal(config: PreTrainedConfig) -> bool:
+    has_towers = any(name.startswith(("vision", "audio")) for name in config.sub_configs)
+    is_listed = type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    return (has_towers or is_listed) and config.get_text_config() is not config and not config.is_encoder_decoder
+
+
+def language_model_class(config: PreTrainedConfig) -> Any:
+    """The auto class that loads all of a checkpoint. `AutoModelForCausalLM` drops the towers of some."""
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    was_saved_as_causal = causal is not None and causal.__name__ in (config.architectures or ())
+    if is_multimodal(config) and not was_saved_as_causal:
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        if type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+            return transformers.AutoModelForMultimodalLM
+    return transformers.AutoModelForCausalLM
+
+
+def text_body(model: PreTrainedModel) -> nn.Module:
+    """The part that turns token ids into hidden states.
+
+    That is `base_model`, unless this also holds towers, or is the whole model with its head, as Llama 4's is.
+    """
+    if model.base_model is not model and not is_multimodal(model.config):
+        return model.base_model
+    embeddings = model.get_input_embeddings()
+    holders = [part for part in model.modules() if isinstance(part, PreTrainedModel) and holds(part, embeddings)]
+    return holders[-1]  # The innermost.
+
+
+def holds(module: nn.Module, part: nn.Module | None) -> bool:
+    return any(inner is part for inner in module.modules())
+
+
+def as_text_model(model: PreTrainedModel) -> PreTrainedModel:
+    """Changes `model` in place: its `base_model` becomes the text body, and what text does not pass through is freed.
+
+    The model's own `forward` still works on text, so the fast path is proven against the original class.
+    """
+    body = text_body(model)
+    if body is model.base_model:
+        return model
+    if is_multimodal(model.config):
+        _drop_towers(model, body)
+    # Not as a child, which would give its weights a second name.
+    vars(model).update({TEXT_BODY: body, "base_model_prefix": TEXT_BODY})
+    return model
+
+
+def _drop_towers(model: PreTrainedModel, body: nn.Module) -> None:
+    heads = (model.get_output_embeddings(), getattr(model, "score", None))
+    owners = [module for module in model.modules() if holds(module, body) and module is not body]
+    beside_body = {
+        child: (owner, name)
+        for owner in owners
+        for name, child in owner.named_children()
+        if not holds(child, body) and not any(holds(child, head) for head in heads)
+    }
+    # A model without weights is only measured. Its text may use a small part of a tower, as Gemma 3n's does.
+    used = set() if model.device.type == "meta" else _used_by_text(model, list(beside_body))
+    for child, (owner, name) in beside_body.items():
+        if child in used:
+            child.requires_grad_(False)
+        else:
+            setattr(owner, name, None)
+
+
+@torch.no_grad()
+def _used_by_text(model: PreTrainedModel, parts: list[nn.Module]) -> set[nn.Module]:
+    called: set[nn.Module] = set()
+    layers = [layer for stack in text_body(model).modules() if isinstance(stack, nn.ModuleList) for layer in stack]
+    with widened(model, layers), ExitStack() as stack:  # Mapped weights may have several dtypes.
+        for module in model.modules():
+            stack.enter_context(module.register_forward_pre_hook(lambda module, _inputs: called.add(module)))
+        model(input_ids=torch.tensor([[1, 2]]), use_cache=False)
+    return {part for part in parts if called.intersection(part.modules())}
+
+
+def may_be_new(weight_name: str) -> bool:
+    """Of a body's weights. An encoder that was trained on masked words has no pooler, and a classifier adds one."""
+    return "pooler" in weight_name

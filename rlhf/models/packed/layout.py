@@ -1,0 +1,121 @@
+"""Examples as one flat row of tokens, in which a shared start stands once."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.kernels.recurrence import Branch, Tree
+from rlhf.kernels.transfer import to_device
+from rlhf.models.packed.batching import Example, shared_length
+from rlhf.types import ModelInput
+
+
+@dataclass
+class Segment:
+    """A run of tokens that attends to itself causally, and to all of its ancestors."""
+
+    start: int
+    end: int
+    parent: int | None
+    subtree_end: int
+    """Its descendants are exactly the tokens from `end` to here."""
+
+
+class SeparateSequences(NamedTuple):
+    """A layout for kernels that know only separate sequences. Each segment is one."""
+
+    keys: Tensor
+    """The tokens that each segment sees, one segment after another."""
+    query_bounds: Tensor
+    key_bounds: Tensor
+    most_queries: int
+
+
+class Layout:
+    def __init__(self, examples: Sequence[Example], device: torch.device) -> None:
+        ids: list[int] = []
+        positions: list[int] = []
+        reads: list[list[int]] = [[] for _ in examples]
+        branches: dict[int, int | None] = {}  # The first token of an example's own part -> the token before it.
+        path: list[int] = []  # Where the current example's tokens stand in the row.
+        previous = ModelInput([])
+        # Sorted prompts walk the tree of prefixes depth first, which keeps every subtree contiguous.
+        for index in sorted(range(len(examples)), key=lambda index: examples[index].prompt):
+            example = examples[index]
+            shared = shared_length(previous, example.prompt)
+            own = [*example.prompt.ids[shared:], *example.rest]
+            if own:
+                branches[len(ids)] = path[shared - 1] if shared else None
+            path = [*path[:shared], *range(len(ids), len(ids) + len(own))]
+            ids += own
+            positions += range(shared, len(example))
+            reads[index] = [path[position] for position in example.read]
+            previous = example.prompt
+
+        self.ids = to_device(ids, device, torch.long)
+        self.positions = to_device(positions, device, torch.long)
+        self.read = to_device([at for read in reads for at in read], device, torch.long)
+        """Where in the row the examples' outputs are, one example after another."""
+        self.longest = max(len(example) for example in examples)
+        self.segments = _segments(branches, len(ids))
+        self.branches = [Branch(segment.end - segment.start, segment.parent) for segment in self.segments]
+        self.branch_table = _branch_table(self.branches)
+        """The branches in a tensor on the CPU. Compiled code can pass that on, whatever it holds."""
+        self.as_sequences = self._separate_sequences()
+
+    def tree(self) -> Tree:
+        """The segments as recurrent layers need them."""
+        return Tree(self.branches, self.ids.device)
+
+    def _separate_sequences(self) -> SeparateSequences:
+        queries = [np.arange(segment.start, segment.end) for segment in self.segments]
+        keys = []
+        for index in range(len(self.segments)):
+            keys.append(np.concatenate([queries[seen] for seen in lineage(self.branches, index)]))
+        device = self.ids.device
+
+        def bounds(sequences: list[np.ndarray]) -> Tensor:
+            return to_device([0, *accumulate(map(len, sequences))], device, torch.int32)
+
+        all_keys = to_device(np.concatenate(keys), device)
+        return SeparateSequences(all_keys, bounds(queries), bounds(keys), most_queries=max(map(len, queries)))
+
+
+def lineage(branches: Sequence[Branch], index: int) -> list[int]:
+    """The segments that this one attends to, from the root down to itself."""
+    chain = [index]
+    while (parent := branches[chain[-1]].parent) is not None:
+        chain.append(parent)
+    return chain[::-1]
+
+
+def _branch_table(branches: Sequence[Branch]) -> Tensor:
+    """Flat, since torch compiles anew for a dimension of 1. A root's parent is -1."""
+    pairs = [(length, -1 if parent is None else parent) for length, parent in branches]
+    return torch.tensor([number for pair in pairs for number in pair])
+
+
+def branches_in(table: Tensor) -> tuple[Branch, ...]:
+    return tuple(Branch(length, None if parent < 0 else parent) for length, parent in table.view(-1, 2).tolist())
+
+
+def _segments(branches: dict[int, int | None], tokens: int) -> list[Segment]:
+    """Cuts the row wherever a branch starts, and after every token that a branch follows on from."""
+    forks = {before + 1 for before in branches.values() if before is not None}
+    cuts = sorted({*branches, *forks, tokens})
+    segments = []
+    for start, end in pairwise(cuts):
+        before = branches.get(start, start - 1)
+        parent_index = None if before is None else bisect_right(cuts, before) - 1
+        segments.append(Segment(start, end, parent_index, subtree_end=end))
+    for segment in reversed(segments):
+        if segment.parent is not None:
+            parent = segments[segment.parent]
+            parent.subtree_end = max(parent.subtree_end, segment.subtree_end)
+    return segments

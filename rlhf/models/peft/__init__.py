@@ -1,0 +1,1 @@
+"""Training few weights: LoRA, its quantised base, and adapters as starting models."""

@@ -1,0 +1,32 @@
+"""peft's LoRA layer, with a forward pass that keeps a small adapter's effect in 16 bits."""
+
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear
+from torch import Tensor
+
+from rlhf.models.peft.quantization import QuantizedLinear
+
+
+class LoraLinear(Linear):
+    """peft rounds the base's output and then adds the adapter's, which rounds most of a small one away again.
+
+    Here the base's product is added onto the adapter's output, so the sum is rounded once.
+    """
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not torch.is_autocast_enabled(x.device.type):
+            return super().forward(x, *args, **kwargs)
+        rows = x.reshape(-1, x.shape[-1]).to(torch.get_autocast_dtype(x.device.type))
+        narrow = self.lora_A["default"](self.lora_dropout["default"](rows))
+        change = self.lora_B["default"](narrow * self.scaling["default"])
+
+        base = self.base_layer
+        if isinstance(base, QuantizedLinear):
+            outputs = base.add_product(change, rows)
+        else:
+            outputs = torch.addmm(change, rows, base.weight if self.fan_in_fan_out else base.weight.T)
+        if base.bias is not None:  # Last, since it too is a 16-bit number that would swallow the change.
+            outputs = outputs + base.bias.to(outputs.dtype)
+        return outputs.view(*x.shape[:-1], -1)
