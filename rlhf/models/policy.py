@@ -1,10 +1,12 @@
 """A causal language model as the log-probabilities of given tokens: the policy, its reference and a teacher."""
 
 from collections.abc import Callable, Sequence
+from typing import Self
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.logits import Softmax, logits_in_place, token_statistics
 from rlhf.kernels.products import float_product
 from rlhf.kernels.transfer import to_device
@@ -23,6 +25,11 @@ class Policy(Backbone):
         self.chunked_head = False
         """Whether `LmHead` computes this model's logits. Otherwise the model does, all at once."""
         self.softmax = Softmax
+
+    @classmethod
+    def for_rollout(cls, model: PreTrainedModel, rollout: SamplingConfig) -> Self:
+        """Its log-probabilities are those of the distribution that is sampled. Greedy decoding takes them at 1."""
+        return cls(model, rollout.temperature or 1.0)
 
     def forward(
         self, examples: Sequence[Example], objective: TokenLoss | None = None
