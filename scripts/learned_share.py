@@ -30,7 +30,7 @@ from rlhf.runtime.out_of_memory import Phases
 from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.engine.fused.modules import Projection
 from rlhf.sampling.weights import effect_share
-from rlhf.training.rl import PolicyTraining
+from rlhf.training.rl.loop import PolicyTraining
 from rlhf.types import Metrics, ModelInput, Record
 
 LOGITS = 1024

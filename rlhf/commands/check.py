@@ -11,18 +11,18 @@ from rlhf.memory.advice import shortage
 from rlhf.memory.estimate import RunShape
 from rlhf.memory.plan import describe_run, may_refuse
 from rlhf.models.backbone import infer
-from rlhf.rollout.metrics import rollout_metrics
-from rlhf.rollout.player import open_player
+from rlhf.rollout.episode import open_player
 from rlhf.rollout.prompts import read_training_prompts
+from rlhf.rollout.records import rollout_metrics
 from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.diagnostics import RunSettings, diagnose
-from rlhf.training.advantages import estimate, load_estimator, shape_rewards
-from rlhf.training.batch import Batch, Experience
-from rlhf.training.replay_buffer import ReplayBuffer
-from rlhf.training.rl import PolicyTraining
-from rlhf.training.teacher import kl_to_teacher
+from rlhf.training.rl.advantages import estimate, load_estimator, shape_rewards
+from rlhf.training.rl.batch import Batch, Experience
+from rlhf.training.rl.loop import PolicyTraining
+from rlhf.training.rl.replay_buffer import ReplayBuffer
+from rlhf.training.rl.teacher import kl_to_teacher
 from rlhf.types import Metrics, Prompt, ScoredGroups
 
 logger = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rlhf.config.schema.stages import DpoConfig
 from rlhf.data.splits import EvalRows
 from rlhf.runs.logs import Run
-from rlhf.training.dpo import DirectTraining
-from rlhf.training.driver import drive
+from rlhf.training.dpo.training import DpoTraining
+from rlhf.training.trainer import drive
 from rlhf.types import Callback
 
 
@@ -14,4 +14,4 @@ def dpo(
     config: DpoConfig, *, rows: object = None, eval_rows: EvalRows | None = None, callbacks: Sequence[Callback] = ()
 ) -> Run:
     """The keywords are the objects that `rlhf.dpo` was given."""
-    return drive(config, "dpo", "dpo", lambda runtime, _: DirectTraining(config, runtime, rows, eval_rows), callbacks)
+    return drive(config, "dpo", "dpo", lambda runtime, _: DpoTraining(config, runtime, rows, eval_rows), callbacks)

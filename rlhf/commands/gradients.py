@@ -13,7 +13,7 @@ from rlhf.errors import UserError
 from rlhf.evaluation.gradient_noise import GradientResults, SizeResults, measure
 from rlhf.evaluation.intervals import mean_or_none
 from rlhf.memory.plan import plan_memory
-from rlhf.rollout.player import open_player
+from rlhf.rollout.episode import open_player
 from rlhf.rollout.prompts import read_training_prompts
 from rlhf.runs.checkpoint.rebuild import StartingPoint
 from rlhf.runs.folder import make_dated_folder
@@ -25,8 +25,8 @@ from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.console import print_table
 from rlhf.tracking.report.page import write_gradient_report
-from rlhf.training.gradients import Arm, GradientMeter, Sketches
-from rlhf.training.rl import PolicyTraining
+from rlhf.training.rl.gradients import GradientArm, GradientMeter, Sketches
+from rlhf.training.rl.loop import PolicyTraining
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def gradients(plan: GradientPlan) -> None:
     arms = {}
     for name in (name for name in plan.arms if name not in unmeasured):
         with working_in(directory):
-            arms[name] = Arm.of(plan.arms[name])
+            arms[name] = GradientArm.of(plan.arms[name])
     if not arms:
         raise UserError(f"{wants_critic[0]} cannot be measured: {NO_CRITIC}")
 
@@ -73,7 +73,9 @@ def _with_models(config: TrainConfig, start: StartingPoint, has_critic: bool) ->
     return replace(config, model=start.model, critic=start.critic, algo=algo)
 
 
-def _load(config: TrainConfig, start: StartingPoint, arm: Arm, runtime: Runtime, stack: ExitStack) -> PolicyTraining:
+def _load(
+    config: TrainConfig, start: StartingPoint, arm: GradientArm, runtime: Runtime, stack: ExitStack
+) -> PolicyTraining:
     prompts = read_training_prompts(config)
     player = open_player(config, prompts, runtime.processes, stack)
     plan_memory(config, runtime, prompts.training, player.tool_tokens)

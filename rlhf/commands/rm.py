@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rlhf.config.schema.stages import RmConfig
 from rlhf.data.splits import EvalRows
 from rlhf.runs.logs import Run
-from rlhf.training.driver import drive
-from rlhf.training.reward_model import PreferenceTraining
+from rlhf.training.reward_model import RewardModelTraining
+from rlhf.training.trainer import drive
 from rlhf.types import Callback
 
 
@@ -14,4 +14,6 @@ def rm(
     config: RmConfig, *, rows: object = None, eval_rows: EvalRows | None = None, callbacks: Sequence[Callback] = ()
 ) -> Run:
     """The keywords are the objects that `rlhf.rm` was given."""
-    return drive(config, "rm", "rm", lambda runtime, _: PreferenceTraining(config, runtime, rows, eval_rows), callbacks)
+    return drive(
+        config, "rm", "rm", lambda runtime, _: RewardModelTraining(config, runtime, rows, eval_rows), callbacks
+    )

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rlhf.config.schema.stages import SftConfig
 from rlhf.data.splits import EvalRows
 from rlhf.runs.logs import Run
-from rlhf.training.driver import drive
-from rlhf.training.sft import FineTuning
+from rlhf.training.sft import SftTraining
+from rlhf.training.trainer import drive
 from rlhf.types import Callback
 
 
@@ -14,4 +14,4 @@ def sft(
     config: SftConfig, *, rows: object = None, eval_rows: EvalRows | None = None, callbacks: Sequence[Callback] = ()
 ) -> Run:
     """The keywords are the objects that `rlhf.sft` was given."""
-    return drive(config, "sft", "sft", lambda runtime, _: FineTuning(config, runtime, rows, eval_rows), callbacks)
+    return drive(config, "sft", "sft", lambda runtime, _: SftTraining(config, runtime, rows, eval_rows), callbacks)

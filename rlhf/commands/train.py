@@ -3,24 +3,27 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from rlhf.algo.estimation import Estimator
 from rlhf.algo.losses import Loss
-from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, TrainConfig
 from rlhf.data.splits import EvalRows
 from rlhf.envs.tools import Function
 from rlhf.memory.plan import plan_memory
-from rlhf.rollout.player import Player, open_player
+from rlhf.rollout.episode import EpisodeRunner, open_player
 from rlhf.rollout.prompts import Prompts, read_training_prompts
 from rlhf.runs.logs import Run
 from rlhf.runs.paths import absolute_paths
 from rlhf.runtime.distributed.groups import ProcessGroups
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.advantages import load_estimator
-from rlhf.training.driver import drive, open_and_run, take_part
-from rlhf.training.remote_producer import RemoteProducer
-from rlhf.training.rl import PolicyTraining
-from rlhf.training.sampler_process import SamplerProcess
+from rlhf.training.dpo.training import DpoTraining
+from rlhf.training.remote import RemoteWorker, SamplerProcess
+from rlhf.training.reward_model import RewardModelTraining
+from rlhf.training.rl.advantages import load_estimator
+from rlhf.training.rl.loop import PolicyTraining
+from rlhf.training.sft import SftTraining
+from rlhf.training.trainer import drive, open_and_run, take_part
 from rlhf.types import Callback, RewardFunction
 
 
@@ -41,10 +44,10 @@ def train(
     def read() -> Prompts:
         return read_training_prompts(config, rows, eval_rows, [*(functions or {}).values(), estimator, loss])
 
-    def start_player(prompts: Prompts, runtime: Runtime, stack: ExitStack) -> Player:
+    def start_player(prompts: Prompts, runtime: Runtime, stack: ExitStack) -> EpisodeRunner:
         return open_player(config, prompts, runtime.processes, stack, tools, env)
 
-    def build(runtime: Runtime, stack: ExitStack, samplers: RemoteProducer | None = None) -> PolicyTraining:
+    def build(runtime: Runtime, stack: ExitStack, samplers: RemoteWorker | None = None) -> PolicyTraining:
         prompts = read()  # Before any of the user's code, which may change the working directory.
         chosen = estimator or load_estimator(config.algo.estimator)
         player = samplers.open(runtime) if samplers else start_player(prompts, runtime, stack)
@@ -56,7 +59,7 @@ def train(
         if link.is_sampler:
             stack.enter_context(absolute_paths(config))
             return SamplerProcess(config, link, stack, read, start_player, functions).serve()
-        samplers = RemoteProducer(link)
+        samplers = RemoteWorker(link)
         with_samplers = partial(build, samplers=samplers)
         return samplers.direct(lambda: open_and_run(config, "train", label, with_samplers, callbacks, stack, link.team))
 
@@ -64,3 +67,15 @@ def train(
     if config.rollout.processes:
         return take_part(config, train_or_sample)
     return drive(config, "train", label, build, callbacks)
+
+
+def sft(config: SftConfig, *, callbacks: Sequence[Callback] = (), **data: Any) -> Run:
+    return drive(config, "sft", "sft", lambda runtime, _: SftTraining(config, runtime, **data), callbacks)
+
+
+def rm(config: RmConfig, *, callbacks: Sequence[Callback] = (), **data: Any) -> Run:
+    return drive(config, "rm", "rm", lambda runtime, _: RewardModelTraining(config, runtime, **data), callbacks)
+
+
+def dpo(config: DpoConfig, *, callbacks: Sequence[Callback] = (), **data: Any) -> Run:
+    return drive(config, "dpo", "dpo", lambda runtime, _: DpoTraining(config, runtime, **data), callbacks)

@@ -8,8 +8,8 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.memory.advice import gigabytes
 from rlhf.memory.estimate import RunShape
 from rlhf.memory.plan import choices, first_prompts
-from rlhf.rollout.metrics import rollout_metrics, scores_differ
 from rlhf.rollout.prompts import BlankPrompts, Prompts
+from rlhf.rollout.records import rollout_metrics, scores_differ
 from rlhf.tracking.console import print_table
 from rlhf.tracking.formatting import number, prompt_text, shorten
 from rlhf.types import Metrics, ScoredGroups

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from statistics import fmean
 
 from rlhf.evaluation.intervals import mean_interval, mean_or_none, pass_at, rate_interval
-from rlhf.rollout.metrics import episode_metrics
+from rlhf.rollout.records import episode_metrics
 from rlhf.tracking.console import print_table
 from rlhf.tracking.formatting import metric_name, number, prompt_text, shorten
 from rlhf.types import Group, Record, Score, ScoredGroups

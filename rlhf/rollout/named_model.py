@@ -19,8 +19,7 @@ from rlhf.models.loading.weights import load_language_model
 from rlhf.models.placement import frozen_copy, prepare_model
 from rlhf.models.policy import Policy
 from rlhf.rewards.combine import Rewards
-from rlhf.rollout.column_use import answer_reader, names_in_code
-from rlhf.rollout.prompts import read_prompts
+from rlhf.rollout.prompts import answer_reader, names_in_code, read_prompts
 from rlhf.runs.checkpoint.manifest import is_checkpoint
 from rlhf.runs.checkpoint.rebuild import model_config, rebuild_model
 from rlhf.runs.checkpoint.store import read_checkpoint

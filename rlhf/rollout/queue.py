@@ -13,11 +13,10 @@ from dataclasses import replace
 
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import TrainingError, UserError
-from rlhf.rollout.in_flight import from_record, to_record
-from rlhf.rollout.producer import Order, Producer, Sampled
+from rlhf.rollout.worker import Producer, RolloutBatch, RolloutRequest
 from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.out_of_memory import Phases
-from rlhf.types import Prompt, Record, ScoredGroups
+from rlhf.types import Completion, Episode, Group, Prompt, Record, Score, ScoredGroups, Turn
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +27,15 @@ class RolloutQueue:
     def __init__(self, producer: Producer, lag: int, last_step: int, prompts: PromptSet, processes: Processes) -> None:
         self._producer, self._lag, self._last_step = producer, lag, last_step
         self._prompts, self._processes = prompts, processes
-        self._batches: deque[Sampled] = deque()
+        self._batches: deque[RolloutBatch] = deque()
         """Of consecutive steps. A step's own stays until the next begins, since a step that fails is taken again."""
-        self._under_way: tuple[Order, Callable[[], Sampled]] | None = None
+        self._under_way: tuple[RolloutRequest, Callable[[], RolloutBatch]] | None = None
         self._lost_step: int | None = None
         """Of a batch whose sampling failed, and which the same weights will not sample again."""
         self._failure: Exception | None = None
         """Of such a batch, if it showed while a checkpoint was written. The next step raises it."""
 
-    def take(self, step: int, cursor: int, phases: Phases) -> Sampled:
+    def take(self, step: int, cursor: int, phases: Phases) -> RolloutBatch:
         """The step's batch, once that of step + lag has been ordered. The step's prompts start at `cursor`."""
         if self._failure:
             self._processes.raise_on_all(self._failure)
@@ -49,7 +48,7 @@ class RolloutQueue:
         while len(self._batches) <= self._lag and not self._lost_step:
             ahead = step + len(self._batches)
             first_prompt = self._batches[-1].next_cursor if self._batches else cursor
-            order = Order(ahead, step - 1, first_prompt, is_scored=ahead <= self._last_step)
+            order = RolloutRequest(ahead, step - 1, first_prompt, is_scored=ahead <= self._last_step)
             with self._forgiving_past_the_end(order):
                 self._under_way = order, self._producer.start(order)
             if self._lag and ahead == step + self._lag:
@@ -62,7 +61,7 @@ class RolloutQueue:
         phases.seconds.update(batch.seconds | {"time/wait": waited})
         return batch
 
-    def await_scores(self, batch: Sampled, phases: Phases) -> ScoredGroups:
+    def await_scores(self, batch: RolloutBatch, phases: Phases) -> ScoredGroups:
         if batch.scores is not None:
             return list(zip(batch.groups, batch.scores, strict=True))
         with phases("wait"), phases("reward"):
@@ -105,7 +104,7 @@ class RolloutQueue:
                 raise
 
     @contextmanager
-    def _forgiving_past_the_end(self, order: Order) -> Iterator[None]:
+    def _forgiving_past_the_end(self, order: RolloutRequest) -> Iterator[None]:
         """A batch that no step will train on must not keep the run from finishing."""
         try:
             yield
@@ -114,3 +113,40 @@ class RolloutQueue:
                 raise
             self._lost_step = order.step
             logger.warning("If this run is continued, step %d will be sampled by newer weights. %s", order.step, error)
+
+
+def to_record(batch: RolloutBatch) -> Record:
+    groups = [
+        {"draw": group.draw, "seed": group.seed, "episodes": [_episode_record(one) for one in group.episodes]}
+        for group in batch.groups
+    ]
+    scores = None if batch.scores is None else [[vars(score) for score in scores] for scores in batch.scores]
+    return vars(batch) | {"order": vars(batch.order), "groups": groups, "scores": scores}
+
+
+def from_record(record: Record, prompts: PromptSet) -> RolloutBatch:
+    order = RolloutRequest(**record["order"])
+    groups = []
+    for group in record["groups"]:
+        [prompt] = prompts.draw(order.cursor + group["draw"], 1)
+        episodes = [_episode(episode, prompt) for episode in group["episodes"]]
+        groups.append(Group(group["draw"], prompt, episodes, group["seed"]))
+    scores = record["scores"] and [[Score(**score) for score in scores] for scores in record["scores"]]
+    return RolloutBatch(order, record["next_cursor"], groups, scores, record["metrics"], record["seconds"])
+
+
+def _episode_record(episode: Episode) -> Record:
+    turns = [vars(turn) | {"completion": _completion_record(turn.completion)} for turn in episode.turns]
+    # Only an environment changes the group's prompt.
+    changes = {name: value for name, value in vars(episode.prompt).items() if name != "columns"}
+    return vars(episode) | {"prompt": changes if episode.has_environment else {}, "turns": turns}
+
+
+def _completion_record(completion: Completion) -> Record:
+    return vars(completion) | {"ids": list(completion.ids), "logprobs": list(completion.logprobs)}
+
+
+def _episode(record: Record, prompt: Prompt) -> Episode:
+    turns = [Turn(**turn | {"completion": Completion(**turn["completion"])}) for turn in record["turns"]]
+    fields: Record = record | {"prompt": replace(prompt, **record["prompt"]), "turns": turns}
+    return Episode(**fields)

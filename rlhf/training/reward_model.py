@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 FEWEST_CENTRING_PAIRS, MOST_CENTRING_PAIRS = 256, 1024
 
 
-class PreferenceTraining(SupervisedTraining[Pair]):
+class RewardModelTraining(SupervisedTraining[Pair]):
     model: PairScorer
 
     def __init__(

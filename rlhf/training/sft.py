@@ -24,7 +24,7 @@ from rlhf.training.supervised import SupervisedTraining, token_limit
 from rlhf.types import Metrics, ModelInput, Record
 
 
-class FineTuning(SupervisedTraining[Demonstration]):
+class SftTraining(SupervisedTraining[Demonstration]):
     def __init__(
         self, config: SftConfig, runtime: Runtime, rows: object = None, eval_rows: EvalRows | None = None
     ) -> None:

@@ -20,9 +20,9 @@ from rlhf.models.loading.source import Source, context_length
 from rlhf.models.packed.batching import Example, MicroBatch
 from rlhf.models.peft.lora import lora_dropout, seed_dropout
 from rlhf.rollout.prompts import NO_LIMIT
+from rlhf.rollout.records import Evaluation, join_evaluations
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
-from rlhf.training.held_out import Evaluation, join_evaluations
 from rlhf.training.setup import make_learner
 from rlhf.types import Metrics, Record
 

@@ -15,11 +15,10 @@ import numpy as np
 import torch
 
 from rlhf.config.schema.algo import AlgoConfig
-from rlhf.rollout.metrics import rollout_metrics
-from rlhf.rollout.records import completion_records
-from rlhf.training.advantages import estimate, load_estimator, shape_rewards
-from rlhf.training.batch import Batch
-from rlhf.training.tokens import MicroBatches
+from rlhf.rollout.records import completion_records, rollout_metrics
+from rlhf.training.rl.advantages import estimate, load_estimator, shape_rewards
+from rlhf.training.rl.batch import Batch
+from rlhf.training.rl.replay_buffer import MicroBatches
 from rlhf.types import Completion, Episode, Group, Prompt, Score
 
 T = TypeVar("T")

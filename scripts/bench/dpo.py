@@ -45,8 +45,8 @@ def run_ours(args: argparse.Namespace, data: Path, steps: Timings, reference: Ti
 
     rlhf.tune_process()
     from rlhf.cli.main import main as command
-    from rlhf.training.dpo import DirectTraining
-    from rlhf.training.reference import ReferenceLogprobs
+    from rlhf.training.dpo.logprobs import ReferenceLogprobs
+    from rlhf.training.dpo.training import DpoTraining
 
     folder = data.parent / "run"
     settings = (
@@ -54,7 +54,7 @@ def run_ours(args: argparse.Namespace, data: Path, steps: Timings, reference: Ti
         "train.precision=fp32 checkpoint.every=0 log.wandb.mode=disabled"
     )
     with ExitStack() as patches:
-        patches.enter_context(patch.object(DirectTraining, "step", timed(DirectTraining.step, steps)))
+        patches.enter_context(patch.object(DpoTraining, "step", timed(DpoTraining.step, steps)))
         patches.enter_context(patch.object(ReferenceLogprobs, "read", timed(ReferenceLogprobs.read, reference)))
         if args.trainer == "rlhf-mkl":
             patches.enter_context(patch("rlhf.kernels.products.prefers_onednn", lambda: False))

@@ -17,7 +17,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlhf
-from rlhf.training.rl import PolicyTraining
+from rlhf.training.rl.loop import PolicyTraining
 from tests.support.tiny import save_tiny, tiny_config
 
 from .__main__ import print_table

@@ -7,7 +7,7 @@ import torch
 from rlhf.algo.losses import LossInput
 from rlhf.algo.types import EstimatorInput
 from rlhf.config.schema.algo import EstimatorConfig
-from rlhf.training.own_loss import load_loss
+from rlhf.training.rl.loss import load_loss
 
 
 def built_in(name):

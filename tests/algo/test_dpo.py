@@ -5,7 +5,7 @@ import torch
 
 from rlhf.algo.dpo import reference_point
 from rlhf.config.schema.algo import DpoLossConfig
-from rlhf.training.preference_loss import PreferenceLoss
+from rlhf.training.dpo.loss import PreferenceLoss
 
 
 def pair_loss(logprobs, **settings):

@@ -5,7 +5,7 @@ from rlhf.config.schema.data import PreferencesConfig
 from rlhf.data.preferences import DPOData
 from rlhf.errors import UserError
 from rlhf.models.packed.layout import Layout
-from rlhf.training.answers import PackedRow
+from rlhf.training.dpo.logprobs import PackedRow
 from tests.data.loading import assistant, trained_text, user
 from tests.data.test_reward_model import MESSAGE_FORMS, TEXT
 from tests.support.supervised import write_rows

@@ -174,7 +174,7 @@ def _shortcuts():
         "rlhf.sampling.selection.output_disagreement": nothing,
         "rlhf.models.lm_head.kernel_disagreement": nothing,
         "rlhf.tracking.tracker.write_report": nothing,
-        "rlhf.rollout.collector.model_stop_ids": lambda *_: set(),  # As the estimate assumes, no completion stops.
+        "rlhf.rollout.worker.model_stop_ids": lambda *_: set(),  # As the estimate assumes, no completion stops.
     }
 
 

@@ -152,7 +152,7 @@ def test_the_commands_that_read_a_run(model, tmp_path):
 
 
 def with_a_cpu_tensor(arguments):
-    with patch("rlhf.training.tokens.to_device", lambda values, *_: values):
+    with patch("rlhf.training.rl.replay_buffer.to_device", lambda values, *_: values):
         return run_command(arguments)
 
 

@@ -66,7 +66,7 @@ def test_the_same_command_goes_on_to_them_too():
 @pytest.mark.parametrize("run", ["bf16", "bf16-lora"])
 def test_a_run_in_16_bits_differs_only_by_its_corrected_rounding(run, monkeypatch):
     monkeypatch.delitem(precision.DROPPED_BITS, torch.bfloat16)
-    monkeypatch.setattr("rlhf.training.models.reference_copy", frozen_copy)
+    monkeypatch.setattr("rlhf.training.rl.models.reference_copy", frozen_copy)
     monkeypatch.delattr(LoraLinear, "forward")
     start = weights(run, 2)
     assert main(same_command(run) if run == "bf16" else ["resume", run]) == 0

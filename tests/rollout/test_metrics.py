@@ -2,7 +2,7 @@
 
 import pytest
 
-from rlhf.rollout.metrics import rollout_metrics
+from rlhf.rollout.records import rollout_metrics
 from rlhf.types import Completion, Episode, Group, Prompt, Score
 
 

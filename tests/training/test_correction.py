@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rlhf.models.policy import Policy
-from rlhf.training.batch import Batch
+from rlhf.training.rl.batch import Batch
 from tests.support import oracle
 from tests.support.small_runs import checksum, dump, optimizer_steps, train
 from tests.training.test_rl import load

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 from rlhf.cli.main import main
-from rlhf.training import reference
+from rlhf.training.dpo import logprobs as reference
 from tests.support.oracle import relative_error
 from tests.support.small_runs import optimizer_steps, untimed
 from tests.support.supervised import LABELLED, PAIRS, command, read_rows, run

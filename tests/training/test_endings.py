@@ -108,9 +108,9 @@ def test_other_failures_save_the_steps_before_too(failing, tiny_llama, tmp_path,
         if failing == "callback":
             raise KeyError("mine")
         if failing == "estimator":
-            monkeypatch.setattr("rlhf.training.advantages.run_estimator", lambda *_: {}["mine"])
+            monkeypatch.setattr("rlhf.training.rl.advantages.run_estimator", lambda *_: {}["mine"])
         else:
-            monkeypatch.setattr("rlhf.training.policy_loss.kl_loss", lambda logprobs, *_: logprobs * float("nan"))
+            monkeypatch.setattr("rlhf.training.rl.loss.kl_loss", lambda logprobs, *_: logprobs * float("nan"))
 
     with pytest.raises((KeyError, rlhf.TrainingError), match=r"mine|not finite 3 times"):
         train(tiny_llama, tmp_path, callbacks=[break_something], train__minibatches=4, checkpoint__every=0)

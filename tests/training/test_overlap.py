@@ -11,12 +11,11 @@ import rlhf
 from rlhf.cli.main import main
 from rlhf.errors import TrainingError
 from rlhf.rewards.scorer import Outcome, Scorer
-from rlhf.rollout.producer import LocalProducer
+from rlhf.rollout.worker import LocalProducer
 from rlhf.runs.checkpoint.manifest import damage
 from rlhf.runtime.distributed import groups
 from rlhf.runtime.out_of_memory import Phases
-from rlhf.training.remote_producer import RemoteProducer
-from rlhf.training.sampler_process import Call, Loaded, Reply
+from rlhf.training.remote import LoadedWorker, RemoteCall, RemoteReply, RemoteWorker
 from tests.support.lagged import STEPS, Lab, samples
 from tests.support.launch import finish, launch_ranks
 from tests.support.small_runs import dump, train, untimed
@@ -110,13 +109,13 @@ def test_a_batch_past_the_last_step_may_fail_and_the_run_still_finishes(lab, cap
 
 def test_samplers_that_wait_for_weights_get_no_message_which_would_hang_their_trainer():
     wire = Mock(**{"send_weights.side_effect": torch.OutOfMemoryError(), "team.on_each": lambda action: action()})
-    wire.messages.broadcast.return_value = Reply(Loaded("engine", [{}], []))
-    samplers = RemoteProducer(wire)
+    wire.messages.broadcast.return_value = RemoteReply(LoadedWorker("engine", [{}], []))
+    samplers = RemoteWorker(wire)
     samplers.start_loading()
     samplers.follow(Mock(counts={"updates": 1}), {})
     with pytest.raises(TrainingError, match="Out of memory"):
         samplers.direct(Phases()("eval")(lambda: samplers.evaluate([])))
-    assert isinstance(wire.messages.broadcast.call_args.args[0], Call)
+    assert isinstance(wire.messages.broadcast.call_args.args[0], RemoteCall)
 
 
 def test_only_a_run_with_lag_stores_samples_and_they_have_a_checksum(lab):

@@ -1,8 +1,8 @@
 import torch
 
 from rlhf.config.schema.algo import AlgoConfig
-from rlhf.training.batch import Batch, Experience
-from rlhf.training.replay_buffer import ReplayBuffer
+from rlhf.training.rl.batch import Batch, Experience
+from rlhf.training.rl.replay_buffer import ReplayBuffer
 
 
 def buffer_of(groups, scored, whiten=False):

@@ -173,7 +173,7 @@ def test_skipping_zero_advantages_changes_no_gradient(tiny_llama, tmp_path, monk
         with optimizer_steps() as seen:
             train(tiny_llama, tmp_path / name, sparse, algo__kl__coef=0, rollout__prompts_per_step=5, train__steps=1)
         gradients.append(seen[0][1])
-        monkeypatch.setattr("rlhf.training.updates.Updates._with_gradient", lambda _, rows: rows.tolist())
+        monkeypatch.setattr("rlhf.training.rl.update.Updates._with_gradient", lambda _, rows: rows.tolist())
     assert fed[0] <= 3 and fed[1] == 15
     assert oracle.relative_error(*gradients) < 1e-5
 
@@ -290,7 +290,7 @@ def test_the_kl_coefficient_adapts(tiny_llama, tmp_path):
 def test_a_non_finite_gradient_is_skipped_and_counted_and_repeated_ones_stop_the_run(tiny_llama, tmp_path, monkeypatch):
     def poison(step, _):
         monkeypatch.setattr(
-            "rlhf.training.policy_loss.kl_loss", lambda logprobs, *_: logprobs * (0 if step == 2 else math.nan)
+            "rlhf.training.rl.loss.kl_loss", lambda logprobs, *_: logprobs * (0 if step == 2 else math.nan)
         )
 
     with optimizer_steps() as seen, pytest.raises(rlhf.TrainingError, match="not finite 3 times"):
@@ -359,7 +359,9 @@ def test_a_critic_must_share_the_tokenizer(tiny_llama, tmp_path):
 
 
 def test_running_out_of_memory_names_the_phase_and_the_keys(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlhf.training.updates.Updates.update_policy", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        "rlhf.training.rl.update.Updates.update_policy", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
     with pytest.raises(rlhf.TrainingError, match=r"memory in the update phase.*train\.micro_batch_tokens"):
         train(tiny_llama, tmp_path)
 
@@ -385,7 +387,7 @@ def test_a_home_folder_is_found_and_a_quantised_model_is_refused(tmp_path, monke
 
 
 def test_refills_without_a_limit_end_where_no_group_ever_differs(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlhf.rollout.refills.MAX_FRUITLESS_REFILLS", 3)
+    monkeypatch.setattr("rlhf.rollout.worker.MAX_FRUITLESS_REFILLS", 3)
     changes = {"rollout__max_refills": 10**9, "rollout__max_new_tokens": 1, "train__steps": 1}
     run = train(tiny_llama, tmp_path, lambda completions: [0] * len(completions), **changes)
     assert run.metrics[0]["batch/refills"] == 3

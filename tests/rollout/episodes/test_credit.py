@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from rlhf.models.packed.layout import Layout
-from rlhf.rollout.examples import episode_examples
+from rlhf.rollout.episode import episode_examples
 from rlhf.types import Completion, Episode, Prompt, Turn
 from tests.rollout.episodes.playing import TOKENIZER, play
 from tests.rollout.episodes.worlds import Walk

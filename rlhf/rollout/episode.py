@@ -1,11 +1,15 @@
 """One episode with an environment: the turns that it takes, and the limits that end it."""
 
-from collections.abc import Coroutine
+from array import array
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from copy import copy, deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Protocol, TypeVar
+
+import numpy as np
 
 from rlhf.chat.chat_format import THOUGHT_TAG_TOKENS, ChatFormat
 from rlhf.chat.messages import as_question
@@ -13,22 +17,28 @@ from rlhf.chat.reasoning import open_thought
 from rlhf.chat.renderer import opening
 from rlhf.chat.turns import with_variables_of
 from rlhf.config.schema.env import EnvConfig
+from rlhf.config.schema.inference import ScoredInferenceConfig
+from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.prompt_format import split_started_reply
 from rlhf.envs.base import Action, Environment, EnvironmentFailure, Opening, Outcome
+from rlhf.envs.pool import Environments
+from rlhf.envs.tools import Function
 from rlhf.errors import UserError
-from rlhf.rollout.interleaving import Steps, awaited, sampled
+from rlhf.models.packed.batching import Example
 from rlhf.rollout.prompts import Prompts
+from rlhf.rollout.scheduler import Steps, awaited, sampled
+from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import Request, Sampling
 from rlhf.sampling.stopping import StopRule
-from rlhf.types import Completion, Episode, FinishReason, Messages, Prompt, Record, Turn
+from rlhf.types import Completion, Episode, FinishReason, Messages, ModelInput, Prompt, Record, Turn
 
 T = TypeVar("T")
 
 REMEMBERED_OPENINGS = 64
 
 
-class Run(Protocol):
+class RunCoroutine(Protocol):
     def __call__(self, coroutine: Coroutine[object, object, T], /) -> Future[T]: ...
 
 
@@ -65,7 +75,7 @@ class Rules:
 
 
 class Conversation:
-    def __init__(self, environment: Environment, run: Run, rules: Rules, prompt: Prompt) -> None:
+    def __init__(self, environment: Environment, run: RunCoroutine, rules: Rules, prompt: Prompt) -> None:
         self._environment, self._run, self._rules = environment, run, rules
         self._chat, self._config = rules.chat, rules.config
         self._prompt = replace(prompt, content=as_question(prompt.content))
@@ -188,3 +198,152 @@ class Conversation:
 
     def _call(self, coroutine: Coroutine[object, object, T]) -> Steps[T]:
         return awaited(self._run(coroutine))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """An episode that is yet to be played."""
+
+    steps: Steps[Episode]
+    environment: Environment | None = None
+
+    @property
+    def instance(self) -> object:
+        return self.environment.instance if self.environment else None
+
+    def release(self) -> None:
+        """Once the rewards have seen the instance."""
+        if self.environment:
+            self.environment.release()
+
+
+class EpisodeRunner(Protocol):
+    is_seeded: bool
+    """Whether the environment's seed can change the task."""
+    tool_tokens: int
+    """What describing the tools adds to a prompt."""
+
+    def attempts(
+        self,
+        prompt: Prompt,
+        keys: Sequence[int],
+        seed: int,
+        sampling: Sampling,
+        keeps_instances: bool = False,
+        is_held_out: bool = False,
+    ) -> list[Attempt]:
+        """A group: one attempt for each of the sampler's keys."""
+
+
+class OneTurn:
+    is_seeded = False
+    tool_tokens = 0
+
+    def attempts(
+        self,
+        prompt: Prompt,
+        keys: Sequence[int],
+        seed: int,
+        sampling: Sampling,
+        keeps_instances: bool = False,
+        is_held_out: bool = False,
+    ) -> list[Attempt]:
+        def play(key: int) -> Steps[Episode]:
+            completion = yield from sampled(Request(prompt.input, key, sampling))
+            text = sampling.stop.text(prompt, list(completion.ids))
+            return Episode.of(prompt, replace(completion, text=text))
+
+        return [Attempt(play(key)) for key in keys]
+
+
+class WithEnvironment:
+    def __init__(self, environments: Environments, chat: ChatFormat, config: EnvConfig, prompts: Prompts) -> None:
+        self._environments = environments
+        self._rules = Rules(chat, config, prompts)
+        self.is_seeded = config.has_class
+        question: Messages = [{"role": "user", "content": "Hi"}]
+        self.tool_tokens = len(chat.prompt(question, environments.tools)[1]) - len(chat.prompt(question, [])[1])
+
+    def attempts(
+        self,
+        prompt: Prompt,
+        keys: Sequence[int],
+        seed: int,
+        sampling: Sampling,
+        keeps_instances: bool = False,
+        is_held_out: bool = False,
+    ) -> list[Attempt]:
+        attempts = []
+        for key in keys:
+            environment = self._environments.new(keeps_instances, is_held_out)
+            conversation = Conversation(environment, self._environments.run, self._rules, prompt)
+            attempts.append(Attempt(conversation.play(seed, key, sampling), environment))
+        return attempts
+
+
+def open_player(
+    config: TrainConfig | ScoredInferenceConfig,
+    prompts: Prompts,
+    processes: Processes,
+    stack: ExitStack,
+    tools: Sequence[Function] = (),
+    env: object = None,
+) -> EpisodeRunner:
+    """Every process calls this together. `tools` and `env` are the arguments of `rlhf.train`."""
+    if not config.env.is_set:
+        return OneTurn()
+    chat = ChatFormat(
+        prompts.tokenizer,
+        config.model.chat_template_kwargs,
+        control_tokens=config.data.control_tokens,
+        ignored=config.data.ignore_columns,
+    )
+
+    def start() -> Environments:
+        environments = Environments(config.env, tools, env)
+        stack.callback(environments.close)
+        return environments
+
+    environments = processes.on_each(start)
+    needs_reward = isinstance(config, TrainConfig) or config.needs_reward
+    if needs_reward and not environments.gives_rewards and list(config.reward) == ["env"]:
+        raise UserError(
+            "reward is required, because the environment gives none. Give its class a get_reward method, "
+            "or add a source such as reward.mine.path=file.py:function."
+        )
+    return WithEnvironment(environments, chat, config.env, prompts)
+
+
+def episode_examples(episode: Episode) -> list[Example]:
+    """Together they read each of the policy's tokens once, in order, and in the context that it was sampled in.
+
+    That takes one sequence, and a further one wherever the chat template has rewritten the history.
+    """
+    examples = []
+    prompt = episode.prompt.input
+    rest = array("i")
+    written: list[range] = []  # The stretches of `rest` that the policy wrote.
+    for turn in episode.turns:
+        observation = turn.observation
+        if turn.context is not None:
+            so_far = [*prompt.ids, *rest]
+            if turn.context[: len(so_far)] == so_far:
+                observation = turn.context[len(so_far) :]
+            else:
+                examples.append(_example(prompt, rest, written))
+                prompt, rest, written = prompt.with_ids(turn.context), array("i"), []
+        rest.extend(observation)
+        written.append(range(len(rest), len(rest) + len(turn.completion.ids)))
+        rest.extend(turn.completion.ids)
+    if rest:
+        examples.append(_example(prompt, rest, written))
+    return examples
+
+
+def _example(prompt: ModelInput, rest: "array[int]", written: list[range]) -> Example:
+    """Every process makes one for each of the batch's episodes, so nothing here is done token by token."""
+    if written == [range(len(rest))]:
+        return Example.predicting(prompt, rest)
+    places = np.concatenate([np.arange(span.start, span.stop, dtype=np.intc) for span in written])
+    read, targets = places + (len(prompt) - 1), np.asarray(rest)[places]
+    return Example(prompt, rest[:-1], array("i", read.tobytes()), array("i", targets.tobytes()))

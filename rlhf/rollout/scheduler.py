@@ -24,7 +24,7 @@ def awaited(future: Future[T]) -> Steps[T]:
     return future.result()
 
 
-class Interleaver:
+class EpisodeScheduler:
     """Everything but the futures' own work happens on the caller's thread."""
 
     def __init__(self, sampler: Sampler) -> None:

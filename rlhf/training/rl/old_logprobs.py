@@ -12,8 +12,8 @@ from rlhf.config.schema.stages import TrainConfig
 from rlhf.models.backbone import infer
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.batch import Batch
-from rlhf.training.tokens import Tokens
+from rlhf.training.rl.batch import Batch
+from rlhf.training.rl.replay_buffer import MicroBatchTokens
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class OldFromUpdate:
         self, batch: Batch, updated_rows: list[int], policy: Policy, runtime: Runtime, needs_all: bool
     ) -> None:
         self._batch, self._processes = batch, runtime.processes
-        self._seen: dict[Tokens, Tensor] = {}
+        self._seen: dict[MicroBatchTokens, Tensor] = {}
         self._old = batch.sampled.clone()
         others = sorted(set(range(len(batch.rows))) - set(updated_rows))
         self._unknown_rows = [] if needs_all else others
@@ -53,7 +53,7 @@ class OldFromUpdate:
             logprobs = torch.cat(infer(policy, examples, runtime))
             self._old[others] = self._old[others].masked_scatter(batch.mask[others], logprobs)
 
-    def note(self, tokens: Tokens, logprobs: Tensor) -> None:
+    def note(self, tokens: MicroBatchTokens, logprobs: Tensor) -> None:
         self._seen[tokens] = logprobs
 
     def batch(self) -> Batch:

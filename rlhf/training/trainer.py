@@ -31,7 +31,7 @@ from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.signals import StopRequest
 from rlhf.tracking.tracker import Tracker
 from rlhf.training.objective import Objective, require_same_inputs
-from rlhf.training.progress import Progress, is_evaluated, is_finished, starting_checkpoint
+from rlhf.training.state import TrainingState, is_evaluated, is_finished, starting_checkpoint
 from rlhf.types import Callback, Kind, Metrics, Record
 
 logger = logging.getLogger(__name__)
@@ -107,7 +107,7 @@ def open_and_run(
         objective = build(runtime, stack)
         require_same_inputs(runtime.processes.gather(objective.fingerprints))
         with working_in(directory):
-            progress = Progress(objective, folder, kind, values, config.checkpoint, runtime)
+            progress = TrainingState(objective, folder, kind, values, config.checkpoint, runtime)
             if checkpoint:
                 progress.restore(checkpoint)
                 logger.info("Going on from %s.", checkpoint)
@@ -118,7 +118,7 @@ def open_and_run(
     stack.enter_context(runtime.tf32())
     stack.enter_context(spare_small_blocks())  # Only now, or loading would use them up.
     deadline = began + config.train.max_time if config.train.max_time else None
-    driver = Driver(progress, stack.enter_context(StopRequest(deadline)), config.eval.every, callbacks)
+    driver = Trainer(progress, stack.enter_context(StopRequest(deadline)), config.eval.every, callbacks)
 
     def begin() -> list[str]:
         what_runs = {"device": runtime.device.type, "precision": runtime.precision, "sampler": objective.sampler_name}
@@ -146,10 +146,12 @@ def open_and_run(
     return Run(folder.path)
 
 
-class Driver:
+class Trainer:
     tracker: Tracker  # On the main process only.
 
-    def __init__(self, progress: Progress, stop: StopRequest, eval_every: int, callbacks: Sequence[Callback]) -> None:
+    def __init__(
+        self, progress: TrainingState, stop: StopRequest, eval_every: int, callbacks: Sequence[Callback]
+    ) -> None:
         self.progress, self.stop, self.eval_every, self.callbacks = progress, stop, eval_every, callbacks
         self.objective = progress.objective
         self.processes = progress.runtime.processes

@@ -1,19 +1,50 @@
-"""A micro-batch's policy tokens: flat, in the order in which a model returns them, or a completion to a row."""
+"""The replay buffer: one step's experience, dealt out in minibatches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from rlhf.algo.distillation import teacher_advantages
+from rlhf.algo.estimation import whiten
+from rlhf.config.schema.algo import AlgoConfig
 from rlhf.kernels.transfer import to_device
 from rlhf.models.backbone import Backbone, local_micro_batches
 from rlhf.models.packed.batching import Example, MicroBatch
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.batch import Batch
+from rlhf.runtime.seeds import derive_seed
+from rlhf.training.rl.batch import Batch, Experience
 
 
-class Tokens:
+class ReplayBuffer:
+    def __init__(self, experience: Experience, algo: AlgoConfig) -> None:
+        if algo.whiten:  # An estimator's baseline compares answers to one prompt. This compares across prompts.
+            whitened = whiten(experience.advantages, experience.trained, algo.whiten_std_correction)
+            experience = replace(experience, advantages=whitened)
+        batch = experience.batch
+        if batch.teacher is not None:  # After whitening, which would keep the teacher's term from fading to 0.
+            from_teacher = teacher_advantages(batch.teacher, batch.old, experience.trained)
+            experience = replace(experience, advantages=experience.advantages + algo.distill.coef * from_teacher)
+        if experience.failed is not None:  # Last, since a critic, a batch's baseline or whitening can each lift them.
+            is_lifted = experience.failed[:, None] & (experience.advantages > 0)
+            experience = replace(experience, advantages=experience.advantages.masked_fill(is_lifted, 0))
+        self.experience = experience
+
+    def minibatches(self, epochs: int, count: int, seed: int, step: int) -> Iterator[Tensor]:
+        """The scored rows of each minibatch. Groups stay whole, and the cut does not depend on the processes."""
+        groups, scored = self.experience.batch.groups, self.experience.scored
+        draws = groups.unique().tolist()
+        for epoch in range(epochs):
+            order = torch.tensor(sorted(draws, key=lambda draw: derive_seed(seed, "deal", step, epoch, draw)))
+            for chosen in order.tensor_split(count):
+                rows = (torch.isin(groups, chosen) & scored).nonzero().squeeze(1)
+                if len(rows):
+                    yield rows
+
+
+class MicroBatchTokens:
     def __init__(
         self, examples: list[Example], places: Tensor, width: int, device: torch.device, plan: MicroBatch
     ) -> None:
@@ -48,14 +79,14 @@ class MicroBatches:
         self._places = batch.mask.flatten().nonzero().squeeze(1).split([len(one.read) for one in self._examples])
         self._first_example = [0, *accumulate(map(len, batch.examples))]
 
-    def cut(self, model: Backbone, rows: Sequence[int], whole: bool = False) -> list[Tokens]:
+    def cut(self, model: Backbone, rows: Sequence[int], whole: bool = False) -> list[MicroBatchTokens]:
         """With `whole`, an episode's examples stay in one micro-batch."""
         chosen = [index for row in rows for index in range(self._first_example[row], self._first_example[row + 1])]
         together = [len(self._batch.examples[row]) for row in rows] if whole else 1
         plan = local_micro_batches(model, [self._examples[index] for index in chosen], self._runtime, together)
         return [self._tokens([chosen[index] for index in part.indices], part) for part in plan]
 
-    def _tokens(self, indices: list[int], plan: MicroBatch) -> Tokens:
+    def _tokens(self, indices: list[int], plan: MicroBatch) -> MicroBatchTokens:
         examples = [self._examples[index] for index in indices]
         places = torch.cat([self._places[index] for index in indices])
-        return Tokens(examples, places, self._batch.mask.shape[1], self._runtime.device, plan)
+        return MicroBatchTokens(examples, places, self._batch.mask.shape[1], self._runtime.device, plan)

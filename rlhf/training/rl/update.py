@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from rlhf.algo.losses import Loss, aggregation_weights, value_loss
 from rlhf.config.schema.algo import AlgoConfig
 from rlhf.models.backbone import on_device
-from rlhf.training.batch import Experience
-from rlhf.training.models import Models
-from rlhf.training.old_logprobs import OldFromUpdate
-from rlhf.training.policy_loss import PolicyLoss
-from rlhf.training.tokens import MicroBatches, Tokens
+from rlhf.training.rl.batch import Experience
+from rlhf.training.rl.loss import PolicyLoss
+from rlhf.training.rl.models import Models
+from rlhf.training.rl.old_logprobs import OldFromUpdate
+from rlhf.training.rl.replay_buffer import MicroBatches, MicroBatchTokens
 from rlhf.types import Metrics
 
 
@@ -38,7 +38,7 @@ class Updates:
         weights = self._weights(rows)
         total, largest_gap, summed_gap = torch.zeros(3, device=self.runtime.device)
 
-        def loss_of(module: nn.Module, tokens: Tokens) -> Tensor:
+        def loss_of(module: nn.Module, tokens: MicroBatchTokens) -> Tensor:
             loss, logprobs = module(tokens.examples, self._loss.of(tokens, weights, is_alone=processes.count == 1))
             if not tokens.filler:
                 total.add_(loss.detach())
@@ -86,7 +86,7 @@ class Updates:
         assert critic and old_values is not None and returns is not None
         weights, total = self._weights(rows), torch.zeros((), device=self.runtime.device)
 
-        def loss_of(module: nn.Module, tokens: Tokens) -> Tensor:
+        def loss_of(module: nn.Module, tokens: MicroBatchTokens) -> Tensor:
             values = module(tokens.examples).squeeze(1)
             errors = value_loss(values, tokens.of(old_values), tokens.of(returns), self.algo.loss.value_clip)
             loss = (errors * tokens.of(weights)).sum()

@@ -19,7 +19,7 @@ from rlhf.models.policy import Policy, Teacher
 from rlhf.rollout.prompts import Prompts
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.stopping import configured_stop_ids
-from rlhf.training.batch import Batch
+from rlhf.training.rl.batch import Batch
 from rlhf.types import ScoredGroups
 
 logger = logging.getLogger(__name__)

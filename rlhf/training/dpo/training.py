@@ -23,9 +23,8 @@ from rlhf.models.packed.batching import MicroBatch
 from rlhf.models.policy import Policy
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.answers import PackedRow, answers_of, infer_logprobs, mismatched
-from rlhf.training.preference_loss import PreferenceLoss
-from rlhf.training.reference import ReferenceLogprobs
+from rlhf.training.dpo.logprobs import PackedRow, ReferenceLogprobs, answers_of, infer_logprobs, mismatched
+from rlhf.training.dpo.loss import PreferenceLoss
 from rlhf.training.setup import make_trainable, weight_dtype
 from rlhf.training.supervised import SupervisedTraining, token_limit
 from rlhf.types import Metrics, Record
@@ -36,7 +35,7 @@ KTO_BALANCE = (0.75, 1.5)
 """Outside these bounds, the ratio of desirable to undesirable weight earns a warning. KTO's authors advise 1 to 4/3."""
 
 
-class DirectTraining(SupervisedTraining[Preference]):
+class DpoTraining(SupervisedTraining[Preference]):
     def __init__(
         self,
         config: DpoConfig,

@@ -11,7 +11,7 @@ from rlhf.config.schema.algo import DpoLossConfig
 from rlhf.data.preferences import Preference
 from rlhf.evaluation.preferences import wins
 from rlhf.kernels.transfer import to_device
-from rlhf.training.answers import answers_of
+from rlhf.training.dpo.logprobs import answers_of
 from rlhf.types import Record
 
 TIE = 1e-3

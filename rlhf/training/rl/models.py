@@ -24,10 +24,10 @@ from rlhf.models.value_model import ValueModel
 from rlhf.rollout.prompts import Prompts
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.selection import build_sampler
-from rlhf.training.batch import Batch
-from rlhf.training.old_logprobs import OldLogprobs
+from rlhf.training.rl.batch import Batch
+from rlhf.training.rl.old_logprobs import OldLogprobs
+from rlhf.training.rl.teacher import load_teacher
 from rlhf.training.setup import make_learner, make_trainable, weight_dtype
-from rlhf.training.teacher import load_teacher
 
 
 class Models:

@@ -12,26 +12,22 @@ from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.mixture import Mixture
 from rlhf.data.prompts import PromptSet
 from rlhf.data.splits import overlap_metrics
-from rlhf.rollout.collector import Collector, sampling_settings
-from rlhf.rollout.metrics import rollout_metrics
-from rlhf.rollout.player import Player
-from rlhf.rollout.producer import LocalProducer, Producer, open_rewards, planned_steps
+from rlhf.rollout.episode import EpisodeRunner
 from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.queue import RolloutQueue
-from rlhf.rollout.records import completion_records
+from rlhf.rollout.records import completion_records, join_evaluations, rollout_metrics
+from rlhf.rollout.worker import Collector, LocalProducer, Producer, open_rewards, planned_steps, sampling_settings
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.diagnostics import Watchdog
-from rlhf.training.advantages import estimate, shape_rewards
-from rlhf.training.batch import Batch, Experience
-from rlhf.training.held_out import join_evaluations
-from rlhf.training.metrics import experience_metrics, token_details
-from rlhf.training.models import Models
-from rlhf.training.own_loss import load_loss, require_separate_rows
-from rlhf.training.remote_producer import RemoteProducer
-from rlhf.training.replay_buffer import ReplayBuffer
-from rlhf.training.teacher import kl_to_teacher
-from rlhf.training.updates import Updates
+from rlhf.training.remote import RemoteWorker
+from rlhf.training.rl.advantages import estimate, shape_rewards
+from rlhf.training.rl.batch import Batch, Experience, experience_metrics, token_details
+from rlhf.training.rl.loss import load_loss, require_separate_rows
+from rlhf.training.rl.models import Models
+from rlhf.training.rl.replay_buffer import ReplayBuffer
+from rlhf.training.rl.teacher import kl_to_teacher
+from rlhf.training.rl.update import Updates
 from rlhf.types import Metrics, Prompt, Record, RewardFunction, ScoredGroups
 
 logger = logging.getLogger(__name__)
@@ -104,7 +100,7 @@ class PolicyTraining:
         runtime: Runtime,
         stack: ExitStack,
         prompts: Prompts,
-        player: Player | RemoteProducer,
+        player: EpisodeRunner | RemoteWorker,
         estimator: Estimator,
         functions: Mapping[str, RewardFunction] | None = None,
         loss: Loss | None = None,
@@ -123,7 +119,7 @@ class PolicyTraining:
         producer: Producer
         self.sampler_name: str | None
         self.fingerprints = {"data.train": self.prompts.fingerprint}
-        if isinstance(player, RemoteProducer):
+        if isinstance(player, RemoteWorker):
             producer = player
             player.start_loading()
             self.models = Models(config, runtime, prompts, self.total_steps, samples=False)

@@ -62,7 +62,7 @@ def starting_checkpoint(folder: RunFolder) -> Path | None:
     return newest
 
 
-class Progress:
+class TrainingState:
     """Every process calls its methods together, apart from `checkpoint_is_due`."""
 
     def __init__(

@@ -13,16 +13,16 @@ from rlhf.algo.losses import Loss
 from rlhf.algo.true_gradient import unbiased_estimate
 from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig, KlConfig, LossConfig
 from rlhf.errors import TrainingError
-from rlhf.rollout.metrics import rollout_metrics
+from rlhf.rollout.records import rollout_metrics
 from rlhf.runtime.seeds import derive_seed
 from rlhf.runtime.sketch import CountSketch
 from rlhf.tracking.display import is_milestone
-from rlhf.training.advantages import estimate, load_estimator, shape_rewards
-from rlhf.training.batch import Batch
-from rlhf.training.own_loss import load_loss, require_separate_rows
-from rlhf.training.replay_buffer import ReplayBuffer
-from rlhf.training.rl import PolicyTraining
-from rlhf.training.updates import Updates
+from rlhf.training.rl.advantages import estimate, load_estimator, shape_rewards
+from rlhf.training.rl.batch import Batch
+from rlhf.training.rl.loop import PolicyTraining
+from rlhf.training.rl.loss import load_loss, require_separate_rows
+from rlhf.training.rl.replay_buffer import ReplayBuffer
+from rlhf.training.rl.update import Updates
 from rlhf.types import Metrics, ScoredGroups
 
 logger = logging.getLogger(__name__)
@@ -31,13 +31,13 @@ NOTES_OF_PROGRESS = 4
 
 
 @dataclass(frozen=True)
-class Arm:
+class GradientArm:
     algo: AlgoConfig
     estimator: Estimator
     loss: Loss
 
     @classmethod
-    def of(cls, algo: AlgoConfig) -> "Arm":
+    def of(cls, algo: AlgoConfig) -> "GradientArm":
         return cls(algo, load_estimator(algo.estimator), load_loss(algo.loss))
 
 
@@ -61,9 +61,9 @@ class GradientMeter:
         plain_sum = AlgoConfig(
             estimator=EstimatorConfig(needs_groups=False), kl=KlConfig(coef=0), loss=LossConfig(aggregation="constant")
         )
-        self._true = Arm(plain_sum, unbiased_estimate, load_loss(plain_sum.loss))
+        self._true = GradientArm(plain_sum, unbiased_estimate, load_loss(plain_sum.loss))
 
-    def measure(self, arms: Mapping[str, Arm], batches: int, prompts: int, group_size: int) -> Sketches:
+    def measure(self, arms: Mapping[str, GradientArm], batches: int, prompts: int, group_size: int) -> Sketches:
         """Every process must call this together."""
         by_arm: dict[str, list[Tensor]] = defaultdict(list)
         true, metrics = [], []
@@ -85,7 +85,7 @@ class GradientMeter:
         rollout = training.collector.sample(drawn, group_size, training.sampling, stream=stream, step=number)
         return self._models.add_reference_and_values(Batch.of(rollout.groups)), rollout.await_scores()
 
-    def _gradient(self, arm: Arm, batch: Batch, scored_groups: ScoredGroups) -> Tensor:
+    def _gradient(self, arm: GradientArm, batch: Batch, scored_groups: ScoredGroups) -> Tensor:
         shaped = shape_rewards(batch, scored_groups, arm.algo, kl_coef=0.0)
         processes, learner = self._models.runtime.processes, self._models.learners["model"]
         experience, _ = processes.on_each(lambda: estimate(arm.estimator, batch, shaped, arm.algo.estimator))

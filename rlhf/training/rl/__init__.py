@@ -1,0 +1,1 @@
+"""Reinforcement learning. Start with `PolicyTraining.step`, in loop.py."""
