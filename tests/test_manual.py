@@ -18,7 +18,7 @@ from rlhf.tracking.console import plain
 from tests.support.tiny import save_tiny
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TINY_SIZE = ["train.steps=2", "rollout.prompts_per_step=2", "rollout.group_size=2", "log.wandb.mode=disabled"]
 OVERRIDES = {
     "check": TINY_SIZE,
@@ -93,7 +93,7 @@ def test_the_readme_trains_two_models(follow):
 
 
 def test_the_tutorial_ends_in_a_model_that_generates(follow, capsys, caplog):
-    page = ROOT / "docs" / "tutorial.md"
+    page = ROOT / "docs/start/tutorial.md"
     commands = ["--version", "check", "check", "generate", "sft", "train", "eval", "fork", "compare", "chat"]
     assert follow(page) == commands
     reply = capsys.readouterr().out.splitlines()[-1]

@@ -1,4 +1,4 @@
-"""The tables of docs/evidence.md. They stand between two comments, and the prose around them is left alone."""
+"""The tables of docs/results/evidence.md. They stand between two comments, and the prose around them is left alone."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path

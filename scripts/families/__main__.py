@@ -1,4 +1,4 @@
-"""Trains a tiny random model of every causal family in the installed transformers, and writes docs/families.md."""
+"""Trains a tiny random model of every causal family in the installed transformers, and writes the table of families."""
 
 import argparse
 import gc
@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from scripts.families.trial import Result, try_family
 
-PAGE = Path(__file__).parents[2] / "docs" / "families.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/families.md"
 # transformers does not list these as causal models, but their text models are.
 MULTIMODAL = ("idefics3", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl", "smolvlm")
 FAMILIES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL})
@@ -26,7 +26,7 @@ make families ARGS="qwen3 lfm2"    # tries some families; with no names it tries
 
 A family is the `model_type` in a model's `config.json`. Of the {count} in transformers {version},
 **{trained} train**, {on_engine} of them on the engine. The others that train take the plain path, which is the same
-maths but slower. [Models](models.md) says how to use them.
+maths but slower. [Models](../guides/models.md) says how to use them.
 
 Each row is a tiny model with random weights, trained for two steps on a CPU in float32. Its sampler, its trainer and a
 plain forward pass must agree to 0.001. *Critic* is PPO, and *LoRA* is a run with an adapter. Each run's model, and the

@@ -1,4 +1,4 @@
-"""The overrides in docs/migrating.md against the advantages of verl 0.9.1 and OpenRLHF 0.11.2."""
+"""The overrides in docs/start/migrating.md against the advantages of verl 0.9.1 and OpenRLHF 0.11.2."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ from rlhf.config.overrides import parse_overrides
 from rlhf.config.schema.stages import TrainConfig
 from tests.algo.batches import assert_near, batch_of, built_in
 
-PAGE = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/start/migrating.md").read_text(encoding="utf-8")
 ROW = re.compile(r"^\| (verl|OpenRLHF) \| `(\w+)` \| `(.+)` \|$", re.MULTILINE)
 OVERRIDES = {(trainer, estimator): words.split() for trainer, estimator, words in ROW.findall(PAGE)}
 
