@@ -13,8 +13,7 @@ from rlhf.config.schema.train import ComputeConfig
 from rlhf.evaluation.gradient_noise import measure
 from rlhf.runs.checkpoint.rebuild import StartingPoint
 from rlhf.runtime.runtime import Runtime
-from rlhf.runtime.sketch import CountSketch
-from rlhf.training.rl.gradients import GradientMeter
+from rlhf.training.rl.gradients import CountSketch, GradientMeter
 from tests.commands.enumerable import ESTIMATORS, PROMPTS, Enumeration
 from tests.support import small_runs
 from tests.support.launch import overrides

@@ -14,7 +14,7 @@ from tests.rollout.episodes.worlds import Walk
 from tests.support import oracle
 from tests.support.small_runs import dump, optimizer_steps
 from tests.support.tiny import save_tiny
-from tests.training.test_rl import aggregate, load
+from tests.training.rl.test_loop import aggregate, load
 
 pytestmark = pytest.mark.usefixtures("no_report")
 SCORER = transformers.AutoModelForSequenceClassification

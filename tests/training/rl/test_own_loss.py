@@ -12,8 +12,8 @@ from tests.support import oracle
 from tests.support.launch import overrides
 from tests.support.small_runs import PROMPTS, checksum, dump, optimizer_steps, settings
 from tests.support.tiny import VOCAB_SIZE
-from tests.training.test_correction import equal_for_a
-from tests.training.test_rl import aggregate, load
+from tests.training.rl.test_correction import equal_for_a
+from tests.training.rl.test_loop import aggregate, load
 
 pytestmark = pytest.mark.usefixtures("no_report")
 ROWS = [{"prompt": prompt, "care": len(prompt) % 5} for prompt in PROMPTS]

@@ -10,7 +10,7 @@ from rlhf.models.policy import Policy
 from rlhf.training.rl.batch import Batch
 from tests.support import oracle
 from tests.support.small_runs import checksum, dump, optimizer_steps, train
-from tests.training.test_rl import load
+from tests.training.rl.test_loop import load
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

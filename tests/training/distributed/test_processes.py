@@ -30,7 +30,7 @@ from tests.support.launch import (
 from tests.support.small_runs import PROMPTS, checksum, dump, settings, untimed
 from tests.support.tiny import save_tiny
 
-HERE = "tests.training.test_processes"
+HERE = "tests.training.distributed.test_processes"
 EXPERIMENTS = {
     "ppo": {"algo": "ppo", "train__minibatches": 2, "train__schedule": "linear", "algo__kl__target": 1.0},
     "grpo": {"algo": "grpo", "reward__judge__type": "model", "train__activation_checkpointing": True},

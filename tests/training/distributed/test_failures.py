@@ -17,7 +17,7 @@ from rlhf.runtime.distributed import failures
 from tests.support.launch import finish, launch_ranks, overrides
 from tests.support.small_runs import PROMPTS, settings
 
-HERE = "tests.training.test_failures"
+HERE = "tests.training.distributed.test_failures"
 calls = []
 
 

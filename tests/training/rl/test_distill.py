@@ -15,7 +15,7 @@ from tests.support.launch import overrides
 from tests.support.small_runs import PROMPTS, checksum, dump, optimizer_steps, settings, untimed
 from tests.support.supervised import save_encoder
 from tests.support.tiny import VOCAB_SIZE, save_tiny, tiny_tokenizer
-from tests.training.test_rl import aggregate, load, slow_advantages
+from tests.training.rl.test_loop import aggregate, load, slow_advantages
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -9,9 +9,9 @@ from rlhf.cli.main import main
 from tests.support.launch import finish, launch_commands, overrides
 from tests.support.small_runs import settings, untimed
 from tests.support.tiny import save_tiny
-from tests.training.test_own_loss import OVER_SEQUENCES, ROWS, over_sequences
+from tests.training.rl.test_own_loss import OVER_SEQUENCES, ROWS, over_sequences
 
-HERE = "tests.training.test_losses_in_processes"
+HERE = "tests.training.distributed.test_losses"
 
 
 def fails_on_one_process(batch, settings):

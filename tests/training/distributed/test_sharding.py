@@ -16,7 +16,7 @@ from tests.support.small_runs import PROMPTS, checksum, settings
 from tests.support.tiny import save_tiny
 from tests.support.whole_weights import INNER
 
-HERE = "tests.training.test_sharding"
+HERE = "tests.training.distributed.test_sharding"
 LAYERS = 6
 SHARDED = {"train__sharding": "fsdp2"}
 
