@@ -11,7 +11,7 @@ PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 QUICK_TESTS := tests/algo tests/evaluation tests/config tests/data tests/release/test_released.py \
 	--ignore tests/algo/test_trl.py --ignore tests/algo/test_trl_dpo.py --ignore tests/config/test_compose.py
 
-.PHONY: demo quick test test-all test-gpu-sim test-oldest lint format bench pipeline evidence kernels families gpu-check gpu-pack
+.PHONY: demo quick test test-all test-gpu-sim test-oldest docs lint format bench pipeline evidence kernels families gpu-check gpu-pack
 
 demo: .venv/.installed
 	$(BIN)/rlhf train $(ARGS)
@@ -33,6 +33,9 @@ test-gpu-sim: .venv/.installed
 
 test-oldest: .venv-oldest/.environments
 	.venv-oldest/bin/pytest -q $(PARALLEL) $(ARGS)
+
+docs: .venv/.installed
+	$(BIN)/mkdocs build --strict
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

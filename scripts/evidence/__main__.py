@@ -1,4 +1,4 @@
-"""Runs the experiments of docs/evidence.md, and rewrites its tables and plots. Finished work is kept."""
+"""Runs the experiments of docs/results/evidence.md, and rewrites its tables and plots. Finished work is kept."""
 
 import argparse
 import shlex
@@ -18,7 +18,7 @@ from .tasks import ESTIMATORS, SEEDS, TASKS, Task
 
 Experiment = Task | Coins
 
-PAGE = Path(__file__).parents[2] / "docs/evidence.md"
+PAGE = Path(__file__).parents[2] / "docs/results/evidence.md"
 EXPERIMENTS: dict[str, Experiment] = {**TASKS, "coins": Coins()}
 
 

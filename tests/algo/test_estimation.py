@@ -120,8 +120,8 @@ def test_explained_variance():
 
 @pytest.fixture
 def documented_estimator(tmp_path):
-    """The example in docs/estimators.md, as `algo.estimator.path` takes it."""
-    page = (Path(__file__).parents[2] / "docs" / "estimators.md").read_text(encoding="utf-8")
+    """The example in docs/guides/algorithms.md, as `algo.estimator.path` takes it."""
+    page = (Path(__file__).parents[2] / "docs/guides/algorithms.md").read_text(encoding="utf-8")
     (source,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert len(source.splitlines()) < 20
     (tmp_path / "mine.py").write_text(source)
