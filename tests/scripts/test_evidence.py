@@ -13,6 +13,8 @@ from tests.support import small_runs
 from tests.support.launch import overrides
 from tests.tracking.runs import make_run
 
+pytestmark = pytest.mark.slow
+
 
 def run_with(folder, rewards, kls, seconds):
     rows = [

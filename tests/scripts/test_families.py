@@ -5,6 +5,8 @@ import pytest
 from scripts.families.__main__ import PAGE
 from scripts.families.trial import try_family
 
+pytestmark = pytest.mark.slow
+
 SAMPLERS = {
     **dict.fromkeys(
         ["gemma4", "gpt_neox", "lfm2", "mistral3", "nemotron_h", "qwen3_5", "qwen3_moe", "smolvlm"], "engine"

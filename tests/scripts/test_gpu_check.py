@@ -19,6 +19,8 @@ from scripts.gpu_check.pack import unpack
 from scripts.gpu_check.results import Results
 from scripts.gpu_check.stages import Check
 
+pytestmark = pytest.mark.slow
+
 
 def machine(shop, card):
     shop.note(card, gb=85, cores=1)

@@ -6,6 +6,8 @@ from rlhf.cli.main import main
 from scripts import pipeline
 from tests.support.supervised import read_rows
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_rule_labels_the_pairs_and_no_held_out_prompt_is_trained_on(tmp_path):
     pipeline.write_data(tmp_path)
