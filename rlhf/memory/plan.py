@@ -9,7 +9,7 @@ from statistics import fmean
 
 import torch
 
-from rlhf.config.schema.env import USUAL_TURNS, EnvConfig
+from rlhf.config.schema.env import USUAL_TURNS
 from rlhf.config.schema.rewards import ModelSource
 from rlhf.config.schema.stages import StageConfig, TrainConfig
 from rlhf.data.prompts import PromptSet
@@ -27,7 +27,6 @@ from rlhf.types import ModelInput
 logger = logging.getLogger(__name__)
 
 SAMPLED_PROMPTS = 256
-CHOSEN_KEYS = ("micro_batch_tokens", "activation_checkpointing", "offload_frozen")
 
 
 def plan_memory(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool_tokens: int = 0) -> None:
@@ -37,8 +36,8 @@ def plan_memory(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool_
 
 def plan_sampler_memory(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool_tokens: int) -> None:
     """For the processes that only sample. If they may not fit, the trainers say so."""
-    describe = _describer(config, runtime, prompts, tool_tokens)
-    _announce(_fit(lambda: sampler_shape(describe()), runtime), runtime)
+    step = _step_shape(config, prompts, tool_tokens)
+    _announce(_fit(lambda: sampler_shape(_rl_shape(config, runtime, step)), runtime), runtime)
 
 
 def plan_supervised_memory(config: StageConfig, runtime: Runtime, longest: int, scorer: bool) -> None:
@@ -54,57 +53,56 @@ def plan_supervised_memory(config: StageConfig, runtime: Runtime, longest: int, 
 
 def describe_run(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool_tokens: int = 0) -> RunShape | None:
     """Gives the runtime its memory settings. None for a model whose sizes cannot be read."""
-    return _fit(_describer(config, runtime, prompts, tool_tokens), runtime)
+    step = _step_shape(config, prompts, tool_tokens)
+    return _fit(lambda: _rl_shape(config, runtime, step), runtime)
 
 
-def _describer(config: TrainConfig, runtime: Runtime, prompts: PromptSet, tool_tokens: int) -> Callable[[], RunShape]:
-    rollout, source = config.rollout, Source.of(config.model)
+def _step_shape(config: TrainConfig, prompts: PromptSet, tool_tokens: int) -> StepShape:
+    rollout, env = config.rollout, config.env
     ids = first_prompts(prompts)
     lengths = [len(prompt) + tool_tokens for prompt in ids]
-    step = StepShape(
+    new_tokens = rollout.max_new_tokens
+    if env.is_set:
+        turns = env.turn_limit or USUAL_TURNS
+        all_turns = turns * new_tokens + (turns - 1) * env.max_observation_tokens
+        context = context_length(Source.of(config.model).config())
+        limits = [all_turns, env.max_tokens, context and max(context - max(lengths), 1)]
+        new_tokens = min(filter(None, limits))
+    return StepShape(
         prompts=rollout.prompts_per_step,
         group_size=rollout.group_size,
         prompt_tokens=round(fmean(lengths)),
         longest_prompt=max(lengths),
-        new_tokens=rollout.max_new_tokens,
+        new_tokens=new_tokens,
         shared_tokens=shared_length(ModelInput(min(ids)), ModelInput(max(ids))) + tool_tokens,
         minibatches=config.train.minibatches,
+        has_environment=env.is_set,
+        is_open_ended=env.is_set and new_tokens != env.max_tokens,
     )
-    if config.env.is_set:
-        step = _with_episodes(step, config.env, context_length(source.config()))
-    critic = source
+
+
+def _rl_shape(config: TrainConfig, runtime: Runtime, step: StepShape) -> RunShape:
+    rollout, distill = config.rollout, config.algo.distill
+    source = critic = Source.of(config.model)
     if config.critic.name:
         critic = replace(source, key="critic.name", name=config.critic.name, revision=None)
-    distill = config.algo.distill
     teacher = Source("teacher.name", config.teacher.name or "", config.teacher.revision, source.trust_remote_code)
     reward_models = [
         Source(f"reward.{name}.name", reward.name, reward.revision, reward.trust_remote_code)
         for name, reward in config.reward.items()
         if isinstance(reward, ModelSource)
     ]
-
-    def describe() -> RunShape:
-        return replace(
-            _run_shape(config, runtime, ModelSizes.of(source), step),
-            cache_tokens=rollout.cache_tokens,
-            sampling_processes=rollout.processes,
-            has_server=rollout.engine == "vllm" and bool(rollout.vllm.url),
-            has_reference=config.algo.kl.coef > 0,
-            critic=ModelSizes.of(critic, scorer=True) if config.algo.estimator.needs_critic else None,
-            reward_weights=tuple(ModelSizes.of(model, scorer=True).weights for model in reward_models),
-            teacher_weights=ModelSizes.of(teacher).weights if distill.coef else 0,
-            teacher_in_update=distill.form == "vocabulary",
-        )
-
-    return describe
-
-
-def _with_episodes(step: StepShape, env: EnvConfig, context: int | None) -> StepShape:
-    turns = env.turn_limit or USUAL_TURNS
-    all_turns = turns * step.new_tokens + (turns - 1) * env.max_observation_tokens
-    limits = [all_turns, env.max_tokens, context and max(context - step.longest_prompt, 1)]
-    tokens = min(filter(None, limits))
-    return replace(step, new_tokens=tokens, has_environment=True, is_open_ended=tokens != env.max_tokens)
+    return replace(
+        _run_shape(config, runtime, ModelSizes.of(source), step),
+        cache_tokens=rollout.cache_tokens,
+        sampling_processes=rollout.processes,
+        has_server=rollout.engine == "vllm" and bool(rollout.vllm.url),
+        has_reference=config.algo.kl.coef > 0,
+        critic=ModelSizes.of(critic, scorer=True) if config.algo.estimator.needs_critic else None,
+        reward_weights=tuple(ModelSizes.of(model, scorer=True).weights for model in reward_models),
+        teacher_weights=ModelSizes.of(teacher).weights if distill.coef else 0,
+        teacher_in_update=distill.form == "vocabulary",
+    )
 
 
 def first_prompts(prompts: PromptSet) -> list[list[int]]:
@@ -113,7 +111,13 @@ def first_prompts(prompts: PromptSet) -> list[list[int]]:
 
 
 def _run_shape(config: StageConfig, runtime: Runtime, model: ModelSizes, step: StepShape) -> RunShape:
-    train = replace(config.train, activation_checkpointing=runtime.checkpoints(config.train.activation_checkpointing))
+    checkpointing = runtime.checkpoints(config.train.activation_checkpointing)
+    settings = {
+        "micro_batch_tokens": config.train.micro_batch_tokens,
+        "activation_checkpointing": checkpointing,
+        "offload_frozen": config.train.offload_frozen,
+        "offload_optimizer": None,
+    }
     return RunShape(
         model,
         step,
@@ -125,14 +129,14 @@ def _run_shape(config: StageConfig, runtime: Runtime, model: ModelSizes, step: S
         sharding="fsdp2" if runtime.sharded else "ddp",
         optimizer=config.train.optimizer,
         offload_frozen=runtime.offload_frozen,
-        activation_checkpointing=bool(train.activation_checkpointing),
+        activation_checkpointing=bool(checkpointing),
         fast_path=config.model.fast_path,
         compile=runtime.compiles(config.model.compile),
         rank=config.model.lora.rank,
         targets=config.model.lora.targets,
         quantize=config.model.quantize,
         has_flash_attention=runtime.dtype == torch.bfloat16,  # fp16 is for the cards that have neither.
-        unset=frozenset({"offload_optimizer", *(key for key in CHOSEN_KEYS if getattr(train, key) is None)}),
+        unset=frozenset(name for name, value in settings.items() if value is None),
     )
 
 

@@ -5,7 +5,6 @@ result of new code is used before that code is proved, whenever torch makes it.
 """
 
 import copy
-import logging
 import math
 from collections import UserDict
 from collections.abc import Callable, Iterator
@@ -24,9 +23,7 @@ from rlhf.errors import UserError
 from rlhf.models.backbone import Backbone
 from rlhf.models.experts import experts_in, has_our_forward
 from rlhf.models.peft.lora import lora_layers, lora_scale
-from rlhf.models.verify import find_problem, relative_error
-
-logger = logging.getLogger(__name__)
+from rlhf.models.verify import find_problem, relative_error, warn_of_fallback
 
 RECOMPILE_LIMIT = 64  # Each model, kind of layer and mode of autograd has its own code, and torch's limit is 8.
 INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction_non_strict_mode": True}
@@ -106,10 +103,6 @@ def compiled_graphs() -> int:
     return counters["stats"]["unique_graphs"]
 
 
-def _is_in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 class _CompiledLayer:
     """The layer whose call makes new code proves it, on that call's inputs, for all layers that share it.
 
@@ -131,8 +124,9 @@ class _CompiledLayer:
         if torch.is_grad_enabled() and not hidden.requires_grad:  # Or LoRA's first layer would need code of its own.
             hidden = hidden.detach().requires_grad_()
         call = LayerCall((hidden, *args), kwargs)
+        is_in_backward_pass = torch._C._current_graph_task_id() != -1
         with _compiler_settings():
-            return self._repeat(call) if _is_in_backward_pass() else self._forward(call)
+            return self._repeat(call) if is_in_backward_pass else self._forward(call)
 
     def _forward(self, call: LayerCall) -> object:
         mode = self._mode()
@@ -192,7 +186,7 @@ class _CompiledLayer:
     def _is_trusted(self) -> bool:
         problem = _failed.get(type(self.layer))
         if problem and self.backbone.is_compiled:
-            logger.warning("Going on without compiled layers, which is slower: %s.", problem)
+            warn_of_fallback("Going on without compiled layers", problem)
             self.backbone.is_compiled = False
         return self.backbone.is_compiled
 

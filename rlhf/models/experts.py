@@ -4,7 +4,6 @@ transformers' own computes in the weights' dtype, which is float32 if they are t
 the device, which no CUDA graph can hold.
 """
 
-import logging
 from functools import partial
 from typing import Any
 
@@ -13,9 +12,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from rlhf.kernels.experts import FEW_ROWS, expert_product
-from rlhf.models.verify import find_problem, kernel_disagreement
-
-logger = logging.getLogger(__name__)
+from rlhf.models.verify import kernel_disagreement, verify
 
 FAST = "rlhf_fast"
 LOOPED = "rlhf_looped"
@@ -78,14 +75,12 @@ def choose_experts(model: nn.Module, device: torch.device, dtype: torch.dtype) -
         return
     by_kind = {(type(module), *(weight.shape for weight in module.parameters())): module for module in modules}
     for name in (FAST, LOOPED) if device.type == "cuda" else (LOOPED,):
-        problems = (find_problem(partial(_problem, module, name, device, dtype)) for module in by_kind.values())
-        problem = next(filter(None, problems), None)
-        if problem is None:
+        checks = [partial(_problem, module, name, device, dtype) for module in by_kind.values()]
+        slower_way = "in a loop" if name == FAST else "as transformers does"
+        if verify(*checks, otherwise=f"Computing the experts {slower_way}"):
             for module in modules:
                 module.config._experts_implementation = name
             return
-        way = "in a loop" if name == FAST else "as transformers does"
-        logger.warning("Computing the experts %s, which is slower: %s.", way, problem)
 
 
 @torch.enable_grad()

@@ -21,6 +21,7 @@ from rlhf.models.peft.lora import trial_adapter
 from rlhf.models.policy import Policy
 from rlhf.models.value_model import ValueModel
 from rlhf.models.verify import find_problem
+from rlhf.runtime.distributed.parallel import shard
 from rlhf.runtime.precision import add_dither, rounded
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import ModelInput
@@ -101,7 +102,7 @@ def freeze(backbone: Backbone, runtime: Runtime) -> None:
     backbone.requires_grad_(False)
     if runtime.sharded:
         backbone.awaits_sharding = False
-        runtime.shard(backbone, backbone.layers(), offload=runtime.offload_frozen)
+        shard(backbone, backbone.layers(), runtime, offload=runtime.offload_frozen)
     elif runtime.offload_frozen:
         backbone.cpu()
 

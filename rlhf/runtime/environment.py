@@ -1,6 +1,7 @@
 """Settings of the whole process. torch reads them when it first needs them, so this does not import it."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 _TORCH_SWITCH = "THP_MEM_ALLOC_ENABLE"
@@ -10,13 +11,6 @@ _SHAPE_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 _SHAPES_KEPT = 64  # One layer's backward pass, with LoRA and recomputation, has over 32.
 
 _is_tuned = False
-
-
-def system_has_huge_pages() -> bool:
-    try:
-        return "[never]" not in _KERNEL_SWITCH.read_text()
-    except OSError:
-        return False
 
 
 def process_is_ours() -> bool:
@@ -33,5 +27,6 @@ def tune_process() -> None:
     _is_tuned = True
     for name in _SHAPE_CACHES:
         os.environ.setdefault(name, str(_SHAPES_KEPT))
-    if system_has_huge_pages():
-        os.environ.setdefault(_TORCH_SWITCH, "1")
+    with suppress(OSError):
+        if "[never]" not in _KERNEL_SWITCH.read_text():
+            os.environ.setdefault(_TORCH_SWITCH, "1")

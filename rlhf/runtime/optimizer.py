@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import get_scheduler
 
 from rlhf.config.schema.train import OptimizationConfig
 from rlhf.errors import TrainingError, UserError
-from rlhf.runtime.distributed.parallel import local, whole
+from rlhf.runtime.distributed.parallel import Replicas, local, shard, whole
 from rlhf.runtime.out_of_memory import Checkpointing, P, run_passes
 from rlhf.runtime.precision import add_dither, remove_dither
 from rlhf.runtime.runtime import Runtime
@@ -69,7 +70,7 @@ def make_optimizer(
     if config.optimizer == "adamw":
         kind = OffloadedAdamW if offload else torch.optim.AdamW
         return kind(weights, **settings, fused=True)
-    if hasattr(weights[0], "to_local"):
+    if isinstance(weights[0], DTensor):
         raise UserError("train.optimizer: adamw_8bit cannot be sharded. Use train.sharding=ddp, or adamw.")
     try:
         from bitsandbytes.optim import AdamW8bit
@@ -130,7 +131,12 @@ class Learner:
         self.runtime = runtime
         self.module = module
         self.checkpointing = checkpointing
-        self._replicas = runtime.distribute(module, layers)
+        if runtime.sharded:
+            shard(module, layers, runtime)
+        else:
+            module.to(runtime.device).eval()
+        has_replicas = runtime.processes.count > 1 and not runtime.sharded
+        self._replicas = Replicas(module, runtime.processes) if has_replicas else None
         if self._replicas and runtime.device.type == "cuda":
             self._replicas.average_gradients()  # Or the first update would hold its gradients beside DDP's buckets.
         self.parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}

@@ -1,17 +1,14 @@
 """The device, the precision and the way in which models are spread over processes."""
 
 import logging
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from accelerate.utils import disable_fsdp_ram_efficient_loading, parse_flag_from_env
-from torch import nn
 
 from rlhf.config.schema.train import ComputeConfig
 from rlhf.runtime.device import choose_device, require_device, warn_of_unused_gpu
 from rlhf.runtime.distributed import launcher
-from rlhf.runtime.distributed.parallel import Replicas, cast_unsharded
 from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.precision import DTYPES, choose_dtype, tf32_products
 
@@ -71,31 +68,3 @@ class Runtime:
     def checkpoints(self, setting: bool | None) -> bool | None:
         """What `train.activation_checkpointing` comes to. None leaves it to the plan of memory."""
         return True if setting is None and launcher.asks_to_checkpoint() else setting
-
-    def distribute(self, module: nn.Module, layers: Iterable[nn.Module]) -> Replicas | None:
-        """Shards the model, or puts all of it on the device. Several whole copies come with what keeps them in step.
-
-        Accelerate's FSDP plugin becomes DDP on a CPU. So torch is called directly, and the tested path is the shipped.
-        """
-        if self.sharded:
-            self.shard(module, layers)
-            return None
-        module.to(self.device).eval()
-        return Replicas(module, self.processes) if self.processes.count > 1 else None
-
-    def shard(self, module: nn.Module, layers: Iterable[nn.Module], *, offload: bool = False) -> None:
-        from torch.distributed.device_mesh import DeviceMesh
-        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-
-        group = self.processes.group or torch.distributed.group.WORLD
-        assert group is not None
-        mesh = DeviceMesh.from_group(group, self.device.type)
-        for unit in (*layers, module):
-            cast_unsharded(unit, frozen=self.dtype)
-            fully_shard(
-                unit,
-                mesh=mesh,
-                reshard_after_forward=True,
-                mp_policy=MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-                offload_policy=CPUOffloadPolicy() if offload else OffloadPolicy(),
-            )

@@ -17,7 +17,9 @@ SCRIPT = """
 import huggingface_hub, torch
 from rlhf.data.readers.sources import open_source
 from rlhf.errors import UserError
-from rlhf.models.loading import Source, load_language_model, load_tokenizer
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.tokenizer import load_tokenizer
+from rlhf.models.loading.weights import load_language_model
 
 cached = Source("model.name", "owner/cached")
 print(type(load_language_model(cached, torch.float32)).__name__, len(load_tokenizer(cached)))

@@ -1,10 +1,8 @@
 """Attention over a layout: the function that we register with transformers, and a kernel for each kind of device."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from inspect import signature
-from itertools import product
 from typing import Any, cast
 
 import torch
@@ -14,14 +12,10 @@ from torch.nn.attention import varlen
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from rlhf.kernels.recomputing import recomputed_gradients
 from rlhf.kernels.recurrence import Branch
 from rlhf.kernels.types import AttentionCall
-from rlhf.models.packed.layout import Layout, branches_in, lineage
-from rlhf.models.verify import find_problem, kernel_disagreement
-
-logger = logging.getLogger(__name__)
-
+from rlhf.models.packed.layout import Layout, layout_operator, lineage
+from rlhf.models.verify import kernel_disagreement, random_tensors, verify
 
 IMPLEMENTATION = "rlhf_packed"
 MOST_MASKED_PAIRS = 2**22
@@ -69,7 +63,7 @@ AttentionInterface.register(IMPLEMENTATION, _registered_attention)
 def portable_attention(layout: Layout, call: AttentionCall) -> Tensor:
     """Segment by segment, with public torch calls: any device, window and soft cap."""
     if torch.compiler.is_compiling():
-        return _operator(layout.branch_table, call.query, call.key, call.value, call.scale, call.window, call.softcap)
+        return _operator(layout.branch_table, [call.query, call.key, call.value], call.scale, call.window, call.softcap)
     return _by_segment(layout.branches, call)
 
 
@@ -118,45 +112,18 @@ def _masked_attention(call: AttentionCall) -> Tensor:
     return output.transpose(0, 1)
 
 
-# The loop over segments differs from row to row. As one operator, it leaves a compiled layer in one piece.
-@torch.library.custom_op("rlhf::portable_attention", mutates_args=())
-def _operator(
-    table: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
-) -> Tensor:
-    return _by_segment(branches_in(table), AttentionCall(-1, query, key, value, scale, window, softcap)).contiguous()
+def _from_tensors(branches: Sequence[Branch], tensors: Sequence[Tensor], *options: Any) -> Tensor:
+    return _by_segment(branches, AttentionCall(-1, *tensors, *options))
 
 
-@torch.library.custom_op("rlhf::portable_attention_gradients", mutates_args=())
-def _gradients(
-    upstream: Tensor, table: Tensor, inputs: list[Tensor], scale: float, window: int | None, softcap: float | None
-) -> list[Tensor]:
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _by_segment(branches_in(table), AttentionCall(-1, query, key, value, scale, window, softcap))
-
-    return recomputed_gradients(attend, inputs, upstream)
-
-
-@_operator.register_fake
-def _empty_output(table: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+def _empty_output(tensors: Sequence[Tensor], *_: object) -> Tensor:
+    query, _key, value = tensors
     return value.new_empty(query.shape[1], query.shape[0], value.shape[2])
 
 
-@_gradients.register_fake
-def _empty_gradients(upstream: Tensor, table: Tensor, inputs: list[Tensor], *_: object) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in inputs]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    table, query, key, value, *ctx.options = inputs
-    ctx.save_for_backward(table, query, key, value)
-
-
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    table, *inputs = ctx.saved_tensors
-    return None, *_gradients(upstream, table, inputs, *ctx.options), None, None, None
-
-
-_operator.register_autograd(_backward, setup_context=_save)
+_operator = layout_operator(
+    "rlhf::portable_attention", "float scale, SymInt? window, float? softcap", _from_tensors, _empty_output
+)
 
 
 @torch.compiler.disable
@@ -256,22 +223,15 @@ def choose_attention_kernel(layout: Layout, calls: list[AttentionCall], dtype: t
         kernel = varlen_flash_attention
     else:
         return portable_attention
-    for call, window in product(calls, (None, SHORT_WINDOW)):
-        check = partial(_kernel_problem, kernel, layout, call._replace(window=window), dtype)
-        if problem := find_problem(check):
-            logger.warning("Using the slower, portable attention instead of %s: %s", kernel.__name__, problem)
-            return portable_attention
-    return kernel
+    cases = [call._replace(window=window) for call in calls for window in (None, SHORT_WINDOW)]
+    checks = [partial(_kernel_problem, kernel, layout, call, dtype) for call in cases]
+    return kernel if verify(*checks, otherwise=f"Computing attention without {kernel.__name__}") else portable_attention
 
 
 @torch.enable_grad()
 def _kernel_problem(kernel: AttentionKernel, layout: Layout, like: AttentionCall, dtype: torch.dtype) -> str | None:
     """Compares the output and the three gradients."""
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(layout.ids.device, dtype)
-
+    random = random_tensors(dtype, layout.ids.device)
     inputs = [random(*tensor.shape).requires_grad_() for tensor in (like.query, like.key, like.value)]
     query, key, value = inputs
     call = like._replace(query=query, key=key, value=value, scale=query.shape[-1] ** -0.5)

@@ -1,6 +1,5 @@
 """Decides at load whether a model may take the fast path. Its failures are silent, so it has to prove itself."""
 
-import logging
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -9,21 +8,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from rlhf.kernels.recurrence import recur_from_nothing
+from rlhf.kernels.recurrence import Tree, recur_from_nothing
 from rlhf.kernels.types import AttentionCall, Convolution, Recurrence
 from rlhf.models.backbone import Backbone
 from rlhf.models.loading.source import quiet_transformers
 from rlhf.models.packed.attention import choose_attention_kernel, portable_attention
 from rlhf.models.packed.batching import MIN_SHARED_TOKENS, Example
-from rlhf.models.packed.hybrids import is_convolution, route_recurrences
+from rlhf.models.packed.hybrids import route_recurrences
 from rlhf.models.packed.layout import Layout
 from rlhf.models.packed.recurrence import choose_scan
 from rlhf.models.policy import Policy
-from rlhf.models.verify import find_problem, output_disagreement
+from rlhf.models.verify import find_problem, output_disagreement, verify, warn_of_fallback
 from rlhf.runtime.precision import widened
 from rlhf.types import ModelInput
-
-logger = logging.getLogger(__name__)
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "hybrid"}
 RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid"}
@@ -63,11 +60,12 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
     def compare() -> str | None:
         return output_disagreement(probe_output(backbone, examples), expected, exact=True)
 
+    plain_path = f"{type(backbone.model).__name__} takes the plain path (the same maths)"
     if isinstance(backbone, Policy):
         backbone.chunked_head = True
         if problem := find_problem(compare):
             backbone.chunked_head = False
-            _warn_of_plain_path(backbone, f"its logits are not a linear layer's, scaled or capped ({problem})")
+            warn_of_fallback(plain_path, f"its logits are not a linear layer's, scaled or capped ({problem})")
             return
 
     calls: dict[int, AttentionCall] = {}
@@ -77,15 +75,11 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
         difference = compare()
         return _calls_problem(backbone.text_config, list(calls.values()), max_length) or difference
 
-    problem = (
-        find_problem(partial(_structural_problem, backbone, max_length))
-        or find_problem(partial(_find_recurrences, backbone, examples))
-        or find_problem(compare_packed)
-    )
-    if problem:
+    structure = partial(_structural_problem, backbone, max_length)
+    recurrences = partial(_find_recurrences, backbone, examples)
+    if not verify(structure, recurrences, compare_packed, otherwise=plain_path):
         backbone.use_attention(None)
         backbone.recurrences = []
-        _warn_of_plain_path(backbone, problem)
         return
     backbone.attention_calls = list(calls.values())
     kernel = choose_attention_kernel(Layout(examples, device), backbone.distinct_attention_calls(), dtype)
@@ -118,11 +112,6 @@ def _recording_attention(calls: dict[int, AttentionCall], layout: Layout, call: 
     return portable_attention(layout, call)
 
 
-def _warn_of_plain_path(backbone: Backbone, reason: str) -> None:
-    name = type(backbone.model).__name__
-    logger.warning("%s takes the plain path, which is the same maths but slower: %s.", name, reason)
-
-
 def _structural_problem(backbone: Backbone, max_length: int) -> str | None:
     """What a short probe cannot see, or might miss in low precision."""
     layer_types = set(_layer_types(backbone.text_config))
@@ -144,13 +133,13 @@ def _layer_types(config: PreTrainedConfig) -> list[str]:
 
 def _find_recurrences(backbone: Backbone, examples: list[Example]) -> str | None:
     """Notes a hybrid model's convolutions and scans. One that we miss would leak, perhaps too faintly to measure."""
-    convolutions = sum(map(is_convolution, backbone.model.modules()))
+    convolutions = sum(isinstance(module, nn.Conv1d) for module in backbone.model.modules())
     recurrent_layers = sum(kind in RECURRENT_LAYERS for kind in _layer_types(backbone.text_config))
     if not convolutions and not recurrent_layers:
         return None
     route_recurrences(backbone.layers())
     layout = Layout(examples, backbone.device)
-    tree = layout.tree()
+    tree = Tree(layout.branches, backbone.device)
 
     def record(call: Recurrence) -> Tensor:
         backbone.recurrences.append(tree_map_only(Tensor, lambda tensor: tensor.to("meta"), call))

@@ -68,11 +68,7 @@ def _fla_in_16_bits(
 
 
 def _mixers(parent: nn.Module) -> list[nn.Module]:
-    return [module for module in parent.modules() if any(map(is_convolution, module.children()))]
-
-
-def is_convolution(module: nn.Module) -> bool:
-    return isinstance(module, nn.Conv1d)
+    return [module for module in parent.modules() if any(isinstance(child, nn.Conv1d) for child in module.children())]
 
 
 def state_size(module: nn.Module) -> int:

@@ -1,16 +1,18 @@
 """Examples as one flat row of tokens, in which a shared start stands once."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.kernels.recurrence import Branch, Tree
+from rlhf.kernels.recomputing import recomputed_gradients
+from rlhf.kernels.recurrence import Branch
 from rlhf.kernels.transfer import to_device
 from rlhf.models.packed.batching import Example, shared_length
 from rlhf.types import ModelInput
@@ -64,14 +66,10 @@ class Layout:
         """Where in the row the examples' outputs are, one example after another."""
         self.longest = max(len(example) for example in examples)
         self.segments = _segments(branches, len(ids))
-        self.branches = [Branch(segment.end - segment.start, segment.parent) for segment in self.segments]
+        self.branches = tuple(Branch(segment.end - segment.start, segment.parent) for segment in self.segments)
         self.branch_table = _branch_table(self.branches)
         """The branches in a tensor on the CPU. Compiled code can pass that on, whatever it holds."""
         self.as_sequences = self._separate_sequences()
-
-    def tree(self) -> Tree:
-        """The segments as recurrent layers need them."""
-        return Tree(self.branches, self.ids.device)
 
     def _separate_sequences(self) -> SeparateSequences:
         queries = [np.arange(segment.start, segment.end) for segment in self.segments]
@@ -95,16 +93,6 @@ def lineage(branches: Sequence[Branch], index: int) -> list[int]:
     return chain[::-1]
 
 
-def _branch_table(branches: Sequence[Branch]) -> Tensor:
-    """Flat, since torch compiles anew for a dimension of 1. A root's parent is -1."""
-    pairs = [(length, -1 if parent is None else parent) for length, parent in branches]
-    return torch.tensor([number for pair in pairs for number in pair])
-
-
-def branches_in(table: Tensor) -> tuple[Branch, ...]:
-    return tuple(Branch(length, None if parent < 0 else parent) for length, parent in table.view(-1, 2).tolist())
-
-
 def _segments(branches: dict[int, int | None], tokens: int) -> list[Segment]:
     """Cuts the row wherever a branch starts, and after every token that a branch follows on from."""
     forks = {before + 1 for before in branches.values() if before is not None}
@@ -119,3 +107,45 @@ def _segments(branches: dict[int, int | None], tokens: int) -> list[Segment]:
             parent = segments[segment.parent]
             parent.subtree_end = max(parent.subtree_end, segment.subtree_end)
     return segments
+
+
+def _branch_table(branches: Sequence[Branch]) -> Tensor:
+    """Flat, since torch compiles anew for a dimension of 1. A root's parent is -1."""
+    pairs = [(length, -1 if parent is None else parent) for length, parent in branches]
+    return torch.tensor([number for pair in pairs for number in pair])
+
+
+def layout_operator(
+    name: str, option_types: str, compute: Callable[..., Tensor], empty_output: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    """`compute(branches, tensors, *options)` as one operator, which takes a layout's `branch_table` for the branches.
+
+    A loop over segments differs from row to row. As an operator, it leaves a compiled layer in one piece, and its
+    backward pass computes it again. `empty_output(tensors, *options)` tells the compiler the result's shape.
+    """
+
+    def run(table: Tensor, tensors: Sequence[Tensor], *options: object) -> Tensor:
+        branches = tuple(
+            Branch(length, None if parent < 0 else parent) for length, parent in table.view(-1, 2).tolist()
+        )
+        return compute(branches, tensors, *options)
+
+    def differentiate(upstream: Tensor, table: Tensor, tensors: list[Tensor], *options: object) -> list[Tensor]:
+        return recomputed_gradients(lambda *leaves: run(table, leaves, *options), tensors, upstream)
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        table, tensors, *ctx.options = inputs
+        ctx.save_for_backward(table, *tensors)
+
+    def backward(ctx: Any, upstream: Tensor) -> tuple[list[Tensor] | None, ...]:
+        table, *tensors = ctx.saved_tensors
+        return None, gradients(upstream, table, tensors, *ctx.options), *(None for _ in ctx.options)
+
+    define = partial(torch.library.custom_op, mutates_args=())
+    arguments = f"Tensor table, Tensor[] tensors, {option_types}"
+    operator = define(name, lambda *inputs: run(*inputs).contiguous(), schema=f"({arguments}) -> Tensor")
+    gradients = define(f"{name}_gradients", differentiate, schema=f"(Tensor upstream, {arguments}) -> Tensor[]")
+    operator.register_fake(lambda _table, *inputs: empty_output(*inputs))
+    gradients.register_fake(lambda _upstream, _table, tensors, *_: [one.new_empty(one.shape) for one in tensors])
+    operator.register_autograd(backward, setup_context=save)
+    return operator

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -175,9 +175,7 @@ def seed_dropout(seed: int, device: torch.device) -> None:
 @contextmanager
 def without_lora(model: nn.Module) -> Iterator[None]:
     """The starting model, with no second copy. peft's own switch flips `requires_grad`, which FSDP2 cannot follow."""
-    from peft.tuners.lora import LoraLayer
-
-    layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    layers: list[Any] = list(lora_layers(model).values())
     for layer in layers:
         layer.set_scale("default", 0)
     try:

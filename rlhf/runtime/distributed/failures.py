@@ -83,7 +83,7 @@ class ControlChannel:
             for name, value in KEEPALIVE.items():
                 if hasattr(socket, name):  # Linux has them all.
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-            threading.Thread(target=self._read, args=(rank, lines), name="rlhf-lifeline", daemon=True).start()
+            threading.Thread(target=self._read, args=(rank, lines), name="rlhf-control", daemon=True).start()
 
     def send(self, message: Record, *, but_not_to: int | None = None) -> None:
         line = json.dumps(message).encode() + b"\n"
@@ -108,7 +108,7 @@ class ControlChannel:
         token = secrets.token_hex(16)
         greetings = {f"{token} {rank}\n".encode(): rank for rank in range(1, self.count)}
         with _listener(address, self.count) as listener:
-            self.store.set("lifeline", f"{listener.getsockname()[1]} {token}")
+            self.store.set("channel", f"{listener.getsockname()[1]} {token}")
             while greetings:
                 listener.settimeout(max(deadline - time.monotonic(), 0.01))
                 try:
@@ -122,7 +122,7 @@ class ControlChannel:
         self.send({})
 
     def _connect(self, address: str, patience: float) -> None:
-        port, token = self.store.get("lifeline").decode().split()
+        port, token = self.store.get("channel").decode().split()
         connection = socket.create_connection((address, int(port)), timeout=patience)
         lines = connection.makefile("rb", buffering=0)
         self._peers[0] = connection, lines
@@ -166,7 +166,7 @@ class RankFailure(NamedTuple):
 
 class _Watch:
     def __init__(self) -> None:
-        self.lifeline: ControlChannel | None = None
+        self.channel: ControlChannel | None = None
         self.has_tried_to_join = False
         self.changed = threading.Condition()
         self.depth = 0
@@ -189,9 +189,9 @@ class _Watch:
         if self.has_tried_to_join or not has_other_ranks():
             return
         self.has_tried_to_join = True
-        self.lifeline = ControlChannel(self._receive, patience)
-        self.lifeline.listen()
-        threading.Thread(target=self._watch, args=(self.lifeline,), name="rlhf-failures", daemon=True).start()
+        self.channel = ControlChannel(self._receive, patience)
+        self.channel.listen()
+        threading.Thread(target=self._watch, args=(self.channel,), name="rlhf-failures", daemon=True).start()
 
     def enter(self) -> None:
         with self.changed:
@@ -204,24 +204,24 @@ class _Watch:
     def leave(self) -> None:
         with self.changed:
             self.depth -= 1
-        if self.lifeline and not self.depth:
-            self.lifeline.send({"finished": self.command, "rank": self.lifeline.rank})
+        if self.channel and not self.depth:
+            self.channel.send({"finished": self.command, "rank": self.channel.rank})
 
     def report(self, error: BaseException) -> None:
         """Returns if all ranks have come to this error. Otherwise the watching thread ends the process."""
         if not isinstance(error, KeyboardInterrupt):
             with suppress(TrainingError):  # The first error is the one to show.
                 self.join(REPORT_SECONDS)
-        if not (lifeline := self.lifeline):
+        if not (channel := self.channel):
             return
-        failure = _describe(error, f"Rank {lifeline.rank} on {lifeline.hosts[lifeline.rank]}")
+        failure = _describe(error, f"Rank {channel.rank} on {channel.hosts[channel.rank]}")
         if isinstance(error, KeyboardInterrupt):
-            self._end(lifeline, failure.report, failure.exit_code)
-        message = {"failure": failure, "rank": lifeline.rank, "when": (self.command, self.agreements)}
-        lifeline.send(message)
+            self._end(channel, failure.report, failure.exit_code)
+        message = {"failure": failure, "rank": channel.rank, "when": (self.command, self.agreements)}
+        channel.send(message)
         self._receive(message)
         with self.changed:
-            self.changed.wait_for(lambda: _agree(self._open_failures, lifeline.count))
+            self.changed.wait_for(lambda: _agree(self._open_failures, channel.count))
             self.agreements += 1
             self.changed.notify_all()
 
@@ -242,7 +242,7 @@ class _Watch:
                 self.verdict = self.verdict or (message["verdict"], message["exit_code"])
             self.changed.notify_all()
 
-    def _watch(self, lifeline: ControlChannel) -> NoReturn:
+    def _watch(self, channel: ControlChannel) -> NoReturn:
         deadlines: dict[tuple[int, int], float] = {}
         with self.changed:
             while True:
@@ -250,21 +250,21 @@ class _Watch:
                     self.changed.wait()
                     continue
                 if self.verdict:
-                    self._end(lifeline, *self.verdict)
+                    self._end(channel, *self.verdict)
                 for rank in self.gone:
                     if self.finished.get(rank, 0) < self.command:
-                        self._lose(lifeline, rank, RankFailure("", _obituary(rank, lifeline.hosts[rank]), 1))
+                        self._lose(channel, rank, RankFailure("", _death_report(rank, channel.hosts[rank]), 1))
 
                 failures = self._open_failures
-                if not failures or _agree(failures, lifeline.count):
+                if not failures or _agree(failures, channel.count):
                     self.changed.wait()
                     continue
                 deadline = deadlines.setdefault((self.command, self.agreements), time.monotonic() + GRACE_SECONDS)
-                if len(failures) == lifeline.count or time.monotonic() >= deadline:
-                    self._lose(lifeline, *next(iter(failures.items())))
+                if len(failures) == channel.count or time.monotonic() >= deadline:
+                    self._lose(channel, *next(iter(failures.items())))
                 self.changed.wait(deadline - time.monotonic())
 
-    def _lose(self, lifeline: ControlChannel, rank: int, failure: RankFailure) -> NoReturn:
+    def _lose(self, channel: ControlChannel, rank: int, failure: RankFailure) -> NoReturn:
         def trainers_have_ended() -> bool:
             return bool(self.verdict) or any(one not in self.samplers for one in (*self._open_failures, *self.gone))
 
@@ -272,11 +272,11 @@ class _Watch:
             self.loss = failure
             self.changed.notify_all()
             self.changed.wait_for(trainers_have_ended, SAVE_SECONDS)
-        self._end(lifeline, failure.report, failure.exit_code)
+        self._end(channel, failure.report, failure.exit_code)
 
-    def _end(self, lifeline: ControlChannel, report: str, exit_code: int) -> NoReturn:
+    def _end(self, channel: ControlChannel, report: str, exit_code: int) -> NoReturn:
         try:
-            lifeline.send({"verdict": report, "exit_code": exit_code})
+            channel.send({"verdict": report, "exit_code": exit_code})
             logger.error("%s\nAll ranks stop here. The run's checkpoints are intact.", report)
             if sys.stderr.isatty():
                 sys.stderr.write(SHOW_CURSOR)  # The progress bar has hidden it.
@@ -330,7 +330,7 @@ def unless_a_sampler_is_lost(collective: Callable[[], T]) -> T:
 
     with _watch.changed:
         if not _watch.loss:
-            threading.Thread(target=run, name="rlhf-link", daemon=True).start()
+            threading.Thread(target=run, name="rlhf-samplers", daemon=True).start()
         _watch.changed.wait_for(lambda: _watch.loss or outcome.done())
         if not _watch.loss and isinstance(outcome.exception(), RuntimeError):  # gloo may notice a death first.
             _watch.changed.wait_for(lambda: _watch.loss, GRACE_SECONDS)
@@ -342,15 +342,15 @@ def unless_a_sampler_is_lost(collective: Callable[[], T]) -> T:
 def from_first_rank(read: Callable[[], Record]) -> Record:
     """JSON values that only rank 0 may be able to read, and that are needed before there is a process group."""
     join_ranks()
-    if not (lifeline := _watch.lifeline):
+    if not (channel := _watch.channel):
         return read()
     key = f"value/{_watch.command}"
-    if lifeline.rank == 0:
+    if channel.rank == 0:
         try:
-            lifeline.store.set(key, json.dumps({"value": read()}))
+            channel.store.set(key, json.dumps({"value": read()}))
         except UserError as error:
-            lifeline.store.set(key, json.dumps({"error": str(error)}))
-    answer = json.loads(lifeline.store.get(key))
+            channel.store.set(key, json.dumps({"error": str(error)}))
+    answer = json.loads(channel.store.get(key))
     if "error" in answer:
         raise UserError(answer["error"])
     return answer["value"]
@@ -369,7 +369,7 @@ def _describe(error: BaseException, who: str) -> RankFailure:
     return RankFailure(summary, f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", 1)
 
 
-def _obituary(rank: int, host: str) -> str:
+def _death_report(rank: int, host: str) -> str:
     return (
         f"Rank {rank} on {host} has died, or its machine cannot be reached. "
         "A process that ends without a word was often killed for want of memory."

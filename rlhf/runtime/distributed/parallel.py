@@ -1,6 +1,7 @@
 """Data parallelism: whole copies of a model through DDP, or shards of it through FSDP2."""
 
 import warnings
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.precision import rounded
+from rlhf.runtime.runtime import Runtime
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -20,18 +22,33 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def cast_unsharded(module: nn.Module, frozen: torch.dtype) -> None:
-    """Trained weights become float32. Done layer by layer as a model is sharded, it never makes the whole of it."""
-    for weight in module.parameters():
-        if weight.is_floating_point() and not isinstance(weight, DTensor):
-            weight.data = rounded(weight.data, torch.float32 if weight.requires_grad else frozen)
-
-
 def placed_like(full: Tensor, model: Tensor) -> Tensor:
     """`full` on the device of `model`, cut to this process's shard if that is sharded."""
     if isinstance(model, DTensor):
         return distribute_tensor(full.clone(), model.device_mesh, model.placements, src_data_rank=None)
     return full.to(model.device, copy=True)
+
+
+def shard(module: nn.Module, layers: Iterable[nn.Module], runtime: Runtime, *, offload: bool = False) -> None:
+    """Accelerate's FSDP plugin becomes DDP on a CPU. Calling torch directly makes the tested path the shipped."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+    group = runtime.processes.group or torch.distributed.group.WORLD
+    assert group is not None
+    mesh = DeviceMesh.from_group(group, runtime.device.type)
+    for unit in (*layers, module):
+        # Trained weights become float32. Layer by layer, that never makes the whole model.
+        for weight in unit.parameters():
+            if weight.is_floating_point() and not isinstance(weight, DTensor):
+                weight.data = rounded(weight.data, torch.float32 if weight.requires_grad else runtime.dtype)
+        fully_shard(
+            unit,
+            mesh=mesh,
+            reshard_after_forward=True,
+            mp_policy=MixedPrecisionPolicy(runtime.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            offload_policy=CPUOffloadPolicy() if offload else OffloadPolicy(),
+        )
 
 
 class Replicas:
