@@ -6,6 +6,20 @@ python -m scripts.check_math_reward Math-Verify   a clone of huggingface/Math-Ve
 Each reference meets its own answer, written as models write, and that answer changed in ways that matter.
 """
 
+from collections import Counter
+from collections.abc import Callable
+from collections.abc import Iterator
+from pathlib import Path
+from rlhf.config.schema.rewards import MathSource
+from rlhf.config.schema.rewards import RewardSource
+from rlhf.config.schema.rewards import ScoreConfig
+from rlhf.rewards.combine import RewardManager
+from rlhf.rewards.scorer import excerpt
+from rlhf.types import Completion
+from rlhf.types import Episode
+from rlhf.types import Group
+from rlhf.types import Prompt
+from typing import NamedTuple
 import argparse
 import ast
 import itertools
@@ -14,15 +28,6 @@ import math
 import random
 import re
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import NamedTuple
-
-from rlhf.config.schema.rewards import MathSource, RewardSource, ScoreConfig
-from rlhf.rewards.combine import Rewards
-from rlhf.rewards.scorer import excerpt
-from rlhf.types import Completion, Episode, Group, Prompt
 
 
 class Case(NamedTuple):
@@ -141,7 +146,7 @@ def math_verify_cases(clone: Path) -> Iterator[Case]:
 
 def score(cases: list[Case]) -> list[float | None]:
     sources: dict[str, RewardSource] = {"math": MathSource(timeout=30)}  # A busy machine must not change the counts.
-    with Rewards(
+    with RewardManager(
         sources, ScoreConfig(), max_new_tokens=1, total_steps=1, columns=["answer"], tokenizer=None, runtime=None
     ) as rewards:
         scoring = rewards.begin(1)

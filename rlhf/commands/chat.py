@@ -1,38 +1,51 @@
 """`rlhf chat`: reads a message from each line of standard input, and writes the model's reply to standard output."""
 
-import contextlib
-import json
-import logging
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import replace
 from io import TextIOWrapper
-from typing import cast
-
 from rlhf.chat.chat_format import ChatFormat
 from rlhf.chat.messages import as_question
 from rlhf.chat.renderer import Renderer
 from rlhf.config.schema.data import DataConfig
 from rlhf.config.schema.env import EnvConfig
 from rlhf.config.schema.inference import ChatConfig
-from rlhf.data.prompt_format import PromptTemplate, placeholder_names
+from rlhf.data.prompt_format import PromptTemplate
+from rlhf.data.prompt_format import placeholder_names
 from rlhf.data.table import Table
-from rlhf.envs.base import Action, EnvironmentFailure, Opening, Outcome
-from rlhf.envs.pool import Environments
+from rlhf.envs.base import Action
+from rlhf.envs.base import EnvironmentFailure
+from rlhf.envs.base import Opening
+from rlhf.envs.base import Outcome
+from rlhf.envs.pool import EnvironmentPool
 from rlhf.errors import UserError
-from rlhf.rollout.episode import Conversation, OneTurn, Rules
+from rlhf.rollout.episode import Conversation
+from rlhf.rollout.episode import OneTurn
+from rlhf.rollout.episode import Rules
 from rlhf.rollout.named_model import NamedModel
 from rlhf.rollout.prompts import Prompts
-from rlhf.rollout.scheduler import EpisodeScheduler, Steps
+from rlhf.rollout.scheduler import EpisodeScheduler
+from rlhf.rollout.scheduler import Steps
 from rlhf.rollout.worker import sampling_settings
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import Sampling
 from rlhf.sampling.selection import build_sampler
-from rlhf.tracking.console import plain, say
-from rlhf.types import Episode, Messages, Prompt, Record, Row
+from rlhf.tracking.console import plain
+from rlhf.tracking.console import say
+from rlhf.types import Episode
+from rlhf.types import Messages
+from rlhf.types import Prompt
+from rlhf.types import Record
+from rlhf.types import Row
+from typing import cast
+import contextlib
+import json
+import logging
+import sys
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +93,7 @@ def _partner(config: ChatConfig, prompts: Prompts, stack: ExitStack) -> "Dialogu
     if not config.env.is_set and not Renderer(prompts.tokenizer).uses_chat(config.data.chat):
         logger.info("No chat template is used, so the model continues each line by itself.")
         return Continuations(prompts, config.data.system_prompt)
-    environments = Environments(config.env)
+    environments = EnvironmentPool(config.env)
     stack.callback(environments.close)
     if environments.tools:
         logger.info("Tools: %s.", ", ".join(tool["function"]["name"] for tool in environments.tools))

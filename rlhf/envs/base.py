@@ -16,7 +16,7 @@ class EnvironmentFailure(Exception):
 
 
 @dataclass(frozen=True)
-class Opening:
+class ResetResult:
     messages: Messages
     """The whole conversation before the first turn."""
     tools: list[Record]
@@ -35,7 +35,7 @@ class Action:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     messages: Messages
     """The reply: a result for each call and then one for each malformed call, or a game's observation."""
     reward: float | None = None
@@ -57,10 +57,10 @@ class Environment(Protocol):
     def instance(self) -> object | None:
         """The object of the user's class, or a Snapshot of it, which reward functions get in `environments`."""
 
-    async def reset(self, messages: Messages, columns: Row, seed: int) -> Opening:
+    async def reset(self, messages: Messages, columns: Row, seed: int) -> ResetResult:
         """`messages` is the data's prompt, and is empty without data. A group's episodes get the same seed."""
 
-    async def step(self, action: Action) -> Outcome: ...
+    async def step(self, action: Action) -> StepResult: ...
 
     async def close(self) -> float | None:
         """Ends the episode, also one that failed. Returns a last reward, such as that of TRL's `get_reward`."""

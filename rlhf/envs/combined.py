@@ -8,10 +8,10 @@ from typing import TypeVar, cast
 
 from rlhf.config.schema.env import EnvConfig
 from rlhf.envs import gym
-from rlhf.envs.base import Action, EnvironmentFailure, Opening, Outcome
-from rlhf.envs.gym import ROUTING_COLUMN, Route, Shape
-from rlhf.envs.mcp import Server, Session
-from rlhf.envs.program import Kept, Offer, Program
+from rlhf.envs.base import Action, EnvironmentFailure, ResetResult, StepResult
+from rlhf.envs.gym import ROUTING_COLUMN, ClassSpec, Route
+from rlhf.envs.mcp import McpServer, Session
+from rlhf.envs.program import InstanceHandle, Program, ProgramSpec
 from rlhf.envs.tools import (
     FaultLog,
     Tool,
@@ -23,20 +23,20 @@ from rlhf.envs.tools import (
     read_result,
 )
 from rlhf.types import CHARS_PER_TOKEN, Messages, Row
-from rlhf.workers.calls import Call, as_it_is
+from rlhf.workers.calls import MethodCall, as_it_is
 from rlhf.workers.failure import Failed, Failure
-from rlhf.workers.pool import Lease, Pool
+from rlhf.workers.pool import Lease, WorkerPool
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Running:
+class ProgramPool:
     """A program that has been loaded, and its workers."""
 
     program: Program
-    offer: Offer
-    pool: Pool
+    offer: ProgramSpec
+    pool: WorkerPool
     is_isolated: bool
 
 
@@ -45,8 +45,8 @@ class Parts:
     """What all of a run's episodes share."""
 
     config: EnvConfig
-    programs: Sequence[Running]
-    servers: Sequence[Server]
+    programs: Sequence[ProgramPool]
+    servers: Sequence[McpServer]
     faults: FaultLog
 
 
@@ -59,8 +59,8 @@ class CombinedEnvironment:
         self._max_chars = CHARS_PER_TOKEN * parts.config.max_observation_tokens
         self._tools: dict[str, Tool] = {}
         self._borrowed = contextlib.AsyncExitStack()
-        self._shape: Shape | None = None
-        self._kept = Kept(None)
+        self._shape: ClassSpec | None = None
+        self._kept = InstanceHandle(None)
         self._is_whole = False  # Whether the last `reset` or `step` came to its end.
         self._has_terminated = False
 
@@ -68,7 +68,7 @@ class CombinedEnvironment:
     def instance(self) -> object:
         return self._kept.instance
 
-    async def reset(self, messages: Messages, columns: Row, seed: int) -> Opening:
+    async def reset(self, messages: Messages, columns: Row, seed: int) -> ResetResult:
         seed %= 2**31  # NumPy's global generator, among others, takes no more.
         # Servers, then an instance, then workers for functions: in one order, so that no two wait for each other.
         sessions = [await self._borrowed.enter_async_context(server.session()) for server in self._parts.servers]
@@ -88,9 +88,9 @@ class CombinedEnvironment:
             for schema in server.schemas:
                 self._add_tool(Tool(schema, functools.partial(self._call_server, session)))
         self._is_whole = True
-        return Opening(messages, [tool.schema for tool in self._tools.values()])
+        return ResetResult(messages, [tool.schema for tool in self._tools.values()])
 
-    async def step(self, action: Action) -> Outcome:
+    async def step(self, action: Action) -> StepResult:
         self._is_whole = False
         if self._tools and (action.calls or action.malformed):
             at_once = self._parts.config.concurrency
@@ -99,7 +99,7 @@ class CombinedEnvironment:
             read = functools.partial(gym.read_gym_step, max_chars=self._max_chars)
             outcome = await self._call_method("step", read, (action.text,))
         else:
-            outcome = Outcome([], terminated=True)
+            outcome = StepResult([], terminated=True)
         self._is_whole, self._has_terminated = True, outcome.terminated
         return outcome
 
@@ -118,7 +118,7 @@ class CombinedEnvironment:
             return reward
 
     def release(self) -> None:
-        kept, self._kept = self._kept, Kept(None)
+        kept, self._kept = self._kept, InstanceHandle(None)
         kept.release()
 
     async def _end_lease(self, lease: Lease) -> None:
@@ -137,7 +137,7 @@ class CombinedEnvironment:
         if self._running.program.name:
             columns = {"is_held_out": self._is_held_out}
         shape = self._shape = shapes[route]
-        await _or_fail(f"{shape.name}()", self._lease.set_up(Call("begin", as_it_is, (route,))))
+        await _or_fail(f"{shape.name}()", self._lease.set_up(MethodCall("begin", as_it_is, (route,))))
         for schema, is_async in shape.tools:
             self._add_tool(Tool(schema, run, is_async))
 
@@ -151,11 +151,11 @@ class CombinedEnvironment:
             raise EnvironmentFailure(f"{shape.name}.reset gave no text, and there is no prompt from data.train.")
         return messages
 
-    async def _keep_instance(self, name: str) -> Kept:
+    async def _keep_instance(self, name: str) -> InstanceHandle:
         if not self._running.is_isolated:
-            return cast(Kept, await _or_fail(name, self._lease.call(Call("lend", as_it_is))))
-        copy = Call("copy", as_it_is, (self._running.program.path,))
-        return Kept(await _or_fail(f"Copying {name} for the rewards", self._lease.call(copy)))
+            return cast(InstanceHandle, await _or_fail(name, self._lease.call(MethodCall("lend", as_it_is))))
+        copy = MethodCall("copy", as_it_is, (self._running.program.path,))
+        return InstanceHandle(await _or_fail(f"Copying {name} for the rewards", self._lease.call(copy)))
 
     def _add_tool(self, tool: Tool) -> None:
         self._tools[name_of(tool.schema)] = tool
@@ -164,7 +164,10 @@ class CombinedEnvironment:
         methods = {name_of(schema) for schema, _ in self._shape.tools} if self._shape else set()
         read = functools.partial(read_result, max_chars=self._max_chars)
         results = await lease.run(
-            [Call("method" if name in methods else "function", read, (name,), arguments) for name, arguments in calls]
+            [
+                MethodCall("method" if name in methods else "function", read, (name,), arguments)
+                for name, arguments in calls
+            ]
         )
         for (name, _), result in zip(calls, results, strict=True):
             if isinstance(result, Failure) and (lease.is_lost or result.blameless):
@@ -183,7 +186,7 @@ class CombinedEnvironment:
         self, name: str, read: Callable[[object], T], args: tuple[object, ...] = (), kwargs: Row | None = None
     ) -> T:
         assert self._shape
-        call = Call("method", read, (name, *args), kwargs or {})
+        call = MethodCall("method", read, (name, *args), kwargs or {})
         return await _or_fail(f"{self._shape.name}.{name}", self._lease.call(call))
 
 

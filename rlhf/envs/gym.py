@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import SupportsFloat, cast
 
-from rlhf.envs.base import Outcome
+from rlhf.envs.base import StepResult
 from rlhf.envs.tools import Function, result_text, schema_of
 from rlhf.errors import UserError
 from rlhf.plugins import load_object
@@ -24,7 +24,7 @@ ROUTING_COLUMN = "environment"
 
 
 @dataclass(frozen=True)
-class Shape:
+class ClassSpec:
     """What a class offers."""
 
     name: str
@@ -58,7 +58,7 @@ def is_gym(instance: object) -> bool:
     return callable(getattr(type(instance), "step", None))
 
 
-def shape_of(instance: object) -> Shape:
+def class_spec(instance: object) -> ClassSpec:
     """Methods are listed on the class, because listing an instance's evaluates its properties."""
     cls = type(instance)
     reset = getattr(instance, "reset", None)
@@ -69,7 +69,7 @@ def shape_of(instance: object) -> Shape:
     methods: list[Function] = [getattr(instance, name) for name in tool_names]
     tools = [(schema_of(method, "env.path"), inspect.iscoroutinefunction(method)) for method in methods]
     has_get_reward = not is_gym(instance) and "get_reward" in names  # In a Gym-style class, it is a helper of `step`.
-    return Shape(cls.__name__, is_gym(instance), Signature(reset), tools, has_get_reward)
+    return ClassSpec(cls.__name__, is_gym(instance), Signature(reset), tools, has_get_reward)
 
 
 def read_gym_reset(result: object) -> Messages:
@@ -78,14 +78,14 @@ def read_gym_reset(result: object) -> Messages:
     return [] if observation is None or observation == "" else _as_messages(observation, max_chars=None)
 
 
-def read_gym_step(result: object, max_chars: int) -> Outcome:
+def read_gym_step(result: object, max_chars: int) -> StepResult:
     if not isinstance(result, tuple | list) or len(result) != 5:
         raise TypeError(f"step must return (observation, reward, terminated, truncated, info), not {result!r:.80}")
     observation, reward, terminated, truncated, _ = result
     messages = _as_messages("" if observation is None else observation, max_chars)
     if any(message["role"] == "assistant" for message in messages):  # Rewards would take it for the model's answer.
         raise TypeError("step must return only what is new, and no message whose role is 'assistant'")
-    return Outcome(messages, read_reward(reward), bool(terminated), bool(truncated))
+    return StepResult(messages, read_reward(reward), bool(terminated), bool(truncated))
 
 
 def read_trl_reset(result: object) -> str:

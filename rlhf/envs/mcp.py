@@ -16,8 +16,8 @@ from rlhf.plugins import import_extra
 from rlhf.types import Record, Row
 from rlhf.workers import guard
 from rlhf.workers.failure import MAX_SUMMARY_CHARS, Failed, Failure
-from rlhf.workers.pool import COMPUTING_AT_ONCE, MOST_WORKERS, STARTUP_SECONDS, Slots, within_file_limit
-from rlhf.workers.process import Relay
+from rlhf.workers.pool import COMPUTING_AT_ONCE, MOST_WORKERS, STARTUP_SECONDS, ConcurrencyLimit, within_file_limit
+from rlhf.workers.process import OutputRelay
 
 if TYPE_CHECKING:
     import mcp
@@ -37,10 +37,10 @@ class ServerLost(Exception):
         self.blameless = blameless
 
 
-class Server:
+class McpServer:
     """A call is never sent twice, since the server may have acted on it."""
 
-    def __init__(self, name: str, env: EnvConfig, slots: Slots) -> None:
+    def __init__(self, name: str, env: EnvConfig, slots: ConcurrencyLimit) -> None:
         self.schemas: list[Record] = []
         self._key = f"env.mcp.{name}"
         self._config = env.mcp[name]
@@ -49,10 +49,10 @@ class Server:
         self._room = asyncio.Semaphore(within_file_limit(env.workers or MOST_SERVERS, FILES_EACH * len(env.mcp)))
         self._in_flight = asyncio.Semaphore(env.workers or MOST_WORKERS)  # More would time out in its queue.
         self._starting = asyncio.Semaphore(COMPUTING_AT_ONCE)
-        self._relay: Relay | None = None
-        self._processes: set[_Process] = set()
-        self._shared: _Process | None = None
-        self._spares: list[_Process] = []
+        self._relay: OutputRelay | None = None
+        self._processes: set[_ServerProcess] = set()
+        self._shared: _ServerProcess | None = None
+        self._spares: list[_ServerProcess] = []
         self._takes_one_call_each = False
 
     async def start(self) -> None:
@@ -61,7 +61,7 @@ class Server:
         for name in self._config.pass_env:
             if name not in os.environ:
                 raise UserError(f"{self._key}.pass_env names the environment variable {name}, which is not set.")
-        self._relay = Relay()
+        self._relay = OutputRelay()
         self._shared = self._alive(None)
         try:
             self.schemas = await self._shared.ready()
@@ -75,7 +75,7 @@ class Server:
     @contextlib.asynccontextmanager
     async def session(self) -> AsyncIterator[Session]:
         """For one episode. It waits until there is room for a server of its own, which starts at its first call."""
-        own: list[_Process] = []
+        own: list[_ServerProcess] = []
 
         async def call(name: str, arguments: Row) -> str:
             if self._config.per_episode and not own:
@@ -132,13 +132,13 @@ class Server:
         if process and not process.is_stopped:
             return process
         assert self._relay
-        new = _Process(self._config, self._timeout, self._relay.descriptor, self._starting)
+        new = _ServerProcess(self._config, self._timeout, self._relay.descriptor, self._starting)
         self._processes.add(new)
         new.task.add_done_callback(lambda _: self._processes.discard(new))
         return new
 
 
-class _Process:
+class _ServerProcess:
     """One run of a server's command. The client must be opened and closed in the same task, so it has its own."""
 
     def __init__(self, config: McpServerConfig, timeout: float, stderr: int, starting: asyncio.Semaphore) -> None:

@@ -1,4 +1,4 @@
-"""`Environments`: loads what the `env` keys name, and hands out an environment for each episode."""
+"""`EnvironmentPool`: loads what the `env` keys name, and hands out an environment for each episode."""
 
 import asyncio
 import contextlib
@@ -15,20 +15,20 @@ import torch
 from rlhf.config.schema.env import EnvConfig
 from rlhf.config.schema.fields import FROM_PYTHON
 from rlhf.envs.base import Environment
-from rlhf.envs.combined import CombinedEnvironment, Parts, Running
-from rlhf.envs.mcp import Server
-from rlhf.envs.program import Offer, Program, load_in_worker
+from rlhf.envs.combined import CombinedEnvironment, Parts, ProgramPool
+from rlhf.envs.mcp import McpServer
+from rlhf.envs.program import Program, ProgramSpec, load_in_worker
 from rlhf.envs.tools import FaultLog, Function, account_of, require_distinct_names
 from rlhf.errors import UserError
 from rlhf.plugins import with_held_files
 from rlhf.runtime.device import memory_capacity
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.types import Record
-from rlhf.workers.calls import Call, as_it_is
+from rlhf.workers.calls import MethodCall, as_it_is
 from rlhf.workers.failure import Failed
-from rlhf.workers.generators import generators_by_episode
-from rlhf.workers.hosts import Host, ProcessHost, ThreadHost
-from rlhf.workers.pool import CLOSING_SECONDS, MOST_WORKERS, Lease, Pool, Slots, within_file_limit
+from rlhf.workers.generators import rng_by_episode
+from rlhf.workers.hosts import ProcessWorker, ThreadWorker, Worker
+from rlhf.workers.pool import CLOSING_SECONDS, MOST_WORKERS, ConcurrencyLimit, Lease, WorkerPool, within_file_limit
 from rlhf.workers.process import ForkServer
 from rlhf.workers.threads import SharedLoop, do_not_wait_for_executors
 
@@ -38,21 +38,21 @@ MEMORY_SHARE = 0.25
 """Of the process's memory, the most that its workers take unless `env.workers` is set."""
 
 
-class Environments:
+class EnvironmentPool:
     """Lives as long as the run. Whatever is wrong with the user's code or servers is a UserError here, at the start."""
 
     def __init__(self, config: EnvConfig, tools: Sequence[Function] = (), env: object = None) -> None:
         """`tools` and `env` are the arguments of `rlhf.train`."""
         self._config = config
-        self._slots = Slots(config.concurrency)
+        self._slots = ConcurrencyLimit(config.concurrency)
         self._episodes: set[asyncio.Task[object]] = set()
-        self._pools: list[Pool] = []
+        self._pools: list[WorkerPool] = []
         self._fork_server: ForkServer | None = None
-        self._servers = [Server(name, config, self._slots) for name in config.mcp]
+        self._servers = [McpServer(name, config, self._slots) for name in config.mcp]
         isolated, threaded = _programs(config, tools, env)
         with contextlib.ExitStack() as resources:
             if not threaded.is_empty:
-                resources.enter_context(generators_by_episode())  # First, for a file with `from random import choice`.
+                resources.enter_context(rng_by_episode())  # First, for a file with `from random import choice`.
                 resources.callback(do_not_wait_for_executors)
                 self._shared_loop = SharedLoop()
                 resources.callback(self._shared_loop.stop)
@@ -90,10 +90,10 @@ class Environments:
             load = with_held_files(functools.partial(load_in_worker, _pickled(isolated)))
             # What a library leaves open after a download, its games never use.
             self._fork_server = ForkServer(load, is_safe_to_fork=bool(isolated.name) and not isolated.tools)
-            new_host = functools.partial(ProcessHost, self._fork_server)
+            new_host = functools.partial(ProcessWorker, self._fork_server)
             programs.append(self.run(self._start(isolated, new_host, self._fork_server)).result())
         if not threaded.is_empty:
-            new_thread = functools.partial(ThreadHost, threaded.load(), self._shared_loop)
+            new_thread = functools.partial(ThreadWorker, threaded.load(), self._shared_loop)
             programs.append(self.run(self._start(threaded, new_thread)).result())
         for start in [self.run(server.start()) for server in self._servers]:
             start.result()
@@ -103,24 +103,26 @@ class Environments:
             require_distinct_names(schemas)
         return parts
 
-    async def _start(self, program: Program, new_host: Callable[[], Host], server: ForkServer | None = None) -> Running:
+    async def _start(
+        self, program: Program, new_host: Callable[[], Worker], server: ForkServer | None = None
+    ) -> ProgramPool:
         config = self._config
         most = config.workers or MOST_WORKERS
         memory = math.inf if config.workers else MEMORY_SHARE * memory_capacity(torch.device("cpu"))
-        pool = Pool(new_host, within_file_limit(most, files_each=1) if server else most, memory, self._slots)
+        pool = WorkerPool(new_host, within_file_limit(most, files_each=1) if server else most, memory, self._slots)
         self._pools.append(pool)
 
         lease = Lease(pool, 0, config.timeout)
         try:
             if server:
                 await server.start()
-            offer = cast(Offer, await lease.set_up(Call("offer", as_it_is)))
+            offer = cast(ProgramSpec, await lease.set_up(MethodCall("offer", as_it_is)))
         except Failed as failed:
             if failed.failure.kind == "raised UserError":
                 raise UserError(failed.failure.message) from None
             raise UserError(f"{program.key}: setting it up {account_of(failed.failure)}") from None
         await lease.end(is_reusable=server is None)  # A worker that wrote schemas has imported transformers.
-        return Running(program, offer, pool, is_isolated=server is not None)
+        return ProgramPool(program, offer, pool, is_isolated=server is not None)
 
     async def _tracked(self, coroutine: Coroutine[object, object, T]) -> T:
         task = asyncio.current_task()

@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf.envs.gym import Factory, Route, Shape, factories, is_gym, shape_of
+from rlhf.envs.gym import ClassSpec, Factory, Route, class_spec, factories, is_gym
 from rlhf.envs.libraries import library_factory
 from rlhf.envs.tools import Function, load_functions, schema_of
 from rlhf.types import Record, Row
-from rlhf.workers.calls import Caller
+from rlhf.workers.calls import CallRunner
 from rlhf.workers.snapshot import Snapshot
 
 
@@ -43,28 +43,28 @@ class Program:
     def load(self) -> Callable[[], "Resident"]:
         functions = load_functions(self.tools, self.given_tools)
         if self.name:
-            return functools.partial(Resident, functions, {None: library_factory(self.name, self.kwargs)})
-        return functools.partial(Resident, functions, factories(self.path, self.given_env, self.kwargs))
+            return functools.partial(ProgramInstance, functions, {None: library_factory(self.name, self.kwargs)})
+        return functools.partial(ProgramInstance, functions, factories(self.path, self.given_env, self.kwargs))
 
 
 @dataclass(frozen=True)
-class Offer:
+class ProgramSpec:
     """What a program has, as plain values."""
 
     functions: list[tuple[Record, bool]]
     """Each one's schema, and whether it is `async`."""
-    shapes: dict[Route, Shape]
+    shapes: dict[Route, ClassSpec]
 
 
 @dataclass(frozen=True)
-class Kept:
+class InstanceHandle:
     """An episode's instance, for the rewards that read it."""
 
     instance: object
     release: Callable[[], None] = lambda: None
 
 
-class Resident:
+class ProgramInstance:
     """The object in each worker. It keeps instances between episodes, since one may be slow to make."""
 
     def __init__(self, functions: Sequence[Function], classes: Mapping[Route, Factory]) -> None:
@@ -75,14 +75,14 @@ class Resident:
         self._route: Route = None
         self._instance: Any = None
 
-    def offer(self) -> Offer:
+    def offer(self) -> ProgramSpec:
         """A factory may be any function, so only an instance can show what its class has."""
         functions = [(schema_of(one, "env.tools"), inspect.iscoroutinefunction(one)) for one in self._functions]
         shapes = {}
         for route in self._classes:
             self.begin(route)
-            shapes[route] = shape_of(self._instance)
-        return Offer(functions, shapes)
+            shapes[route] = class_spec(self._instance)
+        return ProgramSpec(functions, shapes)
 
     def function(self, name: str, /, **arguments: Row) -> object:
         return self._by_name[name](**arguments)
@@ -98,10 +98,10 @@ class Resident:
     def copy(self, path: str | None) -> Snapshot:
         return Snapshot.of(self._instance, path)
 
-    def lend(self) -> Kept:
+    def lend(self) -> InstanceHandle:
         """On a thread. Until it is released, later episodes here get another instance."""
         instance, self._instance = self._instance, None
-        return Kept(instance, functools.partial(self._spare[self._route].append, instance))
+        return InstanceHandle(instance, functools.partial(self._spare[self._route].append, instance))
 
     def close(self) -> Awaitable[object] | None:
         self._put_back()
@@ -117,8 +117,8 @@ class Resident:
             self._spare[self._route].append(instance)
 
 
-def load_in_worker(pickled_program: bytes) -> Caller:
-    return Caller(lambda: pickle.loads(pickled_program).load()())
+def load_in_worker(pickled_program: bytes) -> CallRunner:
+    return CallRunner(lambda: pickle.loads(pickled_program).load()())
 
 
 async def _all_of(awaitables: list[Awaitable[object]]) -> None:

@@ -10,7 +10,7 @@ from types import ModuleType
 
 import numpy as np
 
-from rlhf.envs.base import Action, Outcome
+from rlhf.envs.base import Action, StepResult
 from rlhf.errors import UserError
 from rlhf.plugins import load_module, load_object
 from rlhf.rewards.scorer import printable
@@ -115,7 +115,7 @@ def account_of(failure: Failure) -> str:
 
 async def answer(
     action: Action, tools: Mapping[str, Tool], max_chars: int, faults: FaultLog, at_once: int | None
-) -> Outcome:
+) -> StepResult:
     """Results keep the order of the calls."""
     names = [str(call["function"]["name"]) for call in action.calls]
     results = await _run([_read_call(call, tools) for call in action.calls], tools, at_once)
@@ -139,7 +139,7 @@ async def answer(
     for reason in action.malformed:
         faults.note("A call", f"was malformed: {reason}")
         messages.append({"role": "tool", "name": UNKNOWN, "content": _error_text(reason, max_chars)})
-    return Outcome(messages, tool_calls=len(messages), tool_errors=errors, tool_fault=first_fault, lists=lists)
+    return StepResult(messages, tool_calls=len(messages), tool_errors=errors, tool_fault=first_fault, lists=lists)
 
 
 async def _run(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 from rlhf.config.schema.rewards import EnvSource, ModelSource, RewardSource, ScoreConfig
 from rlhf.errors import UserError
 from rlhf.rewards.failed import fill_from_group
-from rlhf.rewards.scorer import Failure, Outcome, Pending, Sample, Scorer, Start, printable
+from rlhf.rewards.scorer import Failure, Pending, Reward, RewardResult, Sample, Start, printable
 from rlhf.rewards.sources import RunFacts, build_scorer
 from rlhf.rewards.weighting import weighted_score
 from rlhf.types import Completion, Episode, Group, RewardFunction, Score
@@ -28,7 +28,7 @@ FEWEST_JUDGED = 8
 """A source that has worked on a larger batch may fail on all of a smaller one by chance, as on `generate`'s last."""
 
 
-class Rewards:
+class RewardManager:
     """A run's reward sources. Leaving its `with` block ends their processes and threads."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Rewards:
         self._traced: set[str] = set()
         self._last_failure: dict[str, str] = {}
         self._largest_scored = dict.fromkeys(sources, 0)
-        self._scorers: dict[str, Scorer] = {}
+        self._scorers: dict[str, Reward] = {}
         has_instances = any(isinstance(source, EnvSource) for source in sources.values())
         run = RunFacts(max_new_tokens, total_steps, list(columns), runtime, has_instances)
         with contextlib.ExitStack() as stack:
@@ -113,7 +113,7 @@ class Rewards:
         is_special = not self._tokenizer.decode(last, skip_special_tokens=True)
         return self._tokenizer.decode(last) if is_special else ""
 
-    def _score(self, sample: Sample, outcomes: dict[str, Outcome]) -> Score:
+    def _score(self, sample: Sample, outcomes: dict[str, RewardResult]) -> Score:
         for name, outcome in outcomes.items():
             if outcome.failure:
                 self._report(name, sample, outcome.failure)
@@ -150,9 +150,9 @@ class Scoring:
 
     def __init__(
         self,
-        scorers: dict[str, Scorer],
+        scorers: dict[str, Reward],
         samples_of: Callable[[Group, Sequence[object]], list[Sample]],
-        score: Callable[[Sample, dict[str, Outcome]], Score],
+        score: Callable[[Sample, dict[str, RewardResult]], Score],
         score_broken: Callable[[Episode], Score],
     ) -> None:
         self._scorers = scorers
@@ -162,7 +162,7 @@ class Scoring:
         self._groups: dict[int, list[Sample]] = {}
         self._episodes: dict[int, list[Episode]] = {}
         self._pending: dict[Start, list[tuple[str, list[Sample], Pending]]] = defaultdict(list)
-        self._outcomes: dict[tuple[str, int, int], Outcome] = {}
+        self._outcomes: dict[tuple[str, int, int], RewardResult] = {}
         self._is_closed = False
 
     def add(self, group: Group, environments: Sequence[object] = ()) -> None:

@@ -14,7 +14,7 @@ from rlhf.chat.reasoning import split_channels
 from rlhf.config.schema.rewards import FunctionSource
 from rlhf.errors import UserError
 from rlhf.rewards.returns import read_batch, read_one, with_extras
-from rlhf.rewards.scorer import Outcome, Sample, as_text
+from rlhf.rewards.scorer import RewardResult, Sample, as_text
 from rlhf.rewards.signatures import Signature, strings_in
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.types import Message, Messages, Record, RewardFunction
@@ -65,14 +65,14 @@ class RewardCaller:
         self._score, offered = self._convention()
         _check_arguments(self._signature, key, offered, self._kwargs)
 
-    def __call__(self, samples: list[Sample]) -> list[Outcome]:
+    def __call__(self, samples: list[Sample]) -> list[RewardResult]:
         return self._score(samples)
 
     def close(self) -> None:
         if self._loop:
             self._loop.close()
 
-    def _convention(self) -> tuple[Callable[[list[Sample]], list[Outcome]], list[str]]:
+    def _convention(self) -> tuple[Callable[[list[Sample]], list[RewardResult]], list[str]]:
         """How to call the function, and the names of the arguments that it can have."""
         names = self._signature.names
         function_name = getattr(self._function, "__name__", "")
@@ -93,7 +93,7 @@ class RewardCaller:
         """TRL's and open-r1's own functions know the answer as `solution`."""
         return "solution" in self._signature.required and "solution" not in self._columns and "answer" in self._columns
 
-    def _as_trl(self, samples: list[Sample]) -> list[Outcome]:
+    def _as_trl(self, samples: list[Sample]) -> list[RewardResult]:
         metrics: dict[str, list[float]] = {}
         table: dict[str, object] = {}
         finished_steps = max(samples[0].step - 1, 0)
@@ -147,7 +147,7 @@ class RewardCaller:
         elif not all(is_text) and _WANTED_TEXT.search(str(error)):
             error.add_note(f"It was given lists of messages. If it expects text, set {self._key}.input=text")
 
-    def _as_verl(self, samples: list[Sample]) -> list[Outcome]:
+    def _as_verl(self, samples: list[Sample]) -> list[RewardResult]:
         returned = self._resolve([self._call(self._verl_arguments(sample)) for sample in samples])
         # verl's scorers of code and proofs return the score and then details, of which verl keeps the score.
         scores = [value[0] if isinstance(value, tuple) and value else value for value in returned]
@@ -162,13 +162,13 @@ class RewardCaller:
         other_names["test_cases"] = sample.prompt.columns.get("test_cases", arguments["ground_truth"])
         return arguments | {name: value for name, value in other_names.items() if name in self._signature.names}
 
-    def _as_verl_batch(self, samples: list[Sample]) -> list[Outcome]:
+    def _as_verl_batch(self, samples: list[Sample]) -> list[RewardResult]:
         values = [_verl_values(sample) for sample in samples]
         lists = {name + "s": [one[name] for one in values] for name in VERL_ARGUMENTS}
         [returned] = self._resolve([self._call(lists)])
         return read_batch(returned, samples)
 
-    def _as_openrlhf(self, samples: list[Sample]) -> list[Outcome]:
+    def _as_openrlhf(self, samples: list[Sample]) -> list[RewardResult]:
         # OpenRLHF passes lists of one, by position, and some of its functions count on that.
         function = functools.partial(self._function, **self._kwargs)
         calls = [function([sample.transcript], [sample.prompt.text], [sample.answer]) for sample in samples]

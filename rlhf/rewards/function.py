@@ -12,10 +12,10 @@ from rlhf.config.schema.rewards import FunctionSource
 from rlhf.errors import UserError
 from rlhf.plugins import load_object, with_held_files
 from rlhf.rewards.conventions import RewardCaller
-from rlhf.rewards.scorer import Failure, Outcome, Pending, Sample, Scorer, printable
+from rlhf.rewards.scorer import Failure, Pending, Reward, RewardResult, Sample, printable
 from rlhf.types import RewardFunction
 from rlhf.workers.snapshot import Snapshot
-from rlhf.workers.worker import Worker
+from rlhf.workers.worker import FunctionWorker
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 HOPELESS_TIMEOUTS = 16
 
 
-class FunctionScorer(Scorer):
+class FunctionReward(Reward):
     def __init__(
         self,
         key: str,
@@ -42,7 +42,7 @@ class FunctionScorer(Scorer):
         self._local: RewardCaller | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=key)
         self._has_warned = False
-        self._worker: Worker[list[Sample] | None, Any] | None = None
+        self._worker: FunctionWorker[list[Sample] | None, Any] | None = None
         self._worker_reads_environments = False
         if config.in_process:
             self._local = self._load(function)
@@ -54,7 +54,7 @@ class FunctionScorer(Scorer):
             return
         self.starts = "whole_batch"
         load = with_held_files(functools.partial(_load_in_worker, self._load, pickled))
-        self._worker = Worker(key, load, config.timeout)
+        self._worker = FunctionWorker(key, load, config.timeout)
         self._loading = self._thread.submit(self._worker.start)
 
     @property
@@ -98,7 +98,7 @@ class FunctionScorer(Scorer):
             f"{self._key} runs in the trainer's process, with no time limit: it cannot be sent to a worker ({reason})."
         )
 
-    def _score(self, samples: list[Sample]) -> list[Outcome]:
+    def _score(self, samples: list[Sample]) -> list[RewardResult]:
         if not samples:
             return []
         reply = self._attempt(samples)
@@ -114,7 +114,7 @@ class FunctionScorer(Scorer):
             )
         return outcomes
 
-    def _attempt(self, samples: list[Sample]) -> list[Outcome] | Failure:
+    def _attempt(self, samples: list[Sample]) -> list[RewardResult] | Failure:
         if self._local is None:
             assert self._worker
             reply = self._worker.ask(samples)
@@ -128,21 +128,21 @@ class FunctionScorer(Scorer):
 
 
 def score_in_parts(
-    attempt: Callable[[list[Sample]], list[Outcome] | Failure], samples: list[Sample], failure: Failure
-) -> list[Outcome]:
+    attempt: Callable[[list[Sample]], list[RewardResult] | Failure], samples: list[Sample], failure: Failure
+) -> list[RewardResult]:
     """After `failure` on all of the samples, tries each group, and then each sample of the groups that failed."""
     groups: dict[int, list[Sample]] = {}
     for sample in samples:
         groups.setdefault(sample.draw, []).append(sample)
 
-    outcomes: dict[tuple[int, int], Outcome] = {}
+    outcomes: dict[tuple[int, int], RewardResult] = {}
     suspects: list[Sample] = []
     for group in groups.values():
         reply = attempt(group) if len(group) < len(samples) else failure
         if isinstance(reply, Failure):
             if len(group) > 1:
                 suspects += group
-            reply = [Outcome(failure=reply)] * len(group)
+            reply = [RewardResult(failure=reply)] * len(group)
         for sample, outcome in zip(group, reply, strict=True):
             outcomes[sample.draw, sample.index] = outcome
 
@@ -151,11 +151,11 @@ def score_in_parts(
         if tried == HOPELESS_TIMEOUTS and all(map(_timed_out, outcomes.values())):
             break
         reply = attempt([sample])
-        outcomes[sample.draw, sample.index] = Outcome(failure=reply) if isinstance(reply, Failure) else reply[0]
+        outcomes[sample.draw, sample.index] = RewardResult(failure=reply) if isinstance(reply, Failure) else reply[0]
     return [outcomes[sample.draw, sample.index] for sample in samples]
 
 
-def _timed_out(outcome: Outcome) -> bool:
+def _timed_out(outcome: RewardResult) -> bool:
     return outcome.failure is not None and outcome.failure.kind == "timeout"
 
 

@@ -11,9 +11,9 @@ from rlhf.chat.reasoning import shown_text
 from rlhf.config.schema.rewards import JudgeSource
 from rlhf.errors import UserError
 from rlhf.rewards.ratings import UnclearRating, read_rating
-from rlhf.rewards.remote import TRIAL, RemoteScorer
-from rlhf.rewards.scorer import Failure, Outcome, Sample, as_text
-from rlhf.rewards.server import RequestError, Server, parse_url
+from rlhf.rewards.remote import TRIAL, RemoteReward
+from rlhf.rewards.scorer import Failure, RewardResult, Sample, as_text
+from rlhf.rewards.server import RequestError, RewardClient, parse_url
 from rlhf.types import Record
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ SMALLEST_CONTEXT = 256
 PADDING = "Please read all of what follows with care.\n\n"
 
 
-class JudgeScorer(RemoteScorer):
+class JudgeReward(RemoteReward):
     def __init__(self, key: str, config: JudgeSource, columns: list[str]) -> None:
         self.label = config.model
         self._config = config
@@ -51,7 +51,7 @@ class JudgeScorer(RemoteScorer):
 
         url = parse_url(key, config.url)
         base = url.path.rstrip("/").removesuffix("/chat/completions")
-        super().__init__(key, Server(key, url.copy_with(path=base + "/chat/completions"), config))
+        super().__init__(key, RewardClient(key, url.copy_with(path=base + "/chat/completions"), config))
 
     async def _send_trial(self) -> None:
         """Finds the fewest optional fields to leave out. Servers word their refusals too variously to be read."""
@@ -85,21 +85,21 @@ class JudgeScorer(RemoteScorer):
         logger.info(f"{self._key}: the server refuses `max_tokens`, so requests give `max_completion_tokens`.")
         return True
 
-    async def _score(self, samples: list[Sample]) -> list[Outcome]:
+    async def _score(self, samples: list[Sample]) -> list[RewardResult]:
         return await asyncio.gather(*map(self._rate, samples))
 
-    async def _rate(self, sample: Sample) -> Outcome:
+    async def _rate(self, sample: Sample) -> RewardResult:
         try:
             reply = await self._server.post(self._request(sample))
         except RequestError as error:
-            return Outcome(failure=error.failure)
+            return RewardResult(failure=error.failure)
         tokens = _prompt_tokens(reply)
         if tokens and await self._was_cut(sample, tokens):
             summary = (
                 f"had its prompt cut to {tokens} tokens by the server. Give the judge a longer context, "
                 "as with OLLAMA_CONTEXT_LENGTH, or lower rollout.max_new_tokens"
             )
-            return Outcome(failure=Failure("context", summary))
+            return RewardResult(failure=Failure("context", summary))
         return self._read(reply, sample)
 
     async def _was_cut(self, sample: Sample, tokens: int) -> bool:
@@ -136,27 +136,29 @@ class JudgeScorer(RemoteScorer):
         # In one pass, so that a completion which holds `{answer}` is not handed the answer.
         return _PLACEHOLDER.sub(lambda match: str(values.get(match[1], "")), self._template)
 
-    def _read(self, reply: object, sample: Sample) -> Outcome:
+    def _read(self, reply: object, sample: Sample) -> RewardResult:
         match reply:
             case {"choices": [{"finish_reason": "length" | "max_tokens" | "model_length"}, *_]}:
                 summary = (
                     f"was cut off before its verdict ended. Raise {self._key}.kwargs.max_tokens, "
                     f"or for a reasoning model {self._key}.kwargs.max_completion_tokens"
                 )
-                return Outcome(failure=Failure("cut", summary))
+                return RewardResult(failure=Failure("cut", summary))
             case {"choices": [{"finish_reason": "content_filter"}, *_]}:
-                return Outcome(failure=Failure("filter", "had its verdict stopped by the server's content filter"))
+                return RewardResult(failure=Failure("filter", "had its verdict stopped by the server's content filter"))
             case {"choices": [{"message": {**message}}, *_]}:
                 return self._read_verdict(_text_of(message.get("content")), sample)
         shown = self._server.quote(json.dumps(reply))
-        return Outcome(failure=Failure("reply", f"got a reply that is no chat completion: {shown}", blameless=True))
+        return RewardResult(
+            failure=Failure("reply", f"got a reply that is no chat completion: {shown}", blameless=True)
+        )
 
-    def _read_verdict(self, verdict: str, sample: Sample) -> Outcome:
+    def _read_verdict(self, verdict: str, sample: Sample) -> RewardResult:
         max_score = self._config.max_score
         try:
-            return Outcome(read_rating(verdict, max_score, sample.completion.text) / max_score)
+            return RewardResult(read_rating(verdict, max_score, sample.completion.text) / max_score)
         except UnclearRating as error:
-            return Outcome(failure=Failure(error.kind, f"{error}: {self._server.quote(verdict)}"))
+            return RewardResult(failure=Failure(error.kind, f"{error}: {self._server.quote(verdict)}"))
 
 
 def _prompt_tokens(reply: object) -> int | None:

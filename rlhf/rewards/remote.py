@@ -6,8 +6,8 @@ from abc import abstractmethod
 
 from rlhf.errors import UserError
 from rlhf.rewards.returns import read_batch
-from rlhf.rewards.scorer import Outcome, Pending, Sample, Scorer
-from rlhf.rewards.server import RequestError, Server
+from rlhf.rewards.scorer import Pending, Reward, RewardResult, Sample
+from rlhf.rewards.server import RequestError, RewardClient
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.types import Completion, Episode, Prompt
 
@@ -27,10 +27,10 @@ TRIAL = Sample(
 """Sent once at the start, so that a wrong address, key or model shows before the policy is loaded."""
 
 
-class RemoteScorer(Scorer):
+class RemoteReward(Reward):
     starts = "each_group"
 
-    def __init__(self, key: str, server: Server) -> None:
+    def __init__(self, key: str, server: RewardClient) -> None:
         self._key = key
         self._server = server
         self._loop = EventLoop()
@@ -57,10 +57,10 @@ class RemoteScorer(Scorer):
         """Raises RequestError if real requests would fail too."""
 
     @abstractmethod
-    async def _score(self, samples: list[Sample]) -> list[Outcome]: ...
+    async def _score(self, samples: list[Sample]) -> list[RewardResult]: ...
 
 
-class HttpScorer(RemoteScorer):
+class HttpReward(RemoteReward):
     async def _send_trial(self) -> None:
         try:
             await self._server.post(_request([TRIAL]))
@@ -70,12 +70,12 @@ class HttpScorer(RemoteScorer):
                 raise
             logger.warning(f"{self._key} sent a made-up prompt as a trial, and {error.failure.summary}. Going on.")
 
-    async def _score(self, samples: list[Sample]) -> list[Outcome]:
+    async def _score(self, samples: list[Sample]) -> list[RewardResult]:
         try:
             reply = await self._server.post(_request(samples))
         except RequestError as error:
             if error.failure.blameless or len(samples) == 1:
-                return [Outcome(failure=error.failure)] * len(samples)
+                return [RewardResult(failure=error.failure)] * len(samples)
             # One by one, or a completion that upsets the server would take its whole group out of training.
             alone = await asyncio.gather(*(self._score([sample]) for sample in samples))
             return [outcome for [outcome] in alone]

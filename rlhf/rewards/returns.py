@@ -6,12 +6,12 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import TypeGuard
 
-from rlhf.rewards.scorer import Failure, Outcome, Sample, excerpt
+from rlhf.rewards.scorer import Failure, RewardResult, Sample, excerpt
 
 FLOAT32_MAX = 3.4e38
 
 
-def read_batch(returned: object, samples: list[Sample]) -> list[Outcome]:
+def read_batch(returned: object, samples: list[Sample]) -> list[RewardResult]:
     """A list with an entry for each sample, or OpenRLHF's `{"rewards": ..., "extra_logs": ...}` around one."""
     logs: object = {}
     if isinstance(returned, Mapping) and "rewards" in returned:
@@ -23,33 +23,33 @@ def read_batch(returned: object, samples: list[Sample]) -> list[Outcome]:
     if not isinstance(values, list) or len(values) != len(samples):
         got = f"a list of length {len(values)}" if isinstance(values, list) else excerpt(values)
         summary = f"returned {got} for {len(samples)} completions, where a list with one reward for each is needed"
-        return [Outcome(failure=Failure("length", summary))] * len(samples)
+        return [RewardResult(failure=Failure("length", summary))] * len(samples)
     if _is_column(values, samples):
         values = [value[0] for value in values]
     outcomes = [read_one(value, sample) for value, sample in zip(values, samples, strict=True)]
     return with_extras(outcomes, logs) if isinstance(logs, Mapping) else outcomes
 
 
-def read_one(returned: object, sample: Sample) -> Outcome:
+def read_one(returned: object, sample: Sample) -> RewardResult:
     """A number, None, a number for each token, or verl's `{"score": ..., "other": ...}`."""
     if isinstance(returned, Mapping) and "score" in returned:
         others = {name: value for name, value in returned.items() if name != "score"}
         return with_extras([read_one(returned["score"], sample)], others)[0]
     value = _plain(returned)
     if value is None:
-        return Outcome()
+        return RewardResult()
     if _is_number(value):
-        return Outcome(float(value))
+        return RewardResult(float(value))
     if not (isinstance(value, list) and all(map(_is_number, value))):
         summary = f"returned {excerpt(value)}, where a finite number or None is needed"
-        return Outcome(failure=Failure("value", summary))
+        return RewardResult(failure=Failure("value", summary))
     if len(value) != len(sample.episode.ids):
         summary = f"returned {len(value)} per-token rewards for the {len(sample.episode.ids)} in completion_ids"
-        return Outcome(failure=Failure("tokens", summary))
-    return Outcome([float(reward) for reward in value])
+        return RewardResult(failure=Failure("tokens", summary))
+    return RewardResult([float(reward) for reward in value])
 
 
-def with_extras(outcomes: list[Outcome], logs: Mapping[str, object]) -> list[Outcome]:
+def with_extras(outcomes: list[RewardResult], logs: Mapping[str, object]) -> list[RewardResult]:
     """Each entry of `logs` is one number for all the samples, or a list with one for each. The rest is left out."""
     extras = [dict(outcome.extras) for outcome in outcomes]
     for name, logged in logs.items():

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from rlhf.chat.reasoning import after_reasoning, with_think_tags
 from rlhf.rewards.math.marks import without_answer_tags
 from rlhf.rewards.math.references import accepted_answers
-from rlhf.rewards.scorer import Outcome, Pending, Sample, Scorer
+from rlhf.rewards.scorer import Pending, Reward, RewardResult, Sample
 
 
-class RuleScorer(Scorer):
+class RuleScorer(Reward):
     """For a rule that is quick on any text."""
 
     def __init__(self, rule: Callable[[Sample], float | None]) -> None:
         self._rule = rule
 
     def submit(self, samples: list[Sample]) -> Pending:
-        return lambda: [Outcome(self._rule(sample)) for sample in samples]
+        return lambda: [RewardResult(self._rule(sample)) for sample in samples]
 
 
 def exact_match(sample: Sample, ignore_case: bool) -> float | None:

@@ -49,7 +49,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RewardResult:
     """What one source says about one sample."""
 
     value: float | list[float] | None = None
@@ -58,14 +58,14 @@ class Outcome:
     failure: Failure | None = None
 
 
-Pending = Callable[[], list[Outcome]]
+Pending = Callable[[], list[RewardResult]]
 """Waits for the outcomes of samples that were submitted."""
 
 Start = Literal["each_group", "whole_batch", "when_asked"]
 """When a source begins. The first two work in the background, the last on the thread that asks for the outcomes."""
 
 
-class Scorer(ABC):
+class Reward(ABC):
     starts: Start = "when_asked"
     label: str = ""
     """What messages call it, beside its key."""

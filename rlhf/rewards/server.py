@@ -51,7 +51,7 @@ class RequestError(Exception):
         self.failure = replace(self.failure, blameless=False)
 
 
-class Server:
+class RewardClient:
     """All of its coroutines must run on one event loop."""
 
     def __init__(self, key: str, url: httpx.URL, config: HttpSource) -> None:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from rlhf.config.schema import rewards as kinds
 from rlhf.errors import UserError
 from rlhf.rewards import rules
-from rlhf.rewards.function import FunctionScorer
-from rlhf.rewards.math.scorer import MathScorer
+from rlhf.rewards.function import FunctionReward
+from rlhf.rewards.math.scorer import MathReward
 from rlhf.rewards.returns import read_one
-from rlhf.rewards.scorer import Outcome, Pending, Sample, Scorer
+from rlhf.rewards.scorer import Pending, Reward, RewardResult, Sample
 from rlhf.types import Group, RewardFunction
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class RunFacts:
     """Whether each episode has an instance of an environment's class."""
 
 
-def build_scorer(name: str, config: kinds.RewardSource, function: RewardFunction | None, run: RunFacts) -> Scorer:
+def build_scorer(name: str, config: kinds.RewardSource, function: RewardFunction | None, run: RunFacts) -> Reward:
     key = f"reward.{name}"
     if isinstance(config, kinds.MathSource | kinds.ExactSource) and "answer" not in run.columns:
         raise UserError(
@@ -41,9 +41,9 @@ def build_scorer(name: str, config: kinds.RewardSource, function: RewardFunction
         )
     match config:
         case kinds.FunctionSource():
-            return FunctionScorer(key, config, function, run.columns, run.total_steps, run.has_instances)
+            return FunctionReward(key, config, function, run.columns, run.total_steps, run.has_instances)
         case kinds.MathSource():
-            return MathScorer(key, config.require_stop, config.timeout)
+            return MathReward(key, config.require_stop, config.timeout)
         case kinds.ExactSource():
             return rules.RuleScorer(functools.partial(rules.exact_match, ignore_case=config.ignore_case))
         case kinds.EnvSource():
@@ -53,28 +53,28 @@ def build_scorer(name: str, config: kinds.RewardSource, function: RewardFunction
         case kinds.FormatSource(pattern=pattern, timeout=timeout):
             path = "rlhf.rewards.rules:matches_pattern"
             matcher = kinds.FunctionSource(path=path, kwargs={"pattern": pattern}, input="text", timeout=timeout)
-            return FunctionScorer(key, matcher, None, [], run.total_steps)
+            return FunctionReward(key, matcher, None, [], run.total_steps)
         case kinds.ReasoningGymSource(timeout=timeout):
             if "reasoning_gym" not in run.columns:
                 raise UserError(f"{key} scores only generated problems. Set data.train=reasoning_gym:<name>.")
             scorer = kinds.FunctionSource(path="rlhf.rewards.reasoning_gym:score", input="text", timeout=timeout)
-            return FunctionScorer(key, scorer, None, run.columns, run.total_steps)
+            return FunctionReward(key, scorer, None, run.columns, run.total_steps)
         case kinds.ModelSource():
             assert run.runtime is not None
             return ModelScorer(name, config, run.runtime)
         case kinds.JudgeSource():
-            from rlhf.rewards.judge import JudgeScorer
+            from rlhf.rewards.judge import JudgeReward
 
-            return JudgeScorer(key, config, run.columns)
+            return JudgeReward(key, config, run.columns)
         case kinds.HttpSource():
-            from rlhf.rewards.remote import HttpScorer
-            from rlhf.rewards.server import Server, parse_url
+            from rlhf.rewards.remote import HttpReward
+            from rlhf.rewards.server import RewardClient, parse_url
 
-            return HttpScorer(key, Server(key, parse_url(key, config.url), config))
+            return HttpReward(key, RewardClient(key, parse_url(key, config.url), config))
     raise UserError(f"{key}.type must be one of: {', '.join(kinds.SOURCE_TYPES)}.")
 
 
-class ModelScorer(Scorer):
+class ModelScorer(Reward):
     """Loads its model, and torch with it, only once the other sources are ready."""
 
     def __init__(self, name: str, config: kinds.ModelSource, runtime: Runtime) -> None:
@@ -90,7 +90,7 @@ class ModelScorer(Scorer):
     def submit(self, samples: list[Sample]) -> Pending:
         return lambda: self._score(samples)
 
-    def _score(self, samples: list[Sample]) -> list[Outcome]:
+    def _score(self, samples: list[Sample]) -> list[RewardResult]:
         groups = []
         for draw, members in itertools.groupby(samples, key=lambda sample: sample.draw):
             group = list(members)

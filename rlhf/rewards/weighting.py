@@ -1,14 +1,19 @@
 """From what each source says about an episode to its score: weights, clipping and penalties."""
 
-from itertools import accumulate, compress, pairwise
-
-from rlhf.config.schema.rewards import EnvSource, RewardSource, ScoreConfig
-from rlhf.rewards.scorer import Outcome
-from rlhf.types import Episode, Metrics, Score
+from itertools import accumulate
+from itertools import compress
+from itertools import pairwise
+from rlhf.config.schema.rewards import EnvSource
+from rlhf.config.schema.rewards import RewardSource
+from rlhf.config.schema.rewards import ScoreConfig
+from rlhf.rewards.scorer import RewardResult
+from rlhf.types import Episode
+from rlhf.types import Metrics
+from rlhf.types import Score
 
 
 def weighted_score(
-    outcomes: dict[str, Outcome],
+    outcomes: dict[str, RewardResult],
     episode: Episode,
     sources: dict[str, RewardSource],
     config: ScoreConfig,
@@ -57,7 +62,7 @@ def _turn_rewards(episode: Episode, source: RewardSource, config: ScoreConfig) -
     return [after - before for before, after in pairwise([0.0, *clipped])]
 
 
-def _metrics(outcomes: dict[str, Outcome]) -> Metrics:
+def _metrics(outcomes: dict[str, RewardResult]) -> Metrics:
     metrics = {}
     for source, outcome in outcomes.items():
         for name, value in outcome.extras.items():
@@ -66,7 +71,7 @@ def _metrics(outcomes: dict[str, Outcome]) -> Metrics:
     return metrics
 
 
-def _counted(outcomes: dict[str, Outcome], sources: dict[str, RewardSource]) -> list[Outcome]:
+def _counted(outcomes: dict[str, RewardResult], sources: dict[str, RewardSource]) -> list[RewardResult]:
     weighted = [outcome for name, outcome in outcomes.items() if sources[name].weight]
     return weighted or list(outcomes.values())
 

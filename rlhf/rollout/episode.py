@@ -1,17 +1,17 @@
 """One episode with an environment: the turns that it takes, and the limits that end it."""
 
 from array import array
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from copy import copy, deepcopy
-from dataclasses import dataclass, replace
+from copy import copy
+from copy import deepcopy
+from dataclasses import dataclass
+from dataclasses import replace
 from functools import lru_cache
-from typing import Protocol, TypeVar
-
-import numpy as np
-
-from rlhf.chat.chat_format import THOUGHT_TAG_TOKENS, ChatFormat
+from rlhf.chat.chat_format import ChatFormat
+from rlhf.chat.chat_format import THOUGHT_TAG_TOKENS
 from rlhf.chat.messages import as_question
 from rlhf.chat.reasoning import open_thought
 from rlhf.chat.renderer import opening
@@ -20,18 +20,35 @@ from rlhf.config.schema.env import EnvConfig
 from rlhf.config.schema.inference import ScoredInferenceConfig
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.prompt_format import split_started_reply
-from rlhf.envs.base import Action, Environment, EnvironmentFailure, Opening, Outcome
+from rlhf.envs.base import Action
+from rlhf.envs.base import Environment
+from rlhf.envs.base import EnvironmentFailure
+from rlhf.envs.base import ResetResult
+from rlhf.envs.base import StepResult
 from rlhf.envs.pool import Environments
 from rlhf.envs.tools import Function
 from rlhf.errors import UserError
 from rlhf.models.packed.batching import Example
 from rlhf.rollout.prompts import Prompts
-from rlhf.rollout.scheduler import Steps, awaited, sampled
+from rlhf.rollout.scheduler import Steps
+from rlhf.rollout.scheduler import awaited
+from rlhf.rollout.scheduler import sampled
 from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.base import Request, Sampling
+from rlhf.sampling.base import Request
+from rlhf.sampling.base import Sampling
 from rlhf.sampling.stopping import StopRule
-from rlhf.types import Completion, Episode, FinishReason, Messages, ModelInput, Prompt, Record, Turn
+from rlhf.types import Completion
+from rlhf.types import Episode
+from rlhf.types import FinishReason
+from rlhf.types import Messages
+from rlhf.types import ModelInput
+from rlhf.types import Prompt
+from rlhf.types import Record
+from rlhf.types import Turn
+from typing import Protocol
+from typing import TypeVar
+import numpy as np
 
 T = TypeVar("T")
 
@@ -53,7 +70,7 @@ class Rules:
         self._openings: dict[str, tuple[str, list[int]]] = {}
         self.limited = lru_cache(maxsize=None)(self._limited)
 
-    def render(self, start: Opening) -> tuple[str, list[int]]:
+    def render(self, start: ResetResult) -> tuple[str, list[int]]:
         key = repr(start)
         if key not in self._openings:
             if len(self._openings) == REMEMBERED_OPENINGS:
@@ -176,7 +193,7 @@ class Conversation:
         self._messages.append(parsed.message | {"content": started + parsed.message["content"]})
         return Action(started + parsed.text, deepcopy(parsed.calls), parsed.malformed)
 
-    def _add_outcome(self, outcome: Outcome) -> Messages:
+    def _add_outcome(self, outcome: StepResult) -> Messages:
         self._add_reward(outcome.reward)
         self._tool_calls += outcome.tool_calls
         self._tool_errors += outcome.tool_errors

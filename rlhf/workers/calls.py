@@ -13,7 +13,7 @@ from typing import Generic, TextIO, TypeVar
 
 from rlhf.types import Row
 from rlhf.workers.failure import Failure
-from rlhf.workers.generators import Generators
+from rlhf.workers.generators import EpisodeRng
 from rlhf.workers.guard import adopt_orphans, children
 from rlhf.workers.serving import INTERRUPT
 
@@ -23,12 +23,12 @@ WAITING_MODULES = ("threading", "selectors", "concurrent.futures.thread")
 """A thread that stands in one of these is idle, as a pool's or an event loop's is between jobs."""
 
 
-class Abandoned(KeyboardInterrupt):
+class CallTimeout(KeyboardInterrupt):
     """Raised inside a call that is past its time limit. `except Exception` lets it through, and so does asyncio."""
 
 
 @dataclass(frozen=True)
-class Call(Generic[T]):
+class MethodCall(Generic[T]):
     method: str
     read: Callable[[object], T]
     """Turns the result into plain values. It runs under the time limit too, since even `str` is users' code."""
@@ -40,7 +40,7 @@ class Call(Generic[T]):
         try:
             result = getattr(target, self.method)(*self.args, **self.kwargs)
             return result if inspect.isawaitable(result) else self.read(result)
-        except Abandoned:
+        except CallTimeout:
             raise
         except BaseException as error:
             return Failure.of(error)
@@ -48,7 +48,7 @@ class Call(Generic[T]):
     async def finish(self, awaitable: Awaitable[object]) -> T | Failure:
         try:
             return self.read(await awaitable)
-        except Abandoned:
+        except CallTimeout:
             raise
         except BaseException as error:
             return Failure.of(error)
@@ -60,41 +60,41 @@ def as_it_is(result: object) -> object:
 
 
 @dataclass(frozen=True)
-class Request:
-    calls: Sequence[Call[object]]
+class CallBatch:
+    calls: Sequence[MethodCall[object]]
     """The `async` ones among them run together."""
-    generators: Generators | None
+    generators: EpisodeRng | None
     """None goes on with those of the request before."""
     timeout: float
     sets_up: bool = False
     """What the calls do to the process is meant to last, as a constructor's work is."""
 
 
-class Caller:
+class CallRunner:
     """Answers a pool's requests in a worker process, on its main thread."""
 
     def __init__(self, load: Callable[[], object]) -> None:
-        Generators(0).install()  # What the import draws is then the same in every process, and after a resume.
+        EpisodeRng(0).install()  # What the import draws is then the same in every process, and after a resume.
         self._target = load()
-        self._clean: _Surroundings | None = None
+        self._clean: _ProcessState | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._is_in_call = self._is_late = False
 
-    def __call__(self, request: Request | None) -> list[object] | bool:
+    def __call__(self, request: CallBatch | None) -> list[object] | bool:
         """None asks it to clear an episode's traces, and to say whether it could."""
         if self._clean is None:
             adopt_orphans()
-            self._clean = _Surroundings.now()
+            self._clean = _ProcessState.now()
         if request is None:
             return self._clean.restore()
         if request.generators:
             request.generators.install()
         results = self._run(request)
         if request.sets_up:
-            self._clean = _Surroundings.now()
+            self._clean = _ProcessState.now()
         return results
 
-    def _run(self, request: Request) -> list[object]:
+    def _run(self, request: CallBatch) -> list[object]:
         results: list[object] = [Failure.timeout(request.timeout)] * len(request.calls)
         tasks = []
 
@@ -106,7 +106,7 @@ class Caller:
             keep(index, await request.calls[index].finish(awaitable))
 
         signal.signal(INTERRUPT, self._interrupt)
-        with contextlib.suppress(Abandoned):
+        with contextlib.suppress(CallTimeout):
             self._is_late, self._is_in_call = False, True
             for index, call in enumerate(request.calls):
                 result = call.start(self._target)
@@ -127,11 +127,11 @@ class Caller:
     def _interrupt(self, *_: object) -> None:
         if self._is_in_call:
             self._is_late, self._is_in_call = True, False
-            raise Abandoned
+            raise CallTimeout
 
 
 @dataclass(frozen=True)
-class _Surroundings:
+class _ProcessState:
     """What one episode can change in a process, and the next must not find there."""
 
     directory: str | None

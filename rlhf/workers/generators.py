@@ -23,7 +23,7 @@ _ORIGINALS = {
 }
 
 
-class Generators:
+class EpisodeRng:
     def __init__(self, seed: int) -> None:
         self._seed = seed
 
@@ -49,12 +49,12 @@ class Generators:
         return context
 
 
-_current: contextvars.ContextVar[Generators | None] = contextvars.ContextVar("generators", default=None)
+_current: contextvars.ContextVar[EpisodeRng | None] = contextvars.ContextVar("generators", default=None)
 _users: list[object] = []
 
 
 @contextlib.contextmanager
-def generators_by_episode() -> Iterator[None]:
+def rng_by_episode() -> Iterator[None]:
     """Code outside an episode's context goes on using the real global generators."""
     _users.append(None)
     for kind, name in _ORIGINALS:

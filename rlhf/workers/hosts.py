@@ -11,9 +11,9 @@ from typing import Protocol, TypeVar, cast
 import psutil
 
 from rlhf.errors import UserError
-from rlhf.workers.calls import Call, Request
+from rlhf.workers.calls import CallBatch, MethodCall
 from rlhf.workers.failure import Failed, Failure
-from rlhf.workers.generators import Generators
+from rlhf.workers.generators import EpisodeRng
 from rlhf.workers.process import ForkServer, Process
 from rlhf.workers.threads import DaemonThread, SharedLoop
 
@@ -24,7 +24,7 @@ GRACE_SECONDS = 1.0
 CLEARING_SECONDS = 10.0
 
 
-class Host(Protocol):
+class Worker(Protocol):
     is_sound: bool
     """False once a call was given up, which may have left the object in any state."""
     has_own_state: bool
@@ -45,7 +45,7 @@ class Host(Protocol):
     async def start(self) -> None:
         """Does nothing the second time. Raises Failed."""
 
-    async def run(self, request: Request) -> list[object]:
+    async def run(self, request: CallBatch) -> list[object]:
         """Each call's result or Failure, soon after the time limit at the latest."""
 
     async def clear_traces(self) -> bool:
@@ -54,12 +54,12 @@ class Host(Protocol):
     async def stop(self) -> None: ...
 
 
-class ProcessHost:
+class ProcessWorker:
     has_own_state = True
 
     def __init__(self, server: ForkServer) -> None:
         self.is_sound = True
-        self._generators: Generators | None = None
+        self._generators: EpisodeRng | None = None
         self._server = server
         self._process: Process | None = None
 
@@ -89,7 +89,7 @@ class ProcessHost:
             self.is_sound = False
             raise Failed(Failure("start", f"got no worker process: {error}", blameless=True)) from None
 
-    async def run(self, request: Request) -> list[object]:
+    async def run(self, request: CallBatch) -> list[object]:
         assert self._process
         if request.generators is self._generators:
             request = replace(request, generators=None)
@@ -114,7 +114,7 @@ class ProcessHost:
         return psutil.Process(self._process.pid)
 
 
-class ThreadHost:
+class ThreadWorker:
     """All plain calls run on the thread that made the object, as a database connection or a browser may demand."""
 
     has_own_state = is_lost = is_computing = False
@@ -129,7 +129,7 @@ class ThreadHost:
     async def start(self) -> None:
         pass
 
-    async def run(self, request: Request) -> list[object]:
+    async def run(self, request: CallBatch) -> list[object]:
         assert request.generators
         return await asyncio.gather(*(self._run(call, request.generators, request.timeout) for call in request.calls))
 
@@ -139,7 +139,7 @@ class ThreadHost:
     async def stop(self) -> None:
         self._thread.stop()
 
-    async def _run(self, call: Call[object], generators: Generators, timeout: float) -> object:
+    async def _run(self, call: MethodCall[object], generators: EpisodeRng, timeout: float) -> object:
         is_awaited = False
         try:
             async with asyncio.timeout(timeout):
@@ -154,7 +154,7 @@ class ThreadHost:
                 await self._shared_loop.replace_if_blocked(timeout)
             return Failure.timeout(timeout)
 
-    async def _on_thread(self, job: Callable[[], T], generators: Generators) -> T:
+    async def _on_thread(self, job: Callable[[], T], generators: EpisodeRng) -> T:
         thread = self._thread
         try:
             return await asyncio.wrap_future(thread.submit(functools.partial(generators.context().run, job)))

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TypeVar, cast
 
-from rlhf.workers.calls import Call, Request, as_it_is
+from rlhf.workers.calls import CallBatch, MethodCall, as_it_is
 from rlhf.workers.failure import Failed, Failure
-from rlhf.workers.generators import Generators
-from rlhf.workers.hosts import Host
+from rlhf.workers.generators import EpisodeRng
+from rlhf.workers.hosts import Worker
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ COMPUTING_SHARE = 0.1
 POLL_SECONDS = 0.005
 
 
-class Slots:
+class ConcurrencyLimit:
     """Keeps to a limit on the calls that run at once."""
 
     def __init__(self, most: int | None) -> None:
@@ -50,23 +50,23 @@ def within_file_limit(count: int, files_each: int) -> int:
     return count if files == resource.RLIM_INFINITY else max(min(count, files // 3 // files_each), 1)
 
 
-class Pool:
+class WorkerPool:
     """Starts workers as they are needed, and uses them again. Their objects have a `close` method."""
 
-    def __init__(self, new_host: Callable[[], Host], most: int, memory: float, slots: Slots) -> None:
+    def __init__(self, new_host: Callable[[], Worker], most: int, memory: float, slots: ConcurrencyLimit) -> None:
         """Fewer than `most` run if they would take more than `memory` bytes. Each call holds one of the `slots`."""
         self._new_host = new_host
         self._most, self._memory = most, memory
         self._slots = slots
-        self._hosts: set[Host] = set()
-        self._free: list[Host] = []
-        self._requests: Counter[Host] = Counter()
-        self._sizes: dict[Host, int] = {}
+        self._hosts: set[Worker] = set()
+        self._free: list[Worker] = []
+        self._requests: Counter[Worker] = Counter()
+        self._sizes: dict[Worker, int] = {}
         self._queue = asyncio.Lock()
         self._has_changed = asyncio.Event()
         self._cores = asyncio.Semaphore(COMPUTING_AT_ONCE)
 
-    async def take(self) -> Host:
+    async def take(self) -> Worker:
         """In the order of asking, so that a group's episodes are played together."""
         async with self._queue:
             while True:
@@ -84,7 +84,7 @@ class Pool:
                 self._has_changed.clear()
                 await self._has_changed.wait()
 
-    async def run(self, host: Host, request: Request) -> list[object]:
+    async def run(self, host: Worker, request: CallBatch) -> list[object]:
         async with self._slots.holding(len(request.calls)):
             async with self._cores:
                 try:
@@ -103,16 +103,16 @@ class Pool:
             self._sizes[host] = host.memory
         return results
 
-    async def give_back(self, host: Host) -> None:
+    async def give_back(self, host: Worker) -> None:
         if host.is_sound and len(self._hosts) <= self._limit and await host.clear_traces():
             self._free.append(host)
             self._has_changed.set()
         else:
             await self.discard(host)
 
-    async def discard(self, host: Host) -> None:
+    async def discard(self, host: Worker) -> None:
         if self._requests[host] and not host.is_lost:
-            await host.run(Request([Call("close", as_it_is)], Generators(0), CLOSING_SECONDS))
+            await host.run(CallBatch([MethodCall("close", as_it_is)], EpisodeRng(0), CLOSING_SECONDS))
         await host.stop()
         self._hosts.discard(host)
         self._requests.pop(host, None)
@@ -131,34 +131,34 @@ class Pool:
 class Lease:
     """An episode's use of a pool. It keeps a worker process from its first call to its end, and a thread if need be."""
 
-    def __init__(self, pool: Pool, seed: int, timeout: float) -> None:
+    def __init__(self, pool: WorkerPool, seed: int, timeout: float) -> None:
         self.is_lost = False
         """Whether what `set_up` made is gone."""
         self._pool = pool
         self._timeout = timeout
-        self._generators = Generators(seed)
-        self._host: Host | None = None
+        self._generators = EpisodeRng(seed)
+        self._host: Worker | None = None
         self._is_set_up = False
 
-    async def set_up(self, call: Call[T]) -> T:
+    async def set_up(self, call: MethodCall[T]) -> T:
         """The worker stays until `end`. What the call draws is the same in every worker. Raises Failed."""
         self._is_set_up = True
-        request = Request([call], Generators(0), max(self._timeout, STARTUP_SECONDS), sets_up=True)
+        request = CallBatch([call], EpisodeRng(0), max(self._timeout, STARTUP_SECONDS), sets_up=True)
         return _or_raise((await self._run(request))[0])
 
-    async def call(self, call: Call[T]) -> T:
+    async def call(self, call: MethodCall[T]) -> T:
         """Raises Failed."""
         return _or_raise((await self.run([call]))[0])
 
-    async def run(self, calls: Sequence[Call[T]]) -> list[T | Failure]:
-        return await self._run(Request(calls, self._generators, self._timeout))
+    async def run(self, calls: Sequence[MethodCall[T]]) -> list[T | Failure]:
+        return await self._run(CallBatch(calls, self._generators, self._timeout))
 
     async def end(self, is_reusable: bool = True) -> None:
         host, self._host = self._host, None
         if host:
             await (self._pool.give_back(host) if is_reusable else self._pool.discard(host))
 
-    async def _run(self, request: Request) -> list[T | Failure]:
+    async def _run(self, request: CallBatch) -> list[T | Failure]:
         host = self._host = self._host or await self._pool.take()
         results = await self._pool.run(host, request)
         if self._is_set_up:
@@ -168,7 +168,7 @@ class Lease:
         return cast(list[T | Failure], results)
 
 
-async def _while_computing(host: Host, running: asyncio.Task[list[object]], seconds: float) -> None:
+async def _while_computing(host: Worker, running: asyncio.Task[list[object]], seconds: float) -> None:
     until = time.monotonic() + seconds
     await asyncio.wait([running], timeout=POLL_SECONDS)
     while not running.done() and host.is_computing and time.monotonic() < until:

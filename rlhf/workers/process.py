@@ -16,7 +16,7 @@ from rlhf.errors import UserError
 from rlhf.runtime.signals import SIGNALS
 from rlhf.runtime.terminal import plain
 from rlhf.workers.failure import Failed, Failure
-from rlhf.workers.serving import HEADER_BYTES, INTERRUPT, Ended, Load, framed
+from rlhf.workers.serving import HEADER_BYTES, INTERRUPT, ExitStatus, Load, framed
 
 # With these, a function that uses transformers or accelerate would try to join the trainer's process group.
 LAUNCHER_NAMES = ("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")
@@ -30,7 +30,7 @@ LEAVING_SECONDS = 2.0
 LONGEST_LINE = 2**16
 
 
-class Relay:
+class OutputRelay:
     """Shows what child processes print on standard error, as text that cannot drive the terminal."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Process:
         self._socket.setblocking(False)
         self._exchange: asyncio.Task[object] | None = None
         self._guard: subprocess.Popen[bytes] | None = None
-        self._relay: Relay | None = None
+        self._relay: OutputRelay | None = None
 
     def spawn(self, main: str, defaults: Mapping[str, str]) -> None:
         """Starts an interpreter on one of serving.py's main functions. `defaults` are environment variables."""
@@ -68,7 +68,7 @@ class Process:
             for name, value in os.environ.items()
             if name not in LAUNCHER_NAMES and not name.startswith(LAUNCHER_PREFIXES)
         }
-        self._relay = Relay()
+        self._relay = OutputRelay()
         descriptor = self.their_socket.fileno()
         # Children inherit the mask, which covers them until they have set their own handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
@@ -164,7 +164,7 @@ class Process:
         except (EOFError, OSError, pickle.UnpicklingError):  # Its guard has gone too, which takes an outside force.
             self.kill()
             return Failure("lost", "lost its worker process", blameless=True)
-        if not isinstance(reply, Ended):
+        if not isinstance(reply, ExitStatus):
             return reply
         self.kill()
         cause = signal.strsignal(-reply.status) if reply.status < 0 else f"exit status {reply.status}"

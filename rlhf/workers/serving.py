@@ -31,7 +31,7 @@ INTERRUPT = signal.SIGUSR2
 
 
 @dataclass(frozen=True)
-class Ended:
+class ExitStatus:
     """The guard's last message."""
 
     status: int
@@ -77,7 +77,7 @@ def _redirect_output() -> None:
 def _begin(descriptor: int) -> socket.socket:
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
-    guard(descriptor, report=lambda status: connection.sendall(framed(Ended(status))))
+    guard(descriptor, report=lambda status: connection.sendall(framed(ExitStatus(status))))
     os.setpgid(0, 0)
     os.register_at_fork(after_in_child=connection.close)
     _ignore_trainer_signals()

@@ -32,14 +32,14 @@ class Snapshot:
         return pickle.loads(self.data)
 
 
-class Missing:
+class Uncopyable:
     """Stands in for what cannot be copied, such as a connection. Any use of it fails, and is no completion's fault."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
-        return Missing, (self._name,)
+        return Uncopyable, (self._name,)
 
     def _refuse(self, *_: object) -> NoReturn:
         summary = (
@@ -72,8 +72,8 @@ def _dumps(value: object) -> bytes:
 def _copyable_part(instance: object) -> object:
     cls = type(instance)
     if not hasattr(instance, "__dict__"):
-        return Missing(cls.__name__)
+        return Uncopyable(cls.__name__)
     part = object.__new__(cls)
     for name, value in vars(instance).items():
-        vars(part)[name] = value if _dumps(value) else Missing(f"{cls.__name__}.{name}")
-    return part if _dumps(part) else Missing(cls.__name__)
+        vars(part)[name] = value if _dumps(value) else Uncopyable(f"{cls.__name__}.{name}")
+    return part if _dumps(part) else Uncopyable(cls.__name__)

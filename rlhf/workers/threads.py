@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar, cast
 
-from rlhf.workers.calls import Abandoned
+from rlhf.workers.calls import CallTimeout
 
 T = TypeVar("T")
 
@@ -41,11 +41,11 @@ class DaemonThread:
         """Also interrupts the running job at its next line of Python. An endless loop would slow all that follows."""
         if self._thread.is_alive():
             identity = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(Abandoned))
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(CallTimeout))
         self.stop()
 
     def _work(self) -> None:
-        with contextlib.suppress(Abandoned):
+        with contextlib.suppress(CallTimeout):
             while job := self._jobs.get():
                 job()
 
@@ -109,7 +109,7 @@ def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
         try:
             loop.run_forever()
             break
-        except Abandoned:
+        except CallTimeout:
             break
         except (SystemExit, KeyboardInterrupt):  # From any task, these two end `run_forever`.
             continue

@@ -14,7 +14,7 @@ Request = TypeVar("Request")
 Reply = TypeVar("Reply")
 
 
-class Worker(Generic[Request, Reply]):
+class FunctionWorker(Generic[Request, Reply]):
     """`load()` runs once in each new process, and gives the function that answers requests there."""
 
     def __init__(self, key: str, load: Callable[[], Callable[[Request], Reply]], timeout: float) -> None:

@@ -15,7 +15,7 @@ import psutil
 
 from rlhf.config.schema.env import EnvConfig
 from rlhf.envs.base import Action, Environment
-from rlhf.envs.pool import Environments
+from rlhf.envs.pool import EnvironmentPool
 
 from .__main__ import print_table
 
@@ -42,7 +42,7 @@ def cpu_seconds() -> float:
 def measure(isolate: bool) -> tuple[float, float]:
     """A step's median seconds on the clock, and its mean seconds of CPU."""
     config = EnvConfig(tools=["rlhf.tasks.calculator:calculator"], isolate=isolate)
-    with contextlib.closing(Environments(config)) as environments:
+    with contextlib.closing(EnvironmentPool(config)) as environments:
         seconds, cpu_before = [], cpu_seconds()
         for _ in range(STEPS):
             start = time.perf_counter()

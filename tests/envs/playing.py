@@ -6,7 +6,7 @@ from contextlib import closing
 from rlhf.config.schema.env import EnvConfig
 from rlhf.config.validation import build
 from rlhf.envs.base import Action
-from rlhf.envs.pool import Environments
+from rlhf.envs.pool import EnvironmentPool
 
 QUESTION = [{"role": "user", "content": "Go."}]
 
@@ -16,7 +16,7 @@ def environments(tools=(), env=None, **keys):
     paths = [tool for tool in tools if isinstance(tool, str)]
     config = build(EnvConfig, {"tools": paths, **keys})
     config.check()
-    return closing(Environments(config, [tool for tool in tools if tool not in paths], env))
+    return closing(EnvironmentPool(config, [tool for tool in tools if tool not in paths], env))
 
 
 def call(name, /, **arguments):

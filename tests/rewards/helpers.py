@@ -1,6 +1,11 @@
-from rlhf.config.schema.rewards import FunctionSource, ScoreConfig
-from rlhf.rewards.combine import Rewards
-from rlhf.types import Completion, Episode, Group, Prompt
+
+from rlhf.config.schema.rewards import FunctionSource
+from rlhf.config.schema.rewards import ScoreConfig
+from rlhf.rewards.combine import RewardManager
+from rlhf.types import Completion
+from rlhf.types import Episode
+from rlhf.types import Group
+from rlhf.types import Prompt
 
 STOP = 0
 
@@ -21,7 +26,7 @@ def answered(draw, prompt, completions):
 
 
 def rewards(sources, functions=None, columns=(), tokenizer=None, max_new_tokens=20, **score):
-    return Rewards(
+    return RewardManager(
         sources,
         ScoreConfig(**score),
         max_new_tokens=max_new_tokens,

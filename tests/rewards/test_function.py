@@ -13,7 +13,7 @@ from rlhf.config.schema.rewards import FunctionSource
 from rlhf.errors import UserError
 from rlhf.plugins import holding_files
 from rlhf.rewards.function import HOPELESS_TIMEOUTS, score_in_parts
-from rlhf.rewards.scorer import Failure, Outcome, Sample
+from rlhf.rewards.scorer import Failure, RewardResult, Sample
 from tests.rewards.helpers import group, in_process, rewards, score, totals
 
 EVALUATE = """
@@ -97,7 +97,7 @@ def test_a_function_that_hangs_on_everything_is_given_up_early(works, calls):
 
     def attempt(rows):
         tried.append(rows)
-        return [Outcome(1.0)] if [(row.draw, row.index) for row in rows] == [works] else timeout
+        return [RewardResult(1.0)] if [(row.draw, row.index) for row in rows] == [works] else timeout
 
     rows = [Sample(1, draw, index, one.episodes[0]) for draw in range(8) for index in range(8)]
     assert sum(outcome.value or 0 for outcome in score_in_parts(attempt, rows, timeout)) == (1 if works else 0)

@@ -2,7 +2,7 @@
 
 import re
 
-from rlhf.rewards.math.marks import Span, last_answer, marked_answer
+from rlhf.rewards.math.marks import TextSpan, last_answer, marked_answer
 from rlhf.rewards.math.notations import are_words, notation_verdict
 from rlhf.rewards.math.numbers import NUMBER, plain_number, tidy, with_decimal_points
 from rlhf.rewards.math.units import LATEX_TEXT, REMARK, UNSURE_SCALE, measures, units_differ, without_remark
@@ -143,8 +143,8 @@ def _last_statement(text: str) -> str:
     return "" if works_on or continues_a_list or offers_another else statement
 
 
-def _formulas(text: str) -> list[Span]:
-    return [Span(*match.span(), match[1] or match[2]) for match in _FORMULA.finditer(text)]
+def _formulas(text: str) -> list[TextSpan]:
+    return [TextSpan(*match.span(), match[1] or match[2]) for match in _FORMULA.finditer(text)]
 
 
 def _last_formula(text: str) -> str | None:
@@ -175,7 +175,7 @@ def _last_value(text: str) -> str | None:
 
 def _last_number(text: str) -> str | None:
     text = tidy(text)
-    numbers = [Span(*match.span(), match[0]) for match in _VALUE.finditer(text)]
+    numbers = [TextSpan(*match.span(), match[0]) for match in _VALUE.finditer(text)]
     numbers = [number for number in numbers if not _is_inside_a_name(text, number)]
     if not numbers:
         return None
@@ -188,6 +188,6 @@ def _last_number(text: str) -> str | None:
     return f"{answer} {unit[0].strip(' .')}" if unit and measures(unit[0]) else answer
 
 
-def _is_inside_a_name(text: str, number: Span) -> bool:
+def _is_inside_a_name(text: str, number: TextSpan) -> bool:
     """As the 2 of H2O and of CO2 is."""
     return re.fullmatch("[A-Z]", text[number.start - 1 : number.start]) is not None

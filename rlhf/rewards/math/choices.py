@@ -3,7 +3,7 @@
 import re
 
 from rlhf.rewards.math.answers import SECOND_THOUGHTS
-from rlhf.rewards.math.marks import Span, last_answer, marked_answer
+from rlhf.rewards.math.marks import TextSpan, last_answer, marked_answer
 from rlhf.rewards.math.units import LATEX_TEXT
 
 _DRESSING = re.compile(r"[*$`]|\\[()\[\] ,]")
@@ -65,34 +65,34 @@ def _undress(text: str) -> str:
     return _DRESSING.sub(lambda match: " " * (match[0] == "\\ "), LATEX_TEXT.sub(r"\1", text)).strip()
 
 
-def _letters(text: str) -> list[Span]:
+def _letters(text: str) -> list[TextSpan]:
     return [
-        Span(*match.span(), match[0].strip("()").upper())
+        TextSpan(*match.span(), match[0].strip("()").upper())
         for match in _LETTER.finditer(text)
         if not _ORDINARY_WORD.match(text, match.start())
     ]
 
 
-def _before(text: str, letter: Span) -> str:
+def _before(text: str, letter: TextSpan) -> str:
     return text[max(letter.start - _CONTEXT, 0) : letter.start]
 
 
-def _is_part_of_a_formula(text: str, letter: Span) -> bool:
+def _is_part_of_a_formula(text: str, letter: TextSpan) -> bool:
     if letter.start == 0 or _is_announced(text, letter):
         return False
     is_bare_lower_case = text[letter.start].islower()
     return " " not in text or is_bare_lower_case or bool(_MATHS.search(text, 0, letter.start))
 
 
-def _is_rejected(text: str, letter: Span) -> bool:
+def _is_rejected(text: str, letter: TextSpan) -> bool:
     return bool(_REJECTION_BEFORE.search(_before(text, letter)) or _REJECTION_AFTER.match(text, letter.end))
 
 
-def _is_announced(text: str, letter: Span) -> bool:
+def _is_announced(text: str, letter: TextSpan) -> bool:
     return bool(_ANNOUNCEMENT.search(_before(text, letter)) or _ENDORSEMENT.match(text, letter.end))
 
 
-def _is_hedged(text: str, choice: Span, letters: list[Span]) -> bool:
+def _is_hedged(text: str, choice: TextSpan, letters: list[TextSpan]) -> bool:
     """Whether another letter stands beside the choice, or is offered after it."""
     position = letters.index(choice)
     up_to_choice = last_answer(text, letters[: position + 1])

@@ -28,7 +28,7 @@ _MARK_IN_A_VALUE = re.compile(
 )
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     start: int
     end: int
     content: str
@@ -83,7 +83,7 @@ def without_answer_tags(text: str) -> str:
     return last_answer(text, tagged, are_marks=True) if tagged else text
 
 
-def last_answer(text: str, spans: list[Span], *, are_marks: bool = False) -> str:
+def last_answer(text: str, spans: list[TextSpan], *, are_marks: bool = False) -> str:
     """The last span's content. Different ones side by side are one answer together: a list."""
     first = len(spans) - 1
     while first and _joins(text[spans[first - 1].end : spans[first].start], are_marks):
@@ -104,30 +104,30 @@ def _joins(gap: str, are_marks: bool) -> bool:
     return are_marks and len(gap) <= LONGEST_LINK and _LINK.fullmatch(gap) is not None
 
 
-def _outermost_marks(text: str) -> list[Span]:
-    outermost: list[Span] = []
+def _outermost_marks(text: str) -> list[TextSpan]:
+    outermost: list[TextSpan] = []
     for span in sorted(_tagged(text) + _boxes(text) + _after_hashes(text)):
         if not outermost or span.start >= outermost[-1].end:
             outermost.append(span)
     return outermost
 
 
-def _tagged(text: str) -> list[Span]:
-    return [Span(*match.span(), match[1]) for match in _ANSWER_TAGS.finditer(text)]
+def _tagged(text: str) -> list[TextSpan]:
+    return [TextSpan(*match.span(), match[1]) for match in _ANSWER_TAGS.finditer(text)]
 
 
-def _after_hashes(text: str) -> list[Span]:
+def _after_hashes(text: str) -> list[TextSpan]:
     spans = []
     end_of_text = len(text.rstrip())
     for match in _HASHES.finditer(text):
         # Further up, #### before anything but a number is a Markdown heading.
         is_last_line = match.end() >= end_of_text
         if match[1].strip() and (is_last_line or plain_number(match[1])):
-            spans.append(Span(*match.span(), match[1]))
+            spans.append(TextSpan(*match.span(), match[1]))
     return spans
 
 
-def _boxes(text: str) -> list[Span]:
+def _boxes(text: str) -> list[TextSpan]:
     boxes = []
     opening = None
     depth = 0
@@ -141,6 +141,6 @@ def _boxes(text: str) -> list[Span]:
         elif match[0] == "}":
             depth -= 1
         if depth == 0:
-            boxes.append(Span(opening.start(), match.end(), text[opening.end() : match.start()]))
+            boxes.append(TextSpan(opening.start(), match.end(), text[opening.end() : match.start()]))
             opening = None
     return boxes

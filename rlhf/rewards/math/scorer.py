@@ -13,20 +13,20 @@ from rlhf.rewards.math.numbers import plain_number, with_scale_words, without_ap
 from rlhf.rewards.math.qualifiers import contradicts
 from rlhf.rewards.math.references import accepted_answers, reference_answers
 from rlhf.rewards.math.units import SCALE
-from rlhf.rewards.scorer import Failure, Outcome, Pending, Sample, Scorer, as_text
-from rlhf.workers.worker import Worker
+from rlhf.rewards.scorer import Failure, Pending, Reward, RewardResult, Sample, as_text
+from rlhf.workers.worker import FunctionWorker
 
 _ASKS_FOR_A_SCALE = re.compile(rf"\b(?:how many|number of|in) ({SCALE})", re.IGNORECASE)
 _ASKS_FOR_A_BASE = re.compile(r"\bbase[ -]\$?(\d+)")
 
 
-class MathScorer(Scorer):
+class MathReward(Reward):
     starts = "whole_batch"
 
     def __init__(self, key: str, require_stop: bool, timeout: float) -> None:
         self._require_stop = require_stop
         # Never started while all answers are plain numbers.
-        self._algebra: Worker[Pair, bool] = Worker(key, load_algebra, timeout)
+        self._algebra: FunctionWorker[Pair, bool] = FunctionWorker(key, load_algebra, timeout)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=key)
         self._compared: dict[Pair, bool | Failure] = {}
 
@@ -38,19 +38,19 @@ class MathScorer(Scorer):
         self._thread.shutdown(cancel_futures=True)
         self._algebra.close()
 
-    def _score(self, samples: list[Sample]) -> list[Outcome]:
+    def _score(self, samples: list[Sample]) -> list[RewardResult]:
         self._compared.clear()
         return [self._outcome(sample) for sample in samples]
 
-    def _outcome(self, sample: Sample) -> Outcome:
+    def _outcome(self, sample: Sample) -> RewardResult:
         accepted = accepted_answers(sample.answer)
         if not accepted:
-            return Outcome(None, {"timed_out": 0.0})
+            return RewardResult(None, {"timed_out": 0.0})
 
         reply = after_reasoning(sample.completion.text)
         was_cut = sample.episode.finish_reason != "stop"
         if reply is None or (self._require_stop and was_cut):
-            return Outcome(0.0, {"timed_out": 0.0})
+            return RewardResult(0.0, {"timed_out": 0.0})
 
         reply, question = plain_characters(reply), as_text(sample.prompt.raw)
         accepted = [text for text in accepted if not contradicts(reply, plain_characters(text))]
@@ -64,7 +64,7 @@ class MathScorer(Scorer):
         verdicts = [self._verdict(reading, reference) for reading in readings for reference in references]
         # An answer that cannot be checked is wrong. Left unscored, it would be a way to dodge a low score.
         gave_up = any(isinstance(verdict, Failure) for verdict in verdicts)
-        return Outcome(float(True in verdicts), {"timed_out": float(gave_up)})
+        return RewardResult(float(True in verdicts), {"timed_out": float(gave_up)})
 
     def _verdict(self, reply: str, reference: str) -> bool | Failure:
         choice = reference_choice(reference)
