@@ -6,20 +6,6 @@ python -m scripts.check_math_reward Math-Verify   a clone of huggingface/Math-Ve
 Each reference meets its own answer, written as models write, and that answer changed in ways that matter.
 """
 
-from collections import Counter
-from collections.abc import Callable
-from collections.abc import Iterator
-from pathlib import Path
-from rlhf.config.schema.rewards import MathSource
-from rlhf.config.schema.rewards import RewardSource
-from rlhf.config.schema.rewards import ScoreConfig
-from rlhf.rewards.combine import RewardManager
-from rlhf.rewards.scorer import excerpt
-from rlhf.types import Completion
-from rlhf.types import Episode
-from rlhf.types import Group
-from rlhf.types import Prompt
-from typing import NamedTuple
 import argparse
 import ast
 import itertools
@@ -28,6 +14,15 @@ import math
 import random
 import re
 import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from rlhf.config.schema.rewards import MathSource, RewardSource, ScoreConfig
+from rlhf.rewards.base import excerpt
+from rlhf.rewards.manager import RewardManager
+from rlhf.types import Completion, Episode, Group, Prompt
 
 
 class Case(NamedTuple):

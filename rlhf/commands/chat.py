@@ -1,51 +1,38 @@
 """`rlhf chat`: reads a message from each line of standard input, and writes the model's reply to standard output."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from contextlib import ExitStack
-from contextlib import suppress
+import contextlib
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from io import TextIOWrapper
+from typing import cast
+
 from rlhf.chat.chat_format import ChatFormat
 from rlhf.chat.messages import as_question
 from rlhf.chat.renderer import Renderer
 from rlhf.config.schema.data import DataConfig
 from rlhf.config.schema.env import EnvConfig
 from rlhf.config.schema.inference import ChatConfig
-from rlhf.data.prompt_format import PromptTemplate
-from rlhf.data.prompt_format import placeholder_names
+from rlhf.data.prompt_format import PromptTemplate, placeholder_names
 from rlhf.data.table import Table
-from rlhf.envs.base import Action
-from rlhf.envs.base import EnvironmentFailure
-from rlhf.envs.base import Opening
-from rlhf.envs.base import Outcome
+from rlhf.envs.base import Action, EnvironmentFailure, ResetResult, StepResult
 from rlhf.envs.pool import EnvironmentPool
 from rlhf.errors import UserError
-from rlhf.rollout.episode import Conversation
-from rlhf.rollout.episode import OneTurn
-from rlhf.rollout.episode import Rules
+from rlhf.rollout.episode import Conversation, OneTurn, Rules
 from rlhf.rollout.named_model import NamedModel
 from rlhf.rollout.prompts import Prompts
-from rlhf.rollout.scheduler import EpisodeScheduler
-from rlhf.rollout.scheduler import Steps
+from rlhf.rollout.scheduler import EpisodeScheduler, Steps
 from rlhf.rollout.worker import sampling_settings
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import Sampling
 from rlhf.sampling.selection import build_sampler
-from rlhf.tracking.console import plain
-from rlhf.tracking.console import say
-from rlhf.types import Episode
-from rlhf.types import Messages
-from rlhf.types import Prompt
-from rlhf.types import Record
-from rlhf.types import Row
-from typing import cast
-import contextlib
-import json
-import logging
-import sys
+from rlhf.tracking.console import plain, say
+from rlhf.types import Episode, Messages, Prompt, Record, Row
 
 logger = logging.getLogger(__name__)
 
@@ -159,7 +146,12 @@ class Dialogue:
     """Each reply is an episode whose prompt is the conversation so far."""
 
     def __init__(
-        self, environments: Environments, chat: ChatFormat, env: EnvConfig, prompts: Prompts, system_prompt: str | None
+        self,
+        environments: EnvironmentPool,
+        chat: ChatFormat,
+        env: EnvConfig,
+        prompts: Prompts,
+        system_prompt: str | None,
     ) -> None:
         self._environments, self._rules = environments, Rules(chat, env, prompts)
         self._system: Messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
@@ -200,19 +192,19 @@ class _Tools:
 
     instance = None
 
-    def __init__(self, environments: Environments) -> None:
+    def __init__(self, environments: EnvironmentPool) -> None:
         self._environment = environments.new() if environments.tools else None
         self._schemas: list[Record] = []
 
-    async def reset(self, messages: Messages, columns: Row, seed: int) -> Opening:
+    async def reset(self, messages: Messages, columns: Row, seed: int) -> ResetResult:
         if self._environment and not self._schemas:
             self._schemas = (await self._environment.reset(list(messages), columns, seed)).tools
-        return Opening(messages, self._schemas)
+        return ResetResult(messages, self._schemas)
 
-    async def step(self, action: Action) -> Outcome:
+    async def step(self, action: Action) -> StepResult:
         if self._environment and (action.calls or action.malformed):
             return await self._environment.step(action)
-        return Outcome([], terminated=True)
+        return StepResult([], terminated=True)
 
     async def close(self) -> None:
         pass

@@ -23,7 +23,7 @@ from rlhf.models.backbone import infer
 from rlhf.models.compiling import compile_layers
 from rlhf.models.placement import freeze
 from rlhf.models.policy import Policy
-from rlhf.rewards.combine import Rewards
+from rlhf.rewards.manager import RewardManager
 from rlhf.rollout.episode import EpisodeRunner, episode_examples, open_player
 from rlhf.rollout.named_model import NamedModel
 from rlhf.rollout.prompts import BlankPrompts
@@ -192,7 +192,12 @@ def _in_both(drawn: list[Prompt], theirs: PromptSet, their_name: str) -> tuple[l
 
 
 def sample_and_score(
-    policy: Policy, model: EvaluatedModel, sets: PromptsBySet, player: EpisodeRunner, rewards: Rewards, runtime: Runtime
+    policy: Policy,
+    model: EvaluatedModel,
+    sets: PromptsBySet,
+    player: EpisodeRunner,
+    rewards: RewardManager,
+    runtime: Runtime,
 ) -> dict[str, ScoredGroups]:
     """With the random numbers of `train`'s own evaluation, and the same ones for both models."""
     config = model.config

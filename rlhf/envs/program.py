@@ -40,7 +40,7 @@ class Program:
     def key(self) -> str:
         return "env.name" if self.name else "env.path" if self.has_class else "env.tools"
 
-    def load(self) -> Callable[[], "Resident"]:
+    def load(self) -> Callable[[], "ProgramInstance"]:
         functions = load_functions(self.tools, self.given_tools)
         if self.name:
             return functools.partial(ProgramInstance, functions, {None: library_factory(self.name, self.kwargs)})

@@ -13,7 +13,7 @@ import numpy as np
 from rlhf.envs.base import Action, StepResult
 from rlhf.errors import UserError
 from rlhf.plugins import load_module, load_object
-from rlhf.rewards.scorer import printable
+from rlhf.rewards.base import printable
 from rlhf.types import Message, Record, Row
 from rlhf.workers.failure import MAX_SUMMARY_CHARS, Failure
 

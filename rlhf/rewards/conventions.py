@@ -13,8 +13,7 @@ from typing import cast
 from rlhf.chat.reasoning import split_channels
 from rlhf.config.schema.rewards import FunctionSource
 from rlhf.errors import UserError
-from rlhf.rewards.returns import read_batch, read_one, with_extras
-from rlhf.rewards.scorer import RewardResult, Sample, as_text
+from rlhf.rewards.base import RewardResult, Sample, as_text, read_batch, read_one, with_extras
 from rlhf.rewards.signatures import Signature, strings_in
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.types import Message, Messages, Record, RewardFunction

@@ -11,11 +11,11 @@ from typing import Any
 from rlhf.config.schema.rewards import FunctionSource
 from rlhf.errors import UserError
 from rlhf.plugins import load_object, with_held_files
+from rlhf.rewards.base import Failure, Pending, Reward, RewardResult, Sample, printable
 from rlhf.rewards.conventions import RewardCaller
-from rlhf.rewards.scorer import Failure, Pending, Reward, RewardResult, Sample, printable
 from rlhf.types import RewardFunction
+from rlhf.workers.process import FunctionWorker
 from rlhf.workers.snapshot import Snapshot
-from rlhf.workers.worker import FunctionWorker
 
 logger = logging.getLogger(__name__)
 

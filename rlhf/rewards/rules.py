@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Callable
 
 from rlhf.chat.reasoning import after_reasoning, with_think_tags
-from rlhf.rewards.math.marks import without_answer_tags
+from rlhf.rewards.base import Pending, Reward, RewardResult, Sample
+from rlhf.rewards.math.answers import without_answer_tags
 from rlhf.rewards.math.references import accepted_answers
-from rlhf.rewards.scorer import Pending, Reward, RewardResult, Sample
 
 
 class RuleScorer(Reward):

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING
 from rlhf.config.schema import rewards as kinds
 from rlhf.errors import UserError
 from rlhf.rewards import rules
+from rlhf.rewards.base import Pending, Reward, RewardResult, Sample, read_one
 from rlhf.rewards.function import FunctionReward
-from rlhf.rewards.math.scorer import MathReward
-from rlhf.rewards.returns import read_one
-from rlhf.rewards.scorer import Pending, Reward, RewardResult, Sample
+from rlhf.rewards.math.reward import MathReward
 from rlhf.types import Group, RewardFunction
 
 if TYPE_CHECKING:
@@ -67,8 +66,7 @@ def build_scorer(name: str, config: kinds.RewardSource, function: RewardFunction
 
             return JudgeReward(key, config, run.columns)
         case kinds.HttpSource():
-            from rlhf.rewards.remote import HttpReward
-            from rlhf.rewards.server import RewardClient, parse_url
+            from rlhf.rewards.http import HttpReward, RewardClient, parse_url
 
             return HttpReward(key, RewardClient(key, parse_url(key, config.url), config))
     raise UserError(f"{key}.type must be one of: {', '.join(kinds.SOURCE_TYPES)}.")
@@ -82,7 +80,7 @@ class ModelScorer(Reward):
         self._arguments = (name, config, runtime)
 
     def wait_until_ready(self) -> None:
-        from rlhf.rewards.model import RewardModel
+        from rlhf.rewards.reward_model import RewardModel
 
         self._model = RewardModel(*self._arguments)
         self.fingerprint = self._model.fingerprint

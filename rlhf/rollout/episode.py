@@ -1,17 +1,17 @@
 """One episode with an environment: the turns that it takes, and the limits that end it."""
 
 from array import array
-from collections.abc import Coroutine
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from copy import copy
-from copy import deepcopy
-from dataclasses import dataclass
-from dataclasses import replace
+from copy import copy, deepcopy
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from rlhf.chat.chat_format import ChatFormat
-from rlhf.chat.chat_format import THOUGHT_TAG_TOKENS
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from rlhf.chat.chat_format import THOUGHT_TAG_TOKENS, ChatFormat
 from rlhf.chat.messages import as_question
 from rlhf.chat.reasoning import open_thought
 from rlhf.chat.renderer import opening
@@ -20,35 +20,18 @@ from rlhf.config.schema.env import EnvConfig
 from rlhf.config.schema.inference import ScoredInferenceConfig
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.prompt_format import split_started_reply
-from rlhf.envs.base import Action
-from rlhf.envs.base import Environment
-from rlhf.envs.base import EnvironmentFailure
-from rlhf.envs.base import ResetResult
-from rlhf.envs.base import StepResult
-from rlhf.envs.pool import Environments
+from rlhf.envs.base import Action, Environment, EnvironmentFailure, ResetResult, StepResult
+from rlhf.envs.pool import EnvironmentPool
 from rlhf.envs.tools import Function
 from rlhf.errors import UserError
 from rlhf.models.packed.batching import Example
 from rlhf.rollout.prompts import Prompts
-from rlhf.rollout.scheduler import Steps
-from rlhf.rollout.scheduler import awaited
-from rlhf.rollout.scheduler import sampled
+from rlhf.rollout.scheduler import Steps, awaited, sampled
 from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.base import Request
-from rlhf.sampling.base import Sampling
+from rlhf.sampling.base import Request, Sampling
 from rlhf.sampling.stopping import StopRule
-from rlhf.types import Completion
-from rlhf.types import Episode
-from rlhf.types import FinishReason
-from rlhf.types import Messages
-from rlhf.types import ModelInput
-from rlhf.types import Prompt
-from rlhf.types import Record
-from rlhf.types import Turn
-from typing import Protocol
-from typing import TypeVar
-import numpy as np
+from rlhf.types import Completion, Episode, FinishReason, Messages, ModelInput, Prompt, Record, Turn
 
 T = TypeVar("T")
 
@@ -274,7 +257,7 @@ class OneTurn:
 
 
 class WithEnvironment:
-    def __init__(self, environments: Environments, chat: ChatFormat, config: EnvConfig, prompts: Prompts) -> None:
+    def __init__(self, environments: EnvironmentPool, chat: ChatFormat, config: EnvConfig, prompts: Prompts) -> None:
         self._environments = environments
         self._rules = Rules(chat, config, prompts)
         self.is_seeded = config.has_class
@@ -316,8 +299,8 @@ def open_player(
         ignored=config.data.ignore_columns,
     )
 
-    def start() -> Environments:
-        environments = Environments(config.env, tools, env)
+    def start() -> EnvironmentPool:
+        environments = EnvironmentPool(config.env, tools, env)
         stack.callback(environments.close)
         return environments
 

@@ -1,40 +1,32 @@
 """The model that `eval`, `generate` or `chat` is given: a hub id, a folder, an adapter, a run or a checkpoint."""
 
-from collections.abc import Iterable
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Mapping
 from contextlib import chdir
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
 from rlhf.config.schema.data import DataConfig
-from rlhf.config.schema.inference import InferenceConfig
-from rlhf.config.schema.inference import ScoredInferenceConfig
+from rlhf.config.schema.inference import InferenceConfig, ScoredInferenceConfig
 from rlhf.config.schema.model import ModelConfig
 from rlhf.data.reward_model import ScoringFormat
 from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
 from rlhf.models.loading.source import Source
-from rlhf.models.loading.tokenizer import load_tokenizer
-from rlhf.models.loading.tokenizer import require_embeddings
+from rlhf.models.loading.tokenizer import load_tokenizer, require_embeddings
 from rlhf.models.loading.weights import load_language_model
-from rlhf.models.placement import frozen_copy
-from rlhf.models.placement import prepare_model
+from rlhf.models.placement import frozen_copy, prepare_model
 from rlhf.models.policy import Policy
-from rlhf.rewards.combine import RewardManager
-from rlhf.rollout.prompts import answer_reader
-from rlhf.rollout.prompts import names_in_code
-from rlhf.rollout.prompts import read_prompts
+from rlhf.rewards.manager import RewardManager
+from rlhf.rollout.prompts import answer_reader, names_in_code, read_prompts
 from rlhf.runs.checkpoint.manifest import is_checkpoint
-from rlhf.runs.checkpoint.rebuild import model_config
-from rlhf.runs.checkpoint.rebuild import rebuild_model
+from rlhf.runs.checkpoint.rebuild import model_config, rebuild_model
 from rlhf.runs.checkpoint.store import read_checkpoint
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.paths import directory_of_checkpoint
-from rlhf.runs.paths import seen_from_here
+from rlhf.runs.paths import directory_of_checkpoint, seen_from_here
 from rlhf.runtime.runtime import Runtime
-from rlhf.types import Prompt
-from rlhf.types import RewardFunction
-import logging
+from rlhf.types import Prompt, RewardFunction
 
 logger = logging.getLogger(__name__)
 

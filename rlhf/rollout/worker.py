@@ -16,9 +16,8 @@ from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import UserError
 from rlhf.kernels.types import Drawing
-from rlhf.rewards.combine import Rewards, Scoring
-from rlhf.rewards.failed import fill_from_batch
-from rlhf.rewards.scorer import printable
+from rlhf.rewards.base import printable
+from rlhf.rewards.manager import RewardManager, Scoring, fill_from_batch
 from rlhf.rollout.episode import Attempt, EpisodeRunner
 from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.records import rollout_metrics, scores_differ
@@ -57,7 +56,7 @@ class Rollout:
 
 class Collector:
     def __init__(
-        self, sampler: Sampler, player: EpisodeRunner, rewards: Rewards, processes: Processes, seed: int
+        self, sampler: Sampler, player: EpisodeRunner, rewards: RewardManager, processes: Processes, seed: int
     ) -> None:
         self.sampler = RetryingEngine(sampler) if isinstance(sampler, Engine) else sampler
         self.player, self.rewards = player, rewards
@@ -241,8 +240,8 @@ def planned_steps(config: TrainConfig, prompts: PromptSet) -> int:
 
 def open_rewards(
     config: TrainConfig, prompts: Prompts, runtime: Runtime, functions: Mapping[str, RewardFunction] | None
-) -> Rewards:
-    return Rewards(
+) -> RewardManager:
+    return RewardManager(
         config.reward,
         config.score,
         max_new_tokens=config.rollout.max_new_tokens,

@@ -18,7 +18,7 @@ from rlhf.memory.plan import plan_sampler_memory
 from rlhf.models.layers import norm_formula
 from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy
-from rlhf.rewards.combine import Scoring
+from rlhf.rewards.manager import Scoring
 from rlhf.rollout.episode import EpisodeRunner
 from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.worker import (

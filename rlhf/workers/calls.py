@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
+import contextvars
+import functools
 import inspect
 import os
+import random
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TextIO, TypeVar
 
+import numpy as np
+
 from rlhf.types import Row
 from rlhf.workers.failure import Failure
-from rlhf.workers.generators import EpisodeRng
 from rlhf.workers.guard import adopt_orphans, children
 from rlhf.workers.serving import INTERRUPT
 
@@ -22,9 +26,44 @@ T = TypeVar("T", covariant=True)
 WAITING_MODULES = ("threading", "selectors", "concurrent.futures.thread")
 """A thread that stands in one of these is idle, as a pool's or an event loop's is between jobs."""
 
+_MODULES = {"python": random, "numpy": np.random}
+_CLASSES = {"python": random.Random, "numpy": np.random.RandomState}
+_ORIGINALS = {
+    (kind, name): getattr(module, name)
+    for kind, module in _MODULES.items()
+    for name in module.__all__
+    if hasattr(_CLASSES[kind], name)
+}
+
 
 class CallTimeout(KeyboardInterrupt):
     """Raised inside a call that is past its time limit. `except Exception` lets it through, and so does asyncio."""
+
+
+class EpisodeRng:
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def install(self) -> None:
+        """Seeds the process's own. Torch's is included, if the user's code has imported it."""
+        random.seed(self._seed)
+        np.random.seed(self._seed)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(self._seed)
+
+    @functools.cached_property
+    def python(self) -> random.Random:
+        return random.Random(self._seed)
+
+    @functools.cached_property
+    def numpy(self) -> np.random.RandomState:
+        return np.random.RandomState(self._seed)
+
+    def context(self) -> contextvars.Context:
+        """Code that runs in it draws from these generators, and so do the tasks that it starts."""
+        context = contextvars.Context()
+        context.run(_current.set, self)
+        return context
 
 
 @dataclass(frozen=True)
@@ -141,7 +180,7 @@ class _ProcessState:
     threads: set[threading.Thread]
 
     @classmethod
-    def now(cls) -> "_Surroundings":
+    def now(cls) -> "_ProcessState":
         try:
             directory = os.getcwd()
         except OSError:  # It has been removed.
@@ -168,3 +207,28 @@ def _is_at_work(thread: threading.Thread) -> bool:
     frame = sys._current_frames().get(thread.ident or 0)
     is_idle = frame is None or frame.f_globals.get("__name__") in WAITING_MODULES
     return isinstance(thread, threading.Timer) or not is_idle
+
+
+_current: contextvars.ContextVar[EpisodeRng | None] = contextvars.ContextVar("generators", default=None)
+_users: list[object] = []
+
+
+@contextlib.contextmanager
+def rng_by_episode() -> Iterator[None]:
+    """Code outside an episode's context goes on using the real global generators."""
+    _users.append(None)
+    for kind, name in _ORIGINALS:
+        setattr(_MODULES[kind], name, functools.partial(_draw, kind, name))
+    try:
+        yield
+    finally:
+        _users.pop()
+        if not _users:
+            for (kind, name), original in _ORIGINALS.items():
+                setattr(_MODULES[kind], name, original)
+
+
+def _draw(kind: str, name: str, /, *args: object, **kwargs: object) -> object:
+    generators = _current.get()
+    function = getattr(getattr(generators, kind), name) if generators else _ORIGINALS[kind, name]
+    return function(*args, **kwargs)

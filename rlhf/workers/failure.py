@@ -7,7 +7,7 @@ from pathlib import Path
 MAX_SUMMARY_CHARS = 500
 
 _PACKAGE = Path(__file__).parents[1]
-_CALLERS = {_PACKAGE / "workers", _PACKAGE / "rewards", _PACKAGE / "rollout/environments"}
+_CALLERS = {_PACKAGE / "workers", _PACKAGE / "rewards", _PACKAGE / "envs"}
 
 
 @dataclass(frozen=True)

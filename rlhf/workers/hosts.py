@@ -11,11 +11,10 @@ from typing import Protocol, TypeVar, cast
 import psutil
 
 from rlhf.errors import UserError
-from rlhf.workers.calls import CallBatch, MethodCall
+from rlhf.workers.calls import CallBatch, EpisodeRng, MethodCall
 from rlhf.workers.failure import Failed, Failure
-from rlhf.workers.generators import EpisodeRng
 from rlhf.workers.process import ForkServer, Process
-from rlhf.workers.threads import DaemonThread, SharedLoop
+from rlhf.workers.thread import DaemonThread, SharedLoop
 
 T = TypeVar("T")
 

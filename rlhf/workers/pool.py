@@ -10,9 +10,8 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TypeVar, cast
 
-from rlhf.workers.calls import CallBatch, MethodCall, as_it_is
+from rlhf.workers.calls import CallBatch, EpisodeRng, MethodCall, as_it_is
 from rlhf.workers.failure import Failed, Failure
-from rlhf.workers.generators import EpisodeRng
 from rlhf.workers.hosts import Worker
 
 T = TypeVar("T")

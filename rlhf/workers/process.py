@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import multiprocessing
 import os
 import pickle
 import select
@@ -10,9 +11,16 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
+from multiprocessing import resource_tracker
+from typing import Generic, TypeVar, cast
+
+import psutil
 
 from rlhf.errors import UserError
+from rlhf.runtime.event_loop import EventLoop
 from rlhf.runtime.signals import SIGNALS
 from rlhf.runtime.terminal import plain
 from rlhf.workers.failure import Failed, Failure
@@ -28,6 +36,8 @@ LAUNCHER_PREFIXES = (
 START = "import sys; sys.path[:] = sys.argv[2:]; from rlhf.workers import serving; serving.{}(int(sys.argv[1]))"
 LEAVING_SECONDS = 2.0
 LONGEST_LINE = 2**16
+# `read` returns when the pipe closes, which the kernel does however this process ends.
+KILL_AT_END_OF_INPUT = 'read line; kill -KILL "$@" 2>/dev/null'
 
 
 class OutputRelay:
@@ -211,3 +221,98 @@ class ForkServer:
         server, self._server = self._server, None
         if server:
             await server.stop()
+
+
+T = TypeVar("T")
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+
+
+class FunctionWorker(Generic[Request, Reply]):
+    """`load()` runs once in each new process, and gives the function that answers requests there."""
+
+    def __init__(self, key: str, load: Callable[[], Callable[[Request], Reply]], timeout: float) -> None:
+        self._key = key
+        self._load = load
+        self._timeout = timeout
+        self._process: Process | None = None
+        self._loop: EventLoop | None = None
+        self._is_closed = False
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
+        self._run(self._started)
+
+    def ask(self, request: Request) -> Reply | Failure:
+        """The answer, or a Failure. One thread asks at a time."""
+
+        async def ask() -> object:
+            return await (await self._started()).ask(request, self._timeout)
+
+        return cast("Reply | Failure", self._run(ask))
+
+    def interrupt(self) -> None:
+        """Makes a question in flight on another thread end now, and refuses further ones."""
+        with self._lock:
+            self._is_closed = True
+        if self._loop:
+            self._loop.cancel_all()
+
+    def close(self) -> None:
+        self.interrupt()
+        loop, self._loop = self._loop, None
+        if loop:
+            if self._process:
+                loop.submit(self._process.stop()).result()
+            loop.close()
+
+    def _run(self, work: Callable[[], Coroutine[object, object, T]]) -> T:
+        with self._lock:
+            if self._is_closed:
+                raise RuntimeError(f"The worker of {self._key} is closed.")
+            self._loop = self._loop or EventLoop(self._key)
+            result = self._loop.submit(work())
+        return result.result()
+
+    async def _started(self) -> Process:
+        if self._process and self._process.is_idle:
+            return self._process
+        if self._process:
+            await self._process.stop()
+        self._process = Process()
+        self._process.spawn("serve", {})
+        try:
+            await self._process.load(self._load)
+        except Failed as failed:
+            self._process.kill()
+            raise UserError(f"{self._key} {failed.failure.summary} while it was loading.") from None
+        except UserError:
+            self._process.kill()
+            raise
+        return self._process
+
+
+@contextmanager
+def children_tied_to(owner: object) -> Iterator[None]:
+    """For those that `multiprocessing` starts in this block. `owner` must shut them down when it is collected.
+
+    A request to stop goes to the whole process group. They ignore it, so that the step can finish and be saved.
+    If this process is killed they are too, or they would keep their GPU from the run's resume.
+    """
+    resource_tracker.ensure_running()  # Starting it would unblock the signals.
+    earlier = set(multiprocessing.active_children())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # Children inherit this, whatever handlers they set.
+    try:
+        yield
+        children = [psutil.Process(child.pid) for child in set(multiprocessing.active_children()) - earlier]
+        pids = [str(one.pid) for child in children for one in (child, *child.children(recursive=True))]
+        command = ["sh", "-c", KILL_AT_END_OF_INPUT, "sh", *pids]
+        weakref.finalize(owner, _dismiss, subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _dismiss(guard: subprocess.Popen[bytes]) -> None:
+    """Its pids will soon be other processes'."""
+    guard.kill()
+    guard.communicate()

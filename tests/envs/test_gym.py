@@ -153,7 +153,7 @@ def test_a_game_that_seeds_the_global_generator_plays_as_it_would_alone():
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lambda: 1 / 0, r"Faulty.step raised ZeroDivisionError: division by zero \(.*test_classes.py, line"),
+        (lambda: 1 / 0, r"Faulty.step raised ZeroDivisionError: division by zero \(.*test_gym.py, line"),
         (lambda: sys.exit(1), "raised SystemExit"),
         (lambda: threading.Event().wait(2), "ran past env.timeout of 0.2 s"),
         (lambda: ("", 1, True, {}), r"must return \(observation, reward, terminated, truncated, info\)"),

@@ -5,7 +5,7 @@ import json
 import pytest
 from mcp import types
 
-from rlhf.envs.mcp_content import plain_schema, result_text
+from rlhf.envs.mcp import plain_schema, result_text
 
 POINT = {"type": "object", "properties": {"x": {"type": "number"}}, "required": ["x"]}
 TREE = {"type": "object", "properties": {"children": {"type": "array", "items": {"$ref": "#/$defs/Tree"}}}}

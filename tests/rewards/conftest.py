@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from rlhf.rewards import server as server_module
-from rlhf.rewards.remote import TRIAL_PROMPT
+from rlhf.rewards import http as server_module
+from rlhf.rewards.http import TRIAL_PROMPT
 from tests.rewards.helpers import says
 
 

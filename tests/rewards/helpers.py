@@ -1,11 +1,6 @@
-
-from rlhf.config.schema.rewards import FunctionSource
-from rlhf.config.schema.rewards import ScoreConfig
-from rlhf.rewards.combine import RewardManager
-from rlhf.types import Completion
-from rlhf.types import Episode
-from rlhf.types import Group
-from rlhf.types import Prompt
+from rlhf.config.schema.rewards import FunctionSource, ScoreConfig
+from rlhf.rewards.manager import RewardManager
+from rlhf.types import Completion, Episode, Group, Prompt
 
 STOP = 0
 

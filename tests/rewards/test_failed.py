@@ -9,7 +9,7 @@ from rlhf.commands.generate import kept_lines
 from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig, KlConfig
 from rlhf.config.schema.rewards import FunctionSource, HttpSource, JudgeSource
 from rlhf.evaluation.scorecard import scorecard
-from rlhf.rewards.failed import fill_from_batch
+from rlhf.rewards.manager import fill_from_batch
 from rlhf.training.rl.advantages import estimate, load_estimator, shape_rewards
 from rlhf.training.rl.batch import Batch
 from rlhf.training.rl.replay_buffer import ReplayBuffer

@@ -7,7 +7,7 @@ import pytest
 
 from rlhf.config.schema.rewards import JudgeSource
 from rlhf.errors import Interrupted, UserError
-from rlhf.rewards.ratings import UnclearRating, read_rating
+from rlhf.rewards.judge import UnclearRating, read_rating
 from tests.rewards.helpers import group, in_turn, rewards, says, totals
 from tests.support.small_runs import train, untimed
 

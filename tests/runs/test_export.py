@@ -12,7 +12,7 @@ from rlhf.config.schema.rewards import ModelSource
 from rlhf.config.schema.train import ComputeConfig
 from rlhf.models.loading.source import Source
 from rlhf.models.loading.weights import load_value_model
-from rlhf.rewards.model import RewardModel
+from rlhf.rewards.reward_model import RewardModel
 from rlhf.runs.checkpoint.store import read_checkpoint
 from rlhf.runs.export.model import write_model
 from rlhf.runtime.precision import rounded

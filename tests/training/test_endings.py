@@ -12,7 +12,7 @@ import pytest
 
 import rlhf
 from rlhf.cli.main import main
-from rlhf.rewards.combine import FEWEST_JUDGED
+from rlhf.rewards.manager import FEWEST_JUDGED
 from rlhf.runs.checkpoint import store
 from rlhf.runs.checkpoint.manifest import read_state
 from rlhf.runs.logs import read_run

@@ -7,7 +7,7 @@ from tests.support.launch import ROOT
 
 PARENT = """
 import multiprocessing, os, signal
-from rlhf.workers.children import children_tied_to
+from rlhf.workers.process import children_tied_to
 from rlhf.runtime.signals import StopRequest
 
 def echo(pipe):

@@ -2,8 +2,7 @@
 
 import re
 
-from rlhf.rewards.math.answers import SECOND_THOUGHTS
-from rlhf.rewards.math.marks import TextSpan, last_answer, marked_answer
+from rlhf.rewards.math.answers import SECOND_THOUGHTS, TextSpan, last_answer, marked_answer
 from rlhf.rewards.math.units import LATEX_TEXT
 
 _DRESSING = re.compile(r"[*$`]|\\[()\[\] ,]")

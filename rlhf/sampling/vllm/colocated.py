@@ -25,7 +25,7 @@ from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.vllm.backend import Output, Settings, Update
 from rlhf.sampling.vllm.weights import Weights, WeightsFolder, gather_weights, lora_rank
 from rlhf.types import Record
-from rlhf.workers.children import children_tied_to
+from rlhf.workers.process import children_tied_to
 
 SHARE_BESIDE_TRAINER = 0.3
 """Of a GPU's memory."""

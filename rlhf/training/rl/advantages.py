@@ -13,7 +13,7 @@ from rlhf.algo.types import EstimatorInput
 from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig
 from rlhf.errors import UserError
 from rlhf.plugins import load_object
-from rlhf.rewards.failed import worst
+from rlhf.rewards.manager import worst
 from rlhf.training.rl.batch import Batch, Experience
 from rlhf.types import Metrics, Score, ScoredGroups
 

@@ -1,32 +1,24 @@
 """`rollout.lag` and `rollout.processes`: wherever samples are made, and however a run is cut, it is one experiment."""
 
+import json
+import signal
+from unittest.mock import Mock, patch
+
+import pytest
+import torch
+
+import rlhf
 from rlhf.cli.main import main
 from rlhf.errors import TrainingError
-from rlhf.rewards.scorer import Reward
-from rlhf.rewards.scorer import RewardResult
+from rlhf.rewards.base import Reward, RewardResult
 from rlhf.rollout.worker import LocalProducer
 from rlhf.runs.checkpoint.manifest import damage
 from rlhf.runtime.distributed import groups
 from rlhf.runtime.out_of_memory import Phases
-from rlhf.training.remote import LoadedWorker
-from rlhf.training.remote import RemoteCall
-from rlhf.training.remote import RemoteReply
-from rlhf.training.remote import RemoteWorker
-from tests.support.lagged import Lab
-from tests.support.lagged import STEPS
-from tests.support.lagged import samples
-from tests.support.launch import finish
-from tests.support.launch import launch_ranks
-from tests.support.small_runs import dump
-from tests.support.small_runs import train
-from tests.support.small_runs import untimed
-from unittest.mock import Mock
-from unittest.mock import patch
-import json
-import pytest
-import rlhf
-import signal
-import torch
+from rlhf.training.remote import LoadedWorker, RemoteCall, RemoteReply, RemoteWorker
+from tests.support.lagged import STEPS, Lab, samples
+from tests.support.launch import finish, launch_ranks
+from tests.support.small_runs import dump, train, untimed
 
 pytestmark = pytest.mark.usefixtures("no_report")
 ONE = {"rollout__processes": 1}
@@ -145,7 +137,7 @@ def test_the_next_batch_is_being_scored_while_a_step_trains(tiny_llama, tmp_path
             events.append(f"start {samples[0].step}")
             return lambda: events.append(f"wait {samples[0].step}") or [RewardResult(one.index) for one in samples]
 
-    monkeypatch.setattr("rlhf.rewards.combine.build_scorer", lambda *_: Background())
+    monkeypatch.setattr("rlhf.rewards.manager.build_scorer", lambda *_: Background())
     train(tiny_llama, tmp_path, rollout__lag=1, train__steps=3, callbacks=lambda step, _: events.append(f"end {step}"))
     assert ", ".join(events) == "start 1, start 2, wait 1, end 1, start 3, wait 2, end 2, wait 3, end 3"
 

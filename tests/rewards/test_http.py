@@ -8,7 +8,7 @@ import pytest
 
 from rlhf.config.schema.rewards import HttpSource, JudgeSource
 from rlhf.errors import UserError
-from rlhf.rewards.server import retry_after
+from rlhf.rewards.http import retry_after
 from tests.rewards.helpers import group, in_turn, rewards, says, score, totals
 
 

@@ -7,7 +7,7 @@ from rlhf.config.schema.rewards import ModelSource
 from rlhf.config.schema.train import ComputeConfig
 from rlhf.data.prompts import load_prompts
 from rlhf.errors import UserError
-from rlhf.rewards.model import RewardModel
+from rlhf.rewards.reward_model import RewardModel
 from rlhf.runtime.runtime import Runtime
 from tests.rewards.helpers import answered, completion
 from tests.support.supervised import PAIRS, held_out_scores, run

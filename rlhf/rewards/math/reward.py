@@ -4,17 +4,21 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from rlhf.chat.reasoning import after_reasoning
+from rlhf.rewards.base import Failure, Pending, Reward, RewardResult, Sample, as_text
 from rlhf.rewards.math.algebra import Pair, load_algebra
-from rlhf.rewards.math.answers import final_answer, later_final_number, quick_verdict
-from rlhf.rewards.math.characters import plain_characters
+from rlhf.rewards.math.answers import (
+    final_answer,
+    finished_marks,
+    later_final_number,
+    marked_answer,
+    quick_verdict,
+    with_whole_values,
+)
 from rlhf.rewards.math.choices import chosen_letter, reference_choice
-from rlhf.rewards.math.marks import finished_marks, marked_answer, with_whole_values
-from rlhf.rewards.math.numbers import plain_number, with_scale_words, without_approximations
-from rlhf.rewards.math.qualifiers import contradicts
-from rlhf.rewards.math.references import accepted_answers, reference_answers
+from rlhf.rewards.math.numbers import plain_characters, plain_number, with_scale_words, without_approximations
+from rlhf.rewards.math.references import accepted_answers, contradicts, reference_answers
 from rlhf.rewards.math.units import SCALE
-from rlhf.rewards.scorer import Failure, Pending, Reward, RewardResult, Sample, as_text
-from rlhf.workers.worker import FunctionWorker
+from rlhf.workers.process import FunctionWorker
 
 _ASKS_FOR_A_SCALE = re.compile(rf"\b(?:how many|number of|in) ({SCALE})", re.IGNORECASE)
 _ASKS_FOR_A_BASE = re.compile(r"\bbase[ -]\$?(\d+)")

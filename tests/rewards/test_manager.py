@@ -106,7 +106,7 @@ def test_a_reward_model_is_called_on_this_thread_even_with_no_groups(monkeypatch
             calls.append((threading.current_thread(), groups))
             return [(len(c.text), c.text == "long") for one in groups for c in one.episodes]
 
-    monkeypatch.setitem(sys.modules, "rlhf.rewards.model", types.SimpleNamespace(RewardModel=RewardModel))
+    monkeypatch.setitem(sys.modules, "rlhf.rewards.reward_model", types.SimpleNamespace(RewardModel=RewardModel))
     groups = [group(0, ["a", "long"]), group(1, ["bb"])]
     with rewards({"rm": kinds.ModelSource(name="m"), "format": kinds.FormatSource(weight=0)}) as built:
         assert score(built) == []
