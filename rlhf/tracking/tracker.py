@@ -11,13 +11,13 @@ from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import RunLogs, read_run
 from rlhf.tracking.console import say
 from rlhf.tracking.display import Display, is_milestone, show_summary
-from rlhf.tracking.loggers import Mirrors, WandbLog
+from rlhf.tracking.loggers import Loggers, TrackedRun
 from rlhf.tracking.report.page import write_report
 from rlhf.types import Kind, Metrics, Record
 
 logger = logging.getLogger(__name__)
 
-WANDB_TABLES_PER_RUN = 20
+TABLES_PER_RUN = 20
 
 
 class Tracker:
@@ -38,8 +38,7 @@ class Tracker:
         self.total_steps = total_steps
         self._report_file = RunFolder(folder).report_file
         self._files = RunLogs(folder, start_step)
-        self._wandb = WandbLog(log.wandb, folder, config, kind, run_id)
-        self._mirrors = Mirrors(log, folder, config, kind, run_id)
+        self._loggers = Loggers(TrackedRun(RunFolder(folder), run_id, kind, config, log))
         self._last_step = start_step
         self._evaluated: Sequence[Record] = ()
         """The completions of an evaluation whose step is yet to be logged."""
@@ -55,9 +54,7 @@ class Tracker:
             write_report([self.folder], self._report_file)
         except Exception as failure:
             logger.warning("Could not write the report (%s). `rlhf report %s` tries again.", failure, self.folder)
-        ending = "finished" if error is None else "stopped" if isinstance(error, Interrupted) else "failed"
-        self._wandb.close(failed=ending == "failed")
-        self._mirrors.close(ending)
+        self._loggers.close("finished" if error is None else "stopped" if isinstance(error, Interrupted) else "failed")
 
     def evaluation(self, step: int, metrics: Metrics, records: Sequence[Record]) -> None:
         """Step 0 is before training."""
@@ -65,17 +62,15 @@ class Tracker:
         if step > self._last_step:  # Its metrics come again with their step's.
             self._evaluated = records
         else:  # It is the first, or one that failed before the run was resumed.
-            self._wandb.log(step, metrics, {"eval/completions": records}, is_addition=step > 0)
-            self._mirrors.log(step, metrics, is_addition=step > 0)
+            self._loggers.log(step, metrics, {"eval/completions": records}, is_addition=step > 0)
         self._display.evaluation(step, metrics)
 
     def step(self, step: int, metrics: Metrics, records: Sequence[Record]) -> None:
         """Comes after the step's evaluation, whose results `metrics` includes."""
         self._files.add_step(step, metrics, records)
-        table_due = is_milestone(step, self.total_steps, WANDB_TABLES_PER_RUN)
+        table_due = is_milestone(step, self.total_steps, TABLES_PER_RUN)
         tables = {"completions": records if table_due else (), "eval/completions": self._evaluated}
-        self._wandb.log(step, metrics, tables)
-        self._mirrors.log(step, metrics)
+        self._loggers.log(step, metrics, tables)
         self._last_step, self._evaluated = step, ()
         self._display.step(step, metrics)
 

@@ -4,7 +4,8 @@ import json
 import os
 import struct
 import sys
-import time
+from contextlib import nullcontext
+from unittest.mock import MagicMock
 
 import pytest
 import wandb
@@ -14,7 +15,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from rlhf.runs.logs import read_run
 from rlhf.tracking import tracker as tracker_module
-from rlhf.tracking.loggers import choose_mode
+from rlhf.tracking.loggers import wandb_mode
 from tests.support import supervised
 from tests.tracking.runs import AWKWARD_TEXTS, make_tracker, record, step_metrics
 
@@ -75,7 +76,7 @@ def test_metrics_and_completions_reach_one_run_across_a_resume(tmp_path, caplog)
         for items in (each.history.item for each in records if each.HasField("history")):
             row = {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
             logged.append((row["step"], row.get("reward/mean", row.get("eval/reward/mean"))))
-    assert logged == [(0, 0.25), (1, 0.1), (2, 0.2), (3, 0.3)]
+    assert logged == [(0, 0.25), (1, 0.1), (2, 0.2), (2, 0.2), (3, 0.3)]
 
     (path,) = folder.glob("first/offline-run-*/files/media/table/completions*.json")
     rows = read_table(path)
@@ -110,7 +111,7 @@ def test_auto_follows_wandb_s_own_commands_despite_a_login(mode, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(wandb, "login", lambda **_: True)
     assert CliRunner().invoke(cli, [mode]).exit_code == 0
-    assert (choose_mode("auto"), choose_mode("online")) == (mode, "online")
+    assert (wandb_mode("auto"), wandb_mode("online")) == (mode, "online")
 
 
 def test_the_variables_give_the_id_the_job_type_and_the_folder(tmp_path, monkeypatch):
@@ -125,27 +126,26 @@ def test_the_variables_give_the_id_the_job_type_and_the_folder(tmp_path, monkeyp
     }
     monkeypatch.setenv("WANDB_DISABLED", "true")
     monkeypatch.setattr(wandb, "login", lambda **_: True)
-    assert choose_mode("auto") == "disabled"
+    assert wandb_mode("auto") == "disabled"
 
 
-def test_steps_that_a_kill_lost_are_sent_again_and_no_others(tmp_path):
-    def steps_in(path):
-        items = (item for each in read_records(path) for item in each.history.item)
-        return [json.loads(item.value_json) for item in items if "step" in (item.key, *item.nested_key)]
-
-    many = {f"metric/{number}": 0.5 for number in range(400)}  # Three steps fill a block.
-    with make_tracker(tmp_path, mode="offline", total_steps=9) as tracker:
-        for step in range(1, 9):
-            tracker.step(step, many, [])
-    (killed,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    killed.write_bytes(killed.read_bytes()[:32768])  # wandb writes whole blocks.
-    kept = steps_in(killed)
-    time.sleep(1)  # It names its folders by the second.
-    with make_tracker(tmp_path, start_step=6, mode="offline", total_steps=9) as tracker:
-        for step in range(7, 10):
-            tracker.step(step, many, [])
-    (resumed,) = set(tmp_path.glob("wandb/offline-run-*/*.wandb")) - {killed}
-    assert 0 < len(kept) < 6 and kept + steps_in(resumed) == list(range(1, 10))
+@pytest.mark.parametrize(
+    ("mode", "is_killed", "first"), [("online", True, 3), ("offline", True, 1), ("offline", False, 3)]
+)
+def test_a_resume_sends_what_follows_the_checkpoint_and_what_a_kill_may_have_lost(
+    mode, is_killed, first, tmp_path, monkeypatch
+):
+    client = MagicMock(dir=str(tmp_path))
+    monkeypatch.setattr(wandb, "login", lambda **_: True)
+    monkeypatch.setattr(wandb, "init", lambda **_: client)
+    tracker = make_tracker(tmp_path, mode=mode)
+    with nullcontext() if is_killed else tracker:
+        for step in (1, 2, 3):
+            tracker.step(step, step_metrics(step), [])
+    client.reset_mock()
+    with make_tracker(tmp_path, start_step=2, mode=mode) as tracker:
+        tracker.step(3, step_metrics(3), [])
+    assert [call.args[0]["step"] for call in client.log.call_args_list] == list(range(first, 4))
 
 
 def test_a_reward_model_s_held_out_pairs_reach_a_table(tiny_llama, tmp_path, caplog):
@@ -191,17 +191,17 @@ def test_the_caller_s_own_run_stays_open(tmp_path, opened):
 
 
 def test_without_a_login_wandb_is_off_and_never_prompts(caplog, capsys):
-    assert choose_mode("auto") == "disabled"
+    assert wandb_mode("auto") == "disabled"
     assert (caplog.text, *capsys.readouterr()) == ("", "", "")
-    assert choose_mode("online") == "disabled"
+    assert wandb_mode("online") == "disabled"
     assert "wandb login" in caplog.text
 
 
 def test_auto_follows_the_login_and_the_environment(monkeypatch):
     monkeypatch.setattr(wandb, "login", lambda prompt, verify: not prompt)
-    assert choose_mode("auto") == "online"
+    assert wandb_mode("auto") == "online"
     monkeypatch.setenv("WANDB_MODE", "offline")
-    assert (choose_mode("auto"), choose_mode("disabled")) == ("offline", "disabled")
+    assert (wandb_mode("auto"), wandb_mode("disabled")) == ("offline", "disabled")
 
 
 @pytest.mark.parametrize("failing", ["wandb.init", "wandb.Run.log", "wandb.Run.finish"])
