@@ -30,7 +30,7 @@ def test_every_public_name_exists():
 
 
 def test_the_manual_lists_exactly_the_public_names():
-    table = (ROOT / "docs/python.md").read_text(encoding="utf-8").partition("## Public names")[2]
+    table = (ROOT / "docs/guides/python.md").read_text(encoding="utf-8").partition("## Public names")[2]
     assert set(re.findall(r"`rlhf\.(\w+)`", table)) == set(rlhf.__all__)
 
 

@@ -126,7 +126,7 @@ def test_a_wrong_object_is_refused(given, problem, tmp_path):
 
 def test_the_manuals_chain_of_functions_runs(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (chain,) = [block for block in code_blocks(ROOT / "docs/python.md", "python") if "rlhf.sft" in block]
+    (chain,) = [block for block in code_blocks(ROOT / "docs/guides/python.md", "python") if "rlhf.sft" in block]
     names = {"rlhf": rlhf, "brevity": lambda completions, **_: [-len(text) for text in completions]}
     exec(chain.replace("distilbert/distilgpt2", tiny_llama), names)
     assert names["figures"]["names"]["model"] == str(names["aligned"].folder / "model")
