@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from scripts.gpu_check.harness.processes import Launch, run_checks
+from scripts.gpu_check.harness.results import Results
 from scripts.gpu_check.pack import PACK, ROOT, project_requirements, unpack
-from scripts.gpu_check.processes import Launch, run_checks
-from scripts.gpu_check.results import Results
 from scripts.gpu_check.stages import CHECKS, MACHINE, STAGES, Check
 
 FAILED, NOTHING_CHECKED, TRY_AGAIN = 1, 2, 75

@@ -7,30 +7,30 @@ from importlib import metadata
 
 import torch
 
-from scripts.gpu_check.workshop import Workshop
+from scripts.gpu_check.harness.context import CheckContext
 
 REPEATS = 10
 
 
-def describe(shop: Workshop) -> None:
+def describe(check: CheckContext) -> None:
     if not torch.cuda.is_available():
-        shop.fail(f"torch {torch.__version__} finds no CUDA GPU. --tiny tries the checks on a simulated one.")
+        check.fail(f"torch {torch.__version__} finds no CUDA GPU. --tiny tries the checks on a simulated one.")
         return
     card = torch.cuda.get_device_properties(0)
     gb, cores = card.total_memory / 1e9, len(os.sched_getaffinity(0))
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "triton", "transformers"))
-    caveat = ", with tiny shapes, whose timings say nothing about a GPU" if shop.tiny else ""
-    shop.note(f"{card.name} ({gb:.0f} GB), {versions}{caveat}", gb=gb, cores=cores)
+    caveat = ", with tiny shapes, whose timings say nothing about a GPU" if check.tiny else ""
+    check.note(f"{card.name} ({gb:.0f} GB), {versions}{caveat}", gb=gb, cores=cores)
 
 
-def limits(shop: Workshop) -> None:
-    bandwidth, rate = ceilings(shop)
-    shop.note(f"A copy moves {bandwidth / 1e12:.2f} TB/s, and a bf16 product runs at {rate / 1e12:.0f} TFLOP/s")
+def limits(check: CheckContext) -> None:
+    bandwidth, rate = ceilings(check)
+    check.note(f"A copy moves {bandwidth / 1e12:.2f} TB/s, and a bf16 product runs at {rate / 1e12:.0f} TFLOP/s")
 
 
-def ceilings(shop: Workshop) -> tuple[float, float]:
+def ceilings(check: CheckContext) -> tuple[float, float]:
     """Bytes a second, read and written, in a large copy; and FLOP a second in a large product."""
-    side = 64 if shop.tiny else 8192
+    side = 64 if check.tiny else 8192
     matrix = torch.randn(side, side, device="cuda", dtype=torch.bfloat16)
     source, target = matrix.repeat(8, 1), matrix.repeat(8, 1)
     return 2 * source.nbytes / _seconds(lambda: target.copy_(source)), 2 * side**3 / _seconds(lambda: matrix @ matrix)

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from rlhf.models.loading.source import quiet_transformers
-from scripts.gpu_check.workshop import Workshop
+from scripts.gpu_check.harness.context import CheckContext
 from scripts.shapes import QWEN, byte_tokenizer, shape
 
 LETTERS = 32  # A vocabulary that holds the prompts, and little else.
@@ -54,14 +54,14 @@ TINY_SHAPES = {
 }
 
 
-def settings_of(shop: Workshop, shape: str) -> dict[str, Any]:
-    return (TINY_SHAPES if shop.tiny else REAL_SHAPES)[shape]
+def settings_of(check: CheckContext, shape: str) -> dict[str, Any]:
+    return (TINY_SHAPES if check.tiny else REAL_SHAPES)[shape]
 
 
-def save_model(shop: Workshop, shape: str, *, mean_length: int | None = None, scorer: bool = False) -> str:
+def save_model(check: CheckContext, shape: str, *, mean_length: int | None = None, scorer: bool = False) -> str:
     """Returns the model's folder. With `mean_length`, its completions end at random, after about that many tokens."""
-    folder = shop.folder / (f"{shape}-scorer" if scorer else shape)
-    settings = settings_of(shop, shape) | ({"num_labels": 1} if scorer else {})
+    folder = check.folder / (f"{shape}-scorer" if scorer else shape)
+    settings = settings_of(check, shape) | ({"num_labels": 1} if scorer else {})
     config = transformers.AutoConfig.for_model(**settings, bos_token_id=0, eos_token_id=0, pad_token_id=None)
     auto = transformers.AutoModelForSequenceClassification if scorer else transformers.AutoModelForCausalLM
     torch.manual_seed(0)

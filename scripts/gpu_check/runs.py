@@ -11,7 +11,7 @@ import rlhf
 from rlhf.cli.main import main
 from rlhf.runs.logs import Run
 from rlhf.types import Metrics
-from scripts.gpu_check.workshop import Workshop
+from scripts.gpu_check.harness.context import CheckContext
 
 
 class _LastStep(BaseException):
@@ -24,9 +24,9 @@ def random_prompts(count: int, longest: int) -> list[str]:
     return ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(longest // 2, longest))) for _ in range(count)]
 
 
-def base_settings(shop: Workshop, model: str, prompts: list[str]) -> list[str]:
+def base_settings(check: CheckContext, model: str, prompts: list[str]) -> list[str]:
     """Only what a run cannot do without. A step takes all of the prompts."""
-    data = shop.folder / "prompts.jsonl"
+    data = check.folder / "prompts.jsonl"
     data.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     return [
         f"model.name={model}",

@@ -8,7 +8,7 @@ from typing import Any
 class Check:
     name: str
     function: str
-    """As `module:name`. It is called with a `Workshop` and `arguments`."""
+    """As `module:name`. It is called with a `CheckContext` and `arguments`."""
     arguments: dict[str, Any] = field(default_factory=dict)
     limit: float = 240
     """In seconds. It is two or three times what an H100 should need."""
@@ -17,11 +17,11 @@ class Check:
 
 
 def _correctness(name: str, function: str, **arguments: Any) -> Check:
-    return Check(name, f"scripts.gpu_check.{function}", arguments, shares_gpu=True)
+    return Check(name, f"scripts.gpu_check.correctness.{function}", arguments, shares_gpu=True)
 
 
 def _timing(name: str, function: str, limit: float, **arguments: Any) -> Check:
-    return Check(name, f"scripts.gpu_check.{function}", arguments, limit)
+    return Check(name, f"scripts.gpu_check.timing.{function}", arguments, limit)
 
 
 MACHINE = Check("machine", "scripts.gpu_check.machine:describe", limit=120)
@@ -56,7 +56,7 @@ STAGES = {
         _timing("trl", "peer:trl_default", 300),
         _timing("1.7B", "speed:speed", 270, workload="1.7B"),
         _timing("trl-tuned", "peer:trl_tuned", 240),
-        _timing("limits", "machine:limits", 45),
+        Check("limits", "scripts.gpu_check.machine:limits", limit=45),
     ],
     "large": [
         _timing("8B-LoRA", "speed:speed", 360, workload="8B-LoRA"),

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 
 
 def model_of(family, settings):
-    from tests.models.test_fast_path import FAST, perturbed
+    from tests.models.packed.test_fast_path import FAST, perturbed
     from tests.support.tiny import tiny_model
 
     return perturbed(tiny_model(family, **FAST.get(family, {}) | settings))

@@ -10,8 +10,8 @@ from unittest.mock import patch
 import pytest
 
 from scripts.gpu_check import __main__ as gpu_check
-from scripts.gpu_check.processes import Launch, run_checks
-from scripts.gpu_check.results import Results
+from scripts.gpu_check.harness.processes import Launch, run_checks
+from scripts.gpu_check.harness.results import Results
 from scripts.gpu_check.stages import STAGES, Check
 
 
@@ -25,7 +25,7 @@ def test_every_check_passes_with_tiny_shapes(stage, tmp_path, capsys):
 
 def with_a_kernel_that_ignores_the_window(shop):
     from rlhf.models.packed.attention import varlen_flash_attention
-    from scripts.gpu_check.agreement import agreement
+    from scripts.gpu_check.correctness.agreement import agreement
 
     def kernel(layout, call):
         return varlen_flash_attention(layout, call._replace(window=None))
@@ -36,7 +36,7 @@ def with_a_kernel_that_ignores_the_window(shop):
 
 def with_a_resume_that_loses_the_optimiser(shop):
     from rlhf.runs.checkpoint.store import restore
-    from scripts.gpu_check.training import resuming
+    from scripts.gpu_check.correctness.training import resuming
 
     def forgetful(source, learners, *others):
         restore(source, learners, *others)
@@ -69,7 +69,7 @@ def test_a_check_runs_on_the_simulated_gpu(tmp_path):
 
 
 def test_the_floor_of_decoding_follows_the_rows_that_are_left():
-    from scripts.gpu_check.speed import least_decoding_seconds
+    from scripts.gpu_check.timing.speed import least_decoding_seconds
     from scripts.shapes import Floor
 
     floor = Floor(body=100, head=10, vocabulary=5, cached_per_token=3)
@@ -81,7 +81,7 @@ def test_the_floor_of_decoding_follows_the_rows_that_are_left():
 
 
 def test_a_trace_is_summed_by_kernel_and_cut_to_size():
-    from scripts.gpu_check.profiling import compress, split_by_launch, top_kernels
+    from scripts.gpu_check.timing.profiling import compress, split_by_launch, top_kernels
 
     def event(name, correlation, duration=0):
         return {"ph": "X", "name": name, "ts": correlation, "dur": duration, "args": {"correlation": correlation}}

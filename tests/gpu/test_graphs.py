@@ -9,7 +9,7 @@ from rlhf.sampling.base import Sampling
 from rlhf.sampling.engine.cuda_graphs import CudaGraphs
 from rlhf.sampling.stopping import StopRule
 from tests.gpu.simulating import on_gpu
-from tests.models.test_fast_path import build
+from tests.models.packed.test_fast_path import build
 from tests.sampling.helpers import RELATED, START, assert_as_if_alone, engine_for, generate
 from tests.support.simulated_gpu.counts import counts
 

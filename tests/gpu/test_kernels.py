@@ -24,7 +24,7 @@ def sample_a_long_prompt_in_graphs():
     from rlhf.sampling.base import Sampling
     from rlhf.sampling.engine.cuda_graphs import CudaGraphs
     from rlhf.sampling.stopping import StopRule
-    from tests.models.test_fast_path import build
+    from tests.models.packed.test_fast_path import build
     from tests.sampling.helpers import assert_as_if_alone, engine_for, generate
 
     shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -108,7 +108,7 @@ def gradient_errors(model_type, precision):
     from rlhf.kernels.recurrence import fla_scan
     from rlhf.models.packed.attention import portable_attention
     from rlhf.models.packed.batching import Example
-    from tests.models.test_fast_path import build, sequences
+    from tests.models.packed.test_fast_path import build, sequences
     from tests.support import oracle
 
     with warnings() as log:
@@ -154,7 +154,7 @@ def library_calls_of_a_plain_pass():
     from fla.ops.gated_delta_rule.chunk import ChunkGatedDeltaRuleFunction
 
     from rlhf.models.packed.hybrids import keep_fla_to_16_bits
-    from tests.models.test_fast_path import build
+    from tests.models.packed.test_fast_path import build
 
     model, calls = build("qwen3_5_text", **FEW_HEADS["qwen3_5_text"]), []
     keep_fla_to_16_bits(model)

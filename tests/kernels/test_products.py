@@ -8,7 +8,7 @@ from rlhf.kernels import products
 from rlhf.models.lm_head import TokenLoss
 from rlhf.models.packed.batching import Example
 from rlhf.types import ModelInput
-from tests.models.test_fast_path import build
+from tests.models.packed.test_fast_path import build
 from tests.support import oracle
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

@@ -17,7 +17,7 @@ from rlhf.models.packed.batching import Example
 from rlhf.models.peft.lora import add_lora, lora_layers, lora_scale, without_lora
 from rlhf.models.verify import relative_error
 from rlhf.types import ModelInput
-from tests.models.test_fast_path import assert_matches_plain_pass, build, sequences
+from tests.models.packed.test_fast_path import assert_matches_plain_pass, build, sequences
 from tests.support import oracle
 
 EXAMPLES = [Example.predicting(ModelInput(pair[0]), pair[1]) for pair in sequences()]

@@ -10,7 +10,7 @@ from rlhf.models.compiling import RECOMPILE_LIMIT, compile_layers
 from rlhf.models.loading.source import quiet_transformers
 from rlhf.models.packed.batching import Example
 from rlhf.types import ModelInput
-from tests.models.test_fast_path import build
+from tests.models.packed.test_fast_path import build
 from tests.support import oracle
 
 

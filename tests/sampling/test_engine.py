@@ -13,7 +13,7 @@ from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES
 from rlhf.sampling.engine.scheduler import Prefill
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import ModelInput
-from tests.models.test_fast_path import build
+from tests.models.packed.test_fast_path import build
 from tests.sampling.helpers import RELATED, SAMPLING, START, UNRELATED, assert_as_if_alone, engine_for, generate
 
 DRAWINGS = [Drawing(), Drawing(0.5), Drawing(0.0), Drawing(0.75, top_k=20, top_p=0.875), Drawing(min_p=0.125)]

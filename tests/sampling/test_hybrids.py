@@ -7,7 +7,7 @@ from rlhf.sampling import engine as engine_module
 from rlhf.sampling.base import Request, Sampling
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import ModelInput
-from tests.models.test_fast_path import build
+from tests.models.packed.test_fast_path import build
 from tests.sampling.helpers import RELATED, START, assert_as_if_alone, engine_for, generate
 from tests.sampling.test_engine import count_fed_tokens
 

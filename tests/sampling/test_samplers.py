@@ -14,7 +14,7 @@ from rlhf.sampling.stopping import Draft, StopRule, model_stop_ids
 from rlhf.sampling.weights import SamplerWeights
 from rlhf.types import Prompt
 from tests.kernels.test_drawing import assert_follows
-from tests.models.test_fast_path import FAST, PLAIN, build
+from tests.models.packed.test_fast_path import FAST, PLAIN, build
 from tests.sampling.helpers import RELATED, SAMPLING, UNRELATED, assert_as_if_alone, generate, sampler_for
 from tests.support import oracle
 from tests.support.tiny import END, tiny_model, tiny_tokenizer

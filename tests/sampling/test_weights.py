@@ -9,7 +9,7 @@ from rlhf.kernels.decoding import torch_kernels
 from rlhf.models.peft.lora import add_lora
 from rlhf.sampling.engine.fused.decoder_layer import FusedLayer
 from rlhf.sampling.weights import SamplerWeights
-from tests.models.test_fast_path import build, perturbed
+from tests.models.packed.test_fast_path import build, perturbed
 from tests.sampling.helpers import RELATED, assert_as_if_alone, engine_for, generate
 from tests.support import oracle
 from tests.support.tiny import tiny_model

@@ -15,8 +15,8 @@ from packaging.requirements import Requirement
 
 from scripts import gpu_pack
 from scripts.gpu_check import __main__ as gpu_check
+from scripts.gpu_check.harness.results import Results
 from scripts.gpu_check.pack import unpack
-from scripts.gpu_check.results import Results
 from scripts.gpu_check.stages import Check
 
 pytestmark = pytest.mark.slow

@@ -2,10 +2,20 @@ import pytest
 
 from rlhf.cli.main import main
 from rlhf.errors import UserError
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.tokenizer import load_tokenizer
 from rlhf.models.value_model import choose_pad_id
 from tests.support.small_runs import train
 from tests.support.supervised import command
 from tests.support.tiny import BOS, END, VOCAB_SIZE, save_tiny, tiny_model, tiny_tokenizer
+
+
+def test_a_chat_template_in_another_encoding_is_refused_by_name(tiny_llama, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ messages }}", encoding="utf-16")
+    with pytest.raises(UserError, match=r"model\.chat_template.*UTF-8"):
+        load_tokenizer(Source("model.name", tiny_llama), str(template))
+
 
 pytestmark = pytest.mark.usefixtures("no_report")
 CAUSE = "'<new>', whose id is 261, but it has only 261 embeddings"

@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from scripts.gpu_check.results import Result, Results, write_whole
+from scripts.gpu_check.harness.results import Result, Results, write_whole
 
 RESULT_FILE = "result.json"
 
 
 @dataclass
-class Workshop:
+class CheckContext:
     folder: Path
     """It is deleted when the check ends."""
     output: Path

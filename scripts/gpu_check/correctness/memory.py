@@ -5,21 +5,21 @@ import gc
 import torch
 
 from rlhf.types import Metrics
+from scripts.gpu_check.harness.context import CheckContext
 from scripts.gpu_check.models import save_model
 from scripts.gpu_check.runs import base_settings, random_prompts, watch
-from scripts.gpu_check.workshop import Workshop
 
 STEPS = 2
 SHARE_LEFT = 0.6
 """Of the memory that a step takes, over and above what stays between steps."""
 
 
-def recovery(shop: Workshop) -> None:
+def recovery(check: CheckContext) -> None:
     # Long prompts and short completions, so that the update's activations are most of a step's memory.
-    prompts = random_prompts(4, longest=32) if shop.tiny else random_prompts(16, longest=1024)
+    prompts = random_prompts(4, longest=32) if check.tiny else random_prompts(16, longest=1024)
     settings = [
-        *base_settings(shop, save_model(shop, "learner"), prompts),
-        f"rollout.group_size={2 if shop.tiny else 8}",
+        *base_settings(check, save_model(check, "learner"), prompts),
+        f"rollout.group_size={2 if check.tiny else 8}",
         "rollout.max_new_tokens=3",
         "train.lr=0",  # Both runs then draw the same samples.
     ]
@@ -36,17 +36,17 @@ def recovery(shop: Workshop) -> None:
             # Unlike a large tensor that fills the card, this leaves the checks beside it alone.
             torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties(0).total_memory)
 
-    unhindered = watch(shop.folder / "unhindered", settings, STEPS, measure)
-    shop.note(f"A step takes {taken_by_step[STEPS] / 1e6:,.1f} MB, and was then given {SHARE_LEFT:.0%} of that")
-    shop.expect(not shop.warnings, "no warning while there is room")
+    unhindered = watch(check.folder / "unhindered", settings, STEPS, measure)
+    check.note(f"A step takes {taken_by_step[STEPS] / 1e6:,.1f} MB, and was then given {SHARE_LEFT:.0%} of that")
+    check.expect(not check.warnings, "no warning while there is room")
     gc.collect()
-    hindered = watch(shop.folder / "hindered", settings, STEPS, shrink)
+    hindered = watch(check.folder / "hindered", settings, STEPS, shrink)
 
-    retries = [warning for warning in shop.warnings if warning.startswith("Out of memory")]
-    shop.warnings[:] = [warning for warning in shop.warnings if warning not in retries]
+    retries = [warning for warning in check.warnings if warning.startswith("Out of memory")]
+    check.warnings[:] = [warning for warning in check.warnings if warning not in retries]
     wanted, found = (run.metrics[-1] for run in (unhindered, hindered))
     error = abs(found["policy/grad_norm"] / wanted["policy/grad_norm"] - 1)
-    shop.note(" ".join([*retries[-1:], f"The gradient's norm differs by {error:.1e}"]))
-    shop.expect(retries, "the run to say that it ran out of memory")
-    shop.expect(found["reward/mean"] == wanted["reward/mean"], "the same samples")
-    shop.expect(error < 0.02, "the same gradient")
+    check.note(" ".join([*retries[-1:], f"The gradient's norm differs by {error:.1e}"]))
+    check.expect(retries, "the run to say that it ran out of memory")
+    check.expect(found["reward/mean"] == wanted["reward/mean"], "the same samples")
+    check.expect(error < 0.02, "the same gradient")

@@ -10,9 +10,9 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from rlhf.types import Metrics
+from scripts.gpu_check.harness.context import CheckContext
 from scripts.gpu_check.runs import watch
-from scripts.gpu_check.workloads import WORKLOADS
-from scripts.gpu_check.workshop import Workshop
+from scripts.gpu_check.timing.workloads import WORKLOADS
 
 Event = dict[str, Any]
 
@@ -23,10 +23,10 @@ GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 TOP_KERNELS = 12
 
 
-def profile(shop: Workshop) -> None:
-    work = WORKLOAD.sized_for(shop)
+def profile(check: CheckContext) -> None:
+    work = WORKLOAD.sized_for(check)
     # The simulated GPU launches nothing that a profiler could see, so there the host's operators stand for kernels.
-    activities = [ProfilerActivity.CPU, *([] if shop.tiny else [ProfilerActivity.CUDA])]
+    activities = [ProfilerActivity.CPU, *([] if check.tiny else [ProfilerActivity.CUDA])]
     profiler = torch.profiler.profile(activities=activities)
 
     def trace_last_step(step: int, _: Metrics) -> None:
@@ -36,22 +36,22 @@ def profile(shop: Workshop) -> None:
         elif step == work.steps:
             profiler.stop()
 
-    run = watch(shop.folder / "run", work.settings(shop), work.steps, trace_last_step)
-    whole = shop.folder / "trace.json"
+    run = watch(check.folder / "run", work.settings(check), work.steps, trace_last_step)
+    whole = check.folder / "trace.json"
     profiler.export_chrome_trace(str(whole))
     events = json.loads(whole.read_text(errors="replace"), strict=False)["traceEvents"]
 
-    shop.output.mkdir(parents=True, exist_ok=True)
+    check.output.mkdir(parents=True, exist_ok=True)
     trace = compress(events, MOST_TRACE_BYTES)
-    (shop.output / TRACE_FILE).write_bytes(trace)
-    kernels = [event for event in events if event.get("cat") in (("cpu_op",) if shop.tiny else GPU_WORK)]
+    (check.output / TRACE_FILE).write_bytes(trace)
+    kernels = [event for event in events if event.get("cat") in (("cpu_op",) if check.tiny else GPU_WORK)]
     in_graphs, others = split_by_launch(kernels, events)
-    shop.result.details = f"{top_kernels('in CUDA graphs', in_graphs)}\n\n{top_kernels('outside them', others)}"
+    check.result.details = f"{top_kernels('in CUDA graphs', in_graphs)}\n\n{top_kernels('outside them', others)}"
     busy = sum(kernel["dur"] for kernel in kernels) / 1e6
     before, traced = (step["time/step"] for step in run.metrics[-2:])
-    shop.note(f"{len(kernels):,} kernels ran for {busy:.2f} s, in a step of {traced:.2f} s ({before:.2f} s untraced)")
-    shop.note(f"{TRACE_FILE} has {len(trace) / 1e6:.1f} MB")
-    shop.expect(kernels, "the profiler to see kernels")
+    check.note(f"{len(kernels):,} kernels ran for {busy:.2f} s, in a step of {traced:.2f} s ({before:.2f} s untraced)")
+    check.note(f"{TRACE_FILE} has {len(trace) / 1e6:.1f} MB")
+    check.expect(kernels, "the profiler to see kernels")
 
 
 def compress(events: list[Event], most_bytes: int) -> bytes:

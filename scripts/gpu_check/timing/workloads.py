@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from scripts.gpu_check.harness.context import CheckContext
 from scripts.gpu_check.models import save_model
 from scripts.gpu_check.runs import base_settings, random_prompts
-from scripts.gpu_check.workshop import Workshop
 
 KL_COEF = 0.04
 
@@ -20,21 +20,21 @@ class Workload:
     group_size: int = 8
     longest_prompt: int = 128
 
-    def sized_for(self, shop: Workshop) -> "Workload":
-        if not shop.tiny:
+    def sized_for(self, check: CheckContext) -> "Workload":
+        if not check.tiny:
             return self
         return replace(self, prompts=4, max_new_tokens=9, steps=2, group_size=2, longest_prompt=4)
 
-    def save_model(self, shop: Workshop) -> str:
+    def save_model(self, check: CheckContext) -> str:
         """Most completions are short, and about one in twenty reaches the limit."""
-        return save_model(shop, self.shape, mean_length=self.max_new_tokens // 3)
+        return save_model(check, self.shape, mean_length=self.max_new_tokens // 3)
 
     def texts(self) -> list[str]:
         return random_prompts(self.prompts, self.longest_prompt)
 
-    def settings(self, shop: Workshop) -> list[str]:
+    def settings(self, check: CheckContext) -> list[str]:
         return [
-            *base_settings(shop, self.save_model(shop), self.texts()),
+            *base_settings(check, self.save_model(check), self.texts()),
             f"rollout.group_size={self.group_size}",
             f"rollout.max_new_tokens={self.max_new_tokens}",
             f"model.lora.rank={self.lora_rank}",

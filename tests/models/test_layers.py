@@ -5,7 +5,7 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from rlhf.models.layers import FusedRmsNorm, RmsNormFunction, fuse_layers, rebuild_cheap_activations
-from tests.models.test_fast_path import build
+from tests.models.packed.test_fast_path import build
 from tests.support import oracle
 
 

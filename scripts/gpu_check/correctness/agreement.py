@@ -25,23 +25,23 @@ from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import Completion, ModelInput
+from scripts.gpu_check.harness.context import CheckContext
 from scripts.gpu_check.models import save_model
-from scripts.gpu_check.workshop import Workshop
 
 SLACK = 3
 """How many times the plain path's rounding error the fast path may have."""
 
 
 @patch("rlhf.models.lm_head.GPU_CHUNK_LOGITS", 2**25)  # So that the head has several chunks to add up.
-def agreement(shop: Workshop, shape: str) -> None:
+def agreement(check: CheckContext, shape: str) -> None:
     # The prompts are longer than a sliding window.
-    shared, own, new_tokens = (18, 8, 5) if shop.tiny else (480, 120, 160)
+    shared, own, new_tokens = (18, 8, 5) if check.tiny else (480, 120, 160)
     runtime, longest = Runtime(ComputeConfig(precision="bf16")), shared + own + new_tokens
-    model = save_model(shop, shape)
+    model = save_model(check, shape)
     fast, plain = (_policy(model, runtime, longest, fast_path) for fast_path in (True, False))
     # This cache holds only some of the rows at once, so some wait and some are preempted.
     sampler = build_sampler(fast, runtime, SamplingConfig(cache_tokens=shared + 4 * own + 5 * new_tokens))
-    written = _sample(sampler, fast, shared, own, new_tokens, group_size=2 if shop.tiny else 4)
+    written = _sample(sampler, fast, shared, own, new_tokens, group_size=2 if check.tiny else 4)
     examples = [Example.predicting(ModelInput(prompt), completion.ids) for prompt, completion in written]
     sampled = torch.tensor([logprob for _, completion in written for logprob in completion.logprobs])
 
@@ -57,17 +57,17 @@ def agreement(shop: Workshop, shape: str) -> None:
     by_sampler, by_fast, by_plain = ((one - logprobs).abs().mean() for one in (sampled, fast_logprobs, plain_logprobs))
     fast_error, plain_error = ((one - gradient).norm() / gradient.norm() for one in (fast_gradient, plain_gradient))
 
-    shop.note(
+    check.note(
         f"From float32, log-probabilities are off by {by_fast:.1e} (sampler {by_sampler:.1e}, plain {by_plain:.1e}) "
         f"and the gradient by {fast_error:.1e} (plain {plain_error:.1e})"
     )
-    shop.expect(fast.attention_kernel is varlen_flash_attention, "the flash kernel")
-    shop.expect(isinstance(sampler, Engine) and sampler.runner.graphs, "the engine, with CUDA graphs")
-    shop.expect(by_fast <= SLACK * by_plain, "log-probabilities as exact as the plain path's")
-    shop.expect(by_sampler <= SLACK * by_plain, "a sampler as exact as the plain path")
-    shop.expect(fast_error <= SLACK * plain_error, "a gradient as exact as the plain path's")
-    if isinstance(sampler, Engine) and not shop.tiny:  # The simulated GPU launches nothing that a profiler could see.
-        shop.note(f"Decoding takes {_launches(sampler) / len(fast.layers()):.1f} launches a layer")
+    check.expect(fast.attention_kernel is varlen_flash_attention, "the flash kernel")
+    check.expect(isinstance(sampler, Engine) and sampler.runner.graphs, "the engine, with CUDA graphs")
+    check.expect(by_fast <= SLACK * by_plain, "log-probabilities as exact as the plain path's")
+    check.expect(by_sampler <= SLACK * by_plain, "a sampler as exact as the plain path")
+    check.expect(fast_error <= SLACK * plain_error, "a gradient as exact as the plain path's")
+    if isinstance(sampler, Engine) and not check.tiny:  # The simulated GPU launches nothing that a profiler could see.
+        check.note(f"Decoding takes {_launches(sampler) / len(fast.layers()):.1f} launches a layer")
 
 
 @torch.inference_mode()

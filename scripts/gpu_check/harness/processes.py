@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 
+from scripts.gpu_check.harness.context import RESULT_FILE
+from scripts.gpu_check.harness.results import Result
+from scripts.gpu_check.harness.worker import SHOW_STACKS
 from scripts.gpu_check.pack import ROOT
-from scripts.gpu_check.results import Result
 from scripts.gpu_check.stages import Check
-from scripts.gpu_check.worker import SHOW_STACKS
-from scripts.gpu_check.workshop import RESULT_FILE
 
 LEAST_SHARE_OF_LIMIT = 1 / 3
 """A check is not started with less time left than this, which is about what it needs."""
@@ -86,7 +86,7 @@ class _Process:
         self.started = time.monotonic()
         with self.log_file.open("w") as log:
             self.process = subprocess.Popen(
-                [*launch.python, "scripts.gpu_check.worker", json.dumps(job)],
+                [*launch.python, "scripts.gpu_check.harness.worker", json.dumps(job)],
                 cwd=ROOT,
                 env=launch.environment,
                 stdin=subprocess.DEVNULL,

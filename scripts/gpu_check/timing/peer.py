@@ -7,25 +7,25 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from scripts.bench.peer import StepClock
+from scripts.gpu_check.harness.context import CheckContext
 from scripts.gpu_check.reward import wanted_tokens
-from scripts.gpu_check.workloads import KL_COEF, WORKLOADS
-from scripts.gpu_check.workshop import Workshop
+from scripts.gpu_check.timing.workloads import KL_COEF, WORKLOADS
 
 WORKLOAD = "0.5B"
 STEPS = 2  # It compiles nothing, so one step warms it up.
 
 
-def trl_default(shop: Workshop) -> None:
-    _beside_trl(shop, aim=6, rows=8)
+def trl_default(check: CheckContext) -> None:
+    _beside_trl(check, aim=6, rows=8)
 
 
-def trl_tuned(shop: Workshop) -> None:
-    _beside_trl(shop, aim=1, rows=16, gradient_checkpointing=False)
+def trl_tuned(check: CheckContext) -> None:
+    _beside_trl(check, aim=1, rows=16, gradient_checkpointing=False)
 
 
-def _beside_trl(shop: Workshop, aim: float, rows: int, **settings: Any) -> None:
+def _beside_trl(check: CheckContext, aim: float, rows: int, **settings: Any) -> None:
     """`rows` is the size of a micro-batch."""
-    work, ours = WORKLOADS[WORKLOAD].sized_for(shop), shop.earlier(WORKLOAD)
+    work, ours = WORKLOADS[WORKLOAD].sized_for(check), check.earlier(WORKLOAD)
     completions = work.prompts * work.group_size
     rows = min(rows, completions)
     lengths: list[int] = []
@@ -38,10 +38,10 @@ def _beside_trl(shop: Workshop, aim: float, rows: int, **settings: Any) -> None:
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             torch.cuda.synchronize()
             super().on_step_end(*args, **kwargs)
-            shop.note(f"Step {len(self.seconds)} took {self.seconds[-1]:.1f} s", **{"time/step": self.seconds[-1]})
+            check.note(f"Step {len(self.seconds)} took {self.seconds[-1]:.1f} s", **{"time/step": self.seconds[-1]})
 
     config = GRPOConfig(
-        output_dir=str(shop.folder / "run"),
+        output_dir=str(check.folder / "run"),
         max_steps=STEPS,
         num_generations=work.group_size,
         max_completion_length=work.max_new_tokens,
@@ -54,15 +54,15 @@ def _beside_trl(shop: Workshop, aim: float, rows: int, **settings: Any) -> None:
         **settings,
     )
     clock, data = NotingClock(), Dataset.from_dict({"prompt": work.texts()})
-    GRPOTrainer(work.save_model(shop), reward, config, data, callbacks=[clock]).train()
+    GRPOTrainer(work.save_model(check), reward, config, data, callbacks=[clock]).train()
 
     length = sum(lengths) / len(lengths)
-    shop.note(f"Completions had {length:.0f} tokens on average. Peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+    check.note(f"Completions had {length:.0f} tokens on average. Peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
     if "time/step" not in ours:
-        shop.fail(f"There is no step of ours to set beside it. Run the check {WORKLOAD} first")
+        check.fail(f"There is no step of ours to set beside it. Run the check {WORKLOAD} first")
         return
     ratio = clock.seconds[-1] / ours["time/step"]
-    shop.note(f"Ours is {ratio:.1f} times as fast", ratio=ratio)
-    tolerance = 2 if shop.tiny else 1.25  # The mean of a few lengths varies more.
-    shop.expect(1 / tolerance < length / ours["completion/length"] < tolerance, "completions about as long as ours")
-    shop.aim(ratio >= aim, f"{aim} times TRL's speed")
+    check.note(f"Ours is {ratio:.1f} times as fast", ratio=ratio)
+    tolerance = 2 if check.tiny else 1.25  # The mean of a few lengths varies more.
+    check.expect(1 / tolerance < length / ours["completion/length"] < tolerance, "completions about as long as ours")
+    check.aim(ratio >= aim, f"{aim} times TRL's speed")

@@ -8,11 +8,11 @@ import torch
 from rlhf.runs.folder import RunFolder, step_name
 from rlhf.runs.records import read_records
 from rlhf.types import Metrics
+from scripts.gpu_check.harness.context import CheckContext
 from scripts.gpu_check.machine import ceilings
 from scripts.gpu_check.models import settings_of
 from scripts.gpu_check.runs import watch
-from scripts.gpu_check.workloads import WORKLOADS, Workload
-from scripts.gpu_check.workshop import Workshop
+from scripts.gpu_check.timing.workloads import WORKLOADS, Workload
 from scripts.shapes import Floor
 
 BANDWIDTH_AIM = 0.70
@@ -22,11 +22,11 @@ Group = tuple[int, list[int]]
 """The length of a prompt, and those of its completions."""
 
 
-def speed(shop: Workshop, workload: str) -> None:
-    work = WORKLOADS[workload].sized_for(shop)
-    bandwidth, rate = ceilings(shop)
-    folder = RunFolder(shop.folder / "run")
-    floor = Floor.of(settings_of(shop, work.shape))
+def speed(check: CheckContext, workload: str) -> None:
+    work = WORKLOADS[workload].sized_for(check)
+    bandwidth, rate = ceilings(check)
+    folder = RunFolder(check.folder / "run")
+    floor = Floor.of(settings_of(check, work.shape))
     seconds: list[float] = []
 
     def note_step(step: int, metrics: Metrics) -> None:
@@ -38,8 +38,8 @@ def speed(shop: Workshop, workload: str) -> None:
         of_bandwidth = least_decoding_seconds(floor, groups, bandwidth, rate) / metrics["time/rollout"]
         of_matrix_rate, peak = update / metrics["time/update"], torch.cuda.max_memory_allocated() / 1e9
         seconds.append(metrics["time/step"])
-        shop.result.figures.clear()
-        shop.note(
+        check.result.figures.clear()
+        check.note(
             f"Steps took {', '.join(f'{one:.2f}' for one in seconds)} s. The last had {len(lengths)} completions, of "
             f"{metrics['completion/length']:.0f} tokens on average and {max(lengths)} at most. "
             f"Sampling {metrics['time/rollout']:.2f} s, {metrics['speed/sampled_tokens_per_second']:,.0f} tokens/s, "
@@ -53,23 +53,23 @@ def speed(shop: Workshop, workload: str) -> None:
             peak_gb=peak,
         )
 
-    watch(folder.path, work.settings(shop), work.steps, note_step)
-    found = shop.result.values
-    shop.expect(found["longest"] > 1.5 * found["completion/length"], "completions of ragged lengths")
-    _hold_to_plan(shop, found["peak_gb"])
-    shop.aim(found["of_bandwidth"] >= BANDWIDTH_AIM, f"{BANDWIDTH_AIM:.0%} of the bandwidth")
-    shop.aim(found["of_matrix_rate"] >= MATRIX_RATE_AIM, f"{MATRIX_RATE_AIM:.0%} of the matrix rate")
+    watch(folder.path, work.settings(check), work.steps, note_step)
+    found = check.result.values
+    check.expect(found["longest"] > 1.5 * found["completion/length"], "completions of ragged lengths")
+    _hold_to_plan(check, found["peak_gb"])
+    check.aim(found["of_bandwidth"] >= BANDWIDTH_AIM, f"{BANDWIDTH_AIM:.0%} of the bandwidth")
+    check.aim(found["of_matrix_rate"] >= MATRIX_RATE_AIM, f"{MATRIX_RATE_AIM:.0%} of the matrix rate")
 
 
-def _hold_to_plan(shop: Workshop, peak_gb: float) -> None:
-    plan = re.search(r"^Memory: about ([\d.]+) GB.*", "\n".join(shop.messages), re.MULTILINE)
+def _hold_to_plan(check: CheckContext, peak_gb: float) -> None:
+    plan = re.search(r"^Memory: about ([\d.]+) GB.*", "\n".join(check.messages), re.MULTILINE)
     if not plan:
-        shop.fail("The run did not say how it fits the GPU")
+        check.fail("The run did not say how it fits the GPU")
         return
-    shop.note(plan[0])
+    check.note(plan[0])
     # The estimate is for completions that all reach the limit. A tiny run's is mostly the allowance for CUDA itself.
-    least = 0 if shop.tiny else 0.4
-    shop.expect(least < peak_gb / float(plan[1]) < 1.1, "a peak near its estimate")
+    least = 0 if check.tiny else 0.4
+    check.expect(least < peak_gb / float(plan[1]) < 1.1, "a peak near its estimate")
 
 
 def least_decoding_seconds(floor: Floor, groups: list[Group], bandwidth: float, rate: float) -> float:

@@ -1,8 +1,8 @@
 """Under bf16 LoRA at the default rate, the sampler and the trainer must hold what the adapter has learned."""
 
+from scripts.gpu_check.harness.context import CheckContext
 from scripts.gpu_check.models import save_model
 from scripts.gpu_check.runs import base_settings, random_prompts, train
-from scripts.gpu_check.workshop import Workshop
 from scripts.learned_share import measuring
 
 TOLERANCE = 0.05
@@ -10,21 +10,21 @@ STANDARD_ERRORS = 2
 """The first step's effect on the logits is small beside their rounding, so its measure is noisy."""
 
 
-def adapter_arrives(shop: Workshop) -> None:
-    steps, prompts, tokens = ((1, 3), 8, 1) if shop.tiny else ((1, 10, 30), 64, 32)
+def adapter_arrives(check: CheckContext) -> None:
+    steps, prompts, tokens = ((1, 3), 8, 1) if check.tiny else ((1, 10, 30), 64, 32)
     settings = [
-        *base_settings(shop, save_model(shop, "adapted"), random_prompts(prompts, longest=4 if shop.tiny else 32)),
-        "rollout.prompts_per_step=1" if shop.tiny else "rollout.prompts_per_step=8",
+        *base_settings(check, save_model(check, "adapted"), random_prompts(prompts, longest=4 if check.tiny else 32)),
+        "rollout.prompts_per_step=1" if check.tiny else "rollout.prompts_per_step=8",
         f"rollout.max_new_tokens={tokens}",
         "model.lora.rank=16",
         f"train.steps={steps[-1]}",
     ]
     with measuring(steps, sequences=prompts) as shares:
-        train(shop.folder / "run", settings)
+        train(check.folder / "run", settings)
     for holder in shares[steps[0]]:
         found = [shares[step][holder] for step in steps]
-        shop.note(f"At steps {steps}, in the {holder}: {', '.join(map(str, found))}")
+        check.note(f"At steps {steps}, in the {holder}: {', '.join(map(str, found))}")
         holds = all(abs(one.share - 1) <= TOLERANCE + STANDARD_ERRORS * one.error for one in found)
-        shop.expect(holds, f"the {holder} to hold the adapter's effect")
+        check.expect(holds, f"the {holder} to hold the adapter's effect")
         if holder.endswith("layers"):  # The logits have the whole model's rounding in them.
-            shop.expect(found[-1].error < TOLERANCE, f"a measure of the {holder} that is sharp enough to tell")
+            check.expect(found[-1].error < TOLERANCE, f"a measure of the {holder} that is sharp enough to tell")

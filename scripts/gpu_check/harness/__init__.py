@@ -1,0 +1,1 @@
+"""Runs each check in a process of its own, and keeps what it found."""
