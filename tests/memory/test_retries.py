@@ -107,6 +107,7 @@ def test_other_errors_are_not_tried_again(tiny_llama, tmp_path, monkeypatch, cap
     assert not changes_in(caplog.text)
 
 
+@pytest.mark.slow
 def test_one_process_short_of_memory_takes_all_along_under_ddp_and_ends_all_under_fsdp2(tiny_llama, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
     keys = {"algo": "ppo", "train__lr": 1e-5, "rollout__prompts_per_step": 5}

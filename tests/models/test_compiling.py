@@ -57,6 +57,7 @@ def compiling_to(monkeypatch, change):
     monkeypatch.setattr(torch, "compile", lambda forward, **_: change(forward.__self__, forward))
 
 
+@pytest.mark.slow
 def test_compiled_layers_prove_themselves_under_activation_checkpointing(caplog):
     policy, _ = oracle.prepared_policy(build("llama"))
     compile_layers(policy)
@@ -66,6 +67,7 @@ def test_compiled_layers_prove_themselves_under_activation_checkpointing(caplog)
     assert policy.is_compiled and "without compiled layers" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_compiler_that_loses_the_gradient_is_not_used_by_any_model(caplog):
     policy, other = compiled_policy(build("llama")), compiled_policy(build("llama"))
     with compiling_with(backward=zeroing):
@@ -75,6 +77,7 @@ def test_a_compiler_that_loses_the_gradient_is_not_used_by_any_model(caplog):
     assert not other.is_compiled
 
 
+@pytest.mark.slow
 def test_faulty_code_that_is_compiled_in_the_middle_of_a_pass_is_not_used():
     """The second layer has no window, so it needs code of its own. The first one's pass is repeated as it ran."""
     backends = iter([as_traced, zeroing])
@@ -96,6 +99,7 @@ def test_code_that_is_compiled_again_later_is_proved_again():
     assert not policy.is_compiled
 
 
+@pytest.mark.slow
 def test_faulty_code_that_is_compiled_in_a_backward_pass_stops_the_run():
     policy = compiled_policy(build("llama"))
     checkpoint_layers(policy.layers())
@@ -193,6 +197,7 @@ def test_a_sample_of_a_large_result_reaches_every_column(monkeypatch):
     assert len(sample) <= 64 and len(sample.unique()) == 16
 
 
+@pytest.mark.slow
 def test_with_the_gpu_s_attention_one_graph_serves_every_layer_and_length(monkeypatch):
     """On meta tensors, which also shows that a pass never reads a value back."""
     monkeypatch.setattr(compiling, "compiled_problem", lambda *_: None)

@@ -39,7 +39,7 @@ class ProcessGroups:
             )
         self.first_sampler = world.count - samplers
         self.is_sampler = world.rank >= self.first_sampler
-        self._groups = groups = _make_groups(self.first_sampler, world.count)
+        self._groups = groups = _TorchGroups(self.first_sampler, world.count)
         outlive(range(self.first_sampler, world.count))
         self.team = Processes(device, groups.teams[self.is_sampler])
         """The processes of this one's kind."""
@@ -87,26 +87,16 @@ def plan_buckets(weights: Mapping[str, Tensor]) -> list[Bucket]:
     return buckets
 
 
-class _Groups(NamedTuple):
-    messages: dist.ProcessGroup
-    scores: dist.ProcessGroup
-    weights: dist.ProcessGroup
-    """The first trainer, and the samplers."""
-    teams: list[dist.ProcessGroup]
-    """The trainers', then the samplers'."""
-    roll_calls: list[dist.ProcessGroup]
-
-
 @functools.cache  # The runs of a study share them.
-def _make_groups(first_sampler: int, count: int) -> _Groups:
+class _TorchGroups:
     """Every process makes every group, in the same order, whether or not it is a member."""
-    trainers, samplers = list(range(first_sampler)), list(range(first_sampler, count))
-    on_device = functools.partial(dist.new_group, timeout=COLLECTIVE_TIMEOUT)
-    on_cpu = functools.partial(on_device, backend="gloo")
-    return _Groups(
-        messages=on_cpu(trainers + samplers),
-        scores=on_cpu(trainers + samplers),
-        weights=on_device([0, *samplers]),
-        teams=[on_device(team) for team in (trainers, samplers)],
-        roll_calls=[on_cpu(team, timeout=ROLL_CALL) for team in (trainers, samplers)],
-    )
+
+    def __init__(self, first_sampler: int, count: int) -> None:
+        trainers, samplers = list(range(first_sampler)), list(range(first_sampler, count))
+        on_device = functools.partial(dist.new_group, timeout=COLLECTIVE_TIMEOUT)
+        on_cpu = functools.partial(on_device, backend="gloo")
+        self.messages = on_cpu(trainers + samplers)
+        self.scores = on_cpu(trainers + samplers)
+        self.weights = on_device([0, *samplers])
+        self.teams = [on_device(team) for team in (trainers, samplers)]
+        self.roll_calls = [on_cpu(team, timeout=ROLL_CALL) for team in (trainers, samplers)]

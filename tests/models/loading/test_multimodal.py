@@ -56,7 +56,9 @@ def test_a_run_writes_the_class_the_names_and_the_towers_that_it_was_given(famil
     assert json.loads((folder / "model/preprocessor_config.json").read_text()) == PROCESSOR
 
 
-@pytest.mark.parametrize(("family", "algo"), [("qwen3_5", "grpo"), ("llama4", "ppo")])
+@pytest.mark.parametrize(
+    ("family", "algo"), [("qwen3_5", "grpo"), pytest.param("llama4", "ppo", marks=pytest.mark.slow)]
+)
 def test_an_adapter_goes_onto_the_original(family, algo, checkpoints, tmp_path):
     folder = tmp_path / "run"
     train(checkpoints[family], folder, algo=algo, model__lora__rank=4, train__lr=1e-2, checkpoint__every=1)

@@ -150,7 +150,9 @@ def test_every_variant_gives_the_same(variant):
         assert_matches_plain_pass(policy, build("llama"), per_token=variant != "two passes")
 
 
-@pytest.mark.parametrize("wrap", [lambda policy: checkpoint_layers(policy.layers()), compile_layers])
+@pytest.mark.parametrize(
+    "wrap", [lambda policy: checkpoint_layers(policy.layers()), pytest.param(compile_layers, marks=pytest.mark.slow)]
+)
 def test_a_hybrid_s_layers_can_be_repeated_and_compiled(wrap, caplog):
     policy, _ = oracle.prepared_policy(build("qwen3_5_text"))
     wrap(policy)
