@@ -1,6 +1,5 @@
 """Log-probabilities from hidden states, in chunks, so that memory never holds tokens x vocabulary."""
 
-import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,10 +13,7 @@ from transformers import PreTrainedModel
 from rlhf.kernels.logits import Softmax
 from rlhf.kernels.products import add_product, float_product
 from rlhf.kernels.types import Scaling
-from rlhf.models.verify import find_problem, kernel_disagreement
-
-logger = logging.getLogger(__name__)
-
+from rlhf.models.verify import kernel_disagreement, verify
 
 SOFTCAP_NAMES = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 # Logits per chunk. Large enough for efficient products; on a CPU, small enough to matter little beside the weights.
@@ -194,12 +190,11 @@ class _FusedLoss(torch.autograd.Function):
 
 
 def choose_softmax(device: torch.device, dtype: torch.dtype) -> type[Softmax]:
-    if device.type != "cuda":
-        return Softmax
-    if problem := find_problem(partial(_softmax_problem, device, dtype)):
-        logger.warning("Using the slower, portable output layer instead of Triton's: %s.", problem)
-        return Softmax
-    return _triton_softmax()
+    """Triton's on a GPU, if it agrees with torch's."""
+    check = partial(_softmax_problem, device, dtype)
+    if device.type == "cuda" and verify(check, otherwise="Computing the output layer without Triton's softmax"):
+        return _triton_softmax()
+    return Softmax
 
 
 def _triton_softmax() -> type[Softmax]:

@@ -23,7 +23,6 @@ from rlhf.types import Record
 
 logger = logging.getLogger(__name__)
 
-
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # All are powers of two, so scaling and unscaling round nothing.
 FIRST_SCALE = 2.0**16
