@@ -113,7 +113,8 @@ def _masked_attention(call: AttentionCall) -> Tensor:
 
 
 def _from_tensors(branches: Sequence[Branch], tensors: Sequence[Tensor], *options: Any) -> Tensor:
-    return _by_segment(branches, AttentionCall(-1, *tensors, *options))
+    query, key, value = tensors
+    return _by_segment(branches, AttentionCall(-1, query, key, value, *options))
 
 
 def _empty_output(tensors: Sequence[Tensor], *_: object) -> Tensor:

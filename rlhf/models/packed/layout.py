@@ -123,14 +123,20 @@ def layout_operator(
     A loop over segments differs from row to row. As an operator, it leaves a compiled layer in one piece, and its
     backward pass computes it again. `empty_output(tensors, *options)` tells the compiler the result's shape.
     """
+    define = partial(torch.library.custom_op, mutates_args=())
+    arguments = f"Tensor table, Tensor[] tensors, {option_types}"
 
     def run(table: Tensor, tensors: Sequence[Tensor], *options: object) -> Tensor:
-        branches = tuple(
-            Branch(length, None if parent < 0 else parent) for length, parent in table.view(-1, 2).tolist()
-        )
+        pairs = table.view(-1, 2).tolist()
+        branches = tuple(Branch(length, None if parent < 0 else parent) for length, parent in pairs)
         return compute(branches, tensors, *options)
 
-    def differentiate(upstream: Tensor, table: Tensor, tensors: list[Tensor], *options: object) -> list[Tensor]:
+    @define(name, schema=f"({arguments}) -> Tensor")
+    def operator(table: Tensor, tensors: list[Tensor], *options: object) -> Tensor:
+        return run(table, tensors, *options).contiguous()
+
+    @define(f"{name}_gradients", schema=f"(Tensor upstream, {arguments}) -> Tensor[]")
+    def gradients(upstream: Tensor, table: Tensor, tensors: list[Tensor], *options: object) -> list[Tensor]:
         return recomputed_gradients(lambda *leaves: run(table, leaves, *options), tensors, upstream)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -141,10 +147,6 @@ def layout_operator(
         table, *tensors = ctx.saved_tensors
         return None, gradients(upstream, table, tensors, *ctx.options), *(None for _ in ctx.options)
 
-    define = partial(torch.library.custom_op, mutates_args=())
-    arguments = f"Tensor table, Tensor[] tensors, {option_types}"
-    operator = define(name, lambda *inputs: run(*inputs).contiguous(), schema=f"({arguments}) -> Tensor")
-    gradients = define(f"{name}_gradients", differentiate, schema=f"(Tensor upstream, {arguments}) -> Tensor[]")
     operator.register_fake(lambda _table, *inputs: empty_output(*inputs))
     gradients.register_fake(lambda _upstream, _table, tensors, *_: [one.new_empty(one.shape) for one in tensors])
     operator.register_autograd(backward, setup_context=save)
