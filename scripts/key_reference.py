@@ -3,6 +3,8 @@
 python -m scripts.key_reference
 """
 
+from rlhf.config.schema.fields import Seconds
+
 from pathlib import Path
 
 from rlhf.config.help import (
@@ -114,7 +116,7 @@ def _table(group: list[Entry]) -> str:
 def _takes(hint: object) -> str:
     words = []
     for option in alternatives(hint):
-        if Duration in marks_of(option):
+        if option == Seconds:
             words.append("a time")
         else:
             words += [f"`{choice}`" for choice in choices_of(option)] or [describe(option)]
@@ -127,3 +129,4 @@ def _row(cells: tuple[str, ...]) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
+

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
-from rlhf.config.checks import NAME, require_inputs, resolve
+from rlhf.config.checks import require_inputs, resolve
 from rlhf.config.files import read_file, values_layer
 from rlhf.config.layers import Layer, Selection
 from rlhf.config.load import Request, compose
 from rlhf.config.overrides import parse_overrides
-from rlhf.config.schema.fields import FROM_PYTHON
+from rlhf.config.schema.fields import FROM_PYTHON, NAME
 from rlhf.config.schema.inference import EvalConfig
 from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.stages import StageConfig, TrainConfig

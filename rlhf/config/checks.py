@@ -1,37 +1,23 @@
-"""Checks across keys: defaults that depend on other keys, keys that do not fit together, and those with no effect."""
+"""Checks a whole config: that it has what a run needs, and that every key which the user set has an effect."""
 
-import importlib.util
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 from rlhf.config import secrets
 from rlhf.config.interpolation import is_deferred
 from rlhf.config.layers import MISSING, REMOVE, Deferred, Layer, RunsLayer
 from rlhf.config.load import Request, compose, presets_of
-from rlhf.config.schema import limits
-from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig
-from rlhf.config.schema.env import EnvConfig
-from rlhf.config.schema.fields import FROM_PYTHON, check_code_path
+from rlhf.config.schema.fields import FROM_PYTHON
 from rlhf.config.schema.inference import EvalConfig, InferenceConfig, ScoredInferenceConfig
-from rlhf.config.schema.keys import Key, dotted, suggest
-from rlhf.config.schema.rewards import EnvSource, FunctionSource, ModelSource, RewardSource, ScoreConfig
-from rlhf.config.schema.rollout import check_step_size
-from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, StageConfig, SupervisedConfig, TrainConfig
+from rlhf.config.schema.keys import Key, dotted
+from rlhf.config.schema.rewards import FunctionSource
+from rlhf.config.schema.stages import DpoConfig, StageConfig, SupervisedConfig, TrainConfig
 from rlhf.config.validation import Config, to_dict
 from rlhf.errors import UserError
 
-ESTIMATORS_DIR = Path(__file__).parents[1] / "algo" / "estimators"  # Listed, not imported: they need torch.
-REWARD_METRICS = ("mean", "std")
-METRIC_GROUPS = ("reward", "completion", "episode", "tools")
-NAME = re.compile(r"\w[\w-]*")
-"""The form of the name of a reward source, a held-out set or an arm."""
-
-CommandConfig = TrainConfig | SftConfig | RmConfig | DpoConfig | InferenceConfig
 ConfigWithEnv = TrainConfig | InferenceConfig
 ConfigWithData = TrainConfig | SupervisedConfig | ScoredInferenceConfig
 ConfigWithRewards = TrainConfig | ScoredInferenceConfig
@@ -39,8 +25,17 @@ ConfigWithRewards = TrainConfig | ScoredInferenceConfig
 
 def resolve(config: Config) -> Config:
     """Completes the config in place and returns it, or raises UserError."""
+    assert isinstance(config, StageConfig | InferenceConfig)
     secrets.restore(config)
-    _resolve(config)
+    lacks_reward = isinstance(config, TrainConfig | EvalConfig) and not config.reward and not config.env.has_class
+    example = "such as reward=math or reward.mine.path=file.py:function"
+    if not config.model.name:
+        also = f" So is reward, {example}." if lacks_reward else ""
+        raise UserError(f"model.name is required: a hub id or a folder.{also}")
+    config.resolve()
+    has_teacher = isinstance(config, TrainConfig) and config.algo.distill.coef > 0
+    if lacks_reward and not has_teacher:
+        raise UserError(f"reward is required, {example}.")
     return config
 
 
@@ -55,7 +50,7 @@ def missing_inputs(config: object) -> list[str]:
             keys.append("data.eval")
     if isinstance(config, ConfigWithRewards):
         for name, source in config.reward.items():
-            if isinstance(source, FunctionSource) and not source.path:
+            if isinstance(source, FunctionSource) and source.path in (None, FROM_PYTHON):
                 keys.append(f"reward.{name}.path")
     if isinstance(config, ConfigWithEnv):
         if FROM_PYTHON in config.env.tools:
@@ -82,133 +77,6 @@ def require_inputs(config: object, given: Collection[str] = ()) -> None:
     has_no_data = isinstance(config, TrainConfig) and not config.data.train and "data.train" not in given
     if isinstance(config, TrainConfig) and has_no_data and config.train.steps is None:
         raise UserError("train.steps is required, because without data.train there is no pass over the data to end.")
-
-
-def _resolve(config: object) -> None:
-    assert isinstance(config, CommandConfig)
-    if not config.model.name:
-        lacks_reward = isinstance(config, TrainConfig | EvalConfig) and not config.reward and not config.env.has_class
-        also = " So is reward, such as reward=math or reward.mine.path=file.py:function." if lacks_reward else ""
-        raise UserError(f"model.name is required: a hub id or a folder.{also}")
-    if isinstance(config, TrainConfig):
-        _resolve_train(config)
-    else:
-        config.resolve()
-    if isinstance(config, StageConfig):
-        _resolve_training(config)
-    if isinstance(config, ConfigWithData) and isinstance(config.data.eval, dict):
-        _check_set_names(config.data.eval)
-    if isinstance(config, ConfigWithEnv):
-        config.env.check()
-        temperatures: dict[str, float | None] = {"rollout.temperature": config.rollout.temperature}
-        if isinstance(config, TrainConfig | EvalConfig):
-            temperatures["eval.temperature"] = config.eval.temperature
-        config.rollout.vllm.check(config.rollout.engine, temperatures)
-    if isinstance(config, TrainConfig | EvalConfig):
-        limits.require_at_most("eval.samples", config.eval.samples, limits.MAX_EVAL_SAMPLES)
-        has_teacher = isinstance(config, TrainConfig) and config.algo.distill.coef > 0
-        if not config.reward and not config.env.has_class and not has_teacher:
-            raise UserError("reward is required, such as reward=math or reward.mine.path=file.py:function.")
-    if isinstance(config, ConfigWithRewards):
-        _check_rewards(config.reward, config.score, config.env)
-
-
-def _check_set_names(names: Collection[str]) -> None:
-    for name in names:
-        if not NAME.fullmatch(name):
-            raise UserError(f"data.eval: a set's name may hold only letters, digits, _ and -, not {name!r}.")
-        if name in METRIC_GROUPS:
-            raise UserError(f"data.eval.{name} would share eval/{name}/ with the run's own metrics. Rename it.")
-
-
-def _resolve_training(config: StageConfig) -> None:
-    if config.train.lr is None:
-        config.train.lr = config.default_lr(has_lora=config.model.lora.rank > 0)
-    limits.require_at_most("model.lora.rank", config.model.lora.rank, limits.MAX_LORA_RANK)
-    for tracker in ("tensorboard", "mlflow"):
-        if getattr(config.log, tracker) and not importlib.util.find_spec(tracker):
-            raise UserError(f"log.{tracker} needs its library. In rlhf's folder, run: pip install '.[{tracker}]'")
-    if config.model.quantize and not config.model.lora.rank:
-        raise UserError("model.quantize is for a frozen base, so it needs LoRA. Add model.lora.rank=16.")
-    if config.train.optimizer == "adamw_8bit" and config.train.sharding == "fsdp2":
-        raise UserError("train.optimizer=adamw_8bit cannot update sharded weights. Use adamw, or train.sharding=ddp.")
-
-
-def _resolve_train(config: TrainConfig) -> None:
-    rollout, train, kl = config.rollout, config.train, config.algo.kl
-    config.algo.distill.check(config.teacher)
-    config.algo.loss.resolve()
-    _check_estimator(config.algo.estimator)
-    if rollout.group_size == 1 and config.algo.estimator.needs_groups and not config.only_follows_teacher:
-        _refuse_groups_of_one(config.algo)
-    config.algo.correction.check()
-    limits.require_at_most("train.epochs", train.epochs, limits.MAX_STEP_EPOCHS)
-    limits.require_at_most("rollout.lag", rollout.lag, limits.MAX_LAG)
-    if train.check_memory:
-        check_step_size(rollout)
-    if config.model.lora.dropout:
-        raise UserError(
-            "model.lora.dropout is for `rlhf sft`, `rm` and `dpo`. In `rlhf train` it would make the trained policy "
-            "differ from the one that sampled, and so distort the ratio. Set model.lora.dropout=0."
-        )
-    if rollout.max_refills and rollout.group_size == 1:
-        raise UserError(
-            "rollout.max_refills replaces groups whose rewards are all equal, as every group of one is. "
-            "Raise rollout.group_size, or set rollout.max_refills=0."
-        )
-    if train.minibatches > rollout.prompts_per_step:
-        raise UserError(
-            f"train.minibatches={train.minibatches} is more than rollout.prompts_per_step="
-            f"{rollout.prompts_per_step}, and a minibatch holds whole groups. Lower the first or raise the second."
-        )
-    if kl.target is not None and kl.coef == 0:
-        raise UserError(
-            "algo.kl.target adapts algo.kl.coef by multiplying it, so it would stay 0. "
-            "Give algo.kl.coef a starting value such as 0.01, or set algo.kl.target=null."
-        )
-    if "" in rollout.stop:
-        raise UserError("rollout.stop holds an empty string, which would end every completion. For none, write [].")
-
-
-def _check_estimator(estimator: EstimatorConfig) -> None:
-    if estimator.path is None:
-        _check_built_in_estimator(estimator)
-    check_code_path(estimator.path, "algo.estimator.path")
-
-
-def _refuse_groups_of_one(algo: AlgoConfig) -> None:
-    other = "algo.estimator.needs_groups=false" if algo.estimator.path else "algo=ppo or algo=reinforce_pp"
-    raise UserError(
-        f"algo={algo.name} compares the completions of one prompt, so rollout.group_size must be at least 2. "
-        f"For groups of one, use {other}."
-    )
-
-
-def _check_built_in_estimator(estimator: EstimatorConfig) -> None:
-    names = sorted(file.stem for file in ESTIMATORS_DIR.glob("[!_]*.py"))
-    if estimator.name not in names:
-        raise UserError(
-            f"algo.estimator.name: there is no estimator {estimator.name!r}. {suggest(estimator.name, names)} "
-            "One of your own goes in algo.estimator.path=file.py:function."
-        )
-    if estimator.name == "ppo" and not estimator.needs_critic:
-        raise UserError("algo.estimator.name=ppo needs a critic. Use algo=ppo, or algo.estimator.needs_critic=true.")
-
-
-def _check_rewards(sources: dict[str, RewardSource], score: ScoreConfig, env: EnvConfig) -> None:
-    if env.has_class and not isinstance(sources.setdefault("env", EnvSource()), EnvSource):
-        raise UserError("reward.env is the name of the environment's own rewards. Give your source another.")
-    score.check("score")
-    for name, source in sources.items():
-        if not NAME.fullmatch(name):
-            raise UserError(f"reward: a source's name may hold only letters, digits, _ and -, not {name!r}.")
-        if name in REWARD_METRICS:
-            raise UserError(f"reward.{name} would share its metric reward/{name} with the whole score. Rename it.")
-        if isinstance(source, ModelSource) and not source.name:
-            raise UserError(f"reward.{name}.name is required: the reward model's hub id or folder.")
-        if isinstance(source, EnvSource) and (name != "env" or not env.has_class):
-            raise UserError(f"reward.{name}: the type env is only for reward.env, beside env.path or env.name.")
-        source.check(f"reward.{name}")
 
 
 @dataclass(frozen=True)

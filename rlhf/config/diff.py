@@ -4,9 +4,10 @@ import json
 import pkgutil
 from collections.abc import Container
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
-from rlhf.config.schema.keys import dotted
+from rlhf.config.schema.fields import BOOKKEEPING, EXTENT, FIXED, SAMPLES, SCALE, SPEED, Mark
+from rlhf.config.schema.keys import dotted, has_mark
+from rlhf.config.schema.stages import STAGE_CONFIGS, DpoConfig, TrainConfig
 from rlhf.config.secrets import hide, without_names
 from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
@@ -18,37 +19,16 @@ CONFIG_CLASSES = {
     "rm": "rlhf.config.schema.stages:RmConfig",
     "dpo": "rlhf.config.schema.stages:DpoConfig",
 }
-# How long a run goes on, how it uses the hardware and what it records. None of these changes what a step computes.
-FREE_KEYS = (
-    "train.steps",
-    "train.max_time",
-    "train.device",
-    "train.micro_batch_tokens",
-    "train.sharding",
-    "train.offload_frozen",
-    "train.activation_checkpointing",
-    "train.check_memory",
-    "model.fast_path",
-    "model.compile",
-    "rollout.cache_tokens",
-    "rollout.cuda_graphs",
-    "rollout.vllm.*",
-    "rollout.processes",
-    "env.timeout",
-    "env.concurrency",
-    "env.isolate",
-    "env.workers",
-    "eval.*",
-    "checkpoint.*",
-    "log.*",
-    "run.*",
-)
-FREE_SOURCE_KEYS = ("timeout", "in_process", "concurrency", "retries", "outage_timeout")
 
 
-def differences(stored: Record, given: Record, free: Container[str] = ()) -> list[str]:
+def is_marked(key: str, marks: Mark) -> bool:
+    """Whether a dotted key of any kind of run has any of these marks."""
+    return has_mark(TrainConfig | DpoConfig, tuple(key.split(".")), marks)
+
+
+def differences(stored: Record, given: Record, free: Container[str] = (), kind: str = "") -> list[str]:
     """One line for each key that makes `given` another experiment than the run's own config."""
-    cls = _class_of(given)
+    cls = STAGE_CONFIGS[kind] if kind else _class_of(given)
     # A config.yaml may have been edited, and so leave keys out or spell a value in another way.
     stored, given = to_dict(build(cls, stored)), to_dict(build(cls, given))
     return [line for line in describe_changes(stored, given, "the run") if line.partition(":")[0] not in free]
@@ -70,7 +50,7 @@ def changed_keys(first: Record, second: Record) -> dict[str, tuple[object, objec
     for key in old | new:
         # An empty map's key is gone once the map has entries.
         differs = without_names(old.get(key, {})) != without_names(new.get(key, {}))
-        if differs and not key.startswith(unshared) and not _is_free(key):
+        if differs and not key.startswith(unshared) and not is_marked(key, SPEED | BOOKKEEPING | EXTENT):
             changes[key] = (old.get(key), new.get(key))
     if unshared:
         changes["reward"] = (first_sources, second_sources)
@@ -98,31 +78,14 @@ def _class_of(values: Record) -> type:
     raise errors[0]
 
 
-def _is_free(key: str) -> bool:
-    group, *rest = key.split(".")
-    if group == "reward":
-        return len(rest) == 2 and rest[1] in FREE_SOURCE_KEYS
-    return any(fnmatchcase(key, pattern) for pattern in FREE_KEYS)
-
-
 def _show(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-# The checkpoint's weights mean nothing with another of these, and its optimiser's state nothing with the last.
-FIXED = (
-    "model.name",
-    "model.revision",
-    "model.quantize",
-    "model.lora.rank",
-    "model.lora.alpha",
-    "model.lora.targets",
-    "train.optimizer",
-)
-
-
 @dataclass(frozen=True)
 class Changes:
+    """What a fork changes, and so which parts of its parent's state it cannot go on with."""
+
     parent: Record
     fork: Record
 
@@ -137,17 +100,16 @@ class Changes:
 
     @property
     def touch_samples(self) -> bool:
-        return self.touch("seed", "model", "data", "env", "rollout", "reward", "score")
+        return any(is_marked(key, SAMPLES) for key in self.keys)
 
     @property
     def touch_evaluation(self) -> bool:
         """Whether the parent's held-out figures are on another scale than the fork's will be."""
         was, now = ({**config["eval"], "every": None} for config in (self.parent, self.fork))
-        sampling = ("rollout.max_new_tokens", "rollout.temperature", "rollout.stop", "rollout.stop_ids")
-        return was != now or self.touch("model", "data", "env", "reward", "score", "dpo", *sampling)
+        return was != now or any(is_marked(key, SCALE) for key in self.keys)
 
     def require_possible(self, run: str) -> None:
-        if fixed := [key for key in self.keys if key in FIXED]:
+        if fixed := [key for key in self.keys if is_marked(key, FIXED)]:
             raise UserError(
                 f"A fork goes on with its parent's weights and optimiser, so it cannot change {', '.join(fixed)}. "
                 f"Write the model with `rlhf export {run} FOLDER`, and start a new run with model.name=FOLDER."

@@ -1,12 +1,13 @@
 """Hydra's `${...}` and `???`: which values hold them, and what they come to once every layer is in."""
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from rlhf.config.layers import MISSING, Deferred, Layer, merge, only_known
 from rlhf.config.overrides import read_scalar
-from rlhf.config.schema.keys import Key, field_types, find_type, is_free_form, is_group, item_type
+from rlhf.config.schema.keys import Key, field_types, find_type, inner_type, is_free_form, is_group
 from rlhf.config.schema.limits import MAX_INTERPOLATED_CHARACTERS, MAX_INTERPOLATIONS
 from rlhf.config.schema.stages import StageConfig, TrainConfig
 from rlhf.config.secrets import PROMPT_KEYS, note_interpolations
@@ -152,7 +153,7 @@ class _Resolution:
             return True
         if len(str(value)) > MAX_INTERPOLATED_CHARACTERS:
             raise UserError(f"{name} comes to more than {MAX_INTERPOLATED_CHARACTERS:,} characters, the limit.")
-        self._done[path] = _typed(value, _hint(self._cls, path))
+        self._done[path] = _typed(value, functools.reduce(inner_type, path, self._cls) or Any)
         parent[path[-1]] = to_hydra(self._done[path])
         return True
 
@@ -163,12 +164,6 @@ def _typed(value: object, hint: object) -> object:
     if isinstance(value, str) and not takes_text:
         return read_scalar(value, hint)
     return str(value) if takes_text and isinstance(value, int | float) and not accepts(hint, value) else value
-
-
-def _hint(hint: object, path: Path) -> object:
-    for name in path:
-        hint = (item_type(hint) if isinstance(name, int) else find_type(hint, (name,))) or Any
-    return hint
 
 
 def _is_reference(opening: re.Match[str], cls: type, is_preset: bool) -> bool:

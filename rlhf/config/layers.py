@@ -46,7 +46,7 @@ class Selection:
 
 def to_layer(cls: type, value: object, key: Key = ()) -> Layer:
     """The single keys that `value` sets when it is given for `key`. Maps may be nested, dotted or both."""
-    hint = key_type(cls, key)
+    hint = key_type(cls, key, value)
     if hint is AlgoConfig and isinstance(value, str | Deferred):
         return {(*key, "name"): value}
     if isinstance(value, Deferred):

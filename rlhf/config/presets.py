@@ -14,7 +14,7 @@ from rlhf.config.files import NodeReader, naming, read_tree
 from rlhf.config.interpolation import to_hydra
 from rlhf.config.layers import Selection, merge, to_layer
 from rlhf.config.schema.algo import AlgoConfig
-from rlhf.config.schema.keys import field_types, suggest
+from rlhf.config.schema.keys import CONFIGS_DIR, field_types, suggest
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import UserError
 from rlhf.types import Record
@@ -31,7 +31,7 @@ HYDRAS_OWN = ("defaults", "hydra")
 
 def options(group: str, config_dir: Path | None = None) -> list[str]:
     """The names that `algo=` or `task=` can take."""
-    built_in = _names(_built_in_dir() / group)
+    built_in = _names(CONFIGS_DIR / group)
     if config_dir is None:
         return built_in
     if not config_dir.is_dir():
@@ -96,7 +96,7 @@ def _run_hydra(*overrides: str) -> tuple[str, Record]:
     import omegaconf
 
     try:
-        with _own_hydra(), hydra.initialize_config_dir(str(_built_in_dir()), version_base="1.3"):
+        with own_hydra(), hydra.initialize_config_dir(str(CONFIGS_DIR), version_base="1.3"):
             composed = hydra.compose("train", list(overrides), return_hydra_config=True)
     except (hydra.errors.HydraException, omegaconf.errors.OmegaConfBaseException, ValueError) as error:
         raise UserError(f"Cannot compose {' '.join(overrides)}: {str(error) or error.__cause__}") from None
@@ -109,7 +109,7 @@ _compose_built_in = functools.cache(_run_hydra)
 
 
 @contextlib.contextmanager
-def _own_hydra() -> Iterator[None]:
+def own_hydra() -> Iterator[None]:
     """Hydra is one global object, and the script that calls `rlhf.train` may be a Hydra application itself."""
     from hydra.core.global_hydra import GlobalHydra
 
@@ -119,12 +119,6 @@ def _own_hydra() -> Iterator[None]:
         yield
     finally:
         GlobalHydra.instance().hydra = outer
-
-
-def _built_in_dir() -> Path:
-    """A wheel holds them inside the package. A checkout, which need not be installed, holds them beside it."""
-    package = Path(__file__).parents[1]
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
 def _names(folder: Path) -> list[str]:

@@ -4,6 +4,7 @@ A stored config has `<hidden-secret:NAME>` where the environment variable NAME h
 `<hidden-secret>`. docs/safety.md gives the rule in words.
 """
 
+
 import dataclasses
 import functools
 import json
@@ -141,6 +142,12 @@ def redact_error(error: BaseException | None) -> None:
 def note_interpolations(unresolved: str) -> None:
     """Whatever a config reads with `${oc.env:NAME}` may be a secret, whatever its name."""
     _interpolated.update(re.findall(r"""oc\.env:\s*['"]?(\w+)""", unresolved))
+
+
+def interpolated_variables() -> set[str]:
+    """The environment variables that configs have read. A process that is handed such a config must be told of them."""
+    return _interpolated
+
 
 
 def restore(config: object) -> None:

@@ -8,13 +8,20 @@ from itertools import combinations
 from pathlib import Path
 from typing import Annotated
 
-from rlhf.config.checks import NAME, is_read, require_inputs, resolve
-from rlhf.config.diff import changed_keys
+from annotated_types import Interval
+
+from rlhf.config.checks import is_read, require_inputs, resolve
+from rlhf.config.diff import changed_keys, is_marked
 from rlhf.config.interpolation import configure
 from rlhf.config.layers import REMOVE, Layer, to_layer
 from rlhf.config.load import ALGO, Request, compose
 from rlhf.config.schema.algo import AlgoConfig
-from rlhf.config.schema.fields import PositiveCount, Range
+from rlhf.config.schema.fields import (
+    BOOKKEEPING,
+    SAMPLES,
+    PositiveCount,
+    check_name,
+)
 from rlhf.config.schema.keys import Key, dotted
 from rlhf.config.schema.limits import check_number_of_runs
 from rlhf.config.schema.stages import StageConfig, TrainConfig
@@ -24,16 +31,12 @@ from rlhf.types import Record
 
 # A task may tune these for one algo. In a study they decide the prompts and draws, so every arm gets the same.
 SHARED_KEYS = (("rollout", "prompts_per_step"), ("rollout", "group_size"), ("train", "steps"))
-# These name a run or say what it records. Keys of speed are not among them, since a study also compares times.
-LABELS = ("task", "algo.name", "log.", "checkpoint.", "eval.every", "train.max_time", "train.check_memory")
+DEFAULT_ALGOS = ("ppo", "rloo", "grpo", "reinforce_pp")
 ARMS: Key = ("compare", "arms")
 SEEDS: Key = ("compare", "seeds")
 
 
 logger = logging.getLogger(__name__)
-
-BATCH_KEYS = ("model.", "data.", "env.", "reward", "score.", "rollout.")
-"""They decide what a batch holds, so an arm cannot have its own."""
 
 ONLY_THE_SCORES: Layer = {
     ("algo", "kl", "coef"): 0.0,
@@ -55,12 +58,13 @@ ANY_GROUP_SIZE: Layer = {("algo", "estimator", "needs_groups"): False}
 
 @dataclass
 class CompareSettings:
-    algos: list[str] = field(default_factory=lambda: ["ppo", "rloo", "grpo", "reinforce_pp"])
-    """One arm for each of these `algo` options."""
+    algos: list[str] | None = None
+    """One arm for each of these `algo` options. With null they are `ppo`, `rloo`, `grpo` and `reinforce_pp`, or none if
+    `compare.arms` names arms of your own."""
     seeds: PositiveCount = 3
     """How many seeds each arm is trained on, counting up from `seed`."""
     arms: dict[str, TrainConfig] = field(default_factory=dict)
-    """Further arms: each has a name, and the keys that it overrides. An example is
+    """Arms of your own: each has a name, and the keys that it overrides. An example is
     `compare.arms.no_kl.algo.kl.coef=0`."""
 
 
@@ -105,21 +109,23 @@ def name_in_wandb(config: StageConfig, folder: Path) -> None:
 
 def plan_study(request: Request) -> Study:
     """The study that the layers of a `CompareConfig` ask for, with every arm checked."""
-    study_keys = [setting for layer in request.layers for setting in _compare_keys(layer).items()]
+    study_keys = [setting for layer in request.layers for setting in _only(layer, "compare").items()]
     without_arms = {key: value for key, value in study_keys if key[:2] != ARMS}
     settings = configure(CompareConfig, without_arms).compare
 
-    arm_layers: dict[str, Layer] = {algo: {ALGO: algo} for algo in settings.algos}
-    for key, value in study_keys:
-        if key[:2] == ARMS and key != ARMS:
-            _add_to_arm(arm_layers, key, value)
+    algos = DEFAULT_ALGOS if settings.algos is None else settings.algos
+    arm_layers: dict[str, Layer] = {algo: {ALGO: algo} for algo in algos}
+    arm_keys = [(key, value) for key, value in study_keys if key[:2] == ARMS and key != ARMS]
+    for key, value in arm_keys:
+        _add_to_arm(arm_layers, key, value)
+    if settings.algos is None and arm_layers.keys() - DEFAULT_ALGOS:
+        named = {key[2] for key, _ in arm_keys}
+        arm_layers = {name: layer for name, layer in arm_layers.items() if name in named}
     if not arm_layers:
         raise UserError("There is nothing to compare. Name some compare.algos, or add compare.arms.NAME.KEY=VALUE.")
     _check_size(len(arm_layers), settings.seeds)
 
-    files = tuple(map(_other_keys, request.files))
-    overrides = tuple(map(_other_keys, request.overrides))
-    common = Request(files, overrides, request.config_dir)
+    common = _without(request, "compare")
     common_values = to_dict(compose(TrainConfig, common))
     shared: Layer = {(group, name): common_values[group][name] for group, name in SHARED_KEYS}
     arms = {name: _arm(name, common.then(shared, layer)) for name, layer in arm_layers.items()}
@@ -130,7 +136,7 @@ def plan_study(request: Request) -> Study:
 
 def stored_study(record: Record, folder: Path, overrides: Layer) -> Study:
     """The study that a folder's plan describes. `overrides` apply to every arm, and may set `compare.seeds`."""
-    study_keys = _compare_keys(overrides)
+    study_keys = _only(overrides, "compare")
     if set(study_keys) - {SEEDS}:
         raise UserError(f"To change a study's arms, run rlhf compare again with run.dir={folder}.")
     seeds = configure(CompareConfig, {SEEDS: record["seeds"]}, study_keys).compare.seeds
@@ -138,17 +144,13 @@ def stored_study(record: Record, folder: Path, overrides: Layer) -> Study:
 
     arms = {}
     for name, stored in record["arms"].items():
-        layers: list[Layer] = [to_layer(TrainConfig, stored), _other_keys(overrides), {("run", "dir"): str(folder)}]
+        layers: list[Layer] = [
+            to_layer(TrainConfig, stored),
+            _except(overrides, "compare"),
+            {("run", "dir"): str(folder)},
+        ]
         arms[name] = resolve(configure(TrainConfig, *layers))
     return Study(arms, seeds)
-
-
-def _compare_keys(layer: Layer) -> Layer:
-    return {key: value for key, value in layer.items() if key[0] == "compare"}
-
-
-def _other_keys(layer: Layer) -> Layer:
-    return {key: value for key, value in layer.items() if key[0] != "compare"}
 
 
 def _check_size(arms: int, seeds: int) -> None:
@@ -158,8 +160,7 @@ def _check_size(arms: int, seeds: int) -> None:
 def _add_to_arm(arms: dict[str, Layer], key: Key, value: object) -> None:
     """`key` is `compare.arms.NAME`, or a key inside that."""
     name, inner = key[2], key[3:]
-    if not NAME.fullmatch(name):
-        raise UserError(f"compare.arms: an arm's name may hold only letters, digits, _ and -, not {name!r}.")
+    check_name(name, "compare.arms: an arm's name")
     if inner and inner[0] in ("seed", "run"):
         raise UserError(f"{'.'.join(key)}: the arms share their seeds and folder. Set {'.'.join(inner)} for them all.")
     if inner:
@@ -191,10 +192,16 @@ def _require_different(pair: dict[str, TrainConfig], common_algo: Record) -> Non
 
 def _settings_in_effect(config: TrainConfig) -> Record:
     values = dotted(to_dict(config))
-    idle = [*LABELS, *(f"algo.{part}.name" for part in ("estimator", "loss") if values[f"algo.{part}.path"])]
+    idle = [
+        "task",
+        "algo.name",
+        *(f"algo.{part}.name" for part in ("estimator", "loss") if values[f"algo.{part}.path"]),
+    ]
     if not config.algo.kl.coef:
         idle.append("algo.kl.")
-    return {key: value for key, value in values.items() if not key.startswith(tuple(idle)) and is_read(key, config)}
+    # Keys of speed count, since a study also compares times.
+    keys = [key for key in values if not key.startswith(tuple(idle)) and not is_marked(key, BOOKKEEPING)]
+    return {key: values[key] for key in keys if is_read(key, config)}
 
 
 def _arm(name: str, request: Request) -> TrainConfig:
@@ -208,7 +215,7 @@ def _arm(name: str, request: Request) -> TrainConfig:
 
 @dataclass
 class GradientSettings:
-    batches: Annotated[int, Range(at_least=4, at_most=2000)] = 32
+    batches: Annotated[int, Interval(ge=4, le=2000)] = 32
     """Batches to sample for each group size. More of them narrow the intervals."""
     group_sizes: list[PositiveCount] | None = None
     """Further group sizes to measure, each with the same number of completions in a batch; null is half and twice
@@ -242,7 +249,7 @@ def plan_gradients(request: Request) -> GradientPlan:
     shared = resolve(compose(TrainConfig, _without(study_request, "compare").then(ANY_GROUP_SIZE)))
     arms = {}
     for name, config in plan_study(study_request).arms.items():
-        if own := [key for key in changed_keys(to_dict(shared), to_dict(config)) if key.startswith(BATCH_KEYS)]:
+        if own := [key for key in changed_keys(to_dict(shared), to_dict(config)) if is_marked(key, SAMPLES)]:
             if chosen := [key for key in own if request.sets(("compare", "arms", name, *key.split(".")))]:
                 raise UserError(f"Every arm gets the same batches, so {name} cannot have its own {', '.join(chosen)}.")
             logger.warning("Every arm gets the same batches, so %s goes without its own %s.", name, ", ".join(own))
@@ -273,8 +280,11 @@ def _only(layer: Layer, group: str) -> Layer:
     return {key: value for key, value in layer.items() if key[0] == group}
 
 
-def _without(request: Request, group: str) -> Request:
-    def rest(layer: Layer) -> Layer:
-        return {key: value for key, value in layer.items() if key[0] != group}
+def _except(layer: Layer, group: str) -> Layer:
+    return {key: value for key, value in layer.items() if key[0] != group}
 
-    return replace(request, files=tuple(map(rest, request.files)), overrides=tuple(map(rest, request.overrides)))
+
+def _without(request: Request, group: str) -> Request:
+    files = tuple(_except(layer, group) for layer in request.files)
+    overrides = tuple(_except(layer, group) for layer in request.overrides)
+    return Request(files, overrides, request.config_dir)

@@ -1,25 +1,32 @@
-"""Plain values to a typed config and back. A wrong key or value is refused with the nearest valid one."""
+"""Plain values to a typed config and back, through pydantic. A wrong key or value is refused in the user's terms."""
 
-import contextlib
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
 import os
 import re
+import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, TypeVar, cast, get_args
 
-from rlhf.config.schema.fields import Duration, Range
+from annotated_types import Interval
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from rlhf.config.schema.fields import Seconds
 from rlhf.config.schema.keys import (
     alternatives,
     choices_of,
     field_types,
+    find_type,
+    inner_type,
     is_config_class,
     is_free_form,
+    item_type,
     kind_of,
-    marks_of,
     suggest,
 )
 from rlhf.config.schema.rewards import SOURCE_TYPES, RewardSource
@@ -30,8 +37,6 @@ from rlhf.types import Record
 Config = TypeVar("Config")
 
 SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
 KIND_NAMES: dict[object, str] = {
     bool: "true or false",
     int: "a whole number",
@@ -41,12 +46,7 @@ KIND_NAMES: dict[object, str] = {
     list: "a list",
     types.NoneType: "null",
 }
-
 MOST_SHOWN = 80
-
-
-class WrongKind(Exception):
-    """A value is not of this type, though it may be of another in the same union."""
 
 
 def build(cls: type[Config], values: Mapping[str, object]) -> Config:
@@ -61,14 +61,13 @@ def to_dict(config: object) -> Record:
 
 def convert(hint: object, value: object, key: str) -> object:
     """`value` as the type `hint`. Errors name it as `key`."""
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    # In a union, the value's own type goes before any type that it could be turned into.
-    own_type_first = sorted(alternatives(hint), key=lambda option: kind_of(option) is not type(value))
-    for option in own_type_first:
-        with contextlib.suppress(WrongKind):
-            return _convert_one(option, value, key)
-    raise UserError(wrong_value(key, hint, value))
+    value = _prepared(hint, value, key)
+    try:
+        return _adapter(hint).validate_python([value])[0]
+    except ValidationError as error:
+        # Each member of a union reports a problem. The one that got furthest in is the one that was meant.
+        problems = [_explain(hint, value, key, problem["loc"][1:]) for problem in error.errors()]
+        raise UserError(max(problems, key=lambda problem: problem[0])[1]) from None
 
 
 def accepts(hint: object, value: object) -> bool:
@@ -77,137 +76,6 @@ def accepts(hint: object, value: object) -> bool:
     except UserError:
         return False
     return True
-
-
-def _to_plain(value: object) -> object:
-    if dataclasses.is_dataclass(value):
-        return {field.name: _to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {name: _to_plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_to_plain(item) for item in value]
-    return value
-
-
-def _convert_one(hint: object, value: object, key: str) -> object:
-    kind = kind_of(hint)
-    if hint is Any:
-        return _free_form(value, key)
-    if kind in (int, float):
-        return _number(hint, value)
-    if kind is Literal:
-        return _choice(hint, value)
-    if kind in (list, tuple):
-        return _sequence(hint, value, key)
-    if kind is str and isinstance(value, str):
-        return str(value)
-    if kind in (bool, types.NoneType) and type(value) is kind:
-        return value
-    if not isinstance(value, Mapping):
-        raise WrongKind
-    if kind is dict:
-        return _map(hint, value, key)
-    if kind is RewardSource:
-        return _reward_source(value, key)
-    if is_config_class(kind):
-        return _instance(kind, value, key)
-    raise WrongKind
-
-
-def _instance(cls: type, values: Mapping[str, object], key: str) -> object:
-    prefix = f"{key}." if key else ""
-    hints = field_types(cls)
-    for name in values:
-        if name not in hints:
-            raise UserError(f"There is no key {prefix}{name}. {suggest(name, hints, prefix)}")
-    converted = {name: convert(hints[name], value, prefix + name) for name, value in values.items()}
-    return cls(**converted)
-
-
-def _reward_source(values: Mapping[str, object], key: str) -> object:
-    name = key.rpartition(".")[2]
-    implied_type = "function" if values.get("path") else name
-    source_type = values.get("type") or implied_type
-    if not isinstance(source_type, str) or source_type not in SOURCE_TYPES:
-        raise UserError(
-            f"{key}: there is no reward type {show(source_type)}. {suggest(source_type, SOURCE_TYPES)} "
-            f"A source with a name of your own needs {key}.type or {key}.path."
-        )
-    return _instance(SOURCE_TYPES[source_type], {**values, "type": source_type}, key)
-
-
-def _map(hint: object, values: Mapping[str, object], key: str) -> dict[object, object]:
-    name_type, value_type = get_args(hint)
-    return {
-        convert(name_type, name, f"A name in {key}"): convert(value_type, value, f"{key}.{name}")
-        for name, value in values.items()
-    }
-
-
-def _sequence(hint: object, value: object, key: str) -> list[object] | tuple[object, ...]:
-    if hint == list[str] and isinstance(value, str):
-        return [value]
-    if not isinstance(value, list | tuple):
-        raise WrongKind
-    is_list = kind_of(hint) is list
-    item_types = get_args(hint) * len(value) if is_list else get_args(hint)
-    if len(value) != len(item_types):
-        raise WrongKind
-    items = [convert(item_types[index], item, f"{key}[{index}]") for index, item in enumerate(value)]
-    return items if is_list else tuple(items)
-
-
-def _choice(hint: object, value: object) -> object:
-    # The types must match too, because True == 1.
-    if any(value == choice and type(value) is type(choice) for choice in get_args(hint)):
-        return value
-    raise WrongKind
-
-
-def _number(hint: object, value: object) -> float:
-    marks = marks_of(hint)
-    try:
-        if isinstance(value, str):  # YAML reads 1e-5 as text.
-            value = _seconds(value) if Duration in marks else float(value)
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-            raise WrongKind
-    except (ValueError, OverflowError):
-        raise WrongKind from None
-    number = int(cast(float, value)) if kind_of(hint) is int else float(value)
-    is_in_range = all(number in mark for mark in marks if isinstance(mark, Range))
-    if number != value or not is_in_range:
-        raise WrongKind
-    return number
-
-
-def _seconds(text: str) -> float:
-    clock = re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text)
-    if clock:
-        hours, minutes, seconds = map(int, clock.groups())
-        return 3600 * hours + 60 * minutes + seconds
-    number, unit = text[:-1], text[-1:]
-    return float(number) * SECONDS_IN[unit] if unit in SECONDS_IN else float(text)
-
-
-def _free_form(value: object, key: str) -> object:
-    """A copy of a value of the user's own, which the run's config.yaml must be able to hold."""
-    if value is None:
-        return None
-    if isinstance(value, Mapping):
-        return {name: convert(Any, item, f"{key}.{name}") for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [convert(Any, item, key) for item in value]
-    if isinstance(value, float) and math.isnan(value):
-        raise WrongKind  # It differs from itself, so the run would never match its own config.
-    for kind in (bool, int, float, str):
-        if isinstance(value, kind):
-            return kind(value)
-    raise WrongKind
-
-
-def wrong_value(key: str, hint: object, value: object) -> str:
-    problem = f"{key or 'The config'} must be {describe(hint)}, not {show(value)}."
-    return f"{problem} {_advice(hint, value)}".rstrip()
 
 
 def describe(hint: object) -> str:
@@ -220,11 +88,123 @@ def show(value: object) -> str:
     return text if len(text) <= MOST_SHOWN else text[: MOST_SHOWN - 3] + "..."
 
 
+def _to_plain(value: object) -> object:
+    if dataclasses.is_dataclass(value):
+        return {field.name: _to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {name: _to_plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_plain(item) for item in value]
+    return value
+
+
+@functools.cache
+def _adapter(hint: Any) -> TypeAdapter[list[object]]:
+    """For a list of such values, because pydantic takes no `config` for a dataclass by itself."""
+    return TypeAdapter(list[hint], config=ConfigDict(extra="forbid", allow_inf_nan=False))
+
+
+def _prepared(hint: object, value: object, key: str) -> object:
+    """A copy in the types that a run's config.yaml can hold, with our short forms written out."""
+    if hint is None:  # It has no place in the schema, which pydantic will report.
+        return value
+    if hint is RewardSource and isinstance(value, Mapping):
+        return _reward_source(value, key)
+    if isinstance(value, Mapping):
+        return {name: _prepared(find_type(hint, (name,)), item, _inside(key, name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_prepared(item_type(hint), item, _inside(key, index)) for index, item in enumerate(value)]
+    if not _is_plain(hint, value):
+        raise UserError(_wrong_value(key, hint, value))
+    if isinstance(value, str | os.PathLike):
+        return _from_text(hint, str(os.fspath(value)))
+    return value if isinstance(value, bool | None) else _number(hint, cast(float, value))
+
+
+def _is_plain(hint: object, value: object) -> bool:
+    """Whether the key can take such a scalar at all. pydantic would take true for 1, and 1 for true."""
+    takes_bool = bool in alternatives(hint)
+    if isinstance(value, bool):
+        return takes_bool or is_free_form(hint)
+    if takes_bool:
+        return value is None or (isinstance(value, str) and value in choices_of(hint))
+    if isinstance(value, int):
+        return abs(value) <= sys.float_info.max
+    if isinstance(value, numbers.Real):
+        return not math.isnan(value)  # It differs from itself, so a run would never match its own config.
+    return value is None or isinstance(value, str | os.PathLike)
+
+
+def _reward_source(values: Mapping[str, object], key: str) -> object:
+    name = key.rpartition(".")[2]
+    implied_type = "function" if values.get("path") else name
+    source_type = values.get("type") or implied_type
+    if not isinstance(source_type, str) or source_type not in SOURCE_TYPES:
+        raise UserError(
+            f"{key}: there is no reward type {show(source_type)}. {suggest(source_type, SOURCE_TYPES)} "
+            f"A source with a name of your own needs {key}.type or {key}.path."
+        )
+    return convert(SOURCE_TYPES[source_type], {**values, "type": source_type}, key)
+
+
+def _from_text(hint: object, text: str) -> object:
+    options = alternatives(hint)
+    if str in options or Any in options:
+        return text
+    if list[str] in options:
+        return [text]
+    with suppress(ValueError):
+        return _seconds(text) if Seconds in options else _number(hint, float(text))
+    return text
+
+
+def _number(hint: object, value: float) -> float:
+    """As Python's own type. 1e3 is a whole number too, where the key takes one."""
+    takes_int = int in map(kind_of, alternatives(hint))
+    is_whole = isinstance(value, numbers.Integral) or (takes_int and float(value).is_integer())
+    return int(value) if is_whole else float(value)
+
+
+def _seconds(text: str) -> float:
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+        hours, minutes, seconds = map(int, clock.groups())
+        return 3600 * hours + 60 * minutes + seconds
+    number, unit = text[:-1], text[-1:]
+    return float(number) * SECONDS_IN[unit] if unit in SECONDS_IN else float(text)
+
+
+def _inside(key: str, name: str | int) -> str:
+    return f"{key}[{name}]" if isinstance(name, int) else f"{key}.{name}".removeprefix(".")
+
+
+def _explain(hint: object, value: Any, key: str, location: Iterable[str | int]) -> tuple[int, str]:
+    """How deep a problem lies, and the words for it. pydantic's `location` also names the members of unions."""
+    depth = 0
+    for name in location:
+        names = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+        if name not in names:
+            continue
+        depth += 1
+        if isinstance(value, dict) and not isinstance(name, str):
+            return depth, _wrong_value(f"A name in {key}", str, name)
+        inner = inner_type(hint, name)
+        if inner is None:
+            valid = [one for cls in alternatives(hint) if is_config_class(cls) for one in field_types(cls)]
+            return depth, f"There is no key {_inside(key, name)}. {suggest(name, valid, _inside(key, ''))}"
+        hint, value, key = inner, value[name], _inside(key, name)
+    return depth, _wrong_value(key, hint, value)
+
+
+def _wrong_value(key: str, hint: object, value: object) -> str:
+    problem = f"{key or 'The config'} must be {describe(hint)}, not {show(value)}."
+    return f"{problem} {_advice(hint, value)}".rstrip()
+
+
 def _describe_one(hint: object) -> str:
     kind = kind_of(hint)
     if is_free_form(hint):
         return "text, a number, true, false, null, a list or a map"
-    if Duration in marks_of(hint):
+    if hint == Seconds:
         return "a time above 0, such as 90s, 30m, 12h, 2d or HH:MM:SS"
     if kind is Literal:
         return " or ".join(choices_of(hint))
@@ -232,8 +212,12 @@ def _describe_one(hint: object) -> str:
         return f"a list of {len(get_args(hint))} values"
     if is_config_class(kind):
         return f"a map of the keys {', '.join(field_types(kind))}"
-    bounds = "".join(f" ({mark})" for mark in marks_of(hint) if isinstance(mark, Range))
-    return KIND_NAMES[kind] + bounds
+    return KIND_NAMES[kind] + "".join(f" ({_bounds(part)})" for part in get_args(hint) if isinstance(part, Interval))
+
+
+def _bounds(interval: Interval) -> str:
+    bounds = {"at least": interval.ge, "above": interval.gt, "at most": interval.le, "below": interval.lt}
+    return ", ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
 
 
 def _advice(hint: object, value: object) -> str:

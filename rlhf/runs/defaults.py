@@ -1,5 +1,12 @@
 """The settings that a run brings along when `eval`, `generate`, `chat` or `gradients` is given it as the model."""
 
+from annotated_types import Interval
+from rlhf.errors import UserError
+from rlhf.config.schema.fields import SPEED, BOOKKEEPING, EXTENT, FIXED, SAMPLES, SCALE, INHERITED, NOT_INHERITED, PUBLIC, NEEDS_EXTRA, Mark, check_name, is_http_address, check_code_path
+from dataclasses import field, replace
+from rlhf.config.schema.keys import has_mark
+from rlhf.config.schema.stages import STAGE_CONFIGS
+
 import os
 import pkgutil
 from dataclasses import replace
@@ -15,19 +22,6 @@ from rlhf.config.schema.keys import Key, field_types
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.paths import directory_of, with_absolute_paths
 from rlhf.runs.trust import REMOTE_CODE, needing_trust, remote_code_in, require_trust
-
-# The weights, and so LoRA and the revision, come from the run's folder.
-PROMPT_FORMAT = (
-    "data.prompt_template",
-    "data.system_prompt",
-    "data.chat",
-    "model.trust_remote_code",
-    "model.chat_template",
-    "model.chat_template_kwargs",
-)
-EXPERIMENT = (*PROMPT_FORMAT, "data", "env", "reward", "score", "rollout", "eval.temperature", "eval.samples")
-# Sampling through the run's vLLM server would replace the weights that the run may be sampling from.
-NOT_INHERITED = (("rollout", "engine"), ("rollout", "vllm"))
 DATA_LOCATION = [("data", name) for name in field_types(SourcesConfig)]
 
 
@@ -78,12 +72,13 @@ def run_defaults(config_class: type, model: Path, request: Request) -> Layer:
     if kind != "train" and config_class is EvalConfig:
         return {}
 
-    inherited = EXPERIMENT if kind == "train" else PROMPT_FORMAT
+    run_class = STAGE_CONFIGS[kind]
     has_other_data = request.sets(("data", "train")) or request.sets(("data", "eval"))
-    layer = to_layer(pkgutil.resolve_name(CONFIG_CLASSES[kind]), with_absolute_paths(stored, directory_of(run)))
+    layer = to_layer(run_class, with_absolute_paths(stored, directory_of(run)))
     defaults = RunsLayer()
     for key, value in only_known(config_class, layer).items():
-        is_inherited = any(".".join(key[:length]) in inherited for length in (1, 2))
-        if is_inherited and key[:2] not in NOT_INHERITED and not (has_other_data and key in DATA_LOCATION):
+        is_inherited = has_mark(run_class, key, INHERITED) and not has_mark(run_class, key, NOT_INHERITED)
+        if is_inherited and not (has_other_data and key in DATA_LOCATION):
             defaults[key] = value
     return defaults
+

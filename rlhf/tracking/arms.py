@@ -1,5 +1,12 @@
 """Sorting runs into arms: runs of the same experiment, which differ in their seeds at most."""
 
+from annotated_types import Interval
+from rlhf.errors import UserError
+from rlhf.config.schema.fields import SPEED, BOOKKEEPING, EXTENT, FIXED, SAMPLES, SCALE, INHERITED, NOT_INHERITED, PUBLIC, NEEDS_EXTRA, Mark, check_name, is_http_address, check_code_path
+from dataclasses import field, replace
+from rlhf.config.diff import is_marked
+from rlhf.config.schema.stages import STAGE_CONFIGS
+
 import functools
 import json
 import pkgutil
@@ -12,27 +19,6 @@ from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
 from rlhf.runs.logs import RunHistory
 from rlhf.types import Record
-
-# Keys, and groups of keys, that change where a run is kept, what it records or how fast it goes, not what it learns.
-HOUSEKEEPING = (
-    "seed",
-    "run",
-    "log",
-    "checkpoint",
-    "compare",
-    "eval.every",
-    "model.fast_path",
-    "model.compile",
-    "rollout.cache_tokens",
-    "rollout.cuda_graphs",
-    "train.device",
-    "train.max_time",
-    "train.micro_batch_tokens",
-    "train.sharding",
-    "train.offload_frozen",
-    "train.activation_checkpointing",
-    "train.check_memory",
-)
 LEADING_KEYS = ("command", "algo.name", "task", "model.name")
 """A label tries these first, and gives their values without their names."""
 UNSET = "-"
@@ -73,9 +59,8 @@ def _flatten(config: Record, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 def settings(run: RunHistory) -> dict[str, str]:
     """What defines a run's experiment, as text by dotted key."""
-    housekeeping = tuple(f"{key}." for key in HOUSEKEEPING)
     config = dict(_flatten(hide(_with_added_keys(run))))
-    kept = {key: value for key, value in config.items() if not f"{key}.".startswith(housekeeping)}
+    kept = {key: value for key, value in config.items() if key != "seed" and not is_marked(key, SPEED | BOOKKEEPING)}
     return {"command": run.kind, **kept}
 
 
@@ -84,7 +69,7 @@ def _with_added_keys(run: RunHistory) -> Record:
     if not run.config:
         return {}
     try:
-        return to_dict(build(pkgutil.resolve_name(CONFIG_CLASSES[run.kind]), run.config))
+        return to_dict(build(STAGE_CONFIGS[run.kind], run.config))
     except UserError:  # A later release's config, or an edited one, is shown as it stands.
         return run.config
 
@@ -113,3 +98,4 @@ def group_into_arms(runs: Sequence[RunHistory], labels: Sequence[str] | None = N
     for label, run in zip(labels or _labels(runs), runs, strict=True):
         arms.setdefault(label, Arm(label, [])).runs.append(run)
     return list(arms.values())
+

@@ -1,5 +1,12 @@
 """The settings that a tracker gets. It is someone else's server, so free text goes there only from the keys below."""
 
+from annotated_types import Interval
+from rlhf.errors import UserError
+from rlhf.config.schema.fields import SPEED, BOOKKEEPING, EXTENT, FIXED, SAMPLES, SCALE, INHERITED, NOT_INHERITED, PUBLIC, NEEDS_EXTRA, Mark, check_name, is_http_address, check_code_path
+from dataclasses import field, replace
+from rlhf.config.schema.keys import has_mark
+from rlhf.config.schema.stages import STAGE_CONFIGS
+
 import pkgutil
 
 from rlhf.config.diff import CONFIG_CLASSES
@@ -7,38 +14,18 @@ from rlhf.config.schema.keys import Key, choices_of, find_type, matches
 from rlhf.config.secrets import hide
 from rlhf.types import Kind, Record
 
-# They say what was trained on what.
-NAMES = (
-    "task",
-    *(f"{group}.name" for group in ("model", "critic", "teacher", "algo", "env")),
-    "*.revision",
-    "model.lora.targets",
-    "algo.*.name",
-    "algo.*.path",
-    "data.train",
-    "data.eval",
-    "data.config",
-    "data.split",
-    "data.eval_split",
-    "env.path",
-    "env.tools",
-    "reward.*.type",
-    "reward.*.path",
-    "reward.*.name",
-    "reward.*.model",
-)
-
 
 def tracked_settings(config: Record, kind: Kind) -> Record:
     """Numbers, switches, choices and names. Prompts, templates, addresses and commands stay in the run's folder."""
-    return _kept(hide(config), pkgutil.resolve_name(CONFIG_CLASSES[kind]), ())
+    return _kept(hide(config), STAGE_CONFIGS[kind], ())
 
 
 def _kept(values: Record, config_class: type, group: Key) -> Record:
     kept = {}
     for name, value in values.items():
         key = (*group, name)
-        if matches(key, NAMES) or not _holds_text(value) or value in choices_of(find_type(config_class, key)):
+        is_a_choice = value in choices_of(find_type(config_class, key))
+        if has_mark(config_class, key, PUBLIC) or not _holds_text(value) or is_a_choice:
             kept[name] = value
         elif isinstance(value, dict):
             kept[name] = _kept(value, config_class, key)
@@ -49,3 +36,4 @@ def _holds_text(value: object) -> bool:
     if isinstance(value, dict):
         return any(map(_holds_text, value.values()))
     return any(map(_holds_text, value)) if isinstance(value, list) else isinstance(value, str)
+

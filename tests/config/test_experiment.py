@@ -1,8 +1,6 @@
-from fnmatch import filter as matching
-
 import pytest
 
-from rlhf.config.diff import FREE_KEYS, differences
+from rlhf.config.diff import differences
 from rlhf.config.layers import merge
 from rlhf.config.overrides import parse_overrides
 from rlhf.config.schema.keys import all_keys
@@ -22,7 +20,6 @@ def test_length_hardware_and_logging_do_not_change_the_experiment():
         "reward.judge.concurrency=1 reward.judge.retries=0 reward.judge.outage_timeout=1h"
     )
     assert differences(values(), values(free)) == []
-    assert all(matching(all_keys(TrainConfig), pattern) for pattern in FREE_KEYS)
 
 
 @pytest.mark.parametrize(

@@ -1,29 +1,33 @@
 """The `algo` and `dpo` keys."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Literal
 
+from annotated_types import Interval
+
 from rlhf.config.schema.fields import (
+    PUBLIC,
     Fraction,
     NonNegative,
     Positive,
     PositiveCount,
-    Range,
     check_code_path,
 )
-from rlhf.config.schema.model import TeacherConfig
+from rlhf.config.schema.keys import suggest
 from rlhf.errors import UserError
 from rlhf.types import Record
 
+ESTIMATORS_DIR = Path(__file__).parents[2] / "algo" / "estimators"  # Listed, not imported: they need torch.
 DPPO_DELTAS = {"tv": 0.15, "kl": 0.05}
 
 
 @dataclass
 class EstimatorConfig:
-    name: str = "grpo"
+    name: str = field(default="grpo", metadata=PUBLIC)
     """The built-in estimator, which turns scores into advantages. It is `ppo`, `rloo`, `grpo`, `reinforce_pp`,
     `maxrl` or `gdpo`. Choose it through `algo=`, which also sets the two `needs` keys."""
-    path: str | None = None
+    path: str | None = field(default=None, metadata=PUBLIC)
     """Your own estimator, as `file.py:name`. It replaces the named one."""
     needs_critic: bool = False
     """Load and train a critic, and pass its values to the estimator. `algo=ppo` sets it."""
@@ -47,6 +51,21 @@ class EstimatorConfig:
     """In `maxrl`, raise a group that has negative scores until its lowest is 0. Otherwise a group whose mean is near 0
     drowns the others, and one whose mean is below 0 teaches nothing."""
 
+    def check(self) -> None:
+        if self.path is not None:
+            check_code_path(self.path, "algo.estimator.path")
+            return
+        names = sorted(file.stem for file in ESTIMATORS_DIR.glob("[!_]*.py"))
+        if self.name not in names:
+            raise UserError(
+                f"algo.estimator.name: there is no estimator {self.name!r}. {suggest(self.name, names)} "
+                "One of your own goes in algo.estimator.path=file.py:function."
+            )
+        if self.name == "ppo" and not self.needs_critic:
+            raise UserError(
+                "algo.estimator.name=ppo needs a critic. Use algo=ppo, or algo.estimator.needs_critic=true."
+            )
+
 
 @dataclass
 class KlConfig:
@@ -68,9 +87,9 @@ class KlConfig:
 
 @dataclass
 class LossConfig:
-    name: Literal["ppo", "cispo", "sapo", "dppo"] = "ppo"
+    name: Literal["ppo", "cispo", "sapo", "dppo"] = field(default="ppo", metadata=PUBLIC)
     """The built-in loss, which turns advantages into a gradient. `ppo` is PPO's clipped loss."""
-    path: str | None = None
+    path: str | None = field(default=None, metadata=PUBLIC)
     """Your own loss, as `file.py:name`. It replaces the named one."""
     needs_entropy: bool = False
     """Pass each token's entropy to your own loss."""
@@ -89,9 +108,9 @@ class LossConfig:
     """How far below 1 the ratio may go in the `ppo` loss."""
     clip_high: NonNegative = 0.2
     """How far above 1 the ratio may go in the `ppo` loss."""
-    dual_clip: Annotated[float, Range(above=1)] | None = None
+    dual_clip: Annotated[float, Interval(gt=1)] | None = None
     """The ratio's cap in the `ppo` loss where the advantage is negative; null is none."""
-    cispo_cap: Annotated[float, Range(at_least=1)] = 5.0
+    cispo_cap: Annotated[float, Interval(ge=1)] = 5.0
     """The largest ratio that weights a token in the `cispo` loss."""
     sapo_tau_positive: Positive = 1.0
     """How fast the `sapo` loss's gradient fades as the ratio leaves 1, where the advantage is positive."""
@@ -151,14 +170,10 @@ class DistillConfig:
     """The divergence of the `vocabulary` form. 1 is the KL from student to teacher, 0 the KL from teacher to student,
     and between them lies the generalised Jensen-Shannon divergence."""
 
-    def check(self, teacher: TeacherConfig) -> None:
-        if self.coef and not teacher.name:
-            raise UserError("teacher.name is required for distillation: a hub id or a folder, such as a run's model/.")
-
 
 @dataclass
 class AlgoConfig:
-    name: str = "grpo"
+    name: str = field(default="grpo", metadata=PUBLIC)
     """The estimator or recipe, a preset of these keys. `algo=ppo` is short for `algo.name=ppo`."""
     estimator: EstimatorConfig = field(default_factory=EstimatorConfig)
     kl: KlConfig = field(default_factory=KlConfig)
@@ -173,6 +188,16 @@ class AlgoConfig:
     correction: CorrectionConfig = field(default_factory=CorrectionConfig)
     distill: DistillConfig = field(default_factory=DistillConfig)
 
+    def resolve(self) -> None:
+        self.loss.resolve()
+        self.estimator.check()
+        self.correction.check()
+        if self.kl.target is not None and self.kl.coef == 0:
+            raise UserError(
+                "algo.kl.target adapts algo.kl.coef by multiplying it, so it would stay 0. "
+                "Give algo.kl.coef a starting value such as 0.01, or set algo.kl.target=null."
+            )
+
 
 @dataclass
 class DpoLossConfig:
@@ -180,7 +205,7 @@ class DpoLossConfig:
     """The loss; `sigmoid` is DPO's own. `kto` also reads single answers with a label, and the others need pairs."""
     beta: Positive = 0.1
     """Higher keeps the model nearer to the one that it started as."""
-    label_smoothing: Annotated[float, Range(at_least=0, below=0.5)] = 0.0
+    label_smoothing: Annotated[float, Interval(ge=0, lt=0.5)] = 0.0
     """The share of pairs whose label is taken to be wrong, for `sigmoid` and `robust`."""
     length_normalize: bool | None = None
     """Divide an answer's log-ratio by its number of tokens; null is true for `ipo` only. `kto` does not take it."""

@@ -3,7 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from rlhf.config.schema.fields import Positive, PositiveCount, Range
+from annotated_types import Interval
+
+from rlhf.config.schema.fields import (
+    INHERITED,
+    PUBLIC,
+    Positive,
+    PositiveCount,
+    check_name,
+)
+from rlhf.errors import UserError
+
+METRIC_GROUPS = ("reward", "completion", "episode", "tools")
 
 
 @dataclass
@@ -33,22 +44,22 @@ Sources = str | list[str | SourceConfig]
 class SourcesConfig:
     """Where the rows come from and in what order, for every kind of run."""
 
-    train: Sources | None = None
+    train: Sources | None = field(default=None, metadata=PUBLIC)
     """The training data: a file, a folder, a hub id, or a list of such sources."""
-    eval: Sources | dict[str, Sources | SourceConfig | None] | None = None
+    eval: Sources | dict[str, Sources | SourceConfig | None] | None = field(default=None, metadata=PUBLIC)
     """The held-out data to evaluate on, in the same forms as `data.train`. `data.eval.<name>=PATH` gives several sets,
     each with metrics of its own. The first that is not training data picks the best checkpoint."""
     weights: list[Positive] | None = None
     """Each training source's share of the draws. With null, the shares follow the numbers of rows."""
-    config: str | None = None
+    config: str | None = field(default=None, metadata=PUBLIC)
     """The config of a hub data set, such as `main`. Plain files ignore it."""
-    split: str | None = None
+    split: str | None = field(default=None, metadata=PUBLIC)
     """The split to train on; null is `train`. On the hub it can also be a slice, such as `train[:1000]`. Plain files
     ignore it."""
-    eval_split: str | None = None
+    eval_split: str | None = field(default=None, metadata=PUBLIC)
     """The split to evaluate on. Without `data.eval` it is a split of `data.train`. With `data.eval`, null is `test`,
     or else `validation`. Plain files ignore it."""
-    holdout: PositiveCount | Annotated[float, Range(above=0, below=1)] | None = None
+    holdout: PositiveCount | Annotated[float, Interval(gt=0, lt=1)] | None = None
     """A count or a fraction of the training rows to set aside for evaluation. It wins over `data.eval_split`, and
     cannot be combined with `data.eval`."""
     overlap: Literal["drop", "keep"] = "drop"
@@ -72,6 +83,12 @@ class SourcesConfig:
         """By name. A plain `data.eval` is one set, whose name is empty."""
         given = self.eval if isinstance(self.eval, dict) else {"": self.eval}
         return {name: [one] if isinstance(one, SourceConfig) else one for name, one in given.items() if one}
+
+    def check(self) -> None:
+        for name in self.eval if isinstance(self.eval, dict) else ():
+            check_name(name, "data.eval: a set's name")
+            if name in METRIC_GROUPS:
+                raise UserError(f"data.eval.{name} would share eval/{name}/ with the run's own metrics. Rename it.")
 
 
 @dataclass
@@ -98,14 +115,14 @@ class DataConfig(SourcesConfig):
 class LabelledDataConfig(SourcesConfig):
     prompt_column: str | None = None
     """The column that holds the prompts; null finds it by its name."""
-    prompt_template: str | None = None
+    prompt_template: str | None = field(default=None, metadata=INHERITED)
     """Text to wrap each prompt in, with `{prompt}` and other columns in braces. In a conversation it wraps the last
     user message."""
-    system_prompt: str | None = None
+    system_prompt: str | None = field(default=None, metadata=INHERITED)
     """A system message for rows that have none. Without a chat template, it is a paragraph before the prompt."""
-    chat: Literal["auto"] | bool = "auto"
+    chat: Literal["auto"] | bool = field(default="auto", metadata=INHERITED)
     """Whether a text prompt becomes a user message. With `auto` it does if the tokenizer has a chat template."""
-    max_tokens: Annotated[int, Range(at_least=2)] | None = None
+    max_tokens: Annotated[int, Interval(ge=2)] | None = None
     """The most tokens in one text; null is the model's context. A longer one loses its end in `sft` and `dpo`, and its
     start in `rm`."""
 

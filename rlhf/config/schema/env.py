@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rlhf.config.schema.fields import PositiveCount, Seconds, check_code_path, require_file
+from rlhf.config.schema.fields import PUBLIC, SPEED, PositiveCount, Seconds, check_code_path, require_file
 from rlhf.errors import UserError
 from rlhf.types import Record
 
@@ -40,12 +40,12 @@ class McpServerConfig:
 
 @dataclass
 class EnvConfig:
-    tools: list[str] = field(default_factory=list)
+    tools: list[str] = field(default_factory=list, metadata=PUBLIC)
     """Functions that the model may call. Each is `file.py:function`, or `file.py` for all its public functions."""
-    path: str | None = None
+    path: str | None = field(default=None, metadata=PUBLIC)
     """An environment's class, as `file.py:Name`. One with a `step` method is Gym-style. Any other is TRL-style, and its
     public methods are tools."""
-    name: str | None = None
+    name: str | None = field(default=None, metadata=PUBLIC)
     """A library's environment, as `gem:<id>` or `textarena:<id>`."""
     kwargs: Record = field(default_factory=dict)
     """Keyword arguments for the constructor of `env.path` or `env.name`."""
@@ -58,14 +58,14 @@ class EnvConfig:
     `rollout.max_new_tokens` is the limit of one turn."""
     max_observation_tokens: PositiveCount = 1024
     """A tool's result or an observation is cut to this many tokens."""
-    timeout: Seconds = 30.0
+    timeout: Seconds = field(default=30.0, metadata=SPEED)
     """Seconds for each call of a tool or an environment."""
-    concurrency: PositiveCount | None = None
+    concurrency: PositiveCount | None = field(default=None, metadata=SPEED)
     """The most calls that run at once in each process; null is no limit. Use 1 for code that is not thread-safe."""
-    workers: PositiveCount | None = None
+    workers: PositiveCount | None = field(default=None, metadata=SPEED)
     """The most workers in each process, and so the most episodes that use your code at once. null is 256, or fewer if
     they would take over a quarter of the memory, and 32 of an MCP server that is `per_episode`."""
-    isolate: bool | None = None
+    isolate: bool | None = field(default=None, metadata=SPEED)
     """Whether tools and environments run in worker processes, where a crash or a hang costs only its own episode, or on
     threads of the trainer's. null isolates what a path names, and not the objects that are given to `rlhf.train`."""
     history: Literal["append", "template"] = "append"

@@ -1,9 +1,12 @@
-"""The value types that the schema is written in."""
+"""What the schema is written in: the types of values, and the marks that say what a key matters for."""
 
 import os
-from dataclasses import dataclass
+import re
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
+
+from annotated_types import Interval
 
 from rlhf.errors import UserError
 
@@ -11,39 +14,53 @@ FROM_PYTHON = "<python>"
 """Stands for the path of an estimator, a loss, a tool or an environment that was passed to `rlhf.train`."""
 
 
-@dataclass(frozen=True)
-class Range:
-    """Bounds on a number, checked when a config is built."""
+Count = Annotated[int, Interval(ge=0)]
+PositiveCount = Annotated[int, Interval(ge=1)]
+NonNegative = Annotated[float, Interval(ge=0)]
+Positive = Annotated[float, Interval(gt=0)]
+Fraction = Annotated[float, Interval(ge=0, le=1)]
+BelowOne = Annotated[float, Interval(ge=0, lt=1)]
+Seconds = Annotated[float, Interval(gt=0), "duration"]
+"""They may also be written as `90s`, `30m`, `12h`, `2d` or `HH:MM:SS`."""
 
-    at_least: float | None = None
-    above: float | None = None
-    at_most: float | None = None
-    below: float | None = None
+NAME = re.compile(r"\w[\w-]*")
+"""The form of the name of a reward source, a held-out set or an arm."""
 
-    def __contains__(self, number: float) -> bool:
-        return (
-            (self.at_least is None or number >= self.at_least)
-            and (self.above is None or number > self.above)
-            and (self.at_most is None or number <= self.at_most)
-            and (self.below is None or number < self.below)
-        )
+# A mark is a field's `metadata`, and `|` joins several. It covers all keys inside the field, and holds in subclasses.
+Mark = dict[str, bool]
+SPEED: Mark = {"speed": True}
+"""How the run uses the hardware, or how long it waits. It may change on resume, and splits no report's arms."""
+BOOKKEEPING: Mark = {"bookkeeping": True}
+"""What the run records, and where. As `SPEED`, but no study compares arms that differ in this alone."""
+EXTENT: Mark = {"extent": True}
+"""How long the run goes on, or how it is evaluated. It may change on resume, but the results are another arm's."""
+FIXED: Mark = {"fixed": True}
+"""A checkpoint means nothing with another value, so a fork cannot change it."""
+SAMPLES: Mark = {"samples": True}
+"""It decides what a batch holds."""
+SCALE: Mark = {"scale": True}
+"""With another value, a fork's held-out figures are on another scale than its parent's."""
+INHERITED: Mark = {"inherited": True}
+"""A run brings it along to `eval`, `generate`, `chat` and `gradients`."""
+NOT_INHERITED: Mark = {"not inherited": True}
+"""An exception inside a field that is `INHERITED`."""
+PUBLIC: Mark = {"public": True}
+"""Text that says what was trained on what. A tracker gets no other free text."""
+NEEDS_EXTRA: Mark = {"needs extra": True}
+"""A switch in `log` whose library, and the extra that installs it, are named as it is."""
 
-    def __str__(self) -> str:
-        bounds = {"at least": self.at_least, "above": self.above, "at most": self.at_most, "below": self.below}
-        return ", ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
+
+def check_name(name: str, what: str) -> None:
+    if not NAME.fullmatch(name):
+        raise UserError(f"{what} may hold only letters, digits, _ and -, not {name!r}.")
 
 
-class Duration:
-    """Marks seconds that may also be written as `90s`, `30m`, `12h`, `2d` or `HH:MM:SS`."""
-
-
-Count = Annotated[int, Range(at_least=0)]
-PositiveCount = Annotated[int, Range(at_least=1)]
-NonNegative = Annotated[float, Range(at_least=0)]
-Positive = Annotated[float, Range(above=0)]
-Fraction = Annotated[float, Range(at_least=0, at_most=1)]
-BelowOne = Annotated[float, Range(at_least=0, below=1)]
-Seconds = Annotated[float, Range(above=0), Duration]
+def is_http_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and url.isprintable()
+    except ValueError:
+        return False
 
 
 def check_code_path(path: str | None, key: str, what: str = "function") -> None:

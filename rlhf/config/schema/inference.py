@@ -6,10 +6,13 @@ from typing import Literal
 from rlhf.config.schema import limits
 from rlhf.config.schema.data import DataConfig, TypedPromptConfig
 from rlhf.config.schema.env import EnvConfig
-from rlhf.config.schema.fields import Count, PositiveCount
+from rlhf.config.schema.fields import (
+    Count,
+    PositiveCount,
+)
 from rlhf.config.schema.model import ModelConfig
-from rlhf.config.schema.rewards import RewardSource, ScoreConfig
-from rlhf.config.schema.rollout import InferenceRolloutConfig
+from rlhf.config.schema.rewards import RewardSource, ScoreConfig, resolve_rewards
+from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.config.schema.run import MeasureConfig, RunConfig
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.schema.train import ComputeConfig
@@ -30,12 +33,12 @@ class InferenceConfig:
     """Decides the samples."""
     model: ModelConfig = field(default_factory=ModelConfig)
     env: EnvConfig = field(default_factory=EnvConfig)
-    rollout: InferenceRolloutConfig = field(default_factory=InferenceRolloutConfig)
+    rollout: SamplingConfig = field(default_factory=SamplingConfig)
     train: ComputeConfig = field(default_factory=ComputeConfig)
 
     def resolve(self) -> None:
-        if "" in self.rollout.stop:
-            raise UserError("rollout.stop holds an empty string, which would end every completion. For none, write [].")
+        self.env.check()
+        self.rollout.check()
 
 
 @dataclass
@@ -50,6 +53,11 @@ class ScoredInferenceConfig(InferenceConfig):
     def needs_reward(self) -> bool:
         return True
 
+    def resolve(self) -> None:
+        super().resolve()
+        self.data.check()
+        resolve_rewards(self.reward, self.score, self.env)
+
 
 @dataclass
 class EvalConfig(ScoredInferenceConfig):
@@ -60,16 +68,19 @@ class EvalConfig(ScoredInferenceConfig):
     """A second model to compare with, on the same prompts and random numbers."""
     eval: MeasureConfig = field(default_factory=MeasureConfig)
 
+    @property
+    def eval_rollout(self) -> SamplingConfig:
+        """`rollout`, as the evaluation samples."""
+        return self.eval.sampling(self.rollout)
+
     def resolve(self) -> None:
-        super().resolve()
         if not (self.data.held_out_sets or self.data.train or self.env.has_class):
             raise UserError("data.eval is required: a file, a folder or a hub id with the prompts. Or name a task.")
         if self.data.held_out_sets:
             self.data.holdout = None
-        if self.eval.temperature is None:
-            self.eval.temperature = self.rollout.temperature
-        if self.eval.temperature == 0:  # Greedy answers to one prompt are all the same.
-            self.eval.samples = 1
+        super().resolve()
+        self.eval.resolve(self.rollout)
+        self.eval.check(self.rollout)
 
 
 @dataclass
@@ -101,7 +112,6 @@ class GenerateConfig(ScoredInferenceConfig):
         return self.generate.keep != "all" or self.generate.min_score is not None
 
     def resolve(self) -> None:
-        super().resolve()
         generate = self.generate
         if not generate.output.lower().endswith(".jsonl"):
             raise UserError("generate.output must name a .jsonl file to write, as in generate.output=answers.jsonl.")
@@ -115,14 +125,15 @@ class GenerateConfig(ScoredInferenceConfig):
             key = "generate.min_score" if generate.keep == "all" else f"generate.keep={generate.keep}"
             raise UserError(f"{key} needs a reward, such as reward=math or reward.mine.path=file.py:function.")
         self._resolve_samples()
+        super().resolve()
 
     def _resolve_samples(self) -> None:
-        generate, is_greedy = self.generate, self.rollout.temperature == 0
+        generate = self.generate
         if generate.samples is None:
-            generate.samples = 1 if generate.keep == "all" or is_greedy else SAMPLES_TO_CHOOSE_FROM
+            generate.samples = 1 if generate.keep == "all" or self.rollout.is_greedy else SAMPLES_TO_CHOOSE_FROM
         limits.require_at_most("generate.samples", generate.samples, limits.MAX_EVAL_SAMPLES)
-        if is_greedy and (generate.samples > 1 or generate.keep == "pairs"):
-            raise UserError("At rollout.temperature=0 all completions of a prompt are the same. Raise it, or take one.")
+        if generate.samples > 1 or generate.keep == "pairs":
+            self.rollout.require_variety()
         if generate.keep == "pairs" and generate.samples == 1:
             raise UserError("generate.keep=pairs takes two completions of a prompt. Set generate.samples to 2 or more.")
 

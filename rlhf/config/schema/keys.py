@@ -2,11 +2,16 @@
 
 import dataclasses
 import difflib
-import functools
 import types
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeGuard, Union, get_args, get_origin, get_type_hints
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeGuard, Union, get_args, get_origin
 
+import yaml
+
+from rlhf.config.schema.fields import (
+    Mark,
+)
 from rlhf.config.schema.limits import MAX_NESTING
 from rlhf.config.schema.rewards import SOURCE_TYPES, RewardSource
 from rlhf.errors import UserError
@@ -16,12 +21,13 @@ Key = tuple[str, ...]
 """`("algo", "kl", "coef")` is `algo.kl.coef`."""
 
 
-_type_hints = functools.cache(get_type_hints)
+# A wheel holds configs/ inside the package. A checkout, which need not be installed, holds it beside the package.
+_PACKAGE = Path(__file__).parents[2]
+CONFIGS_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
 def field_types(cls: type) -> dict[str, object]:
-    hints = _type_hints(cls, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    return {field.name: field.type for field in dataclasses.fields(cls)}
 
 
 def is_config_class(hint: object) -> TypeGuard[type]:
@@ -44,11 +50,6 @@ def kind_of(hint: object) -> object:
     if get_origin(hint) is Annotated:
         return kind_of(get_args(hint)[0])
     return get_origin(hint) or hint
-
-
-def marks_of(hint: object) -> tuple[object, ...]:
-    """What `Annotated` adds to a type: a `Range`, or `Duration`."""
-    return get_args(hint)[1:] if get_origin(hint) is Annotated else ()
 
 
 def choices_of(hint: object) -> list[str]:
@@ -88,19 +89,34 @@ def find_type(hint: object, key: Key) -> object | None:
     return hint
 
 
-def key_type(cls: type, key: Key) -> object:
-    """Like `find_type`, but refuses an unknown key."""
+def inner_type(hint: object, name: str | int) -> object | None:
+    """The type of a map's entry or of a list's item."""
+    return item_type(hint) if isinstance(name, int) else find_type(hint, (name,))
+
+
+def key_type(cls: type, key: Key, value: object = None) -> object:
+    """Like `find_type`, but refuses an unknown key. Its `value` may hold the rest of another trainer's key."""
     if len(key) > MAX_NESTING:
         raise UserError(f"A key under {key[0]} has more than {MAX_NESTING} parts, which is the limit.")
     hint = find_type(cls, key)
     if hint is None or "" in key:
-        raise UserError(f"There is no key {'.'.join(key)}. {_way_out(cls, key)}")
+        raise UserError(f"There is no key {'.'.join(key)}. {_counterpart(cls, key, value) or _way_out(cls, key)}")
     return hint
 
 
 def entry_type(hint: object, name: str) -> object:
     """The type of a map's entry. Whether its key exists is checked later, where the full key is known."""
     return find_type(hint, tuple(name.split("."))) or find_type(hint, (name,)) or Any
+
+
+def has_mark(hint: object, key: Key, marks: Mark) -> bool:
+    """Whether `key`, or a group that holds it, has any of these marks."""
+    for depth, name in enumerate(key):
+        owners = [base for cls in _classes(find_type(hint, key[:depth])) for base in cls.__mro__]
+        fields = [field for owner in filter(is_config_class, owners) for field in dataclasses.fields(owner)]
+        if any(field.name == name and field.metadata.keys() & marks for field in fields):
+            return True
+    return False
 
 
 def all_keys(cls: type, prefix: str = "") -> list[str]:
@@ -144,7 +160,7 @@ def _classes(hint: object) -> list[type]:
     # A source's type may be set after its other keys, so until the config is built it takes the keys of every type.
     if hint is RewardSource:
         return list(SOURCE_TYPES.values())
-    return [hint] if is_config_class(hint) else []
+    return [option for option in alternatives(hint) if is_config_class(option)]
 
 
 def _children(hint: object, name: str) -> list[object]:
@@ -154,6 +170,18 @@ def _children(hint: object, name: str) -> list[object]:
         return [get_args(hint)[1]]
     fields_by_class = [field_types(cls) for cls in _classes(hint)]
     return [fields[name] for fields in fields_by_class if name in fields]
+
+
+def _counterpart(cls: type, key: Key, value: object) -> str:
+    """A sentence on our key for one of TRL's or verl's, or nothing."""
+    table = yaml.safe_load((CONFIGS_DIR / "counterparts.yaml").read_text(encoding="utf-8"))
+    for given in dotted({".".join(key): value}):
+        name = given.removeprefix("actor_rollout_ref.")
+        for ours, theirs in table.items():
+            our_key = ours.split()[0].partition("=")[0].rstrip(",")
+            if name in theirs and find_type(cls, tuple(our_key.split("."))):
+                return f"In place of {given}, use {ours}."
+    return ""
 
 
 def _way_out(cls: type, key: Key) -> str:
@@ -176,8 +204,7 @@ def _way_out(cls: type, key: Key) -> str:
 
 
 def _names_inside(hint: object) -> list[str]:
-    classes = [cls for option in alternatives(hint) for cls in _classes(option)]
-    return list(dict.fromkeys(name for cls in classes for name in field_types(cls)))
+    return list(dict.fromkeys(name for cls in _classes(hint) for name in field_types(cls)))
 
 
 def _in_other_groups(key: Key, keys: list[str]) -> list[str]:

@@ -3,26 +3,45 @@
 import re
 from dataclasses import dataclass, field
 from typing import Literal
-from urllib.parse import urlsplit
 
-from rlhf.config.schema.fields import Count, Fraction, NonNegative, Positive, PositiveCount, Seconds, check_code_path
+from rlhf.config.schema.env import EnvConfig
+from rlhf.config.schema.fields import (
+    PUBLIC,
+    SPEED,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Seconds,
+    check_code_path,
+    check_name,
+    is_http_address,
+)
 from rlhf.errors import UserError
 from rlhf.types import Record
 
 _NO_TAGS = r"(?:(?!</?think>|</?answer>).)*"
 THINK_THEN_ANSWER = rf"^\s*<think>{_NO_TAGS}</think>\s*<answer>{_NO_TAGS}</answer>\s*$"
+SCORE_METRICS = ("mean", "std")
+
+SOURCE_TYPES: dict[str, type["RewardSource"]] = {}
+"""Every subclass of `RewardSource`, by its `type`."""
 
 
 @dataclass
 class RewardSource:
     """The keys that every source has."""
 
-    type: str = ""
+    type: str = field(default="", metadata=PUBLIC)
     """The kind of source. Left out, it is `function` where there is a `path`, and otherwise the source's name."""
     weight: float = 1.0
     """What the source's value is multiplied by in the score. At 0 the source is only logged."""
     clip: tuple[float, float] | None = None
     """`[low,high]` bounds on the source's value, before it is logged and weighted."""
+
+    def __init_subclass__(cls) -> None:
+        SOURCE_TYPES[cls.type] = cls
 
     def check(self, key: str) -> None:
         """Refuses what the types alone let through. `key` is `reward.<name>`."""
@@ -34,7 +53,7 @@ class FunctionSource(RewardSource):
     """Gives whatever your Python function returns."""
 
     type: str = "function"
-    path: str | None = None
+    path: str | None = field(default=None, metadata=PUBLIC)
     """The function, as `file.py:name` or `package.module:name`. A file may import its neighbours. Required, unless the
     function is handed to `rlhf.train`."""
     kwargs: Record = field(default_factory=dict)
@@ -43,9 +62,9 @@ class FunctionSource(RewardSource):
     input: Literal["auto", "text", "messages"] = "auto"
     """`text` or `messages` forces the form of `prompts` and `completions`. `auto` gives messages where the data has
     them or the function's annotations ask for them."""
-    timeout: Seconds = 60.0
+    timeout: Seconds = field(default=60.0, metadata=SPEED)
     """Seconds for each call, counted once the worker has loaded the function."""
-    in_process: bool = False
+    in_process: bool = field(default=False, metadata=SPEED)
     """Run in the trainer's process, with no time limit. Use it for a debugger, or to share the trainer's memory."""
 
     def check(self, key: str) -> None:
@@ -60,7 +79,7 @@ class MathSource(RewardSource):
     type: str = "math"
     require_stop: bool = False
     """Give 0 to a completion that was cut at `rollout.max_new_tokens`."""
-    timeout: Seconds = 5.0
+    timeout: Seconds = field(default=5.0, metadata=SPEED)
     """Seconds for one symbolic comparison. Past it, the answer scores 0."""
 
 
@@ -81,7 +100,7 @@ class FormatSource(RewardSource):
     pattern: str = THINK_THEN_ANSWER
     """A Python regular expression. It is searched for anywhere unless it has `^` and `$`, and `.` matches line breaks.
     The default asks for one `<think>` block, then one `<answer>` block, and nothing else."""
-    timeout: Seconds = 5.0
+    timeout: Seconds = field(default=5.0, metadata=SPEED)
     """Seconds for the batch. Past it, the batch is tried again in parts, as a function's is."""
 
     def check(self, key: str) -> None:
@@ -92,22 +111,6 @@ class FormatSource(RewardSource):
             raise UserError(
                 f"{key}.pattern is not a regular expression: {error}. Put a backslash before a literal ( [ * + or ?."
             ) from None
-
-
-@dataclass
-class ReasoningGymSource(RewardSource):
-    """Gives reasoning-gym's score of the last `<answer>` block, for rows from `data.train=reasoning_gym:<name>`."""
-
-    type: str = "reasoning_gym"
-    timeout: Seconds = 60.0
-    """Seconds for the batch. Past it, the batch is tried again in parts, as a function's is."""
-
-
-@dataclass
-class EnvSource(RewardSource):
-    """Gives the sum of an episode's rewards from its environment. `env.path` and `env.name` add it, as `reward.env`."""
-
-    type: str = "env"
 
 
 @dataclass
@@ -124,7 +127,7 @@ class ModelSource(RewardSource):
     """Gives the output of a reward model or a classifier."""
 
     type: str = "model"
-    name: str = ""
+    name: str = field(default="", metadata=PUBLIC)
     """The model's hub id or folder. Required."""
     revision: str | None = None
     """A branch, tag or commit on the hub; null is the latest."""
@@ -140,6 +143,11 @@ class ModelSource(RewardSource):
     max_tokens: PositiveCount | None = None
     """Longer texts lose their start, and are counted; null is the model's context."""
 
+    def check(self, key: str) -> None:
+        super().check(key)
+        if not self.name:
+            raise UserError(f"{key}.name is required: the reward model's hub id or folder.")
+
 
 @dataclass
 class HttpSource(RewardSource):
@@ -150,24 +158,19 @@ class HttpSource(RewardSource):
     """The address to post each group to. Required."""
     api_key_env: str | None = None
     """The name of the environment variable whose value is sent as a bearer token."""
-    timeout: Seconds = 60.0
+    timeout: Seconds = field(default=60.0, metadata=SPEED)
     """Seconds for each request."""
-    retries: Count = 3
+    retries: Count = field(default=3, metadata=SPEED)
     """Further tries of a request that fails. They follow a time-out, a lost connection, a reply that is not JSON, or
     HTTP 408, 429 or 5xx. At 0 an outage is not waited out either."""
-    outage_timeout: Seconds = 600.0
+    outage_timeout: Seconds = field(default=600.0, metadata=SPEED)
     """How long to wait for a server that is down or busy. After that, the run saves a checkpoint and stops."""
-    concurrency: PositiveCount = 16
+    concurrency: PositiveCount = field(default=16, metadata=SPEED)
     """Requests in flight from each process."""
 
     def check(self, key: str) -> None:
         super().check(key)
-        try:
-            url = urlsplit(self.url)
-            is_address = url.scheme in ("http", "https") and url.hostname and url.port != 0 and self.url.isprintable()
-        except ValueError:
-            is_address = False
-        if not is_address:
+        if not is_http_address(self.url):
             raise UserError(f"{key}.url must be the server's address, starting with http:// or https://.")
         if self.api_key_env is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
             raise UserError(
@@ -183,7 +186,7 @@ class JudgeSource(HttpSource):
     type: str = "judge"
     url: str = ""
     """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`. Required."""
-    model: str = ""
+    model: str = field(default="", metadata=PUBLIC)
     """The judge's name on the server. Required."""
     template: str | None = None
     """The judge's prompt; null asks it to rate the response. It must hold `{completion}` or an episode's whole
@@ -202,18 +205,20 @@ class JudgeSource(HttpSource):
             raise UserError(f"{key}.template must hold {{completion}}, where the text to be judged goes.")
 
 
-SOURCE_TYPES: dict[str, type[RewardSource]] = {
-    "function": FunctionSource,
-    "math": MathSource,
-    "exact": ExactSource,
-    "format": FormatSource,
-    "length": LengthSource,
-    "model": ModelSource,
-    "http": HttpSource,
-    "judge": JudgeSource,
-    "env": EnvSource,
-    "reasoning_gym": ReasoningGymSource,
-}
+@dataclass
+class EnvSource(RewardSource):
+    """Gives the sum of an episode's rewards from its environment. `env.path` and `env.name` add it, as `reward.env`."""
+
+    type: str = "env"
+
+
+@dataclass
+class ReasoningGymSource(RewardSource):
+    """Gives reasoning-gym's score of the last `<answer>` block, for rows from `data.train=reasoning_gym:<name>`."""
+
+    type: str = "reasoning_gym"
+    timeout: Seconds = field(default=60.0, metadata=SPEED)
+    """Seconds for the batch. Past it, the batch is tried again in parts, as a function's is."""
 
 
 @dataclass
@@ -232,8 +237,19 @@ class ScoreConfig:
     overlong_penalty: NonNegative = 1.0
     """The overlong penalty at the limit. It rises evenly from 0 at the start of that share."""
 
-    def check(self, key: str) -> None:
-        _check_clip(self.clip, key)
+
+def resolve_rewards(sources: dict[str, RewardSource], score: ScoreConfig, env: EnvConfig) -> None:
+    """Adds the environment's own source to `sources`, and checks them all."""
+    if env.has_class and not isinstance(sources.setdefault("env", EnvSource()), EnvSource):
+        raise UserError("reward.env is the name of the environment's own rewards. Give your source another.")
+    _check_clip(score.clip, "score")
+    for name, source in sources.items():
+        check_name(name, "reward: a source's name")
+        if name in SCORE_METRICS:
+            raise UserError(f"reward.{name} would share its metric reward/{name} with the whole score. Rename it.")
+        if isinstance(source, EnvSource) and (name != "env" or not env.has_class):
+            raise UserError(f"reward.{name}: the type env is only for reward.env, beside env.path or env.name.")
+        source.check(f"reward.{name}")
 
 
 def _check_clip(clip: tuple[float, float] | None, key: str) -> None:

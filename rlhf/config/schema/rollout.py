@@ -2,14 +2,26 @@
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
-from rlhf.config.schema.fields import Count, Fraction, NonNegative, Positive, PositiveCount, Range, Seconds
-from rlhf.config.schema.limits import MAX_STEP_COMPLETIONS
+from annotated_types import Interval
+
+from rlhf.config.schema.fields import (
+    NOT_INHERITED,
+    SCALE,
+    SPEED,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Seconds,
+    is_http_address,
+)
+from rlhf.config.schema.limits import MAX_LAG, MAX_STEP_COMPLETIONS, require_at_most
 from rlhf.errors import UserError
 from rlhf.types import Record
 
-TEMPERATURES = (0.01, 2.0)
+VLLM_TEMPERATURES = (0.01, 2.0)
 """vLLM raises a lower one to the first, and refuses one above the second."""
 OUR_ARGUMENTS = ("model", "hf_config_path", "load_format", "logprobs_mode", "distributed_executor_backend")
 PARALLEL_ARGUMENTS = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
@@ -30,11 +42,8 @@ class VllmConfig:
     kwargs: Record = field(default_factory=dict)
     """Further arguments of `vllm.LLM` in the trainer's process, such as `gpu_memory_utilization`."""
 
-    def check(self, engine: str, temperatures: dict[str, float | None]) -> None:
-        """`temperatures` are those that will be sampled at, by key."""
-        if engine != "vllm":
-            return
-        if self.url is not None and not _is_http_address(self.url):
+    def check(self) -> None:
+        if self.url is not None and not is_http_address(self.url):
             raise UserError(f"rollout.vllm.url must look like http://127.0.0.1:8000, not {self.url!r}.")
         if self.url and self.kwargs:
             raise UserError("rollout.vllm.kwargs cannot change a running server. Give them to `vllm serve` as flags.")
@@ -46,38 +55,59 @@ class VllmConfig:
                     f"rollout.vllm.kwargs.{name}: each process has a whole vLLM of its own. To spread one over several "
                     f"devices, start `vllm serve --{name.replace('_', '-')} {value}` and set rollout.vllm.url."
                 )
-        low, high = TEMPERATURES
-        for key, temperature in temperatures.items():
-            if temperature and not low <= temperature <= high:
-                raise UserError(
-                    f"{key}: vLLM samples at {low:g} to {high:g}. Stay there, or use rollout.engine=builtin."
-                )
 
 
 @dataclass
 class SamplingConfig:
-    max_new_tokens: PositiveCount = 512
+    max_new_tokens: PositiveCount = field(default=512, metadata=SCALE)
     """The most tokens in a completion."""
-    top_p: Annotated[float, Range(above=0, at_most=1)] = 1.0
+    top_p: Annotated[float, Interval(gt=0, le=1)] = 1.0
     """Sample from the likeliest tokens that together hold this much probability. Like `top_k` and `min_p`, it biases
     the gradient, and `rlhf train` warns of that."""
     top_k: Count | None = None
     """Sample from this many of the likeliest tokens; null or 0 is all of them."""
     min_p: Fraction = 0.0
     """Sample from the tokens that are at least this fraction as likely as the likeliest."""
-    stop: list[str] = field(default_factory=list)
+    stop: list[str] = field(default_factory=list, metadata=SCALE)
     """Strings that end a completion. They stay in its text."""
-    stop_ids: list[Count] = field(default_factory=list)
+    stop_ids: list[Count] = field(default_factory=list, metadata=SCALE)
     """Token ids that end a completion, besides the model's own."""
-    cache_tokens: PositiveCount | None = None
+    cache_tokens: PositiveCount | None = field(default=None, metadata=SPEED)
     """The size of the sampler's paged cache, in tokens. With null it takes up to 1 GiB on a CPU, and up to 70% of the
     free memory on a GPU. When it is full, the youngest completion waits and is computed again, which changes no
     result."""
-    cuda_graphs: bool = True
+    cuda_graphs: bool = field(default=True, metadata=SPEED)
     """Decode with CUDA graphs on a GPU. They replay a recorded step, which saves launching each of its kernels."""
-    engine: Literal["builtin", "vllm"] = "builtin"
+    # Sampling through a run's vLLM server would replace the weights that the run may be sampling from.
+    engine: Literal["builtin", "vllm"] = field(default="builtin", metadata=NOT_INHERITED)
     """What samples: the built-in engine, or vLLM."""
-    vllm: VllmConfig = field(default_factory=VllmConfig)
+    vllm: VllmConfig = field(default_factory=VllmConfig, metadata=SPEED | NOT_INHERITED)
+    temperature: NonNegative = field(default=1.0, metadata=SCALE)
+    """The sampling temperature; 0 is greedy. A run of `rlhf train` brings its own."""
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0
+
+    def check(self) -> None:
+        if "" in self.stop:
+            raise UserError("rollout.stop holds an empty string, which would end every completion. For none, write [].")
+        if self.engine == "vllm":
+            self.vllm.check()
+        self.check_temperature("rollout")
+
+    def check_temperature(self, section: str) -> None:
+        """`section` is the one that set it."""
+        low, high = VLLM_TEMPERATURES
+        if self.engine == "vllm" and not self.is_greedy and not low <= self.temperature <= high:
+            raise UserError(
+                f"{section}.temperature: vLLM samples at {low:g} to {high:g}. "
+                "Stay there, or use rollout.engine=builtin."
+            )
+
+    def require_variety(self) -> None:
+        if self.is_greedy:
+            raise UserError("At rollout.temperature=0 all completions of a prompt are the same. Raise it, or take one.")
 
 
 @dataclass
@@ -93,37 +123,31 @@ class RolloutConfig(SamplingConfig):
     lag: Count = 0
     """How many steps old the weights are that sample a step's completions. Sampling and scoring can then run beside
     training. Step t trains on samples from the weights after step t-1-lag, or the starting ones."""
-    processes: Count = 0
+    processes: Count = field(default=0, metadata=SPEED)
     """How many of the launched processes only sample and score. The others only train. With 0, each does both."""
 
+    def check(self) -> None:
+        super().check()
+        require_at_most("rollout.lag", self.lag, MAX_LAG)
+        if self.max_refills and self.group_size == 1:
+            raise UserError(
+                "rollout.max_refills replaces groups whose rewards are all equal, as every group of one is. "
+                "Raise rollout.group_size, or set rollout.max_refills=0."
+            )
 
-@dataclass
-class InferenceRolloutConfig(SamplingConfig):
-    temperature: NonNegative = 1.0
-    """The sampling temperature; 0 is greedy. A run of `rlhf train` brings its own."""
-
-
-def _is_http_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and url.isprintable()
-    except ValueError:
-        return False
-
-
-def check_step_size(rollout: RolloutConfig) -> None:
-    """Every process holds all of a step's completions, so no setting that saves memory would help."""
-    completions = rollout.prompts_per_step * rollout.group_size
-    if completions <= MAX_STEP_COMPLETIONS < completions * (rollout.lag + 1):
-        raise UserError(
-            f"rollout.lag={rollout.lag} keeps {completions * (rollout.lag + 1):,} completions waiting, and the limit "
-            f"is {MAX_STEP_COMPLETIONS:,}. Lower it. To try anyway, add train.check_memory=false."
-        )
-    if completions <= MAX_STEP_COMPLETIONS:
-        return
-    larger = "rollout.group_size" if rollout.group_size > rollout.prompts_per_step else "rollout.prompts_per_step"
-    raise UserError(
-        f"rollout.group_size={rollout.group_size} and rollout.prompts_per_step={rollout.prompts_per_step} make "
-        f"{completions:,} completions in one step, and the limit is {MAX_STEP_COMPLETIONS:,}. Lower {larger}. "
-        "To try anyway, add train.check_memory=false."
-    )
+    def check_step_size(self) -> None:
+        """Every process holds all of a step's completions, so no setting that saves memory would help."""
+        completions = self.prompts_per_step * self.group_size
+        waiting = completions * (self.lag + 1)
+        if completions > MAX_STEP_COMPLETIONS:
+            larger = "group_size" if self.group_size > self.prompts_per_step else "prompts_per_step"
+            raise UserError(
+                f"rollout.group_size={self.group_size} and rollout.prompts_per_step={self.prompts_per_step} make "
+                f"{completions:,} completions in one step, and the limit is {MAX_STEP_COMPLETIONS:,}. "
+                f"Lower rollout.{larger}. To try anyway, add train.check_memory=false."
+            )
+        if waiting > MAX_STEP_COMPLETIONS:
+            raise UserError(
+                f"rollout.lag={self.lag} keeps {waiting:,} completions waiting, and the limit is "
+                f"{MAX_STEP_COMPLETIONS:,}. Lower it. To try anyway, add train.check_memory=false."
+            )

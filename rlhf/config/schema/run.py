@@ -1,9 +1,22 @@
 """The keys for what a run records: `run`, `checkpoint`, `log` and `eval`."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+import importlib.util
+from dataclasses import dataclass, field, fields, replace
+from typing import Literal, TypeVar
 
-from rlhf.config.schema.fields import Count, NonNegative, PositiveCount
+from rlhf.config.schema.fields import (
+    BOOKKEEPING,
+    INHERITED,
+    NEEDS_EXTRA,
+    Count,
+    NonNegative,
+    PositiveCount,
+)
+from rlhf.config.schema.limits import MAX_EVAL_SAMPLES, require_at_most
+from rlhf.config.schema.rollout import SamplingConfig
+from rlhf.errors import UserError
+
+Sampling = TypeVar("Sampling", bound=SamplingConfig)
 
 
 @dataclass
@@ -42,11 +55,16 @@ class WandbConfig:
 @dataclass
 class LogConfig:
     wandb: WandbConfig = field(default_factory=WandbConfig)
-    tensorboard: bool = False
+    tensorboard: bool = field(default=False, metadata=NEEDS_EXTRA)
     """Also write the metrics for TensorBoard, to the run's `tensorboard/`. It needs the extra `tensorboard`."""
-    mlflow: bool = False
+    mlflow: bool = field(default=False, metadata=NEEDS_EXTRA)
     """Also log the settings and the metrics to MLflow. It needs the extra `mlflow`, and follows `MLFLOW_TRACKING_URI`
     and `MLFLOW_EXPERIMENT_NAME`."""
+
+    def check(self) -> None:
+        for name in (key.name for key in fields(self) if key.metadata == NEEDS_EXTRA):
+            if getattr(self, name) and not importlib.util.find_spec(name):
+                raise UserError(f"log.{name} needs its library. In rlhf's folder, run: pip install '.[{name}]'")
 
 
 @dataclass
@@ -57,7 +75,7 @@ class RolloutLogConfig(LogConfig):
 
 @dataclass
 class HeldOutConfig:
-    every: Count = 50
+    every: Count = field(default=50, metadata=BOOKKEEPING)
     """Steps between evaluations. There is also one before the first step and one after the last; 0 leaves only
     those."""
     max_prompts: PositiveCount | None = 256
@@ -65,20 +83,36 @@ class HeldOutConfig:
 
 
 @dataclass
-class SampledEvalConfig(HeldOutConfig):
-    temperature: NonNegative | None = None
-    """The temperature of evaluations; null is `rollout.temperature`, and 0 is greedy."""
-    samples: PositiveCount = 1
+class EvalSamplingConfig:
+    temperature: NonNegative | None = field(default=None, metadata=INHERITED)
+    """The temperature of evaluations; null is `rollout.temperature`. 0 is greedy, and `rlhf eval` then takes one
+    sample."""
+    samples: PositiveCount = field(default=1, metadata=INHERITED)
     """Completions for each held-out prompt."""
+
+    def sampling(self, rollout: Sampling) -> Sampling:
+        return rollout if self.temperature is None else replace(rollout, temperature=self.temperature)
+
+    def check(self, rollout: SamplingConfig) -> None:
+        self.sampling(rollout).check_temperature("eval")
+        require_at_most("eval.samples", self.samples, MAX_EVAL_SAMPLES)
 
 
 @dataclass
-class MeasureConfig:
-    temperature: NonNegative | None = None
-    """The sampling temperature; null is `rollout.temperature`. 0 is greedy, and takes one sample."""
-    samples: PositiveCount = 1
-    """Completions for each prompt."""
+class SampledEvalConfig(EvalSamplingConfig, HeldOutConfig):
+    """The `eval` keys of `rlhf train`."""
+
+
+@dataclass
+class MeasureConfig(EvalSamplingConfig):
+    """The `eval` keys of `rlhf eval`."""
+
     max_prompts: PositiveCount | None = None
     """The most prompts to take; null is all."""
     pass_score: float = 1.0
     """The score from which a completion passes, for pass@k."""
+
+    def resolve(self, rollout: SamplingConfig) -> None:
+        self.temperature = self.sampling(rollout).temperature
+        if self.temperature == 0:  # Greedy answers to one prompt are all the same.
+            self.samples = 1

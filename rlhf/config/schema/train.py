@@ -1,36 +1,47 @@
 """The `train` keys."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from rlhf.config.schema.fields import BelowOne, Count, NonNegative, Positive, PositiveCount, Seconds
+from rlhf.config.schema.fields import (
+    BOOKKEEPING,
+    EXTENT,
+    FIXED,
+    SPEED,
+    BelowOne,
+    Count,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Seconds,
+)
 
 
 @dataclass
 class ComputeConfig:
-    micro_batch_tokens: PositiveCount | None = None
+    micro_batch_tokens: PositiveCount | None = field(default=None, metadata=SPEED)
     """Tokens in one forward pass; null chooses for the device. A longer sequence runs alone. On a GPU the choice is the
     largest power of two from 512 to 16,384 that keeps the estimate of memory within 75%. On a CPU it is 1,664 plus the
     start that all prompts share, or as few as 256 to stay within 90%. Only a null is lowered when a pass runs out of
     memory."""
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps"] = field(default="auto", metadata=SPEED)
     """Where the models run; `auto` takes a GPU if torch finds one. A named device that is missing is an error."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The number format that the models compute in. `auto` is `bf16` on a CUDA GPU that has it, `fp16` on one that does
     not, and `fp32` elsewhere."""
-    sharding: Literal["auto", "ddp", "fsdp2"] = "auto"
+    sharding: Literal["auto", "ddp", "fsdp2"] = field(default="auto", metadata=SPEED)
     """On several processes, `ddp` gives each one whole models and `fsdp2` a share of them. `auto` follows Accelerate's
     config."""
-    offload_frozen: bool | None = None
+    offload_frozen: bool | None = field(default=None, metadata=SPEED)
     """Keep the reference and reward models in CPU memory while they are not in use; null does so if training would not
     fit a GPU otherwise. In `rlhf eval` it moves reward models only."""
 
 
 @dataclass
 class OptimizationConfig(ComputeConfig):
-    steps: PositiveCount | None = None
+    steps: PositiveCount | None = field(default=None, metadata=EXTENT)
     """Steps to train; null follows `train.epochs`. A number here wins over that."""
-    max_time: Seconds | None = None
+    max_time: Seconds | None = field(default=None, metadata=BOOKKEEPING)
     """Stop with a checkpoint after this long. It counts from the start of the command, and covers a whole sweep or
     study."""
     lr: NonNegative | None = None
@@ -49,13 +60,13 @@ class OptimizationConfig(ComputeConfig):
     """Clip the gradient to this norm; null is off."""
     epochs: PositiveCount = 1
     """Passes over the data. The last batch is filled from the next pass."""
-    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
+    optimizer: Literal["adamw", "adamw_8bit"] = field(default="adamw", metadata=FIXED)
     """AdamW with its state in 32 bits or in 8. `adamw_8bit` needs bitsandbytes, keeps the embeddings' state in 32 bits,
     and does not work with `fsdp2`."""
-    activation_checkpointing: bool | None = None
+    activation_checkpointing: bool | None = field(default=None, metadata=SPEED)
     """Compute activations again in the backward pass, to save memory; null does so if the run would not fit a GPU
     otherwise, once it has run out of memory, or if Accelerate's config asks for it."""
-    check_memory: bool = True
+    check_memory: bool = field(default=True, metadata=BOOKKEEPING)
     """Check before training that the run will fit. False starts it whatever the estimate says, and lifts the limit
     on a step's completions."""
 
