@@ -1,9 +1,7 @@
-"""Writes docs/keys.md from the docstrings beneath the fields in rlhf/config/.
+"""Writes docs/reference/keys.md from the docstrings beneath the fields in rlhf/config/schema/.
 
 python -m scripts.key_reference
 """
-
-from rlhf.config.schema.fields import Seconds
 
 from pathlib import Path
 
@@ -17,15 +15,15 @@ from rlhf.config.help import (
     mcp_server_entries,
     reward_entries,
 )
-from rlhf.config.schema.fields import Duration
+from rlhf.config.schema.fields import Seconds
 from rlhf.config.schema.inference import ChatConfig, EvalConfig, GenerateConfig
-from rlhf.config.schema.keys import alternatives, choices_of, marks_of
+from rlhf.config.schema.keys import alternatives, choices_of
 from rlhf.config.schema.rewards import SOURCE_TYPES
 from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, TrainConfig
 from rlhf.config.study import CompareConfig, GradientsConfig
 from rlhf.config.validation import describe
 
-PAGE = Path(__file__).parents[1] / "docs" / "keys.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "keys.md"
 OTHER_COMMANDS: dict[str, type] = {
     "sft": SftConfig,
     "rm": RmConfig,
@@ -45,15 +43,15 @@ rlhf train --help                      # the same keys, with a line on each
 rlhf train task=arithmetic --cfg job   # the values that a run would get
 ```
 
-This page lists every key of every command. [Configuration](configuration.md) says how to set them. The defaults are
-those of `algo=grpo` without a task, and nothing is counted per device. A time is a number of seconds, or is written as
-`90s`, `30m`, `12h`, `2d` or `HH:MM:SS`.
+This page lists every key of every command. [Configuration](../guides/configuration.md) says how to set them. The
+defaults are those of `algo=grpo` without a task, and nothing is counted per device. A time is a number of seconds, or
+is written as `90s`, `30m`, `12h`, `2d` or `HH:MM:SS`.
 
 The first sections are the keys of `rlhf train` and `rlhf check`. Then comes what differs in
 {other_commands}.
 
-`python -m scripts.key_reference` writes this page from the text beneath each field in `rlhf/config/`. Edit that text,
-not the page."""
+`python -m scripts.key_reference` writes this page from the text beneath each field in `rlhf/config/schema/`. Edit that
+text, not the page."""
 
 DATA_SOURCES = """\
 An item of a list in `data.train` or `data.eval` is a path, or a map of these keys, as in
@@ -129,4 +127,3 @@ def _row(cells: tuple[str, ...]) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
-

@@ -4,7 +4,6 @@ A stored config has `<hidden-secret:NAME>` where the environment variable NAME h
 `<hidden-secret>`. docs/safety.md gives the rule in words.
 """
 
-
 import dataclasses
 import functools
 import json
@@ -147,7 +146,6 @@ def note_interpolations(unresolved: str) -> None:
 def interpolated_variables() -> set[str]:
     """The environment variables that configs have read. A process that is handed such a config must be told of them."""
     return _interpolated
-
 
 
 def restore(config: object) -> None:

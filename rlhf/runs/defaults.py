@@ -1,27 +1,21 @@
 """The settings that a run brings along when `eval`, `generate`, `chat` or `gradients` is given it as the model."""
 
-from annotated_types import Interval
-from rlhf.errors import UserError
-from rlhf.config.schema.fields import SPEED, BOOKKEEPING, EXTENT, FIXED, SAMPLES, SCALE, INHERITED, NOT_INHERITED, PUBLIC, NEEDS_EXTRA, Mark, check_name, is_http_address, check_code_path
-from dataclasses import field, replace
-from rlhf.config.schema.keys import has_mark
-from rlhf.config.schema.stages import STAGE_CONFIGS
-
 import os
-import pkgutil
 from dataclasses import replace
 from pathlib import Path
 
-from rlhf.config.diff import CONFIG_CLASSES
 from rlhf.config.interpolation import value_of
 from rlhf.config.layers import Layer, RunsLayer, merge, only_known, to_layer
 from rlhf.config.load import TASK, Request
 from rlhf.config.schema.data import SourcesConfig
+from rlhf.config.schema.fields import INHERITED, NOT_INHERITED
 from rlhf.config.schema.inference import EvalConfig
-from rlhf.config.schema.keys import Key, field_types
+from rlhf.config.schema.keys import Key, field_types, has_mark
+from rlhf.config.schema.stages import STAGE_CONFIGS
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.paths import directory_of, with_absolute_paths
 from rlhf.runs.trust import REMOTE_CODE, needing_trust, remote_code_in, require_trust
+
 DATA_LOCATION = [("data", name) for name in field_types(SourcesConfig)]
 
 
@@ -81,4 +75,3 @@ def run_defaults(config_class: type, model: Path, request: Request) -> Layer:
         if is_inherited and not (has_other_data and key in DATA_LOCATION):
             defaults[key] = value
     return defaults
-

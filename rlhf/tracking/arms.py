@@ -1,24 +1,19 @@
 """Sorting runs into arms: runs of the same experiment, which differ in their seeds at most."""
 
-from annotated_types import Interval
-from rlhf.errors import UserError
-from rlhf.config.schema.fields import SPEED, BOOKKEEPING, EXTENT, FIXED, SAMPLES, SCALE, INHERITED, NOT_INHERITED, PUBLIC, NEEDS_EXTRA, Mark, check_name, is_http_address, check_code_path
-from dataclasses import field, replace
-from rlhf.config.diff import is_marked
-from rlhf.config.schema.stages import STAGE_CONFIGS
-
 import functools
 import json
-import pkgutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rlhf.config.diff import CONFIG_CLASSES
+from rlhf.config.diff import is_marked
+from rlhf.config.schema.fields import BOOKKEEPING, SPEED
+from rlhf.config.schema.stages import STAGE_CONFIGS
 from rlhf.config.secrets import hide
 from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
 from rlhf.runs.logs import RunHistory
 from rlhf.types import Record
+
 LEADING_KEYS = ("command", "algo.name", "task", "model.name")
 """A label tries these first, and gives their values without their names."""
 UNSET = "-"
@@ -98,4 +93,3 @@ def group_into_arms(runs: Sequence[RunHistory], labels: Sequence[str] | None = N
     for label, run in zip(labels or _labels(runs), runs, strict=True):
         arms.setdefault(label, Arm(label, [])).runs.append(run)
     return list(arms.values())
-

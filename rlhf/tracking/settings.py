@@ -1,16 +1,8 @@
 """The settings that a tracker gets. It is someone else's server, so free text goes there only from the keys below."""
 
-from annotated_types import Interval
-from rlhf.errors import UserError
-from rlhf.config.schema.fields import SPEED, BOOKKEEPING, EXTENT, FIXED, SAMPLES, SCALE, INHERITED, NOT_INHERITED, PUBLIC, NEEDS_EXTRA, Mark, check_name, is_http_address, check_code_path
-from dataclasses import field, replace
-from rlhf.config.schema.keys import has_mark
+from rlhf.config.schema.fields import PUBLIC
+from rlhf.config.schema.keys import Key, choices_of, find_type, has_mark
 from rlhf.config.schema.stages import STAGE_CONFIGS
-
-import pkgutil
-
-from rlhf.config.diff import CONFIG_CLASSES
-from rlhf.config.schema.keys import Key, choices_of, find_type, matches
 from rlhf.config.secrets import hide
 from rlhf.types import Kind, Record
 
@@ -36,4 +28,3 @@ def _holds_text(value: object) -> bool:
     if isinstance(value, dict):
         return any(map(_holds_text, value.values()))
     return any(map(_holds_text, value)) if isinstance(value, list) else isinstance(value, str)
-

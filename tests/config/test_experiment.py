@@ -3,7 +3,6 @@ import pytest
 from rlhf.config.diff import differences
 from rlhf.config.layers import merge
 from rlhf.config.overrides import parse_overrides
-from rlhf.config.schema.keys import all_keys
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.validation import build, to_dict
 

@@ -1,10 +1,14 @@
-"""Every key is a promise: something reads it."""
+"""Every key is read by something, and one that we lack is answered with ours."""
 
 import ast
+import re
 from pathlib import Path
 
+import pytest
+import yaml
+
 from rlhf.cli.commands import COMMANDS
-from rlhf.config.schema.keys import all_keys, field_types
+from rlhf.config.schema.keys import CONFIGS_DIR, all_keys, field_types, find_type
 from rlhf.config.schema.rewards import SOURCE_TYPES
 
 ROOT = Path(__file__).parents[2]
@@ -28,7 +32,7 @@ def attributes_read(node):
 def reading_code():
     for path in (ROOT / "rlhf").rglob("*.py"):
         tree = ast.parse(path.read_text(encoding="utf-8"))
-        if path.parent.name == "config":
+        if ROOT / "rlhf/config" in path.parents:
             functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
             yield from (function for function in functions if not function.name.startswith(ONLY_CHECKS))
         else:
@@ -40,3 +44,35 @@ def test_every_key_is_read():
     read = {name for code in reading_code() for name in attributes_read(code)}
     source_keys = {f"reward.{kind}.{name}" for kind, cls in SOURCE_TYPES.items() for name in field_types(cls)}
     assert sorted(key for key in command_keys() | source_keys if key.rpartition(".")[2] not in read) == []
+
+
+@pytest.mark.parametrize(
+    ("command", "theirs", "ours"),
+    [
+        ("train", "learning_rate", "train.lr"),
+        ("train", "num_generations", "rollout.group_size"),
+        ("train", "batch_size", "rollout.prompts_per_step"),
+        ("train", "train.batch_size", "rollout.prompts_per_step"),
+        ("sft", "batch_size", "train.batch_size"),
+        ("train", "beta", "algo.kl.coef"),
+        ("dpo", "beta", "dpo.beta"),
+        ("train", "actor_rollout_ref.actor.optim.lr", "train.lr"),
+        ("train", "data.train_files", "data.train"),
+    ],
+)
+def test_a_key_of_trl_or_verl_is_answered_with_ours(rlhf, command, theirs, ours):
+    assert f"There is no key {theirs}. In place of {theirs}, use {ours}" in rlhf(command, f"{theirs}=1")
+
+
+def test_so_is_one_that_is_nested_in_a_file(rlhf):
+    message = rlhf("train", file="actor_rollout_ref:\n  rollout: {n: 4}")
+    assert "In place of actor_rollout_ref.rollout.n, use rollout.group_size." in message
+
+
+def test_every_counterpart_is_a_key_and_stands_for_none():
+    classes = [command.config_class for command in COMMANDS.values() if command.config_class]
+    for ours, theirs in yaml.safe_load((CONFIGS_DIR / "counterparts.yaml").read_text(encoding="utf-8")).items():
+        key = tuple(re.split("[ ,=]", ours)[0].split("."))
+        having = [cls for cls in classes if find_type(cls, key)]
+        assert having, ours
+        assert [name for name in theirs if all(find_type(cls, tuple(name.split("."))) for cls in having)] == []

@@ -101,7 +101,7 @@ def test_large_sizes_that_can_run_are_taken(rlhf, arguments):
 
 
 def test_the_manual_states_every_limit(request):
-    page = (request.config.rootpath / "docs/configuration.md").read_text(encoding="utf-8")
+    page = (request.config.rootpath / "docs/guides/configuration.md").read_text(encoding="utf-8")
     table = page.partition("## Limits")[2]
     numbers = {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
     assert numbers and [name for name, value in numbers.items() if f" {value:,}" not in table] == []

@@ -1,9 +1,7 @@
-from dataclasses import asdict
-
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.validation import to_dict
 from rlhf.runs.logs import read_run
-from rlhf.tracking.arms import HOUSEKEEPING, group_into_arms
+from rlhf.tracking.arms import group_into_arms
 from tests.tracking.runs import make_run
 
 
@@ -48,9 +46,9 @@ def test_given_labels_decide(tmp_path):
     assert arms_of(tmp_path, [config(), config(), config("ppo")], ["a", "b", "a"]) == {"a": [0, 2], "b": [1]}
 
 
-def test_housekeeping_names_real_keys():
-    for key in set(HOUSEKEEPING) - {"compare"}:
-        section = asdict(TrainConfig())
-        for name in key.split("."):
-            assert name in section, key
-            section = section[name]
+def test_keys_of_speed_make_no_new_arm_but_the_length_does(tmp_path):
+    plain, faster, longer = (to_dict(TrainConfig()) for _ in range(3))
+    faster["rollout"] |= {"processes": 1, "cache_tokens": 64}
+    faster["env"]["workers"] = 2
+    longer["train"]["steps"] = 9
+    assert arms_of(tmp_path, [plain, faster, longer]) == {"train.steps=null": [0, 1], "train.steps=9": [2]}
