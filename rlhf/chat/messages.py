@@ -66,6 +66,17 @@ def as_reply(answer: Content) -> Messages:
     return [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
 
 
+def offering(messages: Messages, tools: list[Record]) -> Messages:
+    return [messages[0] | {"available_tools": tools}, *messages[1:]] if tools else messages
+
+
+def with_variables_of(source: Messages, messages: Messages) -> Messages:
+    """`messages`, under the `chat_template_kwargs` of the row that `source` came from."""
+    if not source or not messages or "chat_template_kwargs" not in source[0]:
+        return messages
+    return [messages[0] | {"chat_template_kwargs": source[0]["chat_template_kwargs"]}, *messages[1:]]
+
+
 def with_system_in_question(messages: Messages) -> Messages:
     """For a template that has no system role."""
     if [message["role"] for message in messages[:2]] not in (["system", "user"], ["developer", "user"]):

@@ -1,13 +1,15 @@
-"""The owner of a model's chat format: from text or messages to what the model sees, learns or is scored on."""
+"""The owner of a model's chat format: from messages to what it sees, learns or is scored on, and back to messages."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Literal, Self, cast
 
-from rlhf.chat.control_tokens import ControlTokens, split_at_breaks, without_breaks, without_trailing
-from rlhf.chat.dialects import is_empty, is_switch, unread_fields
+from rlhf.chat.control_tokens import BREAK, ControlTokens, split_at_breaks, without_breaks, without_trailing
+from rlhf.chat.dialects import REASONING_FIELDS, is_empty, is_switch, unread_fields
 from rlhf.chat.messages import (
     Content,
     as_paragraphs,
@@ -15,26 +17,45 @@ from rlhf.chat.messages import (
     as_reply,
     has_started_reply,
     is_learned,
+    offering,
     with_results_in_order,
 )
 from rlhf.chat.reasoning import (
     CLOSING_TAGS,
     is_reasoning_tag,
+    leading_thought,
     open_thought,
     split_channels,
     starts_with_channel,
     with_thought,
+    without_tags,
 )
-from rlhf.chat.template import NO_TEMPLATE, ChatTemplate
-from rlhf.chat.tool_calls import as_tools, without_result_tags
+from rlhf.chat.template import NO_TEMPLATE, PLAIN_TEMPLATE, ChatTemplate
+from rlhf.chat.tool_calls import CallSyntax, FoundCalls, as_tools, candidates, find_calls, without_result_tags
+from rlhf.chat.tool_format import QUESTION, calling, probe_call, probe_tool
 from rlhf.chat.turns import WITHOUT_REASONING, TurnEncoder, TurnEnd
 from rlhf.errors import UserError
-from rlhf.types import Message, Messages, Record
+from rlhf.types import CHARS_PER_TOKEN, Message, Messages, Record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+logger = logging.getLogger(__name__)
+
+CUT_NOTE = "\n[cut]"
+_THOUGHT_TAG_TOKENS = 16  # Tokens that are enough to see whether the prompt opens a thought.
+_ANOTHER_TEMPLATE = "Use another model.chat_template. One that knows nothing of tools gets our own format for them."
 _CLOSING_TAGS = ControlTokens(CLOSING_TAGS, warns=False)
+
+
+@dataclass(frozen=True)
+class ParsedTurn:
+    message: Message
+    text: str
+    """The whole reply as it was written, without the stop token."""
+    calls: list[Record]
+    malformed: list[str]
+    """Why each bad call is not run."""
 
 
 class Renderer:
@@ -61,6 +82,21 @@ class Renderer:
         marked = tokenizer("a")["input_ids"]
         (bare,) = self.encode(["a"])
         self.start_ids: list[int] = marked[: marked.index(bare[0])] if bare else []
+
+    @classmethod
+    def for_episodes(
+        cls,
+        tokenizer: "PreTrainedTokenizerBase",
+        template_kwargs: Mapping[str, object] | None = None,
+        *,
+        control_tokens: bool = False,
+        ignored: Collection[str] = (),
+    ) -> Self:
+        """An episode is a conversation, so it needs a chat template even if the model has none."""
+        if not tokenizer.chat_template:
+            logger.info("The tokenizer has no chat template, so episodes get a plain one (docs/tool-calls.md).")
+            template_kwargs = {"chat_template": PLAIN_TEMPLATE}
+        return cls(tokenizer, template_kwargs, control_tokens=control_tokens, ignored=ignored)
 
     def uses_chat(self, setting: Literal["auto"] | bool) -> bool:
         """Whether text becomes a user's message, given `data.chat`."""
@@ -174,6 +210,46 @@ class Renderer:
         start_text = self._tokenizer.decode(start) if start else ""
         return start_text + without_breaks(text), start + ids
 
+    def episode_prompt(self, messages: Messages, tools: list[Record]) -> tuple[str, list[int]]:
+        """The conversation as the chat template writes it, up to where the policy goes on."""
+        if tools:
+            _ = self._syntax  # A format that cannot be read is refused before anything is sampled.
+        return self._episode_prompt(self.adapt(offering(messages, tools)))
+
+    def with_history(self, asked: Messages, played: Messages, tools: list[Record]) -> list[int]:
+        """A later turn's prompt, rendered afresh. What the environment said stays text, as in `observation`."""
+        later = [message if message["role"] == "assistant" else self.all_markup.as_text(message) for message in played]
+        return self._episode_prompt([*self.adapt(offering(asked, tools)), *later])[1]
+
+    def parse(self, prompt_ids: list[int], turn_ids: list[int], finish_reason: str, tools: list[Record]) -> ParsedTurn:
+        ends_in_token = finish_reason == "stop" and (turn_ids[-1] in self.stop_ids or turn_ids[-1] in self._special_ids)
+        text = self._decode(turn_ids[:-1] if ends_in_token else turn_ids)
+        stop_token = self._decode(turn_ids[-1:]) if ends_in_token else ""
+        thought, answer = leading_thought(self.open_thought(prompt_ids) + text)
+        found = FoundCalls(answer)
+        if tools:
+            was_cut = finish_reason != "stop"
+            found = find_calls(answer, stop_token, self._syntax, tools, was_cut=was_cut, parallel=self._takes_parallel)
+        return ParsedTurn(self._message(thought, found), text, found.calls, found.malformed)
+
+    def shortened(self, messages: Messages, max_tokens: int) -> Messages:
+        """Cuts each message's text to `max_tokens`, which include a note that says so."""
+        return [message | {"content": self._cut(message["content"], max_tokens)} for message in messages]
+
+    def observation(
+        self, history: Messages, turn_ids: list[int], new_messages: Messages, tools: list[Record]
+    ) -> list[int]:
+        """The ids from the end of the policy's turn, which is the last of `history`, to the start of its next."""
+        return self.turns.observation(history, turn_ids, self._alternating(new_messages), tools)
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return self.turns.stop_ids
+
+    def open_thought(self, prompt_ids: list[int]) -> str:
+        """The tag of a thought that the prompt opens, or ""."""
+        return open_thought(self._decode(prompt_ids[-_THOUGHT_TAG_TOKENS:]))
+
     def missing_start(self, content: Content, ids: list[int]) -> list[int]:
         """The ids to put before `ids`, so that there is one BOS. A chat template writes its own, or wants none."""
         has_start = ids[: len(self.start_ids)] == self.start_ids
@@ -277,6 +353,98 @@ class Renderer:
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+    @cached_property
+    def _syntax(self) -> CallSyntax:
+        """The first that reads back a call as the template writes it."""
+        tools, call = [probe_tool()], probe_call()
+        question = offering([QUESTION], tools)
+        try:
+            self.chat([*question, calling(call), {"role": "tool", "content": "1"}], add_generation_prompt=True)
+        except UserError as error:
+            problem = str(error).partition(". ")[0]
+            raise UserError(f"In a trial with a tool, {problem}. {_ANOTHER_TEMPLATE}") from None
+        turn = self.turns.reply(question, calling(call))
+        ends_in_token = turn.reply[-1] in self.stop_ids
+        stop_token = self._decode(turn.reply[-1:]) if ends_in_token else ""
+        written = self._decode(turn.reply).removesuffix(stop_token)
+        _, example = leading_thought(self.open_thought(turn.prompt) + written)
+        for syntax in candidates(self._tokenizer.response_template, example):
+            found = find_calls(example, stop_token, syntax, tools, was_cut=False, parallel=True)
+            if [one["function"] for one in found.calls] == [call["function"]]:
+                return syntax
+        raise UserError(
+            f"The chat template writes a tool call as {example!r:.200}, which is no format that we can read. "
+            "Describe it as `response_template` in tokenizer_config.json, or use another model.chat_template."
+        )
+
+    @cached_property
+    def _takes_parallel(self) -> bool:
+        in_our_format = self.template.needs_our_format(has_tools=True, has_calls=True)
+        return in_our_format or self.template.support.writes_parallel_calls
+
+    def _message(self, thought: str, found: FoundCalls) -> Message:
+        """Reasoning gets its own field if the template knows of reasoning. Otherwise it is text like any other."""
+        source = self.template.source
+        reasoning, content = "", thought + found.rest
+        if "<|channel|>" in source:
+            hidden, shown = split_channels(content.removesuffix(found.malformed_text))
+            reasoning = hidden or ""
+            content = (shown or "") + (found.malformed_text if content.endswith(found.malformed_text) else "")
+            if found.calls:  # The template takes text beside a call for reasoning, and refuses to have both.
+                reasoning, content = reasoning + content, ""
+        elif thought and any(word in source for word in (*REASONING_FIELDS, "</think>")):
+            reasoning, content = without_tags(thought), found.rest.lstrip()
+        message: Message = {"role": "assistant", "content": content.strip() if found.calls else content}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if found.calls:
+            message["tool_calls"] = found.calls
+        return message
+
+    def _episode_prompt(self, messages: Messages) -> tuple[str, list[int]]:
+        renderable = [self._renderable(message) for message in messages]
+        return self.prompt(self._alternating(renderable), adapt=False)
+
+    def _renderable(self, message: Message) -> Message:
+        if message["role"] == "tool":
+            return self.all_markup.as_text(message)
+        if message["role"] == "assistant" and not message["content"] and "tool_calls" not in message:
+            return message | {"content": BREAK}  # Some templates refuse an empty turn. A break takes no token.
+        return message
+
+    def _alternating(self, messages: Messages) -> Messages:
+        """A game may open after a prompt of the data, and some templates refuse two user messages in a row."""
+        joined: Messages = []
+        for message in messages:
+            is_second = bool(joined) and joined[-1]["role"] == message["role"] == "user"
+            if is_second and not self.template.support.takes_two_questions:
+                joined[-1] = joined[-1] | {"content": joined[-1]["content"] + "\n\n" + message["content"]}
+            else:
+                joined.append(message)
+        return joined
+
+    def _cut(self, text: str, max_tokens: int) -> str:
+        start = text[: max_tokens * CHARS_PER_TOKEN].encode(errors="replace").decode()
+        ids = self._encode_as_text(start)
+        if len(start) == len(text) and len(ids) <= max_tokens:
+            return start
+        # A cut can fall inside a character, or change how the end is tokenised.
+        for count in range(min(max_tokens, len(ids)), 0, -1):
+            shorter = self._decode(ids[:count]).rstrip("\ufffd") + CUT_NOTE
+            if len(self._encode_as_text(shorter)) <= max_tokens:
+                return shorter
+        return self._decode(ids[:max_tokens]).rstrip("\ufffd")
+
+    def _encode_as_text(self, text: str) -> list[int]:
+        return self.encode([self.all_markup.as_text(text)])[0]
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        return {token_id for token_id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
 
 
 def _refuse(problem: str) -> None:

@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, cast
 
 from rlhf.chat.control_tokens import without_trailing
-from rlhf.chat.messages import Content, as_question, as_reply, is_learned, is_reply
+from rlhf.chat.messages import Content, as_question, as_reply, is_learned, is_reply, offering, with_variables_of
 from rlhf.chat.reasoning import (
     finish_thought,
     has_closing_tag,
@@ -97,15 +97,14 @@ class EncodedTurn:
 
 
 class TurnEncoder:
+    """The part of a `Renderer` that makes the tokens of replies, and of what lies between two of them."""
+
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", renderer: "Renderer") -> None:
         self._tokenizer = tokenizer
         self._renderer = renderer
-        self.stop_ids: set[int] = set()
+        self._added = tokenizer.added_tokens_decoder
+        self.used_stop_ids: set[int] = set()
         """Those that the turns so far were ended with."""
-
-    @cached_property
-    def observations(self) -> "ObservationEncoder":
-        return ObservationEncoder(self._tokenizer, self._renderer)
 
     def learned(self, messages: Messages, first: int, history: History = "auto") -> list[EncodedTurn]:
         """The replies from message `first` on that are to be learned. One that comes first answers nothing."""
@@ -124,7 +123,7 @@ class TurnEncoder:
         for earlier, place in pairwise(places):
             between, last = messages[earlier + 1 : place], turns[earlier]
             if between:  # No episode has two replies in a row, so there the template decides.
-                observation = self.observations.encode(messages[: earlier + 1], last.reply, between, tools)
+                observation = self.observation(messages[: earlier + 1], last.reply, between, tools)
                 turns[place] = replace(turns[place], prompt=last.prompt + last.reply + observation)
         return [turns[place] for place in learned]
 
@@ -159,6 +158,39 @@ class TurnEncoder:
         for field, start, end in message.get("unlearned_spans", []):
             unlearned.update(range(tokens_before(field, start), tokens_before(field, end)))
         return replace(turn, unlearned=frozenset(unlearned)) if unlearned else turn
+
+    def observation(
+        self, history: Messages, turn_ids: list[int], new_messages: Messages, tools: list[Record]
+    ) -> list[int]:
+        """The ids from the end of the policy's turn, which is the last of `history`, to the start of its next.
+
+        The messages are rendered behind a short stand-in for the history, so the cost does not grow with the episode.
+        """
+        system = [message for message in history[:1] if message["role"] in ("system", "developer")]
+        before = offering(with_variables_of(history, [*system, QUESTION, _stand_in(history[-1])]), tools)
+        arrived = self._renderer.all_markup.as_text(new_messages)
+        text = self._after_marker([*before, *arrived], add_generation_prompt=True)
+        if "tool_calls" in history[-1]:
+            text = text.removeprefix(self._rest_of_call(before))
+        else:
+            text = text.removeprefix(self._renderer.turn_end.before_stop)
+
+        # The template's text starts by ending the turn, which the policy has done itself unless it was cut off.
+        (ids,) = self._renderer.encode([text])
+        if not ids or ids[0] not in self._added:
+            return self._renderer.encode_inside_text(text)
+        is_ended = turn_ids[-1] == ids[0] or turn_ids[-1] in self._alike_stop_ids
+        return ids[1:] if is_ended else ids
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that the template ends an answer and a call with. A generation config may lack either."""
+        found = {self.reply([QUESTION], as_reply("Hello")[0]).reply[-1], *self._alike_stop_ids}
+        if self._renderer.template.support.writes_calls:
+            last = self.reply([QUESTION], calling(probe_call())).reply[-1]
+            if last in self._added and self._added[last].special:
+                found.add(last)
+        return frozenset(found)
 
     def _written(self, before: Messages, message: Message, prompt: str) -> str:
         message = self._renderer.prepare(message)
@@ -208,7 +240,7 @@ class TurnEncoder:
         if reply.endswith(ending.written):  # Otherwise the template ended this turn in another way, as for a tool call.
             reply = reply.removesuffix(ending.written) + ending.before_stop
             stop = [ending.stop_id]
-        self.stop_ids.update(stop)
+        self.used_stop_ids.update(stop)
         prompt_ids, reply_ids = self._encode(prompt, reply)
         return EncodedTurn(self._renderer.missing_start(content, prompt_ids) + prompt_ids, reply_ids + stop)
 
@@ -218,44 +250,6 @@ class TurnEncoder:
             return prompt_ids, joined[len(prompt_ids) :]
         # The reply's first token would merge with the prompt's last, as no sampled one can.
         return prompt_ids, self._renderer.encode_inside_text(reply)
-
-
-class ObservationEncoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", renderer: "Renderer") -> None:
-        self._renderer = renderer
-        self._turns = renderer.turns
-        self._added = tokenizer.added_tokens_decoder
-
-    def encode(self, history: Messages, turn_ids: list[int], new_messages: Messages, tools: list[Record]) -> list[int]:
-        """From the end of the policy's turn, which is the last of `history`, to the start of its next.
-
-        The messages are rendered behind a short stand-in for the history, so the cost does not grow with the episode.
-        """
-        system = [message for message in history[:1] if message["role"] in ("system", "developer")]
-        before = offering(with_variables_of(history, [*system, QUESTION, _stand_in(history[-1])]), tools)
-        arrived = [self._renderer.all_markup.as_text(message) for message in new_messages]
-        text = self._after_marker([*before, *arrived], add_generation_prompt=True)
-        if "tool_calls" in history[-1]:
-            text = text.removeprefix(self._rest_of_call(before))
-        else:
-            text = text.removeprefix(self._renderer.turn_end.before_stop)
-
-        # The template's text starts by ending the turn, which the policy has done itself unless it was cut off.
-        (ids,) = self._renderer.encode([text])
-        if not ids or ids[0] not in self._added:
-            return self._renderer.encode_inside_text(text)
-        is_ended = turn_ids[-1] == ids[0] or turn_ids[-1] in self._alike_stop_ids
-        return ids[1:] if is_ended else ids
-
-    @cached_property
-    def stop_ids(self) -> frozenset[int]:
-        """The tokens that the template ends an answer and a call with. A generation config may lack either."""
-        found = {self._turns.reply([QUESTION], as_reply("Hello")[0]).reply[-1], *self._alike_stop_ids}
-        if self._renderer.template.support.writes_calls:
-            last = self._turns.reply([QUESTION], calling(probe_call())).reply[-1]
-            if last in self._added and self._added[last].special:
-                found.add(last)
-        return frozenset(found)
 
     @cached_property
     def _alike_stop_ids(self) -> set[int]:
@@ -291,17 +285,6 @@ def common_length(first: Sequence[object], second: Sequence[object]) -> int:
         if one != other:
             return index
     return min(len(first), len(second))
-
-
-def offering(messages: Messages, tools: list[Record]) -> Messages:
-    return [messages[0] | {"available_tools": tools}, *messages[1:]] if tools else messages
-
-
-def with_variables_of(source: Messages, messages: Messages) -> Messages:
-    """`messages`, under the `chat_template_kwargs` of the row that `source` came from."""
-    if not source or not messages or "chat_template_kwargs" not in source[0]:
-        return messages
-    return [messages[0] | {"chat_template_kwargs": source[0]["chat_template_kwargs"]}, *messages[1:]]
 
 
 def _stand_in(turn: Message) -> Message:

@@ -25,7 +25,7 @@ class SourceDataset(Generic[T]):
     table: Table
     build: Callable[[int], T]
     """Makes the example of a row of the table, when it is needed."""
-    asked: Callable[[int], Messages]
+    asked: Callable[[Row], Messages]
     """What a row asks, as `PromptFormat.asked` gives it."""
     rows: np.ndarray
     dropped: int = 0
@@ -38,6 +38,9 @@ class SourceDataset(Generic[T]):
     """The rows that this held-out set has lost, in all its sources, because they are trained on."""
     is_training_data: bool = False
     """The set is evaluated on, although the model trains on it."""
+
+    def questions(self) -> Iterator[Messages]:
+        return (self.asked(self.table[index]) for index in self.rows.tolist())
 
     def identity(self) -> bytes:
         return self.table.identity(self.rows)

@@ -1,52 +1,37 @@
 """Preference data: a chosen and a rejected answer, or a single one with a label, and `rlhf dpo`'s tokens for them."""
 
-import logging
 import re
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from rlhf.chat.messages import Content, as_paragraphs, as_question, as_reply, follows, has_started_reply
+from rlhf.chat.messages import Content, as_paragraphs, as_reply, follows, has_started_reply
 from rlhf.chat.turns import EncodedTurn, common_length
-from rlhf.config.schema.data import PreferencesConfig
+from rlhf.config.schema.data import PairsConfig, PreferencesConfig
 from rlhf.data.columns.labels import read_label
 from rlhf.data.columns.names import (
+    CONVERSATION_COLUMNS,
+    PROMPT_COLUMNS,
     ColumnRoles,
     cell,
     find_column,
-    how_to_ignore,
     missing_column,
     plain_name,
     prompt_key,
     text_or_messages,
 )
 from rlhf.data.columns.unread import require_all_read
-from rlhf.data.lengths import ClippingRenderer
-from rlhf.data.mixture import Mixture, SourceDataset
+from rlhf.data.mixture import SourceDataset
 from rlhf.data.prompt_format import PromptFormat, placeholder_names, split_started_reply, without_answer
-from rlhf.data.prompts import CONVERSATION_COLUMNS, PROMPT_COLUMNS
-from rlhf.data.sft import SFT_ROLES, Demonstration, as_finished, label
-from rlhf.data.splits import EvalRows, RowFormat, load_splits, report_dropped
+from rlhf.data.sft import SFT_ROLES, Demonstration, PolicyData, as_finished, label
+from rlhf.data.supervised import EncodedRow
 from rlhf.data.table import Table
 from rlhf.errors import UserError
-from rlhf.types import Messages, Record, Row
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-    pass
-
+from rlhf.types import Messages, Row
 
 LABELLED_ROLES = {
     "completion": [name for name in SFT_ROLES["completion"] if name != "chosen"],
     "label": ("label", "kto_tag", "desirable"),
 }
-
-logger = logging.getLogger(__name__)
 
 PAIR_ROLES = {
     "prompt": [name for name in PROMPT_COLUMNS if name != "text"],
@@ -59,46 +44,47 @@ PAIR_ROLES = {
 
 
 @dataclass(frozen=True)
-class PairParts:
-    """A row, split where its answers part."""
+class PreferenceRow:
+    """A row before it is tokenised, split where its answers part."""
 
     prompt: Content
-    chosen: Content
-    rejected: Content
+    answers: tuple[Content, ...]
+    """A chosen and then a rejected one, or a single one."""
+    is_first_chosen: bool = True
 
 
-def choose_pair_columns(table: Table, found: ColumnRoles) -> None:
-    """ms-swift has a rejected answer beside an ordinary demonstration, whose answer is then the chosen one."""
-    if found["prompt"] in found.ignored and "prompt" not in found.named:
-        found["prompt"] = None
-    if found["chosen"] or not found["rejected"]:
-        return
-    if completion := find_column(table, "chosen", ("response", "completion", "output")):
-        found["chosen"] = completion
-    elif conversations := find_column(table, "chosen", CONVERSATION_COLUMNS):
-        found.update(chosen=conversations, prompt=None)
+class PreferenceReader:
+    """Reads one table: a prompt with two answers, two transcripts that start alike, or an answer with a label."""
 
-
-class PairReader:
-    def __init__(self, table: Table, found: ColumnRoles, prompt_template: str | None) -> None:
+    def __init__(self, table: Table, found: ColumnRoles, data: PairsConfig, chat: bool, may_be_formatted: bool) -> None:
+        """If they `may_be_formatted`, whole transcripts as text get no chat template."""
         self._table = table
         self._found = found
-        self._columns = [found[role] for role in PAIR_ROLES]
         self._chosen_is_conversation = plain_name(found["chosen"] or "") in CONVERSATION_COLUMNS
-        self.prompt_column = found["prompt"]
-        names_other_columns = bool(prompt_template) and "prompt" not in placeholder_names(prompt_template or "")
-        self.template_makes_prompts = names_other_columns and not self.prompt_column
-        self.has_prompts = bool(self.prompt_column) or self.template_makes_prompts
+        names_other_columns = bool(data.prompt_template) and "prompt" not in placeholder_names(
+            data.prompt_template or ""
+        )
+        self.template_makes_prompts = names_other_columns and not found["prompt"]
+        self._has_prompts = bool(found["prompt"]) or self.template_makes_prompts
+        lacks_prompts = not found["prompt"] and not data.prompt_template
+        if found["chosen"]:
+            start = self.first_prompt()
+            is_transcript = not self._has_prompts and isinstance(start, str)
+            chat = chat and not (may_be_formatted and is_transcript)
+            has_speakers = start.endswith("Assistant:") if isinstance(start, str) else bool(start)
+            lacks_prompts = not self._has_prompts and not has_speakers
+        # The template calls a transcript's shared start {prompt}.
+        self.format = PromptFormat.for_table(table, found["prompt"] or "prompt", found.spare, data, chat)
+        require_all_read(table, found, self.format.columns, lacks_prompts=lacks_prompts)
 
-    def require_all_read(self, framing: PromptFormat) -> None:
-        start = self.first_prompt()
-        has_speakers = start.endswith("Assistant:") if isinstance(start, str) else bool(start)
-        lacks_prompts = not self.has_prompts and not has_speakers
-        require_all_read(self._table, self._found, framing.columns, lacks_prompts=lacks_prompts)
+    def read(self, row: Row) -> PreferenceRow | None:
+        """None if an answer or a label is missing."""
+        return self._read_pair(row) if self._found["chosen"] else self._read_labelled(row)
 
-    def reads_transcripts(self) -> bool:
-        """Whole transcripts as text are formatted already, and need no chat template."""
-        return not self.has_prompts and isinstance(self.first_prompt(), str)
+    def prompts(self, parts: PreferenceRow, row: Row) -> tuple[Content, Content]:
+        """The prompt as the row has it, and as the model gets it."""
+        raw = self.format.context.with_input(parts.prompt, row)
+        return raw, raw if raw == [] else self.format.apply(raw, row)
 
     def first_prompt(self) -> Content:
         for index, row in enumerate(self._table):
@@ -108,37 +94,54 @@ class PairReader:
                 return parts.prompt
         return ""
 
-    def read(self, row: Row) -> PairParts | None:
-        """None if an answer is missing."""
-        prompt, chosen, rejected = (text_or_messages(self._table, row, column) for column in self._columns)
+    def _cells(self, row: Row, *roles: str) -> list[Content]:
+        return [text_or_messages(self._table, row, self._found[role]) for role in roles]
+
+    def _read_pair(self, row: Row) -> PreferenceRow | None:
+        prompt, chosen, rejected = self._cells(row, "prompt", "chosen", "rejected")
         if not chosen or not rejected:
             return None
         if self._chosen_is_conversation and isinstance(chosen, list) and follows(chosen[:-1], as_reply(rejected)):
             if chosen[-1]["role"] != "assistant":
                 raise UserError("the conversation does not end with the chosen answer. Set data.chosen_column.")
-            return PairParts(chosen[:-1], chosen[-1:], as_reply(rejected))
+            return PreferenceRow(chosen[:-1], (chosen[-1:], as_reply(rejected)))
         prompt = without_answer(prompt, [chosen, rejected])
 
         if isinstance(chosen, str) and isinstance(rejected, str):
-            if not self.has_prompts:
+            if not self._has_prompts:
                 start = shared_start(chosen, rejected)
-                return PairParts(start, chosen[len(start) :], rejected[len(start) :])
+                return PreferenceRow(start, (chosen[len(start) :], rejected[len(start) :]))
             if has_started_reply(prompt):
                 self._require_meant_as_start()
             prompt, started = split_started_reply(prompt)
-            return PairParts(prompt, started + chosen, started + rejected)
+            return PreferenceRow(prompt, (started + chosen, started + rejected))
         if isinstance(chosen, str) or isinstance(rejected, str):
             raise UserError("one answer is text and the other is messages. Give both in one form.")
-        if self.has_prompts and follows(prompt, chosen):
-            return PairParts(prompt, chosen, rejected)
+        if self._has_prompts and follows(prompt, chosen):
+            return PreferenceRow(prompt, (chosen, rejected))
         shared = common_length(chosen[:-1], rejected[:-1])  # Whole conversations make a prompt column redundant.
-        return PairParts(chosen[:shared], chosen[shared:], rejected[shared:])
+        return PreferenceRow(chosen[:shared], (chosen[shared:], rejected[shared:]))
+
+    def _read_labelled(self, row: Row) -> PreferenceRow | None:
+        """In a whole conversation, the label is about the last message."""
+        is_desirable = read_label(cell(row, self._found["label"]), self._found["label"] or "")
+        prompt, answer = self._cells(row, "prompt", "completion")
+        if not self._found["completion"]:
+            if prompt and isinstance(prompt, str):
+                raise missing_column(self._table, "completion")
+            prompt, answer = prompt[:-1], prompt[-1:]
+        elif answer and isinstance(answer, list) and not follows(prompt, answer):
+            prompt, answer = answer[:-1], answer[-1:]
+        else:
+            prompt = without_answer(prompt, [answer])
+        return PreferenceRow(prompt, (answer,), is_desirable) if answer and is_desirable is not None else None
 
     def _require_meant_as_start(self) -> None:
-        if plain_name(self.prompt_column or "") in CONVERSATION_COLUMNS and "prompt" not in self._found.named:
+        column = self._found["prompt"]
+        if plain_name(column or "") in CONVERSATION_COLUMNS and "prompt" not in self._found.named:
             self._table.doubt(
-                f"{self.prompt_column!r} ends with a reply that is neither of the answers. Remove it, or if both go on "
-                f"from it, set data.prompt_column={self.prompt_column}."
+                f"{column!r} ends with a reply that is neither of the answers. Remove it, or if both go on "
+                f"from it, set data.prompt_column={column}."
             )
 
 
@@ -164,134 +167,68 @@ class Preference:
     key: int
 
 
-@dataclass(frozen=True)
-class _Texts:
-    """A row before it is tokenised."""
+@dataclass(eq=False, kw_only=True)
+class DPOData(PolicyData[Preference]):
+    config: PreferencesConfig = field(kw_only=False)
+    takes_labels: bool
+    """Without it, every row is a pair."""
 
-    prompt: Content
-    answers: list[tuple[Content, bool]]
+    longest_prompt = longest_answer = longest_row = 0
+    longest_packed_row = 0
+    """With a pair's prompt counted once."""
 
+    def _roles(self) -> Mapping[str, Sequence[str]]:
+        return PAIR_ROLES | LABELLED_ROLES if self.takes_labels else PAIR_ROLES
 
-Reader = Callable[[Row], _Texts | None]
+    def _dataset(self, table: Table, found: ColumnRoles) -> SourceDataset[Preference]:
+        _choose_columns(table, found, self.takes_labels)
+        chat = self.renderer.uses_chat(self.config.chat)
+        reader = PreferenceReader(table, found, self.config, chat, may_be_formatted=self.config.chat == "auto")
 
+        def encode(row: Row) -> EncodedRow[Preference]:
+            parts = reader.read(row)
+            if parts is None:
+                return EncodedRow(None, "lack an answer" if found["chosen"] else "lack an answer or a label")
+            return self._checked(self._preference(reader, parts, row))
 
-class DPOData:
-    def __init__(
-        self,
-        data: PreferencesConfig,
-        tokenizer: "PreTrainedTokenizerBase",
-        *,
-        takes_labels: bool,
-        max_tokens: int,
-        seed: int,
-        template_kwargs: Record,
-        rows: object = None,
-        eval_rows: EvalRows | None = None,
-    ) -> None:
-        """Reads and checks every row. Without `takes_labels`, every row is a pair."""
-        self._data, self._takes_labels = data, takes_labels
-        self.renderer = ClippingRenderer(tokenizer, template_kwargs, data, max_tokens)
-        self.max_tokens = max_tokens
-        self.longest = self.longest_prompt = self.longest_answer = self.longest_row = 0
-        self.longest_packed_row = 0
-        """With a pair's prompt counted once."""
-        roles = PAIR_ROLES | LABELLED_ROLES if takes_labels else PAIR_ROLES
-        row_format = RowFormat(roles, self._examples, placeholder_names(data.prompt_template or ""))
-        train, held_out = load_splits(data, row_format, rows, eval_rows)
-        self.train = Mixture(train, seed, data.shuffle)
-        self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None
-        self.stop_ids = sorted(self.renderer.turns.stop_ids)
+        def asked(row: Row) -> Messages:
+            parts = reader.read(row)
+            assert parts
+            return reader.format.asked(parts.prompt, row)
 
-    def _examples(self, table: Table, found: ColumnRoles) -> SourceDataset[Preference]:
-        _choose_columns(table, found, self._takes_labels)
-        self.renderer.doubt = table.doubt
-        chat = self.renderer.uses_chat(self._data.chat)
-        read: Reader = partial(_read_labelled, table, found)
-        if found["chosen"]:
-            reader = PairReader(table, found, self._data.prompt_template)
-            read = partial(_read_pair, reader)
-            chat = chat and not (self._data.chat == "auto" and reader.reads_transcripts())
-        framing = PromptFormat.for_table(
-            table,
-            found["prompt"] or "prompt",  # The template calls a transcript's shared start {prompt}.
-            found.spare,
-            prompt_template=self._data.prompt_template,
-            system_prompt=self._data.system_prompt,
-            chat=chat,
-        )
-        if found["chosen"]:
-            reader.require_all_read(framing)
-        else:
-            require_all_read(table, found, framing.columns, lacks_prompts=not found["prompt"] and not framing.template)
+        return self._scan(table, found, encode, asked)
 
-        def build(index: int) -> Preference | None:
-            row = table[index]
-            texts = read(row)
-            return self._preference(texts, framing, row) if texts else None
+    def _preference(self, reader: PreferenceReader, parts: PreferenceRow, row: Row) -> Preference:
+        raw, prompt = reader.prompts(parts, row)
+        answers, was_cut = [], False
+        for content, is_chosen in zip(parts.answers, (parts.is_first_chosen, False), strict=False):
+            turns = self._turns(prompt, content) if prompt else []
+            turns = as_finished(turns, row.get("chosen_finish_reason" if is_chosen else "rejected_finish_reason"))
+            was_cut |= self.is_cut(turns)
+            answers.append(Answer(as_paragraphs(content), label(turns, self.max_tokens), is_chosen))
+        return Preference(raw, tuple(answers), was_cut, prompt_key(reader.format.asked(parts.prompt, row)))
 
-        def asked(index: int) -> Messages:
-            row = table[index]
-            texts = read(row)
-            assert texts
-            return framing.asked(texts.prompt, row)
+    def _turns(self, prompt: Content, answer: Content) -> list[EncodedTurn]:
+        if isinstance(answer, str) and isinstance(prompt, str):
+            answer = (self.config.separator or "") + answer
+        return self.answer_turns(prompt, as_reply(answer), is_text=isinstance(answer, str))
 
-        return self._checked_rows(table, found, build, asked)
-
-    def _checked_rows(
-        self,
-        table: Table,
-        found: ColumnRoles,
-        build: Callable[[int], Preference | None],
-        asked: Callable[[int], Messages],
-    ) -> SourceDataset[Preference]:
-        lacks = "an answer" if found["chosen"] else "an answer or a label"
-        rows, cut, repeating = [], [], []
-        unusable: dict[str, list[int]] = defaultdict(list)
-        for index in range(len(table)):
-            with table.naming_row(index):
-                preference = build(index)
-            reason = self._reason_to_drop(preference) if preference else f"lack {lacks}"
-            if reason or not preference:
-                unusable[reason].append(index)
-                continue
-            rows.append(index)
-            self._note_lengths(preference)
-            if preference.was_cut:
-                cut.append(index)
-            if repeats_prompt(preference.prompt, [answer.text for answer in preference.answers]):
-                repeating.append(index)
-
-        dropped = report_dropped(table, unusable)
-        warn_of_rows(table, cut, f"Rows with an answer that loses its end at {self._limit}")
-        require_prompt_once(table, found, repeating, len(rows))
-
-        def build_usable(index: int) -> Preference:
-            preference = build(index)
-            assert preference
-            return preference
-
-        return SourceDataset(table, build_usable, asked, np.array(rows), dropped)
-
-    @property
-    def _limit(self) -> str:
-        return f"{self.max_tokens} tokens, the limit from data.max_tokens and the model's context"
-
-    def _reason_to_drop(self, preference: Preference) -> str:
-        """Empty for a row that says something."""
+    def _checked(self, preference: Preference) -> EncodedRow[Preference]:
         first, *others = preference.answers
         if not all(answer.sequences for answer in preference.answers):
-            if preference.was_cut:
-                return f"have no answer within {self._limit}"
-            return "have no prompt (data.prompt_column names its column), or no turn of the assistant to learn"
+            nothing = "have no prompt (data.prompt_column names its column), or no turn of the assistant to learn"
+            return EncodedRow(None, f"have no answer within {self._limit}" if preference.was_cut else nothing)
         if others and first.sequences == others[0].sequences:
             differed = preference.was_cut and first.text != others[0].text
-            return f"are equal once cut to {self._limit}" if differed else "have equal answers"
-        return ""
+            return EncodedRow(None, f"are equal once cut to {self._limit}" if differed else "have equal answers")
+        warnings = [f"Rows with an answer that loses its end at {self._limit}"] if preference.was_cut else []
+        texts = [answer.text for answer in preference.answers]
+        return EncodedRow(preference, warnings=warnings, repeats_prompt=repeats_prompt(preference.prompt, texts))
 
-    def _note_lengths(self, preference: Preference) -> None:
-        sequences = [sequence for answer in preference.answers for sequence in answer.sequences]
+    def _note_lengths(self, example: Preference) -> None:
+        sequences = [sequence for answer in example.answers for sequence in answer.sequences]
         tokens = sum(len(sequence.ids) for sequence in sequences)
-        repeated = sum(answer.sequences[0].prompt_length for answer in preference.answers[1:])
+        repeated = sum(answer.sequences[0].prompt_length for answer in example.answers[1:])
         self.longest_row = max(self.longest_row, tokens)
         self.longest_packed_row = max(self.longest_packed_row, tokens - repeated)
         for sequence in sequences:
@@ -299,25 +236,17 @@ class DPOData:
             self.longest_prompt = max(self.longest_prompt, sequence.prompt_length)
             self.longest_answer = max(self.longest_answer, len(sequence.ids) - sequence.prompt_length)
 
-    def _preference(self, texts: _Texts, framing: PromptFormat, row: Row) -> Preference:
-        raw = framing.context.with_input(texts.prompt, row)
-        prompt = raw if raw == [] else framing.apply(raw, row)
-        answers, was_cut = [], False
-        for content, is_chosen in texts.answers:
-            turns = self._turns(prompt, content) if prompt else []
-            turns = as_finished(turns, row.get("chosen_finish_reason" if is_chosen else "rejected_finish_reason"))
-            was_cut |= any(len(turn.prompt) + len(turn.reply) > self.max_tokens for turn in turns)
-            answers.append(Answer(as_paragraphs(content), label(turns, self.max_tokens), is_chosen))
-        return Preference(raw, tuple(answers), was_cut, prompt_key(framing.asked(texts.prompt, row)))
 
-    def _turns(self, prompt: Content, answer: Content) -> list[EncodedTurn]:
-        """As `rlhf sft` would learn them."""
-        if isinstance(answer, str) and isinstance(prompt, str):
-            return [self.renderer.turns.continuation(prompt, as_reply((self._data.separator or "") + answer)[0])]
-        if isinstance(answer, str) and split_started_reply(prompt)[1]:
-            return [self.renderer.turns.continuation(prompt, as_reply(answer)[0])]
-        question = as_question(prompt)
-        return self.renderer.learned_turns([*question, *as_reply(answer)], len(question), self._data.history)
+def choose_pair_columns(table: Table, found: ColumnRoles) -> None:
+    """ms-swift has a rejected answer beside an ordinary demonstration, whose answer is then the chosen one."""
+    if found["prompt"] in found.ignored and "prompt" not in found.named:
+        found["prompt"] = None
+    if found["chosen"] or not found["rejected"]:
+        return
+    if completion := find_column(table, "chosen", ("response", "completion", "output")):
+        found["chosen"] = completion
+    elif conversations := find_column(table, "chosen", CONVERSATION_COLUMNS):
+        found.update(chosen=conversations, prompt=None)
 
 
 def _choose_columns(table: Table, found: ColumnRoles, takes_labels: bool) -> None:
@@ -342,44 +271,6 @@ def _choose_columns(table: Table, found: ColumnRoles, takes_labels: bool) -> Non
         raise missing_column(table, "completion")
     else:
         found.update(chosen=None, rejected=None)
-
-
-def _read_pair(reader: PairReader, row: Row) -> _Texts | None:
-    parts = reader.read(row)
-    if parts is None:
-        return None
-    return _Texts(parts.prompt, [(parts.chosen, True), (parts.rejected, False)])
-
-
-def _read_labelled(table: Table, found: ColumnRoles, row: Row) -> _Texts | None:
-    """In a whole conversation, the label is about the last message."""
-    is_desirable = read_label(cell(row, found["label"]), found["label"] or "")
-    prompt, answer = (text_or_messages(table, row, found[role]) for role in ("prompt", "completion"))
-    if not found["completion"]:
-        if prompt and isinstance(prompt, str):
-            raise missing_column(table, "completion")
-        prompt, answer = prompt[:-1], prompt[-1:]
-    elif answer and isinstance(answer, list) and not follows(prompt, answer):
-        prompt, answer = answer[:-1], answer[-1:]
-    else:
-        prompt = without_answer(prompt, [answer])
-    return _Texts(prompt, [(answer, is_desirable)]) if answer and is_desirable is not None else None
-
-
-def require_prompt_once(table: Table, found: ColumnRoles, repeating: list[int], rows: int) -> None:
-    """`repeating` are the rows whose answers all start with their prompt."""
-    column = found["prompt"]
-    if column and len(repeating) > rows / 2 and "prompt" not in found.named:
-        whole = how_to_ignore(column) if found["chosen"] else "take the prompt off them."
-        table.doubt(
-            f"{table.where(repeating[0])}: the answers start with their prompt, as in most rows, so it would be read "
-            f"twice. If they are whole texts, {whole} If they do repeat it, set 'data.prompt_column={column}'."
-        )
-
-
-def warn_of_rows(table: Table, rows: list[int], what: str, advice: str = "") -> None:
-    if rows:
-        logger.warning("%s", f"{what}: {len(rows)} (first: {table.where(rows[0])}). {advice}".rstrip())
 
 
 def repeats_prompt(prompt: Content, answers: Sequence[str]) -> bool:

@@ -9,11 +9,13 @@ import logging
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from rlhf.chat.dialects import MEDIA_NAMES, as_variables
-from rlhf.chat.messages import Content, as_messages, as_paragraphs, as_question, as_reply, has_started_reply
+from rlhf.chat.messages import Content, as_messages, as_paragraphs, as_question, as_reply, has_started_reply, offering
 from rlhf.chat.reasoning import after_reasoning
 from rlhf.chat.tool_calls import as_tools
+from rlhf.config.schema.data import DataConfig, LabelledDataConfig
 from rlhf.data.columns.names import cell, how_to_ignore, match_column, missing_column, plain_name, quoted
 from rlhf.data.table import Table
 from rlhf.errors import UserError
@@ -193,16 +195,14 @@ class PromptFormat:
         table: Table,
         prompt_column: str | None,
         spare_columns: Collection[str],
-        *,
-        prompt_template: str | None,
-        system_prompt: str | None,
+        data: DataConfig | LabelledDataConfig,
         chat: bool,
-    ) -> "PromptFormat":
+    ) -> Self:
         """`spare_columns` have no role, and are not ignored. Those that the template names are left to it."""
-        template = PromptTemplate(prompt_template, table, prompt_column) if prompt_template else None
+        template = PromptTemplate(data.prompt_template, table, prompt_column) if data.prompt_template else None
         candidates = [column for column in spare_columns if not template or column not in template.other_columns]
-        refuse_media(table, candidates)
-        return cls(template, system_prompt, chat, ContextColumns.find(table, candidates, prompt_column))
+        _refuse_media(table, candidates)
+        return cls(template, data.system_prompt, chat, ContextColumns.find(table, candidates, prompt_column))
 
     @property
     def columns(self) -> list[str]:
@@ -211,7 +211,7 @@ class PromptFormat:
 
     def apply(self, raw: Content, row: Row) -> Content:
         """Empty if the row has nothing to ask."""
-        asked = self._filled_text(raw, row) if isinstance(raw, str) else self._filled_messages(raw, row)
+        asked = self._filled(raw, row)
         if not asked:
             return ""
         messages = as_question(asked)
@@ -219,8 +219,8 @@ class PromptFormat:
             messages = self._with_context(messages, row)
         if self.system_prompt and messages[0]["role"] not in ("system", "developer"):  # A row's own one wins.
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
-        if "tools" in self.context.columns and (tools := self.context.tools(row)):
-            messages = [messages[0] | {"available_tools": tools}, *messages[1:]]
+        if "tools" in self.context.columns:
+            messages = offering(messages, self.context.tools(row))
         if self.context.columns and (variables := self.context.variables(row)):
             messages = [messages[0] | {"chat_template_kwargs": variables}, *messages[1:]]
         return as_paragraphs(messages) if isinstance(raw, str) and not self.chat else messages
@@ -232,11 +232,10 @@ class PromptFormat:
             messages = [*messages, *(as_question(value)[0] for value in self.template.other_values(row))]
         return self._with_context(messages, row) if messages and self.context.columns else messages
 
-    def _filled_text(self, text: str, row: Row) -> str:
-        return self.template.fill(row, text) if self.template else text
-
-    def _filled_messages(self, raw: Messages, row: Row) -> Messages:
-        """The template wraps the last question."""
+    def _filled(self, raw: Content, row: Row) -> Content:
+        """In a conversation, the template wraps the last question."""
+        if isinstance(raw, str):
+            return self.template.fill(row, raw) if self.template else raw
         messages = list(raw)
         places = [place for place, message in enumerate(messages) if message["role"] == "user"]
         if places and self.template:
@@ -285,7 +284,7 @@ def split_started_reply(prompt: Content) -> tuple[Content, str]:
     return prompt[:-1], prompt[-1]["content"]
 
 
-def refuse_media(table: Table, candidates: Collection[str]) -> None:
+def _refuse_media(table: Table, candidates: Collection[str]) -> None:
     """A question about a picture makes no sense without it."""
     media_names = set(map(plain_name, MEDIA_NAMES))
     first_row = table[0]

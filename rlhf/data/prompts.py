@@ -12,13 +12,21 @@ from rlhf.chat.messages import Content, as_paragraphs
 from rlhf.chat.renderer import Renderer, opening
 from rlhf.config.schema.data import DataConfig
 from rlhf.data.columns.decimals import AnswerNumbers
-from rlhf.data.columns.names import ColumnRoles, cell, missing_column, plain_name, text_or_messages
+from rlhf.data.columns.names import (
+    CONVERSATION_COLUMNS,
+    PROMPT_COLUMNS,
+    ColumnRoles,
+    cell,
+    missing_column,
+    plain_name,
+    text_or_messages,
+)
 from rlhf.data.columns.unread import NamesInCode, require_all_read
 from rlhf.data.lengths import ClippingRenderer, LengthFilter, longest_length
 from rlhf.data.mixture import Mixture, SourceDataset
 from rlhf.data.prompt_format import PromptFormat, placeholder_names, without_copy
 from rlhf.data.readers import reasoning_gym
-from rlhf.data.splits import EvalRows, RowFormat, load_splits, report_dropped
+from rlhf.data.splits import EvalRows, RowFormat, load_splits, report_dropped, warn_of_rows
 from rlhf.data.table import OnDoubt, Table
 from rlhf.errors import UserError
 from rlhf.literals import is_blank
@@ -29,11 +37,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
-PROMPT_COLUMNS = (
-    *("prompt", "question", "problem", "instruction", "query", "input.messages", "input", "prompts", "questions"),
-    *(*CONVERSATION_COLUMNS, "text"),
-)
 ANSWER_COLUMNS = (
     *("answer", "reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer", "correct_answer"),
     *("answers", "solution", "target", "reference", "expected", "label", "completion", "response", "output"),
@@ -78,16 +81,16 @@ def load_prompts(
 ) -> PromptData:
     """Reads and checks every row. `rows` is a `Dataset` or a list that stands in for `data.train`."""
     renderer = ClippingRenderer(tokenizer, template_kwargs, data, max_tokens)
-    readers: dict[Table, _TablePrompts] = {}
+    readers: dict[Table, _PromptReader] = {}
 
     def examples(table: Table, found: ColumnRoles) -> SourceDataset[Prompt]:
         renderer.doubt = table.doubt
-        readers[table] = _TablePrompts(table, found, data, renderer, columns_set_the_task, names_in_code)
+        readers[table] = _PromptReader(table, found, data, renderer, columns_set_the_task, names_in_code)
         return readers[table].examples(max_tokens, read_answer)
 
     def contents() -> Iterator[Content]:
         for part in (*train, *held_out):
-            yield from map(readers[part.table].content, part.rows.tolist())
+            yield from (readers[part.table].content(part.table[index]) for index in part.rows.tolist())
 
     roles = {"prompt": PROMPT_COLUMNS, "answer": ANSWER_COLUMNS}
     row_format = RowFormat(roles, examples, placeholder_names(data.prompt_template or ""))
@@ -123,7 +126,7 @@ def _point_out_mismatches(train: list[SourceDataset[Prompt]], held_out: list[Sou
             logger.warning("%s has no answer column, so a reward that needs one cannot score its rows.", name)
 
 
-class _TablePrompts:
+class _PromptReader:
     """Turns the rows of one table into prompts."""
 
     def __init__(
@@ -142,15 +145,8 @@ class _TablePrompts:
         self._answer_column = found["answer"]
         if not self._column and not data.prompt_template:
             raise missing_column(table, "prompt")
-        self._framing = PromptFormat.for_table(
-            table,
-            self._column,
-            found.spare,
-            prompt_template=data.prompt_template,
-            system_prompt=data.system_prompt,
-            chat=renderer.uses_chat(data.chat),
-        )
-        require_all_read(table, found, self._framing.columns, names_in_code=names_in_code)
+        self._format = PromptFormat.for_table(table, self._column, found.spare, data, renderer.uses_chat(data.chat))
+        require_all_read(table, found, self._format.columns, names_in_code=names_in_code)
         self._whole_conversations = plain_name(self._column or "") in CONVERSATION_COLUMNS
         decimal_mark = "none" if reasoning_gym.COLUMN in table.columns else data.decimal_mark  # No person wrote them.
         self._numbers = AnswerNumbers(decimal_mark, in_semicolon_table=table.separator == ";")
@@ -164,25 +160,21 @@ class _TablePrompts:
     def build(self, index: int) -> Prompt:
         row = self._table[index]
         asked, reference = self._read(row)
-        raw = self._framing.context.with_input(asked, row)
-        content = self._framing.apply(raw, row)
+        raw = self._format.context.with_input(asked, row)
+        content = self._format.apply(raw, row)
         text, ids = self._renderer.prompt(content)
         columns = {name: self._value(row, column) for name, column in self._passed.items()}
         if self._whole_conversations:
             columns.setdefault("answer", reference)
-        if not raw and self._framing.template:
-            raw = self._framing.template.fill(row, "")
+        if not raw and self._format.template:
+            raw = self._format.template.fill(row, "")
         return Prompt(raw, content, text, ids, columns, opening(content, text))
 
-    def content(self, index: int) -> Content:
-        return self._content(self._table[index])
+    def content(self, row: Row) -> Content:
+        return self._format.apply(self._format.context.with_input(self._read(row)[0], row), row)
 
-    def _content(self, row: Row) -> Content:
-        return self._framing.apply(self._framing.context.with_input(self._read(row)[0], row), row)
-
-    def asked(self, index: int) -> Messages:
-        row = self._table[index]
-        messages = self._framing.asked(self._read(row)[0], row)
+    def asked(self, row: Row) -> Messages:
+        messages = self._format.asked(self._read(row)[0], row)
         if not self._columns_set_the_task:
             return messages
         columns = sorted((plain_name(name), str(value)) for name, value in row.items() if name != self._column)
@@ -196,7 +188,7 @@ class _TablePrompts:
         lengths = LengthFilter(self._renderer, max_tokens)
         for index, row in enumerate(table):
             try:
-                content = self._content(row)
+                content = self.content(row)
                 if content:
                     lengths.add(index, content)
             except UserError as error:
@@ -215,9 +207,7 @@ class _TablePrompts:
                 unanswered.append(index)
 
         self._numbers.decide(f"Column {self._answer_column!r} of {table.name}", table.doubt)
-        if unanswered:
-            first = table.where(unanswered[0])
-            logger.warning("Rows with nothing in %r: %d (first: %s).", self._answer_column, len(unanswered), first)
+        warn_of_rows(table, f"Rows with nothing in {self._answer_column!r}", unanswered)
         too_long = lengths.too_long()
         limit = f"{max_tokens} tokens, the limit from data.max_prompt_tokens and rollout.max_new_tokens"
         reasons = {

@@ -1,12 +1,9 @@
 """The data of `rlhf rm`, and how a prompt and an answer become a reward model's tokens, there and as a reward."""
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from rlhf.chat.control_tokens import without_trailing
 from rlhf.chat.messages import Content, as_paragraphs, as_question, is_marked_off, with_system_in_question
@@ -14,17 +11,16 @@ from rlhf.chat.renderer import Renderer
 from rlhf.config.schema.data import PairsConfig
 from rlhf.data.columns.names import ColumnRoles, missing_column, prompt_key
 from rlhf.data.lengths import clipped
-from rlhf.data.mixture import Mixture, SourceDataset
+from rlhf.data.mixture import SourceDataset
 from rlhf.data.preferences import (
     PAIR_ROLES,
-    PairReader,
+    PreferenceReader,
+    PreferenceRow,
     choose_pair_columns,
     repeats_prompt,
-    require_prompt_once,
-    warn_of_rows,
 )
-from rlhf.data.prompt_format import ContextColumns, PromptFormat, PromptTemplate, placeholder_names
-from rlhf.data.splits import EvalRows, RowFormat, load_splits, report_dropped
+from rlhf.data.prompt_format import ContextColumns, PromptFormat, PromptTemplate
+from rlhf.data.supervised import EncodedRow, SupervisedData
 from rlhf.data.table import Table
 from rlhf.types import Messages, Record, Row
 
@@ -60,10 +56,12 @@ class ScoringFormat:
     def record_in(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         tokenizer.init_kwargs[RECORD] = asdict(self)
 
-    def framing(self, table: Table, prompt_column: str | None) -> PromptFormat:
+    def prompt_format(self, table: Table, prompt_column: str | None) -> PromptFormat:
         """For another run's prompts, whose columns `table` has."""
         template = PromptTemplate(self.prompt_template, table, prompt_column) if self.prompt_template else None
         return PromptFormat(template, self.system_prompt, self.chat, ContextColumns(self.context_columns))
+
+    framing = prompt_format
 
 
 class ScoringEncoder:
@@ -128,137 +126,76 @@ class Pair:
     key: int
 
 
-class RewardModelData:
-    def __init__(
-        self,
-        data: PairsConfig,
-        tokenizer: "PreTrainedTokenizerBase",
-        *,
-        max_tokens: int,
-        seed: int,
-        template_kwargs: Record,
-        rows: object = None,
-        eval_rows: EvalRows | None = None,
-    ) -> None:
-        """Reads and checks every row."""
-        self._data = data
-        self._tokenizer = tokenizer
-        self._template_kwargs = template_kwargs
-        self._max_tokens = max_tokens
-        self.longest = 0
-        self.text: ScoringEncoder
-        row_format = RowFormat(PAIR_ROLES, self._examples, placeholder_names(data.prompt_template or ""))
-        train, held_out = load_splits(data, row_format, rows, eval_rows)
-        self.train = Mixture(train, seed, data.shuffle)
-        self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None
+class RewardModelData(SupervisedData[Pair]):
+    config: PairsConfig
+    text: ScoringEncoder
+    """A model has one format, so the first source decides it."""
 
-    def _examples(self, table: Table, found: ColumnRoles) -> SourceDataset[Pair]:
+    @property
+    def renderer(self) -> Renderer:
+        return self.text.renderer
+
+    def _roles(self) -> Mapping[str, Sequence[str]]:
+        return PAIR_ROLES
+
+    def _dataset(self, table: Table, found: ColumnRoles) -> SourceDataset[Pair]:
         choose_pair_columns(table, found)
         for role in ("chosen", "rejected"):
             if not found[role]:
                 raise missing_column(table, role)
-        reader = PairReader(table, found, self._data.prompt_template)
-        is_first_source = not hasattr(self, "text")  # A model has one format, so the first source decides it.
-        framing = PromptFormat.for_table(
-            table,
-            found["prompt"] or "prompt",  # The template calls a transcript's shared start {prompt}.
-            found.spare,
-            prompt_template=self._data.prompt_template,
-            system_prompt=self._data.system_prompt,
-            chat=self._uses_chat(reader) if is_first_source else self.text.format.chat,
-        )
-        reader.require_all_read(framing)
-        if is_first_source:
-            self.text = ScoringEncoder(self._tokenizer, self._format(reader, framing), self._data.ignore_columns)
-        self.text.renderer.doubt = table.doubt
-        return self._checked_rows(table, found, reader, framing)
+        if hasattr(self, "text"):
+            reader = PreferenceReader(table, found, self.config, self.text.format.chat, may_be_formatted=False)
+        else:
+            chat = Renderer(self.tokenizer).uses_chat(self.config.chat)
+            reader = PreferenceReader(table, found, self.config, chat, may_be_formatted=self.config.chat == "auto")
+            self.text = ScoringEncoder(self.tokenizer, self._format(reader, found), self.config.ignore_columns)
 
-    def _uses_chat(self, reader: "PairReader") -> bool:
-        if self._data.chat == "auto" and reader.reads_transcripts():
-            return False
-        return Renderer(self._tokenizer).uses_chat(self._data.chat)
-
-    def _format(self, reader: "PairReader", framing: PromptFormat) -> ScoringFormat:
-        data = self._data
-        return ScoringFormat(
-            chat=framing.chat,
-            max_tokens=self._max_tokens,
-            separator=default_separator(reader.first_prompt()) if data.separator is None else data.separator,
-            template_kwargs=self._template_kwargs,
-            prompt_template=data.prompt_template,
-            prompt_column=reader.prompt_column,
-            system_prompt=data.system_prompt,
-            context_columns=framing.context.columns,
-            control_tokens=data.control_tokens,
-        )
-
-    def _checked_rows(
-        self, table: Table, found: ColumnRoles, reader: "PairReader", framing: PromptFormat
-    ) -> SourceDataset[Pair]:
-        rows = []
-        unusable: dict[str, list[int]] = defaultdict(list)
-        cut, unprompted, repeating = [], [], []
-        for index, row in enumerate(table):
-            with table.naming_row(index):
-                pair = self._pair(reader, framing, row)
-            reason = self._reason_to_drop(pair)
-            if reason or not pair:
-                unusable[reason].append(index)
-                continue
-            self.longest = max(self.longest, *map(len, pair.ids))
-            if pair.prompt == "" and reader.prompt_column and not framing.apply("", row):
-                unusable["lack a prompt"].append(index)
-                continue
-            rows.append(index)
-            if pair.was_cut:
-                cut.append(index)
-            if not pair.prompt and not reader.template_makes_prompts:
-                unprompted.append(index)
-            if repeats_prompt(pair.prompt, pair.answers):
-                repeating.append(index)
-
-        dropped = report_dropped(table, unusable)
-        warn_of_rows(table, cut, f"Pairs that lose their start at {self._limit}")
-        advice = "If a column holds it, name that with data.prompt_column."
-        warn_of_rows(table, unprompted, "Pairs with no prompt, whose answers are scored alone", advice)
-        require_prompt_once(table, found, repeating, len(rows))
-
-        def build(index: int) -> Pair:
-            pair = self._pair(reader, framing, table[index])
-            assert pair
-            return pair
-
-        def asked(index: int) -> Messages:
-            row = table[index]
+        def asked(row: Row) -> Messages:
             parts = reader.read(row)
             assert parts
-            return framing.asked(parts.prompt, row) or as_question(parts.chosen)  # A pair may have no prompt.
+            return reader.format.asked(parts.prompt, row) or as_question(parts.answers[0])  # A pair may have no prompt.
 
-        return SourceDataset(table, build, asked, np.array(rows), dropped)
+        return self._scan(table, found, partial(self._encode, reader, found), asked)
 
-    @property
-    def _limit(self) -> str:
-        return f"{self._max_tokens} tokens, the limit from data.max_tokens and the model's context"
+    def _format(self, reader: PreferenceReader, found: ColumnRoles) -> ScoringFormat:
+        config = self.config
+        return ScoringFormat(
+            chat=reader.format.chat,
+            max_tokens=self.max_tokens,
+            separator=default_separator(reader.first_prompt()) if config.separator is None else config.separator,
+            template_kwargs=self.template_kwargs,
+            prompt_template=config.prompt_template,
+            prompt_column=found["prompt"],
+            system_prompt=config.system_prompt,
+            context_columns=reader.format.context.columns,
+            control_tokens=config.control_tokens,
+        )
 
-    def _reason_to_drop(self, pair: Pair | None) -> str:
-        """Empty for a pair that says something."""
-        if pair is None:
-            return "lack an answer, or have one that is marked as not to be learned"
-        if pair.ids[0] != pair.ids[1]:
-            return ""
-        if pair.was_cut and pair.answers[0] != pair.answers[1]:
-            return f"are equal once cut to {self._limit}"
-        return "have equal answers"
-
-    def _pair(self, reader: "PairReader", framing: PromptFormat, row: Row) -> Pair | None:
+    def _encode(self, reader: PreferenceReader, found: ColumnRoles, row: Row) -> EncodedRow[Pair]:
         parts = reader.read(row)
-        if parts is None or any(map(is_marked_off, (parts.chosen, parts.rejected))):
-            return None
-        raw = framing.context.with_input(parts.prompt, row)
-        prompt = raw if raw == [] else framing.apply(raw, row)
-        chosen_ids, chosen_was_cut = self.text.encode(prompt, parts.chosen)
-        rejected_ids, rejected_was_cut = self.text.encode(prompt, parts.rejected)
-        chosen, rejected = as_paragraphs(parts.chosen), as_paragraphs(parts.rejected)
+        if parts is None or any(map(is_marked_off, parts.answers)):
+            return EncodedRow(None, "lack an answer, or have one that is marked as not to be learned")
+        pair = self._pair(reader, parts, row)
+        if pair.ids[0] == pair.ids[1]:
+            differed = pair.was_cut and pair.answers[0] != pair.answers[1]
+            return EncodedRow(None, f"are equal once cut to {self._limit}" if differed else "have equal answers")
+        if pair.prompt == "" and found["prompt"] and not reader.format.apply("", row):
+            return EncodedRow(pair, "lack a prompt")  # A migration may keep it.
+        warnings = [f"Pairs that lose their start at {self._limit}"] if pair.was_cut else []
+        if not pair.prompt and not reader.template_makes_prompts:
+            warnings.append(
+                "Pairs with no prompt (data.prompt_column names its column), whose answers are scored alone"
+            )
+        return EncodedRow(pair, warnings=warnings, repeats_prompt=repeats_prompt(pair.prompt, pair.answers))
+
+    def _pair(self, reader: PreferenceReader, parts: PreferenceRow, row: Row) -> Pair:
+        raw, prompt = reader.prompts(parts, row)
+        chosen_ids, chosen_was_cut = self.text.encode(prompt, parts.answers[0])
+        rejected_ids, rejected_was_cut = self.text.encode(prompt, parts.answers[1])
+        chosen, rejected = map(as_paragraphs, parts.answers)
         # Pairs with no prompt are not all about one thing.
-        key = prompt_key(framing.asked(parts.prompt, row) or chosen)
+        key = prompt_key(reader.format.asked(parts.prompt, row) or chosen)
         return Pair(raw, (chosen, rejected), (chosen_ids, rejected_ids), chosen_was_cut or rejected_was_cut, key)
+
+    def _note_lengths(self, example: Pair) -> None:
+        self.longest = max(self.longest, *map(len, example.ids))

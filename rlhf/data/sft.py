@@ -1,33 +1,33 @@
 """The data of `rlhf sft`: prompts with their completions, or whole conversations."""
 
-import logging
-from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-import numpy as np
+from functools import cached_property, partial
 
 from rlhf.chat.dialects import REASONING_FIELDS
 from rlhf.chat.messages import Content, as_question, as_reply, follows
-from rlhf.chat.turns import EncodedTurn, History
-from rlhf.config.schema.data import DemonstrationsConfig
+from rlhf.chat.turns import EncodedTurn
+from rlhf.config.schema.data import DemonstrationsConfig, PreferencesConfig
 from rlhf.data.columns.labels import RowMarks
-from rlhf.data.columns.names import ColumnRoles, cell, missing_column, plain_name, quoted, text_or_messages
+from rlhf.data.columns.names import (
+    CONVERSATION_COLUMNS,
+    PROMPT_COLUMNS,
+    ColumnRoles,
+    cell,
+    missing_column,
+    plain_name,
+    quoted,
+    text_or_messages,
+)
 from rlhf.data.columns.unread import require_all_read
 from rlhf.data.lengths import ClippingRenderer
-from rlhf.data.mixture import Mixture, SourceDataset
-from rlhf.data.prompt_format import PromptFormat, placeholder_names, split_started_reply, without_answer
-from rlhf.data.prompts import CONVERSATION_COLUMNS, PROMPT_COLUMNS
-from rlhf.data.splits import EvalRows, RowFormat, load_splits, report_dropped
+from rlhf.data.mixture import SourceDataset, T
+from rlhf.data.prompt_format import PromptFormat, split_started_reply, without_answer
+from rlhf.data.supervised import EncodedRow, SupervisedData
 from rlhf.data.table import Table
 from rlhf.errors import UserError
 from rlhf.literals import is_blank
-from rlhf.types import Messages, Record, Row
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-logger = logging.getLogger(__name__)
+from rlhf.types import Messages, Row
 
 SFT_ROLES = {
     "prompt": [name for name in PROMPT_COLUMNS if name not in CONVERSATION_COLUMNS],
@@ -51,45 +51,52 @@ Demonstration = list[LabelledSequence]
 """One sequence, unless the chat template writes a turn differently once it is in the past."""
 
 
-class SFTData:
-    def __init__(
-        self,
-        data: DemonstrationsConfig,
-        tokenizer: "PreTrainedTokenizerBase",
-        *,
-        max_tokens: int,
-        seed: int,
-        template_kwargs: Record,
-        rows: object = None,
-        eval_rows: EvalRows | None = None,
-    ) -> None:
-        """Reads and checks every row."""
-        self.renderer = ClippingRenderer(tokenizer, template_kwargs, data, max_tokens)
-        self._data = data
-        self._max_tokens = max_tokens
-        self._chat = self.renderer.uses_chat(data.chat)
-        self.longest = 0
-        row_format = RowFormat(SFT_ROLES, self._examples, placeholder_names(data.prompt_template or ""))
-        train, held_out = load_splits(data, row_format, rows, eval_rows)
-        self.train = Mixture(train, seed, data.shuffle)
-        self.eval = Mixture(held_out, 0, data.shuffle) if held_out else None
-        self.stop_ids = sorted(self.renderer.turns.stop_ids)
+class PolicyData(SupervisedData[T]):
+    """Data whose answers a language model learns to write, or to prefer."""
 
-    def _examples(self, table: Table, found: ColumnRoles) -> SourceDataset[Demonstration]:
-        _choose_columns(table, found, has_template=bool(self._data.prompt_template))
-        framing = PromptFormat.for_table(
-            table,
-            found["prompt"] or found["messages"],
-            found.spare,
-            prompt_template=self._data.prompt_template,
-            system_prompt=self._data.system_prompt,
-            chat=self._chat,
-        )
-        self.renderer.doubt = table.doubt
-        reader = _TableDemonstrations(table, found, framing, self.renderer, self._data.history, self._max_tokens)
-        examples = reader.examples()
-        self.longest = max(self.longest, reader.longest)
-        return examples
+    config: DemonstrationsConfig | PreferencesConfig
+
+    @cached_property
+    def renderer(self) -> ClippingRenderer:
+        return ClippingRenderer(self.tokenizer, self.template_kwargs, self.config, self.max_tokens)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return sorted(self.renderer.turns.used_stop_ids)
+
+    def answer_turns(self, prompt: Content, replies: Messages, is_text: bool) -> list[EncodedTurn]:
+        """An answer that is text goes on from a prompt that is text, or from a reply that the prompt has started."""
+        if is_text and (isinstance(prompt, str) or split_started_reply(prompt)[1]):
+            return [self.renderer.turns.continuation(prompt, replies[0])]
+        question = as_question(prompt)
+        return self.renderer.learned_turns([*question, *replies], len(question), self.config.history)
+
+    def is_cut(self, turns: list[EncodedTurn]) -> bool:
+        return any(len(turn.prompt) + len(turn.reply) > self.max_tokens for turn in turns)
+
+
+class SFTData(PolicyData[Demonstration]):
+    def _roles(self) -> Mapping[str, Sequence[str]]:
+        return SFT_ROLES
+
+    def _dataset(self, table: Table, found: ColumnRoles) -> SourceDataset[Demonstration]:
+        _choose_columns(table, found, has_template=bool(self.config.prompt_template))
+        reader = _DemonstrationReader(table, found, self)
+        return self._scan(table, found, partial(self._encode, reader), reader.asked)
+
+    def _encode(self, reader: "_DemonstrationReader", row: Row) -> EncodedRow[Demonstration]:
+        if reader.marks.exclude(row):
+            return EncodedRow(None, f"are marked as not to be learned by {quoted(reader.marks.columns)}")
+        turns = as_finished(reader.turns(row), row.get("finish_reason"))
+        if sequences := label(turns, self.max_tokens):
+            warnings = [f"Rows that lose their end at {self.max_tokens} tokens"] if self.is_cut(turns) else []
+            return EncodedRow(sequences, warnings=warnings)
+        if any(turn.prompt for turn in turns):
+            return EncodedRow(None, f"have no answer within {self._limit}")
+        return EncodedRow(None, "have no prompt or no answer, or only turns that are marked as not to be learned")
+
+    def _note_lengths(self, example: Demonstration) -> None:
+        self.longest = max(self.longest, *(len(sequence.ids) for sequence in example))
 
 
 def _choose_columns(table: Table, found: ColumnRoles, has_template: bool) -> None:
@@ -132,116 +139,59 @@ def _have_last_answer(table: Table, column: str) -> set[bool]:
     return found
 
 
-class _TableDemonstrations:
-    """Turns the rows of one table into demonstrations."""
+class _DemonstrationReader:
+    """Turns the rows of one table into the turns to learn."""
 
-    def __init__(
-        self,
-        table: Table,
-        found: ColumnRoles,
-        framing: PromptFormat,
-        renderer: ClippingRenderer,
-        history: History,
-        max_tokens: int,
-    ) -> None:
+    def __init__(self, table: Table, found: ColumnRoles, data: SFTData) -> None:
         self._table = table
-        self._prompt_column = found["prompt"]
-        self._answer_column = found["messages"] or found["completion"]
-        self._completion_column = found["completion"]
-        self._whole_conversations = bool(found["messages"])
-        self._framing = framing
-        self._renderer = renderer
-        self._history: History = history
-        self._max_tokens = max_tokens
-        in_template = framing.template.other_columns if framing.template else []
+        self._found = found
+        self._data = data
+        chat = data.renderer.uses_chat(data.config.chat)
+        self._format = PromptFormat.for_table(
+            table, found["prompt"] or found["messages"], found.spare, data.config, chat
+        )
+        in_template = self._format.template.other_columns if self._format.template else []
         spare = [column for column in found.spare if column not in in_template]
-        self._marks = RowMarks(table, found["label"], spare)
+        self.marks = RowMarks(table, found["label"], spare)
         reasoning_names = set(map(plain_name, REASONING_FIELDS))
         named = (column for column in spare if plain_name(column) in reasoning_names)
         self._reasoning_column = next((column for column in named if not _holds_lists(table, column)), None)
-        also_read = [*framing.columns, *self._marks.fully_read, *filter(None, [self._reasoning_column])]
+        also_read = [*self._format.columns, *self.marks.fully_read, *filter(None, [self._reasoning_column])]
         require_all_read(table, found, also_read, learns_by_imitation=True)
-        self.longest = 0
 
-    def build(self, index: int) -> Demonstration:
-        return label(self._turns(self._table[index]), self._max_tokens)
-
-    def asked(self, index: int) -> Messages:
-        row = self._table[index]
+    def asked(self, row: Row) -> Messages:
         prompt, answer = self._read(row)
-        is_conversation = isinstance(answer, list) and self._is_conversation(prompt, answer)
-        return self._framing.asked(answer[:-1] if is_conversation else prompt, row)
+        return self._format.asked(answer[:-1] if self._is_conversation(prompt, answer) else prompt, row)
 
-    def examples(self) -> SourceDataset[Demonstration]:
-        rows, cut = [], []
-        unusable: dict[str, list[int]] = defaultdict(list)
-        for index, row in enumerate(self._table):
-            with self._table.naming_row(index):
-                turns = self._turns(row)
-                sequences = label(turns, self._max_tokens)
-                if not sequences:
-                    unusable[self._reason(row, turns)].append(index)
-                    continue
-                self.longest = max(self.longest, *(len(sequence.ids) for sequence in sequences))
-                if any(len(turn.prompt) + len(turn.reply) > self._max_tokens for turn in turns):
-                    cut.append(index)
-                rows.append(index)
-        dropped = report_dropped(self._table, unusable)
-        if cut:
-            first = self._table.where(cut[0])
-            logger.warning("Rows that lose their end at %d tokens: %d (first: %s).", self._max_tokens, len(cut), first)
-        return SourceDataset(self._table, self.build, self.asked, np.array(rows), dropped)
-
-    def _reason(self, row: Row, turns: list[EncodedTurn]) -> str:
-        """Why a row has nothing to learn."""
-        if any(turn.prompt for turn in turns):
-            limit = f"{self._max_tokens} tokens, the limit from data.max_tokens and the model's context"
-            return f"have no answer within {limit}"
-        if self._marks.exclude(row):
-            return f"are marked as not to be learned by {quoted(self._marks.columns)}"
-        return "have no prompt or no answer, or only turns that are marked as not to be learned"
-
-    def _read(self, row: Row) -> tuple[Content, Content]:
-        """The prompt, which is empty if the answer is a whole conversation, and the answer."""
-        answer = text_or_messages(self._table, row, self._answer_column)
-        if self._whole_conversations and answer and isinstance(answer, str):
-            raise UserError(f"{self._answer_column!r} must be a list of messages, but is {answer!r:.60}.")
-        if self._whole_conversations and isinstance(answer, list) and answer and answer[-1]["role"] != "assistant":
-            completion = text_or_messages(self._table, row, self._completion_column)
-            answer = [*answer, *as_reply(completion)] if completion else answer
-        return without_answer(text_or_messages(self._table, row, self._prompt_column), [answer]), answer
-
-    def _is_conversation(self, prompt: Content, answer: Messages) -> bool:
-        return self._whole_conversations or not follows(prompt, answer)
-
-    def _turns(self, row: Row) -> list[EncodedTurn]:
-        """The turns to learn."""
-        return as_finished(self._ended_turns(row), row.get("finish_reason"))
-
-    def _ended_turns(self, row: Row) -> list[EncodedTurn]:
-        if self._marks.exclude(row):
-            return []
-        framing = self._framing
+    def turns(self, row: Row) -> list[EncodedTurn]:
         raw, answer = self._read(row)
         if not answer:
             return []
         replies = self._with_reasoning_column(as_reply(answer), row)
-        if isinstance(answer, list) and self._is_conversation(raw, answer):
-            conversation = framing.apply(replies, row)
-            if isinstance(conversation, str):
-                return []
-            first = len(conversation) - len(replies)  # The turns of a history column are context only.
-            has_own_system = replies[0]["role"] == "system"  # It stands before the history.
-            return self._renderer.learned_turns(conversation, first + has_own_system, self._history)
+        if not self._is_conversation(raw, answer):
+            prompt = self._format.apply(self._format.context.with_input(raw, row), row)
+            return self._data.answer_turns(prompt, replies, is_text=isinstance(answer, str)) if prompt else []
 
-        prompt = framing.apply(framing.context.with_input(raw, row), row)
-        if not prompt:
+        conversation = self._format.apply(replies, row)
+        if isinstance(conversation, str):
             return []
-        goes_on = isinstance(prompt, str) or split_started_reply(prompt)[1]
-        if isinstance(answer, str) and goes_on:
-            return [self._renderer.turns.continuation(prompt, replies[0])]
-        question = as_question(prompt)
-        return self._renderer.learned_turns([*question, *replies], len(question), self._history)
+        first = len(conversation) - len(replies)  # The turns of a history column are context only.
+        has_own_system = replies[0]["role"] == "system"  # It stands before the history.
+        return self._data.renderer.learned_turns(conversation, first + has_own_system, self._data.config.history)
+
+    def _read(self, row: Row) -> tuple[Content, Content]:
+        """The prompt, which is empty if the answer is a whole conversation, and the answer."""
+        table, found = self._table, self._found
+        answer = text_or_messages(table, row, found["messages"] or found["completion"])
+        if found["messages"] and answer:
+            if isinstance(answer, str):
+                raise UserError(f"{found['messages']!r} must be a list of messages, but is {answer!r:.60}.")
+            if answer[-1]["role"] != "assistant" and (completion := text_or_messages(table, row, found["completion"])):
+                answer = [*answer, *as_reply(completion)]
+        return without_answer(text_or_messages(table, row, found["prompt"]), [answer]), answer
+
+    def _is_conversation(self, prompt: Content, answer: Content) -> bool:
+        return isinstance(answer, list) and (bool(self._found["messages"]) or not follows(prompt, answer))
 
     def _with_reasoning_column(self, replies: Messages, row: Row) -> Messages:
         reasoning = cell(row, self._reasoning_column)

@@ -124,7 +124,7 @@ class SourceLoader(Generic[T]):
         return train, held_out
 
     def split(self, parts: list[SourceDataset[T]], holdout: float) -> list[tuple[SourceDataset[T], SourceDataset[T]]]:
-        keys = [np.array([prompt_key(part.asked(row)) for row in part.rows.tolist()]) for part in parts]
+        keys = [np.array(list(map(prompt_key, part.questions()))) for part in parts]
         last = last_held_out_key(np.concatenate(keys), holdout)
         return [(part.select(own > last), part.select(own <= last)) for part, own in zip(parts, keys, strict=True)]
 
@@ -197,6 +197,11 @@ def report_dropped(table: Table, reasons: Mapping[str, Sequence[int]]) -> int:
     return dropped
 
 
+def warn_of_rows(table: Table, what: str, rows: Sequence[int]) -> None:
+    if rows:
+        logger.warning("%s: %d (first: %s).", what, len(rows), table.where(rows[0]))
+
+
 def _training_sources(data: SourcesConfig, rows: object) -> list[SourceConfig]:
     if rows is not None:
         return _sources("data", "data", data)
@@ -256,7 +261,7 @@ def _leave_out_of_set(
 
 
 def _keys(part: SourceDataset[Any]) -> bytes:
-    return b"".join(_key(part.asked(row)) for row in part.rows.tolist())
+    return b"".join(map(_key, part.questions()))
 
 
 def _key(asked: Messages) -> bytes:

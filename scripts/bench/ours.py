@@ -8,7 +8,8 @@ from typing import Any
 from unittest.mock import patch
 
 import rlhf
-from rlhf.chat.chat_format import ChatFormat, ParsedTurn
+from rlhf.chat.chat_format import ChatFormat
+from rlhf.chat.renderer import ParsedTurn
 from rlhf.sampling.stopping import StopRule
 
 from . import tools

@@ -6,10 +6,10 @@ import pytest
 import transformers
 
 import rlhf
-from rlhf.chat.chat_format import ChatFormat
+from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import trained_template
 from tests.chat.templates import real_tokenizer
-from tests.chat.test_chat_format import OURS, TOOLS, call, conversation, result
+from tests.chat.test_renderer import OURS, TOOLS, call, conversation, result
 from tests.data.loading import assistant, user
 from tests.support.small_runs import dump, train
 from tests.support.tiny import save_tiny, tiny_tokenizer
@@ -31,8 +31,8 @@ def exported(tokenizer, template_kwargs=None, tools=True):
 def test_our_format_goes_with_the_model_to_a_server_and_to_the_next_run(name):
     own, messages = real_tokenizer(name), conversation(name)[1:-1]
     new = exported(own)
-    trained, _ = ChatFormat(own).prompt(messages, TOOLS)
-    assert ChatFormat(new).prompt(messages, TOOLS)[0] == trained
+    trained, _ = Renderer.for_episodes(own).episode_prompt(messages, TOOLS)
+    assert Renderer.for_episodes(new).episode_prompt(messages, TOOLS)[0] == trained
     assert exported(new).chat_template == new.chat_template
     if name == "smolvlm":  # It takes text only in parts.
         messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]

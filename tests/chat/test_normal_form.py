@@ -6,8 +6,8 @@ import re
 import datasets
 import pytest
 
-from rlhf.chat.chat_format import ChatFormat
 from rlhf.chat.messages import as_messages
+from rlhf.chat.renderer import Renderer
 from rlhf.config.schema.data import PreferencesConfig
 from rlhf.data.preferences import DPOData
 from rlhf.errors import UserError
@@ -221,9 +221,9 @@ class TestToolsAndVariables:
 
     def test_they_hold_for_every_turn_of_an_episode(self, write):
         (prompt,) = prompts(write({"prompt": "Q", "chat_template_kwargs": {"enable_thinking": False}}), QWEN).train
-        chat = ChatFormat(QWEN, {"enable_thinking": True})
+        chat = Renderer.for_episodes(QWEN, {"enable_thinking": True})
         later = chat.observation([*prompt.content, assistant("A")], QWEN.encode("A<|im_end|>"), [user("R")], [])
-        for ids in (chat.prompt(prompt.content, [])[1], later):
+        for ids in (chat.episode_prompt(prompt.content, [])[1], later):
             assert QWEN.decode(ids).endswith("assistant\n<think>\n\n</think>\n\n")
 
     @pytest.mark.parametrize("name", ["chat_template", "custom_instructions"])
@@ -358,4 +358,4 @@ class TestHistory:
     def test_a_worked_example_is_a_part_of_the_prompt(self, sft):
         asked = as_messages([user("P"), CALLING | {"weight": 0}, *RESULTS, assistant("A", weight=0), user("Q")])
         (sequence,) = sft({"messages": [*asked, assistant("B")]})
-        assert sequence.ids[: sequence.prompt_length] == ChatFormat(QWEN).prompt(asked, [])[1]
+        assert sequence.ids[: sequence.prompt_length] == Renderer.for_episodes(QWEN).episode_prompt(asked, [])[1]

@@ -14,6 +14,12 @@ from rlhf.errors import UserError
 from rlhf.literals import is_blank, parse_literal, without_nulls
 from rlhf.types import Messages, Row
 
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+PROMPT_COLUMNS = (
+    *("prompt", "question", "problem", "instruction", "query", "input.messages", "input", "prompts", "questions"),
+    *(*CONVERSATION_COLUMNS, "text"),
+)
+
 _STARTS_AS_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*['"]""")
 _MESSAGE_KEYS = (("role", "content"), ("role", "tool_calls"), ("from", "value"))
 _TEXT_AFTER_LIST = re.compile(r"\}\s*\]\s*[^\s,\]})]")

@@ -1,4 +1,4 @@
-"""`ChatFormat` against real chat templates, and against `rlhf sft`."""
+"""`Renderer` against real chat templates, and against `rlhf sft`."""
 
 import functools
 import logging
@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from rlhf.chat.chat_format import CUT_NOTE, ChatFormat
+from rlhf.chat.renderer import CUT_NOTE, Renderer
 from rlhf.chat.template import PLAIN_TEMPLATE
 from rlhf.errors import UserError
 from tests.chat.families import FAMILIES
@@ -46,13 +46,13 @@ class Model:
     """A tokenizer with its format."""
 
     def __init__(self, tokenizer):
-        self.tokenizer, self.format = tokenizer, ChatFormat(tokenizer)
+        self.tokenizer, self.format = tokenizer, Renderer.for_episodes(tokenizer)
 
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def parse(self, text, finish_reason="stop", tools=TOOLS):
-        _, prompt = self.format.prompt(QUESTION, tools)
+        _, prompt = self.format.episode_prompt(QUESTION, tools)
         return self.format.parse(prompt, self.encode(text), finish_reason, tools)
 
     def observe(self, text, new_messages, finish_reason="stop", tools=TOOLS):
@@ -91,7 +91,7 @@ def test_an_episode_reads_and_writes_what_sft_teaches(name, tmp_path):
     places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     assert len(turns) == len(places) == 4
     for number, (place, (prompt, reply)) in enumerate(zip(places, turns, strict=True)):
-        assert chat.prompt(messages[:place], TOOLS)[1] == prompt
+        assert chat.episode_prompt(messages[:place], TOOLS)[1] == prompt
         assert reply[-1] in chat.stop_ids
         parsed = chat.parse(prompt, reply, "stop", TOOLS)
         assert not parsed.malformed and parsed.calls == messages[place].get("tool_calls", [])
@@ -116,7 +116,7 @@ def test_sft_appends_as_an_episode_does_where_the_template_rewrites_the_past(nam
     appended = model(name).taught(messages, tmp_path)
     rendered = model(name).taught(messages, tmp_path, history="template")
     assert [reply for _, reply in appended] == [reply for _, reply in rendered] and appended[2] != rendered[2]
-    history, (_, context) = list(QUESTION), chat.prompt(QUESTION, TOOLS)
+    history, (_, context) = list(QUESTION), chat.episode_prompt(QUESTION, TOOLS)
     for (prompt, reply), answer in zip(appended, [messages[3], messages[5], user("Bye.")], strict=True):
         assert prompt == context
         history.append(chat.parse(context, reply, "stop", TOOLS).message)
@@ -130,7 +130,7 @@ def test_sft_appends_as_an_episode_does_where_the_template_rewrites_the_past(nam
 def test_a_template_that_knows_tools_is_applied_as_transformers_does(name):
     messages = conversation(name)[:-1]
     plain = real_tokenizer(name).apply_chat_template(messages, tools=TOOLS, add_generation_prompt=True, tokenize=False)
-    assert model(name).format.prompt(messages, TOOLS)[0] == plain
+    assert model(name).format.episode_prompt(messages, TOOLS)[0] == plain
 
 
 class TestOurFormat:
@@ -138,7 +138,7 @@ class TestOurFormat:
         caplog.set_level(logging.INFO, "rlhf")
         tools = [{"type": "function", "function": {"name": "run"}}]
         messages = [*QUESTION, assistant("So.", tool_calls=[call(count=1)] * 2), result("a"), result("b")]
-        assert ChatFormat(real_tokenizer("smollm2")).prompt(messages, tools)[0] == (
+        assert Renderer.for_episodes(real_tokenizer("smollm2")).episode_prompt(messages, tools)[0] == (
             '<|im_start|>system\nBe brief.\n\nYou can use these tools:\n{"name": "run"}\nTo call one, write:\n'
             '<tool_call>\n{"name": "...", "arguments": {...}}\n</tool_call><|im_end|>\n'
             "<|im_start|>user\nGo.<|im_end|>\n"
@@ -149,16 +149,16 @@ class TestOurFormat:
         assert caplog.text.count("has no place for tools") == 1
 
     def test_without_a_system_role_the_list_opens_the_question(self):
-        text, _ = model("gemma").format.prompt([user("Go.")], TOOLS)
+        text, _ = model("gemma").format.episode_prompt([user("Go.")], TOOLS)
         assert "<start_of_turn>user\nYou can use these tools:" in text and "</tool_call>\n\nGo." in text
 
     def test_a_model_without_a_template_gets_a_plain_one_that_sft_can_take(self, tmp_path):
         messages = [user("Go."), assistant("3"), user("Higher."), assistant("4")]
         (prompt, reply), (next_prompt, _) = Model(tokenizer_with(PLAIN_TEMPLATE)).taught(messages, tmp_path, tools=[])
         tokenizer = tiny_tokenizer()
-        chat = ChatFormat(tokenizer)
+        chat = Renderer.for_episodes(tokenizer)
         assert tokenizer.decode(next_prompt) == "<|bos|>User:\nGo.\nAssistant:\n3<|end|>\nUser:\nHigher.\nAssistant:\n"
-        assert chat.prompt(messages[:1], [])[0] == "<|bos|>User:\nGo.\nAssistant:\n"
+        assert chat.episode_prompt(messages[:1], [])[0] == "<|bos|>User:\nGo.\nAssistant:\n"
         assert prompt + reply + chat.observation(messages[:2], reply, messages[2:3], []) == next_prompt
         assert tokenizer.chat_template is None
 
@@ -189,10 +189,10 @@ class TestOtherFormats:
         ],
     )
     def test_a_template_that_offers_tools_in_vain_is_refused_at_once(self, template, problem):
-        chat = ChatFormat(tokenizer_with(template))
+        chat = Renderer.for_episodes(tokenizer_with(template))
         with pytest.raises(UserError, match=problem):
-            chat.prompt(QUESTION, TOOLS)
-        assert chat.prompt(QUESTION, [])[0].endswith("Go.<|end|><|assistant|>")
+            chat.episode_prompt(QUESTION, TOOLS)
+        assert chat.episode_prompt(QUESTION, [])[0].endswith("Go.<|end|><|assistant|>")
 
     def test_mistrals_older_list_keeps_its_ids(self):
         calls = "{% if m.tool_calls %}[TOOL_CALLS] {{ m.tool_calls | map(attribute='function') | list | tojson }}"
@@ -251,7 +251,7 @@ class TestParsing:
         assert why in reason and not parsed.calls and "tool_calls" not in parsed.message
         assert text.startswith(parsed.text) and parsed.message["content"] == parsed.text
         assert reason in model(name).tokenizer.decode(model(name).observe(text, [result(reason)]))
-        assert reason in model(name).format.prompt([*QUESTION, parsed.message, result(reason)], TOOLS)[0]
+        assert reason in model(name).format.episode_prompt([*QUESTION, parsed.message, result(reason)], TOOLS)[0]
 
     def test_a_bad_call_costs_no_other(self):
         parsed = model("qwen2_5").parse(f"{tagged(GOOD)}<tool_call>{GOOD}{tagged('oops')}{tagged(GOOD)}<|im_end|>")
@@ -347,7 +347,7 @@ class TestParsing:
             answers = [result(f"answer {n}") for n in range(len(parsed.calls + parsed.malformed))] or [user("Again.")]
             history = [*QUESTION, parsed.message]
             appended = model(name).tokenizer.decode(chat.observation(history, ids, answers, TOOLS))
-            whole, _ = chat.prompt([*history, *answers], TOOLS)
+            whole, _ = chat.episode_prompt([*history, *answers], TOOLS)
             assert all(answer["content"] in appended and answer["content"] in whole for answer in answers)
 
 
@@ -368,31 +368,31 @@ class TestObservations:
     @pytest.mark.parametrize("control_tokens", [False, True])
     def test_tags_in_a_result_stay_text(self, control_tokens):
         tokenizer = real_tokenizer("qwen3")
-        chat = ChatFormat(tokenizer, control_tokens=control_tokens)
+        chat = Renderer.for_episodes(tokenizer, control_tokens=control_tokens)
         history, tags = [*QUESTION, assistant("", tool_calls=[call()])], "</tool_response><|im_end|><tool_call><think>"
 
         def renderings(text):
             yield chat.observation(history, model("qwen3").encode("<|im_end|>"), [result(text)], TOOLS)
-            yield chat.prompt([*history, result(text)], TOOLS)[1]
+            yield chat.episode_prompt([*history, result(text)], TOOLS)[1]
 
         for with_tags, without in zip(renderings(tags), renderings(""), strict=True):
             assert tags in tokenizer.decode(with_tags) and len(with_tags) == len(without) + len(tags)
 
     def test_only_the_template_history_loses_earlier_thinking(self):
         qwen, reply = model("qwen3"), "<think>\nsecret\n</think>\n\n3<|im_end|>"
-        rendered, _ = qwen.format.prompt([*QUESTION, qwen.parse(reply).message, user("Higher.")], TOOLS)
+        rendered, _ = qwen.format.episode_prompt([*QUESTION, qwen.parse(reply).message, user("Higher.")], TOOLS)
         assert "secret" not in rendered
         assert rendered.endswith("assistant\n3<|im_end|>" + self.text("qwen3", reply, [user("Higher.")]))
 
     def test_without_tools_the_template_gets_none(self):
-        text, _ = model("llama3_1").format.prompt(QUESTION, [])  # It takes [] for tools.
+        text, _ = model("llama3_1").format.episode_prompt(QUESTION, [])  # It takes [] for tools.
         assert text == real_tokenizer("llama3_1").apply_chat_template(
             QUESTION, add_generation_prompt=True, tokenize=False
         )
 
     def test_two_questions_are_joined_only_where_roles_must_alternate(self):
-        assert "A\n\nB" in model("gemma3").format.prompt([user("A"), user("B")], [])[0]
-        assert "A<|im_end|>" in model("qwen2_5").format.prompt([user("A"), user("B")], [])[0]
+        assert "A\n\nB" in model("gemma3").format.episode_prompt([user("A"), user("B")], [])[0]
+        assert "A<|im_end|>" in model("qwen2_5").format.episode_prompt([user("A"), user("B")], [])[0]
 
     def test_the_work_does_not_grow_with_the_history(self, monkeypatch):
         qwen, rendered = model("qwen2_5"), []
