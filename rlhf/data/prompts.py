@@ -149,7 +149,9 @@ class _PromptReader:
         require_all_read(table, found, self._format.columns, names_in_code=names_in_code)
         self._whole_conversations = plain_name(self._column or "") in CONVERSATION_COLUMNS
         decimal_mark = "none" if reasoning_gym.COLUMN in table.columns else data.decimal_mark  # No person wrote them.
-        self._numbers = AnswerNumbers(decimal_mark, in_semicolon_table=table.separator == ";")
+        self._numbers = AnswerNumbers(
+            decimal_mark, in_semicolon_table=table.separator == ";", in_workbook=table.is_workbook
+        )
         # A reward function can name a column as the file does, or in lower case with underscores.
         others = [column for column in table.columns if column != self._column]
         self._passed = {"_".join(column.lower().split()): column for column in others}

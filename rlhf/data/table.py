@@ -49,6 +49,7 @@ class Table:
         separator: str = "",
         padded_columns: Collection[str] = (),
         is_plain_text: bool = False,
+        is_workbook: bool = False,
     ) -> None:
         self.name = name
         self.separator = separator
@@ -57,6 +58,7 @@ class Table:
         """Where Arrow gives each call's arguments and each tool's parameters the keys of all the others, as nulls."""
         self.is_plain_text = is_plain_text
         """Whether each row is a line of a `.txt` file."""
+        self.is_workbook = is_workbook
         self.doubt: OnDoubt = refuse
         self._unit = unit
         self._rows: list[bytes] = []

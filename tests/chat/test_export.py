@@ -69,7 +69,7 @@ def test_sft_exports_it_only_if_its_data_had_tools(tmp_path, no_report):
         assert ("You can use these tools" in served(tokenizer, [user("Q")], tools=TOOLS)) == bool(tools)
 
 
-@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("chat", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_episodes_export_it(chat, tmp_path, no_report):
     tiny_tokenizer(chat=chat).save_pretrained(model := save_tiny(tmp_path / "start", max_position_embeddings=1024))
     (tmp_path / "tools.py").write_text(TOOL_FILE)

@@ -81,7 +81,7 @@ def test_every_source_and_every_set_is_compared():
     assert len(held_out(sources, sets["mixed"], overlap="keep")) == 3
 
 
-@pytest.mark.parametrize("kind", ["sft", "rm", "dpo"])
+@pytest.mark.parametrize("kind", ["sft", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("rm", "dpo"))])
 def test_the_supervised_stages_leave_them_out(kind, tiny_llama, tmp_path):
     def rows(prompts, answer):
         answers = {"completion": answer} if kind == "sft" else {"chosen": answer, "rejected": "no"}
@@ -117,6 +117,7 @@ def test_eval_knows_what_a_run_trained_on_without_its_data(tiny_llama, tmp_path,
     assert not evaluate("run", "data.train=x.jsonl", *keys)[0]["is_training_data"]
 
 
+@pytest.mark.slow
 def test_eval_marks_the_training_data(tiny_llama, tmp_path, capsys):
     keys = settings(tiny_llama, "run", data__train=file("train", ["a", "b", "c"]), train__steps=1)
     assert main(["train", *overrides(keys | REWARD)]) == 0

@@ -29,9 +29,10 @@ _Kind = Literal["point", "comma", "either", "grouped", "comma list", "space list
 class AnswerNumbers:
     """Show it every answer with `add`, then call `decide`, and it can `rewrite` them."""
 
-    def __init__(self, decimal_mark: str, in_semicolon_table: bool) -> None:
+    def __init__(self, decimal_mark: str, in_semicolon_table: bool, in_workbook: bool) -> None:
         self._setting = decimal_mark
         self._in_semicolon_table = in_semicolon_table  # As spreadsheets save where the comma is the decimal mark.
+        self._in_workbook = in_workbook  # Its numbers have a decimal point, whatever its texts have.
         self._first: dict[_Kind, str] = {}
         self._first_short: dict[_Kind, str] = {}
         self._has_clear_decimal = in_semicolon_table
@@ -89,6 +90,8 @@ class AnswerNumbers:
             return answer
         number = match["number"]
         fits_point, fits_comma = _WITH_POINT.fullmatch(number), _WITH_COMMA.fullmatch(number)
+        if self._in_workbook and "," not in number and fits_point:
+            fits_comma = None
         if fits_comma and self._reads_commas and (self._reads_points_as_grouping or not fits_point):
             number = number.replace(".", "").replace(",", ".")
         elif not fits_point:

@@ -6,6 +6,7 @@ options may be half of the question, and so may sentences under a name that we d
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
 from statistics import median
 
 from rlhf.data.columns.labels import (
@@ -15,7 +16,7 @@ from rlhf.data.columns.labels import (
     is_weight_column,
     keeps_from_learning,
 )
-from rlhf.data.columns.names import ColumnRoles, cell, how_to_ignore, plain_name
+from rlhf.data.columns.names import CONVERSATION_COLUMNS, ColumnRoles, cell, how_to_ignore, plain_name
 from rlhf.data.readers import reasoning_gym
 from rlhf.data.table import Table
 from rlhf.literals import is_blank, parse_literal
@@ -50,17 +51,18 @@ _QUESTIONS = re.compile(
 _NOT_THE_THING_ITSELF = re.compile("n|num|number|is|has|correct|gold|benchmark")  # `num_choices`, `has_input`.
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?")
 _NAME_WORD = re.compile(r"CoT|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
-_WORD = re.compile(
-    r"[\u0e00-\u0e7f\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0e7f\u3040-\u9fff]+"
-)  # Some scripts have no spaces.
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_WHOLE_PROMPTS = ("prompt", *_CONVERSATIONS)
+_WITHOUT_SPACES = r"\u0e00-\u0e7f\u3040-\u9fff"  # Thai, Japanese and Chinese.
+_WORD = re.compile(rf"[{_WITHOUT_SPACES}]{{1,2}}|[^\s{_WITHOUT_SPACES}]+")
 _HOLDS_TEXT = ("source", "file", "reference")  # A `source_text` is no remark, as a `label_text` is.
 _SCHEMA_KEYS = {"parameters", "input_schema", "inputSchema"}
 _NOTHING = ("", "-", "n/a", "na", "nan", "none", "null", "<noinput>")
 _SENTENCE_WORDS = 5
 _LONGEST_CATEGORY_WORDS = 12
 _ROWS_JUDGED = 200
+
+_Samples = list[tuple[int, Row]]
+_Findings = Iterator[tuple[int, str]]
+"""Rows that show a problem, each with the words that follow its place in the message."""
 
 NamesInCode = Callable[[], Collection[str] | None]
 """Finds the plain names of the columns that a run's rewards and other code may read. None stands for all."""
@@ -80,9 +82,9 @@ def require_all_read(
         return
     _require_one_prompt_a_line(table, found)
     read = [*filter(None, found.values()), *also_read]
-    judge = _ColumnCheck(table, found, read, lacks_prompts, learns_by_imitation)
+    check = _ColumnCheck(table, found, read, lacks_prompts, learns_by_imitation)
     samples = _filled_rows(table, _unread_columns(table, found, read))
-    problems = {column: problem for column, rows in samples.items() if (problem := judge.problem(column, rows))}
+    problems = {column: problem for column, rows in samples.items() if (problem := check.problem(column, rows))}
     in_code = names_in_code() if problems else None
     if in_code is None:
         return
@@ -121,13 +123,13 @@ def _unread_columns(table: Table, found: ColumnRoles, read: Collection[str]) -> 
     if field and holder in outer and isinstance(table[0].get(holder), dict):
         columns += [f"{holder}.{other}" for other in table[0][holder]]
     if "prompt" in found.named:  # The user has chosen it over these.
-        columns = [column for column in columns if plain_name(column) not in _WHOLE_PROMPTS]
+        columns = [column for column in columns if plain_name(column) not in ("prompt", *CONVERSATION_COLUMNS)]
     return [column for column in columns if column not in read and column not in found.ignored]
 
 
-def _filled_rows(table: Table, columns: Sequence[str]) -> dict[str, list[tuple[int, Row]]]:
+def _filled_rows(table: Table, columns: Sequence[str]) -> dict[str, _Samples]:
     """For each column, the first rows that have something in it."""
-    rows: dict[str, list[tuple[int, Row]]] = {column: [] for column in columns}
+    rows: dict[str, _Samples] = {column: [] for column in columns}
     waiting = list(columns)
     for index, row in enumerate(table):
         if not waiting:
@@ -150,68 +152,56 @@ class _ColumnCheck:
         self._lacks_prompts = lacks_prompts
         self._learns_by_imitation = learns_by_imitation
         self._learns_answers = "answer" not in found  # In `sft`, `rm` and `dpo`.
-        self._has_messages = any(plain_name(column) in _CONVERSATIONS for column in table.columns)
+        self._has_messages = any(plain_name(column) in CONVERSATION_COLUMNS for column in table.columns)
 
-    def problem(self, column: str, rows: list[tuple[int, Row]]) -> str | None:
+    def problem(self, column: str, rows: _Samples) -> str | None:
         """What the column holds and how to use it, or None if it does no harm to leave it."""
-        return (
-            self._mark(column)
-            or self._second_name(column, rows)
-            or self._tools(column, rows)
-            or self._text(column, rows)
-        )
-
-    def _mark(self, column: str) -> str | None:
-        if is_weight_column(column, self._learns_answers):
-            index = self._first_row(column, is_other_number)
-            index = self._first_row(column, is_against) if index is None else index
-            if index is not None:
-                return f"{self._quote(column, index)}, and rows cannot be weighted. Repeat or remove rows instead."
-        may_be_label = self._learns_by_imitation and is_verdict_column(self._table, column)
-        if may_be_label and (index := self._first_row(column, is_against)) is not None:
-            advice = f"If that marks an example that is not to be learned, set 'data.label_column={column}'."
-            return f"{self._quote(column, index)}. {advice}"
-        keeps_out = keeps_from_learning(column) if self._learns_answers else None
-        if keeps_out and (index := self._first_row(column, keeps_out)) is not None:
-            return f'{self._quote(column, index)}. Remove a row that is not to be learned, or give a turn "weight": 0.'
+        checks = (self._marks, self._second_names, self._tools, self._unseen_texts)
+        for index, advice in chain.from_iterable(check(column, rows) for check in checks):
+            value = repr(cell(self._table[index], column))
+            shortened = value if len(value) <= 60 else value[:57] + "..."
+            return f"is {shortened} in {self._table.place(index)}{advice}"
         return None
 
-    def _second_name(self, column: str, rows: list[tuple[int, Row]]) -> str | None:
+    def _marks(self, column: str, _: _Samples) -> _Findings:
+        if is_weight_column(column, self._learns_answers):
+            advice = ", and rows cannot be weighted. Repeat or remove rows instead."
+            yield from self._where(column, is_other_number, advice)
+            yield from self._where(column, is_against, advice)
+        if self._learns_by_imitation and is_verdict_column(self._table, column):
+            advice = f". If that marks an example that is not to be learned, set 'data.label_column={column}'."
+            yield from self._where(column, is_against, advice)
+        if self._learns_answers and (keeps_out := keeps_from_learning(column)):
+            advice = '. Remove a row that is not to be learned, or give a turn "weight": 0.'
+            yield from self._where(column, keeps_out, advice)
+
+    def _where(self, column: str, holds: Callable[[object], bool], advice: str) -> _Findings:
+        return ((index, advice) for index, row in enumerate(self._table) if holds(cell(row, column)))
+
+    def _second_names(self, column: str, rows: _Samples) -> _Findings:
         for role, other in self._found.items():
             if other and plain_name(column) in map(plain_name, self._found.usual_names[role]):
-                lacking = [index for index, row in rows if _lacks(row, other, may_be_blank=role == "answer")]
-                if lacking:
-                    return f"{self._quote(column, lacking[0])}, where {other!r} is missing. Give them one name."
-        return None
+                advice = f", where {other!r} is missing. Give them one name."
+                yield from ((index, advice) for index, row in rows if _lacks(row, other, may_be_blank=role == "answer"))
 
-    def _tools(self, column: str, rows: list[tuple[int, Row]]) -> str | None:
+    def _tools(self, column: str, rows: _Samples) -> _Findings:
         """Schemas and calls are known by their form, under any name and at any depth."""
         may_hold_calls = self._learns_by_imitation and not any(map(_is_harmless, _name_words(column)))
         for index, row in rows:
             for named in _named_objects_in(cell(row, column)):
                 if "description" in named and named.keys() & _SCHEMA_KEYS and not self._shows(row, named["name"]):
-                    return (
-                        f"{self._quote(column, index)}. To show the model these tools, list them in a column 'tools'."
-                    )
+                    yield index, ". To show the model these tools, list them in a column 'tools'."
                 if may_hold_calls and "arguments" in named and not self._shows(row, *_texts_in(named)):
-                    return f"{self._quote(column, index)}. To learn a call, give it as the `tool_calls` of a message."
-        return None
+                    yield index, ". To learn a call, give it as the `tool_calls` of a message."
 
-    def _text(self, column: str, rows: list[tuple[int, Row]]) -> str | None:
-        unseen = self._unseen_text(column, rows)
-        return None if unseen is None else f"{self._quote(column, unseen)}. {self._how_to_use(column)}"
-
-    def _first_row(self, column: str, holds: Callable[[object], bool]) -> int | None:
-        return next((index for index, row in enumerate(self._table) if holds(cell(row, column))), None)
-
-    def _unseen_text(self, column: str, rows: list[tuple[int, Row]]) -> int | None:
-        """A row in which the column has text that the model may need, and does not get."""
+    def _unseen_texts(self, column: str, rows: _Samples) -> _Findings:
+        """Text that the model may need, and does not get."""
         least_words = self._least_words(column)
         if least_words is None:
-            return None
+            return
         texts = {index: parts for index, row in rows if (parts := tuple(_texts_in(cell(row, column))))}
         if not texts:
-            return None
+            return
         word = _last_word(column)
         is_known = _QUESTIONS.fullmatch(word) or _REASONING.fullmatch(word) or self._is_operand(column)
         # Under an unknown name, many numbers or single words do not add up to a sentence.
@@ -219,9 +209,10 @@ class _ColumnCheck:
         words = median(map(count, texts.values()))
         is_category = 2 * len(set(texts.values())) <= len(texts) and words <= _LONGEST_CATEGORY_WORDS
         if words < least_words or (is_category and not is_known):
-            return None
+            return
         unseen = [index for index, row in rows if index in texts and not self._is_shown(column, row)]
-        return unseen[0] if len(unseen) > len(texts) / 10 else None  # A few may differ only in how they are written.
+        if len(unseen) > len(texts) / 10:  # A few may differ only in how they are written.
+            yield unseen[0], f". {self._how_to_use(column)}"
 
     def _least_words(self, column: str) -> int | None:
         """How long the column's values must be to be a part of the question. None if they never are."""
@@ -272,11 +263,6 @@ class _ColumnCheck:
         if _REASONING.fullmatch(_last_word(column)):
             return "If it is reasoning that is to be learned, put it before its answer, between <think> and </think>."
         return f"To show it to the model, write {{{column}}} beside {{prompt}} in data.prompt_template."
-
-    def _quote(self, column: str, index: int) -> str:
-        value = repr(cell(self._table[index], column))
-        shortened = value if len(value) <= 60 else value[:57] + "..."
-        return f"is {shortened} in {self._table.place(index)}"
 
 
 def _lacks(row: Row, column: str, may_be_blank: bool) -> bool:

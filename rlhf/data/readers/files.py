@@ -3,22 +3,22 @@
 import os
 import re
 from collections.abc import Collection
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
-from rlhf.data.readers.json_files import read_json, rows_inside
-from rlhf.data.readers.spreadsheets import Header, find_header, read_csv
+from rlhf.data.columns.names import quoted
+from rlhf.data.readers.json_files import read_json
+from rlhf.data.readers.spreadsheets import Header, find_header, open_workbook, read_csv, read_sheet
 from rlhf.data.readers.text import EncodingError, TextFile
 from rlhf.data.table import OnDoubt, Table
 from rlhf.errors import UserError
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
-TEXT_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt")
-SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".arrow")
+TEXT_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".tab", ".txt")
+SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".parquet", ".arrow")
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
-_UNREADABLE_SUFFIXES = (".xlsx", ".xls", ".ods")
+_OTHER_WORKBOOKS = (".xls", ".xlsb", ".xlsm", ".ods")
 
 _JSON_START = re.compile(r'[\[\s]*\{\s*"[^"\n]*"\s*:|\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
 _COLUMN_NAME = re.compile(r"\s*(?:[\w#-]+(?: [\w#-]+){0,2})?\s*")
@@ -44,7 +44,7 @@ def _names_a_source(item: object) -> bool:
         return isinstance(item, os.PathLike)
     is_one_word = len(item.split()) == 1
     exists = os.path.exists(os.path.expanduser(item))
-    if suffix_of(item) in (*SUFFIXES, *_UNREADABLE_SUFFIXES):
+    if suffix_of(item) in (*SUFFIXES, *_OTHER_WORKBOOKS):
         return exists or is_one_word  # A mistyped name must not become a prompt either.
     if is_one_word and item.startswith(("builtin:", "reasoning_gym:")):
         return True
@@ -55,8 +55,15 @@ def _names_a_source(item: object) -> bool:
 def read_file(path: Path, expected: Collection[str], encoding: str | None, doubt: OnDoubt) -> Table:
     """`expected` holds the plain names of the columns that may occur."""
     suffix = suffix_of(path)
+    if suffix in _OTHER_WORKBOOKS:
+        raise UserError(f"{path}: a workbook must be .xlsx. Save it as that, or export it as CSV.")
     if suffix not in SUFFIXES:
         raise UserError(f"{path}: the name must end in one of {' '.join(SUFFIXES)}. Rename it, or export it as CSV.")
+    if suffix == ".xlsx":
+        sheet = open_workbook(path)
+        if isinstance(sheet, dict):
+            raise UserError(f"{path} has the sheets {quoted(sheet)}. Name this file as the data, and one as its split.")
+        return read_sheet(sheet, expected)
     if suffix not in TEXT_SUFFIXES:
         from rlhf.data.readers.arrow import read_arrow
 
@@ -71,14 +78,14 @@ def read_file(path: Path, expected: Collection[str], encoding: str | None, doubt
             f"{path} is Unicode, and data.encoding={encoding} would garble it. If only some of the files need that, "
             f"name it for them alone, as in 'data.train=[{{path: FILE, encoding: {encoding}}}]'."
         )
-    if suffix == ".txt":
-        return _plain_text_table(file, expected)
     if suffix in JSON_SUFFIXES or _starts_as_json(file):
-        return _json_table(file, expected)
+        return read_json(file, expected)
     header = find_header(file, expected)
+    if suffix == ".txt" and not (header and _is_surely_header(header, file)):
+        return read_lines(file)
     if header is None:
         raise UserError(f"{path} has no rows.")
-    return _csv_table(file, header)
+    return read_csv(file, header)
 
 
 def read_lines(file: TextFile) -> Table:
@@ -92,21 +99,6 @@ def _is_unicode_beyond_ascii(path: Path) -> bool:
         return sum(not piece.isascii() for _, piece in TextFile(path).pieces()) > 0
     except EncodingError:
         return False
-
-
-def _csv_table(file: TextFile, header: Header) -> Table:
-    return Table(str(file.path), read_csv(file, header), separator=header.separator)
-
-
-def _json_table(file: TextFile, expected: Collection[str]) -> Table:
-    name = str(file.path)
-    values = read_json(file)
-    first_two = list(islice(values, 2))
-    if len(first_two) == 1 and isinstance(first_two[0][1], dict):
-        rows = rows_inside(name, first_two[0][1], expected)
-        if rows is not None:
-            return Table(name, enumerate(rows, 1), unit="row")
-    return Table(name, chain(first_two, values))
 
 
 def _starts_as_json(file: TextFile) -> bool:
@@ -132,13 +124,3 @@ def _is_surely_header(header: Header, file: TextFile) -> bool:
         return False  # "Question, what is 2+2?"
     # Line breaks inside values make the lines below uneven, but no prompt has a tab beside a column's name.
     return header.line <= _MOST_TITLE_LINES + 1 and (header.fits_rows_below or header.separator == "\t")
-
-
-def _plain_text_table(file: TextFile, expected: Collection[str]) -> Table:
-    """A prompt a line, unless the file is JSON or a table under another name."""
-    if _starts_as_json(file):
-        return _json_table(file, expected)
-    header = find_header(file, expected)
-    if header and _is_surely_header(header, file):
-        return _csv_table(file, header)
-    return read_lines(file)

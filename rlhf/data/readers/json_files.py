@@ -4,99 +4,72 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
-from pathlib import Path
 
 from rlhf.data.columns.names import plain_name, quoted
 from rlhf.data.readers.text import TextFile
-from rlhf.data.table import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE
+from rlhf.data.table import TOO_DEEP, Table
 from rlhf.errors import UserError
 from rlhf.types import Record
 
 MAX_DOCUMENT_CHARS = 1_000_000_000
 """For a file that is not a row a line, and so has to be read at once."""
 
-_GAP = re.compile(r"\s*,?\s*")
-_A_LIST_A_LINE = re.compile(r"\[.*\][ \t]*\n\s*\[")
+_USUAL_KEYS = ("data", "rows", "records", "items", "examples", "instances")
+_REMARKS = ("```", "//")  # No line of JSON starts as a code fence or a comment does.
+_NOT_SPACE = re.compile(r"\S")
 _decode = json.JSONDecoder().raw_decode
 
-_USUAL_KEYS = ("data", "rows", "records", "items", "examples", "instances")
+
+def read_json(file: TextFile, expected: Collection[str]) -> Table:
+    """`expected` holds the plain names of columns."""
+    name = str(file.path)
+    if _has_a_row_a_line(file):
+        lines = ((number, line) for number, line in enumerate(file.lines(), 1) if not _is_remark(line))
+        return Table(name, (value for number, line in lines for value in _values(name, line.rstrip(), number)))
+    values = list(_values(name, _whole_text(file), line=1))
+    if len(values) > 1 and isinstance(values[0][1], list):
+        raise UserError(f"{name}, line {values[1][0]}: there is more text after the array's end. Remove it.")
+    document = values[0][1] if len(values) == 1 else None
+    rows = _rows_inside(name, document, expected) if isinstance(document, dict) else document
+    return Table(name, enumerate(rows, 1), unit="row") if isinstance(rows, list) else Table(name, values)
 
 
-def read_json(file: TextFile) -> Iterator[tuple[int, object]]:
-    """Values that follow each other, or the items of an array, each with its line."""
-    pieces = _without_remarks(file.pieces())
-    is_first = True
-    for number, piece in pieces:
-        if piece.isspace():
-            continue
-        if not is_first and len(piece) > MAX_ROW_CHARS + 1:
-            raise UserError(f"{file.path}, line {number}: {TOO_LARGE}")
-        may_be_array = is_first and piece.lstrip().startswith("[")
-        value = None if may_be_array else _whole_value(piece)
-        if value is None:
-            rest = _joined(file.path, chain([piece], (later for _, later in pieces)))
-            yield from _values_in(file.path, rest, number, may_be_array)
-            return
-        yield number, value
-        is_first = False
-
-
-def _without_remarks(pieces: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """No line of JSON starts as a code fence or a comment does, so such lines can be made blank."""
-    previous = 0
-    for number, piece in pieces:
-        is_remark = number > previous and piece.lstrip().startswith(("```", "//"))
-        yield number, "\n" if is_remark else piece
-        previous = number
-
-
-def _whole_value(line: str) -> object:
+def _has_a_row_a_line(file: TextFile) -> bool:
+    filled = (piece for _, piece in file.pieces() if piece.strip() and not _is_remark(piece))
     try:
-        return json.loads(line)
-    except (ValueError, RecursionError):  # It goes on in the next line, or `_values_in` will explain it.
-        return None
+        json.loads(next(filled, ""))
+    except (ValueError, RecursionError):
+        return False
+    return next(filled, None) is not None
 
 
-def _joined(path: Path, pieces: Iterable[str]) -> str:
+def _is_remark(line: str) -> bool:
+    return line.lstrip().startswith(_REMARKS)
+
+
+def _whole_text(file: TextFile) -> str:
     text = io.StringIO()
-    for piece in pieces:
-        text.write(piece)
+    previous = 0
+    for number, piece in file.pieces():
+        text.write("\n" if number > previous and _is_remark(piece) else piece)
+        previous = number
         if text.tell() > MAX_DOCUMENT_CHARS:
             limit = f"the limit of {MAX_DOCUMENT_CHARS:,} characters"
-            raise UserError(f"{path} is over {limit}. Save the rows as JSONL, one a line.")
+            raise UserError(f"{file.path} is over {limit}. Save the rows as JSONL, one a line.")
     return text.getvalue()
 
 
-def _values_in(path: Path, text: str, line: int, may_be_array: bool) -> Iterator[tuple[int, object]]:
-    """One at a time, so that each has its line, and a large array never becomes objects all at once."""
-    text = text.lstrip()
-    in_array = may_be_array and not _A_LIST_A_LINE.match(text)
-    counted, position = 0, _after_gap(text, int(in_array))
-    while True:
-        line += text.count("\n", counted, position)
-        counted = position
-        if text[position : position + 1] in ("", "]"):
-            break
+def _values(name: str, text: str, line: int) -> Iterator[tuple[int, object]]:
+    """Each with its line. Several may follow each other, as jq writes them. The text starts on `line`."""
+    start = end = 0
+    while found := _NOT_SPACE.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
         try:
-            value, end = _decode(text, position)
+            value, end = _decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise UserError(f"{path}, line {line}: {_explain(error, position, line)}") from None
+            raise UserError(f"{name}, line {line}: {_explain(error, start, line)}") from None
         yield line, value
-        position = _after_gap(text, end)
-
-    ending = text[position:].strip()
-    if in_array and not ending:
-        raise UserError(f"{path}, line {line}: the file ends before its closing `]`. Was it cut short?")
-    if in_array and ending != "]":
-        line += ending[: len(ending) - len(ending[1:].lstrip())].count("\n")
-    if ending != ("]" if in_array else ""):
-        raise UserError(f"{path}, line {line}: there is a stray `]`, or more text after the array's end. Remove it.")
-
-
-def _after_gap(text: str, position: int) -> int:
-    gap = _GAP.match(text, position)
-    return gap.end() if gap else position
 
 
 def _explain(error: Exception, start: int, line: int) -> str:
@@ -106,15 +79,17 @@ def _explain(error: Exception, start: int, line: int) -> str:
         return "a number has too many digits. Put it in quotes."
     following = error.doc[error.pos : error.pos + 100]
     if error.msg.startswith("Unterminated") or not following.strip():
-        return "the file ends in the middle of this row. Was it cut short?"
+        return "the JSON that starts here breaks off before its end. Was it cut short?"
     line += error.doc.count("\n", start, error.pos)
     cause = f"{error.msg.removesuffix(' at')} on line {line}, at {following[:30]!r}"
     return f"not valid JSON ({cause}). JSON has double quotes, \\n for a line break and no comma at the end."
 
 
-def rows_inside(name: str, document: Record, expected: Collection[str]) -> Sequence[object] | None:
-    """None if the object is itself one row. `expected` holds the plain names of columns."""
-    lists = {key: value for key, value in document.items() if isinstance(value, list) and not _holds_messages(value)}
+def _rows_inside(name: str, document: Record, expected: Collection[str]) -> Sequence[object] | None:
+    """Under a key, column by column, or as pandas writes them. None if the object is itself one row."""
+    lists = {
+        key: value for key, value in document.items() if isinstance(value, list) and not any(map(_is_message, value))
+    }
     objects = {key: value for key, value in document.items() if isinstance(value, dict) and not _is_message(value)}
     if len(document) == 1 and any(lists.values()):
         return next(iter(lists.values()))
@@ -175,10 +150,6 @@ def _from_indexed(objects: Mapping[str, Record], expected: Collection[str]) -> l
 
 def _has_column_name(keys: Iterable[str], expected: Collection[str]) -> bool:
     return any(plain_name(key) in expected for key in keys)
-
-
-def _holds_messages(items: list[object]) -> bool:
-    return any(map(_is_message, items))
 
 
 def _is_message(item: object) -> bool:

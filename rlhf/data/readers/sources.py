@@ -9,6 +9,7 @@ from rlhf.data.columns.names import quoted
 from rlhf.data.readers import reasoning_gym
 from rlhf.data.readers.builtin import BUILTIN
 from rlhf.data.readers.files import HUB_ID, SUFFIXES, TEXT_SUFFIXES, read_file, suffix_of
+from rlhf.data.readers.spreadsheets import Sheet, open_workbook, read_sheet
 from rlhf.data.table import OnDoubt, Table, refuse, summary
 from rlhf.errors import UserError
 from rlhf.runtime.hub import cache_if_hub_is_unreachable, held_data_revision
@@ -16,7 +17,7 @@ from rlhf.types import Row
 
 
 def open_source(key: str, name: str, config: str | None, split: str | None) -> object:
-    """A file's path, rows, or a mapping from the names of splits to either. `key` is for messages."""
+    """A file's path, a sheet, rows, or a mapping from the names of splits to those. `key` is for messages."""
     if name.startswith("builtin:"):
         return _generate(key, name)
     if name.startswith(reasoning_gym.PREFIX):
@@ -25,7 +26,7 @@ def open_source(key: str, name: str, config: str | None, split: str | None) -> o
     if os.path.isdir(path):
         return _open_folder(key, path, config, split)
     if os.path.exists(path):
-        return path
+        return open_workbook(path) if suffix_of(path) == ".xlsx" else path
 
     missing = f"{key}: there is no file or folder {name!r}"
     if not path.is_absolute():
@@ -52,7 +53,9 @@ def pick_split(key: str, name: str, splits: Collection[str], chosen: str | None,
 def read_table(
     name: str, source: object, expected: Collection[str] = (), encoding: str | None = None, doubt: OnDoubt = refuse
 ) -> Table:
-    """`source` is a file's path, a `Dataset` or any rows. `expected` helps to find a file's header."""
+    """`source` is a file's path, a `Sheet`, a `Dataset` or any rows. `expected` helps to find a file's header."""
+    if isinstance(source, Sheet):
+        return read_sheet(source, expected)
     if isinstance(source, Path):
         try:
             return read_file(source, expected, encoding, doubt)
@@ -96,6 +99,7 @@ def _open_folder(key: str, folder: Path, config: str | None, split: str | None) 
         return _load_dataset(failure, str(folder), config, split)
     # `datasets` would change the values in text files, so each is a split that our own readers take.
     files = [file for file in sorted(folder.glob("[!.]*")) if suffix_of(file) in TEXT_SUFFIXES]
+    files = files or [file for file in sorted(folder.glob("[!.~]*")) if suffix_of(file) == ".xlsx"]
     splits = {file.name.partition(".")[0]: file for file in files}
     if not files or len(splits) < len(files):
         raise UserError(f"{failure}. Name a file in it, or a list of files.")

@@ -1,16 +1,22 @@
-"""CSV and TSV as spreadsheets and people write them, with the header under any title. Every value is text."""
+"""Tables as people save them: CSV, TSV and Excel's workbooks, with the header under any title. Every value is text."""
 
 import csv
 import logging
 import re
+import warnings
 from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from datetime import datetime, time
 from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from rlhf.data.columns.names import plain_name
 from rlhf.data.readers.text import TextFile
-from rlhf.data.table import MAX_ROW_CHARS, TOO_LARGE, NumberedRows
+from rlhf.data.table import MAX_ROW_CHARS, TOO_LARGE, NumberedRows, OnDoubt, Table, refuse, summary
 from rlhf.errors import UserError
 
 _SEPARATORS = ",;\t|"
@@ -25,6 +31,7 @@ NumberedCells = Iterator[tuple[int, list[str]]]
 _QUOTING = 'Put a value with separators, line breaks or quotes in "quotes", and double the quotes inside it.'
 _TOTAL_LABELS = ("Total", "TOTAL", "Grand Total")
 _ONLY_NUMBERS = re.compile(r"\W*\d[\W\d]*")
+_FORMAT_LITERALS = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].')  # The parts of a number format that are only decoration.
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,16 @@ class Header:
         return self.has_known_name, self.fits_rows_below, -self.line, self.width
 
 
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    title: str
+
+
+class _QuoteError(UserError):
+    pass
+
+
 def find_header(file: TextFile, expected: Collection[str]) -> Header | None:
     """None for an empty file. `expected` holds the plain names of columns, which tell the header from a title."""
     filled_lines = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
@@ -51,21 +68,84 @@ def find_header(file: TextFile, expected: Collection[str]) -> Header | None:
     hint = _EXCEL_HINT.match(lines[0][1]) if lines else None
     if hint:
         separators, lines = hint[1], lines[1:]
-    candidates = [header for separator in separators for header in _candidates(lines, separator, expected)]
+    candidates: list[Header] = []
+    for separator in separators:
+        split_lines = [(number, line, _split(line, separator)) for number, line in lines]
+        candidates += _candidates(split_lines, separator, expected)
     return max(candidates, key=Header.rank, default=None)
 
 
-def count_filled(cells: list[str]) -> int:
+def read_csv(file: TextFile, header: Header) -> Table:
+    name = str(file.path)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    is_quoted = header.separator != "\t" or _quotes_are_valid(file, header)
+    if not is_quoted:
+        logger.info("%s is not quoted as spreadsheets do it, so its quotes are kept as part of the text.", name)
+    advice = f" (the separator is {header.separator!r}). {_QUOTING}"
+    rows = _rows(name, "line", _records(file, header, is_quoted), file.doubt, advice)
+    return Table(name, rows, separator=header.separator)
+
+
+def open_workbook(path: Path) -> Sheet | dict[str, Sheet]:
+    """Its one sheet, or several by their titles, as splits. Hidden and empty ones do not count."""
+    with _workbook(path) as book:
+        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        titles = [sheet.title for sheet in visible if any(value is not None for row in sheet.values for value in row)]
+    if not titles:
+        raise UserError(f"{path} has no rows in a sheet that is not hidden.")
+    return Sheet(path, titles[0]) if len(titles) == 1 else {title: Sheet(path, title) for title in titles}
+
+
+def read_sheet(sheet: Sheet, expected: Collection[str]) -> Table:
+    """As the CSV file with the same cells is read."""
+    name = f"{sheet.path} ({sheet.title})"
+    texts = _sheet_texts(name, sheet)
+    width = max(map(len, texts))
+    records = [(number, cells + [""] * (width - len(cells))) for number, cells in enumerate(texts, 1)]
+    records = [(number, cells) for number, cells in records if _count_filled(cells)]
+    if not records:
+        raise UserError(f"{name} has no rows.")
+    first_rows = [(number, cells[0], cells) for number, cells in records[:_LINES_SEARCHED]]
+    header = max(_candidates(first_rows, _NO_SEPARATOR, expected), key=Header.rank)
+    from_header = (record for record in records if record[0] >= header.line)
+    rows = _rows(name, "row", from_header, refuse, advice=". Name the other columns, or clear their cells.")
+    return Table(name, rows, unit="row", is_workbook=True)
+
+
+def _rows(name: str, unit: str, records: NumberedCells, doubt: OnDoubt, advice: str) -> NumberedRows:
+    """The first record is the header. `advice` is for a row that does not fit it."""
+    number, names = next(records)
+    if number > 1:
+        logger.info("%s: the header is on %s %d; what is above it is left out.", name, unit, number)
+    where = f"{name}, {unit}"
+    places = _column_places(f"{where} {number}", names)
+    width = max(places.values()) + 1
+    unnamed = [place for place in range(width) if place not in places.values()]
+    widest = 0  # Rows may end in empty cells, as many as the header or the first row has.
+    for number, cells in _without_footer(where, records):
+        widest = widest or max(len(names), len(cells))
+        if not width <= len(cells) <= widest or _count_filled(cells[width:]):
+            raise UserError(
+                f"{where} {number}: the header names {width} columns, but this row has {len(cells)}{advice}"
+            )
+        if text := next((cells[place] for place in unnamed if len(cells[place].split()) > 2), None):
+            doubt(f"{where} {number}: {text!r:.60} is in a column with no name. Name it, or remove it.")
+            unnamed = []
+        repeats_header = cells == names and width > 1  # As in files that were joined.
+        if not repeats_header:
+            yield number, {column: cells[place] for column, place in places.items()}
+
+
+def _count_filled(cells: list[str]) -> int:
     return sum(1 for value in cells if value.strip())
 
 
-def _candidates(lines: list[tuple[int, str]], separator: str, expected: Collection[str]) -> Iterator[Header]:
-    split_lines = [(number, line, _split(line, separator)) for number, line in lines]
-    rows = [(number, line, cells) for number, line, cells in split_lines if count_filled(cells)]
+def _candidates(lines: list[tuple[int, str, list[str]]], separator: str, expected: Collection[str]) -> Iterator[Header]:
+    rows = [(number, line, cells) for number, line, cells in lines if _count_filled(cells)]
     widest_above = 0
     previous_number = 0
     for index, (number, line, cells) in enumerate(rows):
-        width = count_filled(cells)
+        width = _count_filled(cells)
         names = {plain_name(value) for value in cells if len(value) < 200}
         known_names = len(names.intersection(expected))
         # A row of data may hold a word such as "question". It is the header only if all above it reads as a title.
@@ -94,38 +174,6 @@ def _split(line: str, separator: str) -> list[str]:
         return next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True))
     except (csv.Error, ValueError):
         return []
-
-
-class _QuoteError(UserError):
-    pass
-
-
-def read_csv(file: TextFile, header: Header) -> NumberedRows:
-    path = file.path
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    is_quoted = header.separator != "\t" or _quotes_are_valid(file, header)
-    if not is_quoted:
-        logger.info("%s is not quoted as spreadsheets do it, so its quotes are kept as part of the text.", path)
-    if header.line > 1:
-        logger.info("%s: the header is on line %d; what is above it is left out.", path, header.line)
-
-    records = _records(file, header, is_quoted)
-    _, names = next(records)
-    places = _column_places(f"{path}, line {header.line}", names)
-    width = max(places.values()) + 1
-    unnamed = [place for place in range(width) if place not in places.values()]
-    widest = 0  # Rows may end in empty cells, as many as the header or the first row has.
-    for line, cells in _without_footer(path, records):
-        widest = widest or max(len(names), len(cells))
-        if not width <= len(cells) <= widest or count_filled(cells[width:]):
-            problem = f"the header names {width} columns, but this row has {len(cells)}"
-            raise UserError(f"{path}, line {line}: {problem} (the separator is {header.separator!r}). {_QUOTING}")
-        if text := next((cells[place] for place in unnamed if len(cells[place].split()) > 2), None):
-            file.doubt(f"{path}, line {line}: {text!r:.60} is in a column with no name. Name it, or remove it.")
-            unnamed = []
-        repeats_header = cells == names and width > 1  # As in files that were joined.
-        if not repeats_header:
-            yield line, {name: cells[place] for name, place in places.items()}
 
 
 def _records(file: TextFile, header: Header, is_quoted: bool) -> NumberedCells:
@@ -172,15 +220,82 @@ def _column_places(where: str, names: list[str]) -> dict[str, int]:
     return places
 
 
-def _without_footer(path: Path, records: NumberedCells) -> NumberedCells:
+def _without_footer(where: str, records: NumberedCells) -> NumberedCells:
     last = next(records, None)
     if last is None:
         return
     for record in records:
         yield last
         last = record
-    line, (label, *values) = last
+    number, (label, *values) = last
     if label.strip() in _TOTAL_LABELS and _ONLY_NUMBERS.fullmatch("".join(values)):
-        logger.warning("%s, line %d: left out, as it looks like a row of totals.", path, line)
+        logger.warning("%s %d: left out, as it looks like a row of totals.", where, number)
     elif label != "```":  # The end of a code fence, whose start was read as a title.
         yield last
+
+
+@contextmanager
+def _workbook(path: Path, formula_results: bool = False) -> Iterator[Any]:
+    import openpyxl
+
+    if path.name.startswith("~$"):
+        raise UserError(f"{path} is the lock file of a workbook that is open in Excel. Name the workbook itself.")
+    try:
+        # openpyxl warns of the styles and charts that it would lose on saving.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            closing(openpyxl.load_workbook(path, read_only=True, data_only=formula_results)) as book,
+        ):
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # Some programs record too few rows.
+            yield book
+    except Exception as error:  # Zip files and XML have error types of their own.
+        raise UserError(
+            f"{path} cannot be read as a workbook ({summary(error)}). If it has a password, is damaged or is in "
+            "another format, open it and save it as a plain .xlsx."
+        ) from None
+
+
+def _sheet_texts(name: str, sheet: Sheet) -> list[list[str]]:
+    with _workbook(sheet.path) as book:
+        formulas = [(cell.row, cell.column) for row in book[sheet.title].rows for cell in row if cell.data_type == "f"]
+    with _workbook(sheet.path, formula_results=True) as book:
+        rows = list(book[sheet.title].rows)
+        # A program that cannot calculate stores no result, or 0 for every formula.
+        results = [rows[row - 1][column - 1] for row, column in formulas]
+    missing = [cell for cell in results if cell.value is None and cell.data_type != "str"]
+    if missing or (results and all(cell.value == 0 and cell.data_type == "n" for cell in results)):
+        raise UserError(
+            f"{name}, cell {(missing or results)[0].coordinate}: the formula seems never to have been calculated. "
+            "Open the workbook and save it, or replace its formulas by their values."
+        )
+    return [[_cell_text(name, cell) for cell in row] for row in rows]
+
+
+def _cell_text(name: str, cell: Any) -> str:
+    """A number keeps its digits, however its format rounds it."""
+    value = cell.value
+    if cell.data_type == "e":
+        raise UserError(f"{name}, cell {cell.coordinate}: it holds the error {value}. Mend or clear the cell.")
+    if value is None or isinstance(value, str):
+        return (value or "").replace("_x000D_", "\r").replace("\r\n", "\n").replace("\r", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    shown_as = _FORMAT_LITERALS.sub("", cell.number_format).lower()
+    if isinstance(value, datetime) and "y" in shown_as and "d" in shown_as:
+        return str(value.date() if value.time() == time() else value)
+    if not isinstance(value, int | float) or "/" in shown_as:
+        raise UserError(
+            f"{name}, cell {cell.coordinate}: it is shown as a fraction, a time or a part of a date, which Excel also "
+            "makes of a typed 1/2 or 3:4. Format the column as Text and type it again, or export the sheet as CSV."
+        )
+    if "%" in shown_as:
+        return _number_text(100 * value) + "%"
+    return _number_text(value).zfill(len(shown_as) if set(shown_as) == {"0"} else 0)  # As 000 shows 007.
+
+
+def _number_text(value: float) -> str:
+    """With Excel's 15 digits, so that 0.1 + 0.2 is 0.3."""
+    if isinstance(value, int):
+        return str(value)
+    return np.format_float_positional(value, precision=15, fractional=False, trim="-")

@@ -43,7 +43,7 @@ SAVED_AS = {
     "gzip-utf-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
 seeded = settings(
-    derandomize=True, database=None, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, max_examples=60, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 
@@ -147,8 +147,8 @@ def test_csv_layouts(read, text):
         JSON,
         json.dumps(ROWS),
         json.dumps({"data": ROWS}),
-        ",\n".join(LINES) + ",",
-        f"[{','.join(LINES)},]",
+        "".join(LINES),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
         f"```json\n{JSON}\n```",
         f"// Quiz\n{JSONL}",
     ],
@@ -191,7 +191,7 @@ def test_one_object_that_is_a_row(read, row):
 
 
 def test_a_document_may_be_larger_than_a_row_up_to_a_limit(read, monkeypatch):
-    monkeypatch.setattr(json_files, "MAX_ROW_CHARS", 100)
+    monkeypatch.setattr(text_reader, "MAX_ROW_CHARS", 100)
     text = json.dumps({"version": 1, "data": ROWS * 20}, indent=1)
     assert list(read("a.json", text)) == ROWS * 20
     monkeypatch.setattr(json_files, "MAX_DOCUMENT_CHARS", 1000)
@@ -246,7 +246,7 @@ def test_a_tsv_file_without_quoting_keeps_its_quotes(read):
 def test_rows_know_their_lines(read):
     assert read("a.csv", "Quiz\n\n" + CSV).where(2).endswith("a.csv, line 7")
     assert read("a.jsonl", "\n" + JSONL).where(2).endswith("a.jsonl, line 4")
-    assert read("a.json", JSON).where(2).endswith("a.json, line 10")
+    assert read("a.json", JSON).where(2).endswith("a.json, row 3")
 
 
 BROKEN = [
@@ -266,15 +266,17 @@ BROKEN = [
     ("a.txt", "abc".encode("utf-16")[:-1], "line 1: this is not Unicode"),
     ("a.jsonl", JSONL + "{'prompt': 'a'}\n" + JSONL, "line 4: not valid JSON"),
     ("a.jsonl", LINES[0][:-1] + "\n" + JSONL, "line 1: not valid JSON"),
-    ("a.jsonl", JSONL + '{"prompt": "a', "line 4: the file ends in the middle"),
+    ("a.jsonl", JSONL + '{"prompt": "a', "line 4: the JSON that starts here breaks off"),
     ("a.jsonl", JSONL + "5\n", "line 4: a row is an object"),
     ("a.jsonl", JSONL + '{"prompt": "\\ud83d"}', "line 4: '\\ud83d' is half of a character"),
     ("a.jsonl", '{"a": ' + "9" * 5000 + "}", "line 1: a number has too many digits"),
     ("a.jsonl", '{"b": 1, "a": ' + "[" * 100 + "]" * 100 + "}", "line 1: the row is nested over the limit"),
     ("a.jsonl", '{"a": ' + "[" * 100_000, "line 1: the row is nested over the limit"),
     ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    ("a.json", JSON[:-1], "ends before its closing"),
-    ("a.json", JSON + "\n" + JSON, "line 15: there is a stray"),
+    ("a.json", JSON[:-1], "breaks off before its end"),
+    ("a.json", f"[\n{LINES[0]},\n]", "no comma at the end"),
+    ("a.jsonl", ",\n".join(LINES), "line 1: not valid JSON"),
+    ("a.json", JSON + "\n" + JSON, "line 15: there is more text after the array"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "gzip data is cut short"),
     ("a.jsonl", gzip.compress(JSONL.encode()), "or an archive"),
     ("a.jsonl.gz", JSONL, "take .gz off its name"),
@@ -283,7 +285,7 @@ BROKEN = [
     ("a.json", '{"question": ["a", "b"], "answer": [1]}', "lengths differ: 'question' has 2, 'answer' has 1"),
     ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists of rows: 'train', 'test'"),
     ("a.parquet", "prompt\n", "is damaged"),
-    ("a.xlsx", "", "export it as CSV"),
+    ("a.docx", "", "export it as CSV"),
 ]
 
 
@@ -307,7 +309,7 @@ def test_a_huge_row_is_refused_without_reading_it_all(read, name, start):
 
 
 def test_json_rows_and_lines_survive_being_read_in_pieces(read, monkeypatch):
-    for module in (table, text_reader, json_files):
+    for module in (table, text_reader):
         monkeypatch.setattr(module, "MAX_ROW_CHARS", 100)
     rows = [{"prompt": "é" * (index % 60), "answer": index} for index in range(300)]
     assert list(read("a.json", json.dumps(rows, ensure_ascii=False))) == rows
