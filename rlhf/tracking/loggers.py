@@ -17,8 +17,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 from urllib.parse import unquote, urlsplit
 
-from rlhf.config.schema.keys import dotted
+from rlhf.config.schema.fields import PUBLIC
+from rlhf.config.schema.keys import Key, choices_of, dotted, find_type, has_mark
 from rlhf.config.schema.run import LogConfig
+from rlhf.config.schema.stages import STAGE_CONFIGS
 from rlhf.config.secrets import hide, redact
 from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder
@@ -26,7 +28,6 @@ from rlhf.runs.logs import read_run
 from rlhf.runs.records import read_object, to_json
 from rlhf.tracking.console import plain
 from rlhf.tracking.formatting import prompt_text
-from rlhf.tracking.settings import tracked_settings
 from rlhf.types import Kind, Metrics, Record
 
 if TYPE_CHECKING:
@@ -338,3 +339,26 @@ LOGGERS: dict[str, Callable[[TrackedRun], MetricLogger | None]] = {
     "tensorboard": TensorBoardLogger,
     "mlflow": MlflowLogger,
 }
+
+
+def tracked_settings(config: Record, kind: Kind) -> Record:
+    """Numbers, switches, choices and names. A tracker is someone else's server, so other text stays in the folder."""
+    return _kept(hide(config), STAGE_CONFIGS[kind], ())
+
+
+def _kept(values: Record, config_class: type, group: Key) -> Record:
+    kept = {}
+    for name, value in values.items():
+        key = (*group, name)
+        is_a_choice = value in choices_of(find_type(config_class, key))
+        if has_mark(config_class, key, PUBLIC) or not _holds_text(value) or is_a_choice:
+            kept[name] = value
+        elif isinstance(value, dict):
+            kept[name] = _kept(value, config_class, key)
+    return kept
+
+
+def _holds_text(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_text, value.values()))
+    return any(map(_holds_text, value)) if isinstance(value, list) else isinstance(value, str)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlhf.runs.logs import read_run
 from rlhf.runs.results import StudyFolder
-from rlhf.tracking.arms import Arm
+from rlhf.tracking.report.arms import Arm
 from rlhf.tracking.report.plots import save_reward_figure
 
 from .coins import Coins

@@ -10,6 +10,7 @@ import yaml
 from rlhf.cli.commands import COMMANDS
 from rlhf.config.schema.keys import CONFIGS_DIR, all_keys, field_types, find_type
 from rlhf.config.schema.rewards import SOURCE_TYPES
+from rlhf.tracking.loggers import LOGGERS
 
 ROOT = Path(__file__).parents[2]
 # Reading a key only to check it does not count.
@@ -42,6 +43,7 @@ def reading_code():
 def test_every_key_is_read():
     """This goes by a key's last name, so one that shares it with a key that is read can slip through."""
     read = {name for code in reading_code() for name in attributes_read(code)}
+    read |= LOGGERS.keys()  # A tracker's switch is looked up by its name.
     source_keys = {f"reward.{kind}.{name}" for kind, cls in SOURCE_TYPES.items() for name in field_types(cls)}
     assert sorted(key for key in command_keys() | source_keys if key.rpartition(".")[2] not in read) == []
 

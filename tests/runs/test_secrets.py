@@ -22,8 +22,8 @@ from rlhf.runs.export.model_card import Recipe, model_card
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.generation import open_generation
 from rlhf.runs.results import EvaluationFolder, StudyFolder
+from rlhf.tracking.loggers import tracked_settings
 from rlhf.tracking.report.page import write_report
-from rlhf.tracking.settings import tracked_settings
 from rlhf.tracking.tracker import Tracker
 from tests.tracking.test_wandb import logged_out  # noqa: F401
 

@@ -17,7 +17,6 @@ from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import RunHistory, read_run
 from rlhf.runs.records import to_json
-from rlhf.tracking.arms import UNSET, Arm, all_runs, group_into_arms, settings
 from rlhf.tracking.console import plain
 from rlhf.tracking.formatting import (
     HEADLINES,
@@ -30,6 +29,7 @@ from rlhf.tracking.formatting import (
     metric_name,
     number,
 )
+from rlhf.tracking.report.arms import UNSET, Arm, all_runs, group_into_arms, settings
 from rlhf.tracking.report.samples import choose_samples
 from rlhf.types import Record
 

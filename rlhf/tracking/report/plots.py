@@ -18,8 +18,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter, MaxNLocator, NullLocator
 
 from rlhf.runs.logs import RunHistory
-from rlhf.tracking.arms import Arm
 from rlhf.tracking.console import plain
+from rlhf.tracking.report.arms import Arm
 from rlhf.types import Record
 
 COLOURS = ("#2f6fde", "#e8762c", "#1fa187", "#c2418f", "#8a63d2", "#b8960c", "#3aa7d9", "#d43d3d", "#6b9e2f", "#7b8494")

@@ -1,7 +1,7 @@
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.validation import to_dict
 from rlhf.runs.logs import read_run
-from rlhf.tracking.arms import group_into_arms
+from rlhf.tracking.report.arms import group_into_arms
 from tests.tracking.runs import make_run
 
 
