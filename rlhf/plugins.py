@@ -1,17 +1,22 @@
-"""Loads a user's own code, named as `file.py:name` or `package.module:name`."""
+"""A user's own code: loads it from `file.py:name` or `package.module:name`, and reads how it wants to be called."""
 
 import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from inspect import Parameter
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, TypeVar
+
+import cloudpickle
 
 from rlhf.errors import UserError
 
@@ -19,6 +24,9 @@ T = TypeVar("T")
 
 _sources: dict[Path, bytes] = {}
 """The user's files as they were when the command began."""
+
+_MESSAGE_TYPE = re.compile(r"dict|mapping|message|conversation", re.IGNORECASE)
+_TEXT_TYPE = re.compile(r"(?:list|sequence|iterable)\[(?:union\[)?str\b|\| str\]", re.IGNORECASE)
 
 
 def split_path(path: str, key: str, what: str = "function") -> tuple[str, str]:
@@ -71,14 +79,14 @@ def read_source(file: Path) -> bytes:
     return _sources.get(file.resolve()) or file.read_bytes()
 
 
-def with_held_files(load: Callable[[], T]) -> Callable[[], T]:
-    """`load`, for a worker process."""
-    return functools.partial(_load_with, dict(_sources), load)
+def for_worker(load: Callable[[], T]) -> Callable[[], T]:
+    """`load` in a form that can be sent to a worker process, with the held files. It may hold closures."""
+    return functools.partial(_load_in_worker, dict(_sources), cloudpickle.dumps(load))
 
 
-def _load_with(sources: dict[Path, bytes], load: Callable[[], T]) -> T:
+def _load_in_worker(sources: dict[Path, bytes], pickled_load: bytes) -> Any:
     _sources.update(sources)
-    return load()
+    return cloudpickle.loads(pickled_load)()
 
 
 def import_extra(module: str, key: str, install: str) -> ModuleType:
@@ -87,6 +95,54 @@ def import_extra(module: str, key: str, install: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(f"{key} needs a library that is missing ({error}). In rlhf's folder, run: {install}") from None
+
+
+class Signature:
+    def __init__(self, function: Callable[..., object]) -> None:
+        try:
+            signature = inspect.signature(function)
+        except ValueError:  # Compiled code may have no signature.
+            signature = inspect.Signature([Parameter("kwargs", Parameter.VAR_KEYWORD)])
+        parameters = signature.parameters.values()
+        named = [one for one in parameters if one.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)]
+
+        self.names = [one.name for one in named]
+        self.required = [one.name for one in named if one.default is Parameter.empty]
+        self.takes_any_keyword = any(one.kind is Parameter.VAR_KEYWORD for one in parameters)
+        self.returns_a_function = "Callable" in str(signature.return_annotation)
+        # As text, since `from __future__ import annotations` leaves them so, and they may name what is not imported.
+        self._annotations = {one.name: str(one.annotation) for one in named if one.annotation is not Parameter.empty}
+
+    def takes(self, name: str) -> bool:
+        return self.takes_any_keyword or name in self.names
+
+    def asks_for_messages(self, name: str) -> bool:
+        """Whether the parameter's annotation allows lists of messages, and no text."""
+        annotation = self._annotations.get(name, "")
+        return _MESSAGE_TYPE.search(annotation) is not None and not self.allows_text(name)
+
+    def asks_for_text(self, name: str) -> bool:
+        """Whether it allows text, and no lists of messages."""
+        return self.allows_text(name) and _MESSAGE_TYPE.search(self._annotations[name]) is None
+
+    def asks_for_a_string(self, name: str) -> bool:
+        return self._annotations.get(name) in ("str", str(str))
+
+    def allows_text(self, name: str) -> bool:
+        return _TEXT_TYPE.search(self._annotations.get(name, "")) is not None
+
+
+def strings_in(function: Callable[..., object]) -> set[str]:
+    """The string constants of its body: `kwargs["trainer_state"]` names a keyword just as a parameter does."""
+    if isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    routine = function if inspect.isroutine(function) else type(function).__call__
+    constants = [getattr(routine, "__code__", None)]
+    for constant in constants:
+        if isinstance(constant, CodeType):
+            constants.extend(constant.co_consts)
+    return {constant for constant in constants if isinstance(constant, str)}
 
 
 def _is_file(location: str) -> bool:

@@ -1,4 +1,4 @@
-"""What passes between an episode and its environment. It is all text and messages: tokens are the collector's."""
+"""What passes between an episode and its environment. It is all text and messages: tokens are the rollout's."""
 
 from dataclasses import dataclass, field
 from typing import Protocol

@@ -11,8 +11,7 @@ from typing import SupportsFloat, cast
 from rlhf.envs.base import StepResult
 from rlhf.envs.tools import Function, result_text, schema_of
 from rlhf.errors import UserError
-from rlhf.plugins import load_object
-from rlhf.rewards.signatures import Signature
+from rlhf.plugins import Signature, load_object
 from rlhf.types import Messages, Record, Row
 
 Factory = Callable[[], object]

@@ -13,7 +13,6 @@ from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.plugins import import_extra
-from rlhf.rewards.reasoning_gym import EVALUATED_AS_PYTHON, EVALUATED_BY_SYMPY
 from rlhf.types import Record
 
 Step = tuple[str, float, bool, bool, Record]
@@ -159,6 +158,8 @@ def _parsing() -> ModuleType:
 
 def _refuse_running_answers(name: str, spec: Any, kwargs: Record) -> None:
     """By the class, since `eval:CodeContest` is a code environment too. GEM's own default is no sandbox."""
+    from rlhf.rewards.reasoning_gym import EVALUATED_AS_PYTHON, EVALUATED_BY_SYMPY  # Few workers need this import.
+
     problem = f"env.name={name} would run what the model writes as code on this machine, and rlhf has no sandbox yet."
     if spec.entry_point == "gem.envs.code_env:CodeEnv":
         raise UserError(f"{problem} Run the code on a server of your own, and score it through reward.http.url.")

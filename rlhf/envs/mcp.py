@@ -33,14 +33,6 @@ _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 
 
-class ServerLost(Exception):
-    """The text completes "The server ..."."""
-
-    def __init__(self, text: str, blameless: bool) -> None:
-        super().__init__(text)
-        self.blameless = blameless
-
-
 class McpServer:
     """A call is never sent twice, since the server may have acted on it."""
 
@@ -69,7 +61,7 @@ class McpServer:
         self._shared = self._alive(None)
         try:
             self.schemas = await self._shared.ready()
-        except ServerLost as lost:
+        except EnvironmentFailure as lost:
             raise UserError(f"{self._key}: the server {lost}. Try `{self._config.command}` by hand.") from None
         if not self.schemas:
             raise UserError(f"{self._key}: the server has no tools.")
@@ -87,7 +79,7 @@ class McpServer:
             try:
                 async with self._in_flight, self._slots.holding(1):
                     return await (own[0].call(name, arguments) if own else self._call_shared(name, arguments))
-            except ServerLost as lost:
+            except EnvironmentFailure as lost:
                 message = f"{self._key}: at a call of `{name}`, the server {lost}"
                 raise EnvironmentFailure(message, lost.blameless) from None
 
@@ -109,13 +101,12 @@ class McpServer:
     async def _call_shared(self, name: str, arguments: Row) -> str:
         if self._takes_one_call_each:
             return await self._call_alone(name, arguments)
-        process = self._shared
-        if process:
-            await process.notice_death()
+        if self._shared:
+            await self._shared.notice_death()
         self._shared = process = self._alive(self._shared)
         try:
             return await process.call(name, arguments)
-        except ServerLost:
+        except EnvironmentFailure:
             # Or a policy that crashes the server would hide among the other calls, and go unscored.
             self._takes_one_call_each |= process.calls_when_lost > 1
             raise
@@ -143,7 +134,10 @@ class McpServer:
 
 
 class _ServerProcess:
-    """One run of a server's command. The client must be opened and closed in the same task, so it has its own."""
+    """One run of a server's command. The client must be opened and closed in the same task, so it has its own.
+
+    The text of its EnvironmentFailures completes "The server ...".
+    """
 
     def __init__(self, config: McpServerConfig, timeout: float, stderr: int, starting: asyncio.Semaphore) -> None:
         self.calls_when_lost = 0
@@ -169,7 +163,7 @@ class _ServerProcess:
     async def ready(self) -> list[Record]:
         await self._settled.wait()
         if self._client is None:
-            raise ServerLost(self._why_not, blameless=True)
+            raise EnvironmentFailure(self._why_not, blameless=True)
         return self._schemas
 
     async def notice_death(self) -> None:
@@ -201,12 +195,14 @@ class _ServerProcess:
             raise Failed(Failure("error", f"gave an error: {text[:MAX_SUMMARY_CHARS]}", message=text))
         return text
 
-    def _lost(self, what: str) -> ServerLost:
+    def _lost(self, what: str) -> EnvironmentFailure:
         self.calls_when_lost = self.calls_when_lost or self._calls
         self.stop()
         if self.calls_when_lost == 1:
-            return ServerLost(what, blameless=False)
-        return ServerLost(f"{what}, with several calls in flight. None of their episodes is scored", blameless=True)
+            return EnvironmentFailure(what, blameless=False)
+        return EnvironmentFailure(
+            f"{what}, with several calls in flight. None of their episodes is scored", blameless=True
+        )
 
     async def _is_responsive(self) -> bool:
         """Whether only one call hangs, and not the whole server."""

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import inspect
-import pickle
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -53,7 +52,7 @@ class ProgramSpec:
 
     functions: list[tuple[Record, bool]]
     """Each one's schema, and whether it is `async`."""
-    shapes: dict[Route, ClassSpec]
+    classes: dict[Route, ClassSpec]
 
 
 @dataclass(frozen=True)
@@ -75,14 +74,14 @@ class ProgramInstance:
         self._route: Route = None
         self._instance: Any = None
 
-    def offer(self) -> ProgramSpec:
+    def spec(self) -> ProgramSpec:
         """A factory may be any function, so only an instance can show what its class has."""
         functions = [(schema_of(one, "env.tools"), inspect.iscoroutinefunction(one)) for one in self._functions]
-        shapes = {}
+        classes = {}
         for route in self._classes:
             self.begin(route)
-            shapes[route] = class_spec(self._instance)
-        return ProgramSpec(functions, shapes)
+            classes[route] = class_spec(self._instance)
+        return ProgramSpec(functions, classes)
 
     def function(self, name: str, /, **arguments: Row) -> object:
         return self._by_name[name](**arguments)
@@ -117,8 +116,9 @@ class ProgramInstance:
             self._spare[self._route].append(instance)
 
 
-def load_in_worker(pickled_program: bytes) -> CallRunner:
-    return CallRunner(lambda: pickle.loads(pickled_program).load()())
+def load_in_worker(load: Callable[[], Callable[[], ProgramInstance]]) -> CallRunner:
+    """`load` is a program's. A fork server imports this module once, even where each worker must `load` for itself."""
+    return CallRunner(lambda: load()())
 
 
 async def _all_of(awaitables: list[Awaitable[object]]) -> None:

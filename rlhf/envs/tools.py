@@ -4,7 +4,7 @@ import inspect
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -13,7 +13,7 @@ import numpy as np
 from rlhf.envs.base import Action, StepResult
 from rlhf.errors import UserError
 from rlhf.plugins import load_module, load_object
-from rlhf.rewards.base import printable
+from rlhf.runtime.terminal import plain
 from rlhf.types import Message, Record, Row
 from rlhf.workers.failure import MAX_SUMMARY_CHARS, Failure
 
@@ -55,7 +55,7 @@ class FaultLog:
         kind = (subject, summary.partition(":")[0])
         if kind not in self._seen:
             self._seen.add(kind)
-            shown = printable(summary[: 2 * MAX_SUMMARY_CHARS]).rstrip(".")
+            shown = plain(summary[: 2 * MAX_SUMMARY_CHARS]).rstrip(".")
             logger.warning("%s %s. The model gets an error, and tools/errors counts these.", subject, shown)
 
 
@@ -90,21 +90,17 @@ def name_of(schema: Record) -> str:
     return schema["function"]["name"]
 
 
-def require_distinct_names(schemas: Iterable[Record]) -> None:
-    names = [name_of(schema) for schema in schemas]
-    for name in names:
-        if names.count(name) > 1:
-            raise UserError(f"Two of the tools in env.tools, env.path and env.mcp are called `{name}`. Rename one.")
-
-
 def result_text(result: object, max_chars: int | None) -> str:
     """Cut long before it is tokenised, which would take minutes for a result of many megabytes."""
-    text = _joined_blocks(result) if _is_content_blocks(result) else str(result)
+    if isinstance(result, list) and result and all(map(_is_content_block, result)):
+        text = "\n".join(str(block.get("text", f"[{block['type']} left out]")) for block in result)
+    else:
+        text = str(result)
     return text[:max_chars].encode(errors="replace").decode()  # A tokenizer refuses half of a character.
 
 
 def read_result(result: object, max_chars: int) -> ToolResult:
-    items = [_plain(item) for item in result[:MOST_ITEMS]] if isinstance(result, list) else None
+    items = [_builtin_copy(item) for item in result[:MOST_ITEMS]] if isinstance(result, list) else None
     return ToolResult(result_text(result, max_chars), items)
 
 
@@ -179,15 +175,15 @@ def _read_call(call: Record, tools: Mapping[str, Tool]) -> ToolCall | Failure:
     return name, arguments
 
 
-def _plain(value: object, depth: int = 0) -> object:
+def _builtin_copy(value: object, depth: int = 0) -> object:
     """A copy that needs none of the user's classes, so that any process or a checkpoint can hold it."""
     value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, dict) and depth < _DEEPEST:
-        return {key if type(key) is int else str(key): _plain(item, depth + 1) for key, item in value.items()}
+        return {key if type(key) is int else str(key): _builtin_copy(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple) and depth < _DEEPEST:
-        items = [_plain(item, depth + 1) for item in value]
+        items = [_builtin_copy(item, depth + 1) for item in value]
         return tuple(items) if isinstance(value, tuple) else items
     return result_text(value, max_chars=None)
 
@@ -197,15 +193,8 @@ def _error_text(message: str, max_chars: int) -> str:
     return str({"error": result_text(message, max_chars)})
 
 
-def _is_content_blocks(result: object) -> bool:
-    if not isinstance(result, list) or not result:
-        return False
-    return all(isinstance(block, dict) and block.get("type") in ("text", "image", "audio") for block in result)
-
-
-def _joined_blocks(blocks: object) -> str:
-    assert isinstance(blocks, list)
-    return "\n".join(str(block.get("text", f"[{block['type']} left out]")) for block in blocks)
+def _is_content_block(item: object) -> bool:
+    return isinstance(item, dict) and item.get("type") in ("text", "image", "audio")
 
 
 def _is_function(value: object) -> bool:

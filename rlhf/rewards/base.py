@@ -1,14 +1,17 @@
-"""What every reward source takes and gives. Worker processes import this, so it stays free of torch."""
+"""What every reward takes and gives. Worker processes import this, so it stays free of torch."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
-from typing import Literal, TypeGuard
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard
 
-from rlhf.types import Completion, Episode, Messages, Prompt
+from rlhf.errors import UserError
+from rlhf.types import Completion, Episode, Messages, Prompt, RewardFunction
 from rlhf.workers.failure import Failure
+
+if TYPE_CHECKING:
+    from rlhf.runtime.runtime import Runtime
 
 FLOAT32_MAX = 3.4e38
 
@@ -63,32 +66,65 @@ class RewardResult:
 
 
 Pending = Callable[[], list[RewardResult]]
-"""Waits for the outcomes of samples that were submitted."""
+"""Waits for the results of samples that were submitted."""
 
 Start = Literal["each_group", "whole_batch", "when_asked"]
-"""When a source begins. The first two work in the background, the last on the thread that asks for the outcomes."""
+"""When a source begins. The first two work in the background, the last on the thread that asks for the results."""
 
 
-class Reward(ABC):
+@dataclass(frozen=True)
+class RewardContext:
+    """What a reward may need to know about the run."""
+
+    max_new_tokens: int
+    total_steps: int
+    columns: list[str]
+    has_instances: bool
+    """Whether each episode has an instance of an environment's class."""
+    runtime: "Runtime | None"
+    functions: Mapping[str, RewardFunction]
+    """Those handed to the Python API, by their source's key."""
+
+
+class Reward:
+    """One source at work. A rule that is quick on any text needs only `value`, and runs with no time limit.
+
+    One that may hang is a `function.FunctionReward`, and one that asks a server is an `http.RemoteReward`.
+    """
+
     starts: Start = "when_asked"
-    label: str = ""
+    needs_answer = False
+    reads_environments = False
+    """Whether it looks at the episodes' instances of an environment's class, which must then still be alive."""
+    label = ""
     """What messages call it, beside its key."""
     fingerprint: str | None = None
     """Of a reward model's weights, so that a resumed run can tell if they were replaced."""
 
-    @property
-    def reads_environments(self) -> bool:
-        """Whether it looks at the episodes' instances of an environment's class, which must then still be alive."""
-        return False
+    def __init__(self, key: str, config: Any, run: RewardContext) -> None:
+        """`key` is `reward.<name>`, and `config` holds the keys under it."""
+        if self.needs_answer and "answer" not in run.columns:
+            raise UserError(
+                f"{key} compares with each prompt's answer, but no answer column was found. Set data.answer_column. "
+                f"The data's other columns are: {', '.join(run.columns) or 'none'}."
+            )
+        self.key, self.config, self.run = key, config, run
 
-    @abstractmethod
+    def value(self, sample: Sample) -> float | None:
+        """None where the reward does not apply."""
+        raise NotImplementedError
+
+    def score(self, samples: list[Sample]) -> list[RewardResult]:
+        return [RewardResult(self.value(sample)) for sample in samples]
+
     def submit(self, samples: list[Sample]) -> Pending:
-        """Returns at once. Calling the result gives one outcome for each sample."""
+        """Returns at once. A reward that `starts` in the background begins its work here."""
+        return lambda: self.score(samples)
 
-    def wait_until_ready(self) -> None:  # noqa: B027
+    def wait_until_ready(self) -> None:
         """Raises UserError if the source cannot work."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Ends its processes and threads, whatever they are doing."""
 
 
@@ -124,8 +160,8 @@ def read_batch(returned: object, samples: list[Sample]) -> list[RewardResult]:
         return [RewardResult(failure=Failure("length", summary))] * len(samples)
     if _is_column(values, samples):
         values = [value[0] for value in values]
-    outcomes = [read_one(value, sample) for value, sample in zip(values, samples, strict=True)]
-    return with_extras(outcomes, logs) if isinstance(logs, Mapping) else outcomes
+    results = [read_one(value, sample) for value, sample in zip(values, samples, strict=True)]
+    return with_extras(results, logs) if isinstance(logs, Mapping) else results
 
 
 def read_one(returned: object, sample: Sample) -> RewardResult:
@@ -147,17 +183,17 @@ def read_one(returned: object, sample: Sample) -> RewardResult:
     return RewardResult([float(reward) for reward in value])
 
 
-def with_extras(outcomes: list[RewardResult], logs: Mapping[str, object]) -> list[RewardResult]:
+def with_extras(results: list[RewardResult], logs: Mapping[str, object]) -> list[RewardResult]:
     """Each entry of `logs` is one number for all the samples, or a list with one for each. The rest is left out."""
-    extras = [dict(outcome.extras) for outcome in outcomes]
+    extras = [dict(result.extras) for result in results]
     for name, logged in logs.items():
         values = _plain(logged)
-        if not isinstance(values, list) or len(values) != len(outcomes):
-            values = [values] * len(outcomes)
+        if not isinstance(values, list) or len(values) != len(results):
+            values = [values] * len(results)
         for sample_extras, value in zip(extras, values, strict=True):
             if _is_number(value):
                 sample_extras[str(name)] = float(value)
-    return [replace(outcome, extras=more) for outcome, more in zip(outcomes, extras, strict=True)]
+    return [replace(result, extras=more) for result, more in zip(results, extras, strict=True)]
 
 
 def _plain(value: object) -> object:

@@ -7,14 +7,14 @@ import inspect
 import re
 import statistics
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import cast
 
 from rlhf.chat.reasoning import split_channels
-from rlhf.config.schema.rewards import FunctionSource
 from rlhf.errors import UserError
-from rlhf.rewards.base import RewardResult, Sample, as_text, read_batch, read_one, with_extras
-from rlhf.rewards.signatures import Signature, strings_in
+from rlhf.plugins import Signature, load_object, strings_in
+from rlhf.rewards.base import RewardContext, RewardResult, Sample, as_text, read_batch, read_one, with_extras
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.types import Message, Messages, Record, RewardFunction
 from rlhf.workers.snapshot import Snapshot
@@ -33,39 +33,42 @@ _WANTED_MESSAGES = re.compile(r"string ind(ices|ex)|'str' object has no attribut
 _WANTED_TEXT = re.compile(r"'list' object has no attribute|expected string|not ['\"]?list")
 
 
+@dataclass(frozen=True)
+class FunctionSpec:
+    function: RewardFunction | str
+    """The function or its factory, or else its path."""
+    kwargs: Record
+    input: str
+    in_process: bool = False
+
+
 class RewardCaller:
     """Scores samples with a user's function, or with the one that a user's factory makes."""
 
-    def __init__(
-        self,
-        target: object,
-        key: str,
-        config: FunctionSource,
-        columns: list[str],
-        total_steps: int,
-        has_instances: bool,
-    ) -> None:
+    def __init__(self, key: str, spec: FunctionSpec, run: RewardContext) -> None:
+        target = load_object(spec.function, f"{key}.path") if isinstance(spec.function, str) else spec.function
         if not callable(target):
             raise UserError(f"{key} must be a function or a callable instance, and {target!r:.80} is neither.")
         self._key = key
-        self._input = config.input
-        self._columns = columns
-        self._total_steps = total_steps
+        self._input = spec.input
+        self._columns = run.columns
+        self._total_steps = run.total_steps
         self._loop: EventLoop | None = None
 
         self._function: RewardFunction = target
-        self._kwargs = config.kwargs
-        if _is_factory(target, config.kwargs):
-            self._function = _call_factory(target, key, config.kwargs)
+        self._kwargs = spec.kwargs
+        if _is_factory(target, spec.kwargs):
+            self._function = _call_factory(target, key, spec.kwargs)
             self._kwargs = {}
         self._signature = Signature(self._function)
         self._mentioned = {*self._signature.names, *strings_in(self._function)}
-        self.reads_environments = has_instances and "environments" in self._mentioned
-        self._score, offered = self._convention()
+        self.reads_environments = run.has_instances and "environments" in self._mentioned
+        self.score, offered = self._convention()
         _check_arguments(self._signature, key, offered, self._kwargs)
 
-    def __call__(self, samples: list[Sample]) -> list[RewardResult]:
-        return self._score(samples)
+    def __call__(self, samples: list[Sample] | None) -> list[RewardResult] | bool:
+        """Answers in a worker. None asks whether the function reads `environments`."""
+        return self.reads_environments if samples is None else self.score(samples)
 
     def close(self) -> None:
         if self._loop:

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import time
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -17,10 +17,11 @@ import tenacity
 from rlhf.config.schema.rewards import HttpSource
 from rlhf.config.secrets import redact, redact_message
 from rlhf.errors import UserError
-from rlhf.rewards.base import Failure, Pending, Reward, RewardResult, Sample, excerpt, read_batch
+from rlhf.rewards.base import Failure, Pending, Reward, RewardContext, RewardResult, Sample, excerpt, read_batch
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.runtime.signals import signal_has_come
 from rlhf.types import Completion, Episode, Prompt
+from rlhf.workers.failure import Failed
 
 logger = logging.getLogger(__name__)
 
@@ -55,10 +56,9 @@ def _without_secrets(record: logging.LogRecord) -> bool:
 logging.getLogger("httpx").addFilter(_without_secrets)
 
 
-class RequestError(Exception):
+class RequestError(Failed):
     def __init__(self, kind: str, summary: str, *, status: int | None = None, may_pass: bool = True) -> None:
-        super().__init__(summary)
-        self.failure = Failure(kind, summary, blameless=True)
+        super().__init__(Failure(kind, summary, blameless=True))
         self.status = status
         self.may_pass = may_pass
         self.is_outage = may_pass and status in BUSY_STATUSES
@@ -255,13 +255,6 @@ def _status_of(error: object) -> int:
     return next((status for word, status in STATUS_OF_WORDS.items() if word in " ".join(codes)), 500)
 
 
-def parse_url(key: str, url: str) -> httpx.URL:
-    try:
-        return httpx.URL(url)
-    except httpx.InvalidURL as error:
-        raise UserError(f"{key}.url is not an address: {error}") from None
-
-
 def retry_after(header: str) -> float:
     """Seconds to wait. The header gives either those or a date."""
     if re.fullmatch(r"\d+(\.\d+)?", header):
@@ -283,12 +276,18 @@ def _read_secret(key: str, variable: str | None) -> str:
     return secret
 
 
-class RemoteReward(Reward):
+class RemoteReward(Reward, ABC):
+    """Asks a server about each group, as soon as that is sampled."""
+
     starts = "each_group"
 
-    def __init__(self, key: str, server: RewardClient) -> None:
-        self._key = key
-        self._server = server
+    def __init__(self, key: str, config: HttpSource, run: RewardContext) -> None:
+        super().__init__(key, config, run)
+        try:
+            url = httpx.URL(config.url)
+        except httpx.InvalidURL as error:
+            raise UserError(f"{key}.url is not an address: {error}") from None
+        self._client = RewardClient(key, self._endpoint(url), config)
         self._loop = EventLoop()
 
     def wait_until_ready(self) -> None:
@@ -296,51 +295,54 @@ class RemoteReward(Reward):
             self._loop.submit(self._send_trial()).result()
         except RequestError as error:
             raise UserError(
-                f"{self._key} sent a trial request, and {error.failure.summary}. "
-                f"Check that the server is running, and the settings under {self._key}."
+                f"{self.key} sent a trial request, and {error.failure.summary}. "
+                f"Check that the server is running, and the settings under {self.key}."
             ) from None
 
     def submit(self, samples: list[Sample]) -> Pending:
-        return self._loop.submit(self._score(samples)).result
+        return self._loop.submit(self._score_group(samples)).result
 
     def close(self) -> None:
         self._loop.cancel_all()
-        self._loop.submit(self._server.close()).result()
+        self._loop.submit(self._client.close()).result()
         self._loop.close()
+
+    def _endpoint(self, url: httpx.URL) -> httpx.URL:
+        return url
 
     @abstractmethod
     async def _send_trial(self) -> None:
         """Raises RequestError if real requests would fail too."""
 
     @abstractmethod
-    async def _score(self, samples: list[Sample]) -> list[RewardResult]: ...
+    async def _score_group(self, samples: list[Sample]) -> list[RewardResult]: ...
 
 
 class HttpReward(RemoteReward):
     async def _send_trial(self) -> None:
         try:
-            await self._server.post(_request([TRIAL]))
+            await self._client.post(_request([TRIAL]))
         except RequestError as error:
             # A server that looks prompts up in its own data fails on a made-up one, and works all the same.
             if error.status not in (400, 422, 500):
                 raise
-            logger.warning(f"{self._key} sent a made-up prompt as a trial, and {error.failure.summary}. Going on.")
+            logger.warning(f"{self.key} sent a made-up prompt as a trial, and {error.failure.summary}. Going on.")
 
-    async def _score(self, samples: list[Sample]) -> list[RewardResult]:
+    async def _score_group(self, samples: list[Sample]) -> list[RewardResult]:
         try:
-            reply = await self._server.post(_request(samples))
+            reply = await self._client.post(_request(samples))
         except RequestError as error:
             if error.failure.blameless or len(samples) == 1:
                 return [RewardResult(failure=error.failure)] * len(samples)
             # One by one, or a completion that upsets the server would take its whole group out of training.
-            alone = await asyncio.gather(*(self._score([sample]) for sample in samples))
-            return [outcome for [outcome] in alone]
+            alone = await asyncio.gather(*(self._score_group([sample]) for sample in samples))
+            return [result for [result] in alone]
         return read_batch(self._redact_strings(reply), samples)
 
     def _redact_strings(self, reply: object) -> object:
         """A string in a reply is never a reward, but the message that says so quotes it."""
         if isinstance(reply, str):
-            return self._server.redact(reply)
+            return self._client.redact(reply)
         if isinstance(reply, list):
             return [self._redact_strings(item) for item in reply]
         if isinstance(reply, dict):

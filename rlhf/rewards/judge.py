@@ -1,4 +1,4 @@
-"""The `judge` source: a language model behind an OpenAI-compatible API rates each completion."""
+"""The `judge` reward: a language model behind an OpenAI-compatible API rates each completion."""
 
 import asyncio
 import itertools
@@ -8,12 +8,15 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import httpx
+
 from rlhf.chat.reasoning import after_own_reasoning, shown_text
 from rlhf.config.schema.rewards import JudgeSource
 from rlhf.errors import UserError
-from rlhf.rewards.base import Failure, RewardResult, Sample, as_text
-from rlhf.rewards.http import TRIAL, RemoteReward, RequestError, RewardClient, parse_url
+from rlhf.rewards.base import Failure, RewardContext, RewardResult, Sample, as_text
+from rlhf.rewards.http import TRIAL, RemoteReward, RequestError
 from rlhf.types import Record
+from rlhf.workers.failure import Failed
 
 logger = logging.getLogger(__name__)
 
@@ -50,30 +53,30 @@ _QUOTATION = re.compile(
 
 
 class JudgeReward(RemoteReward):
-    def __init__(self, key: str, config: JudgeSource, columns: list[str]) -> None:
+    def __init__(self, key: str, config: JudgeSource, run: RewardContext) -> None:
         self.label = config.model
-        self._config = config
         self._kwargs = dict(config.kwargs)
         self._trial_tokens: int | None = None
         self._highest_count = SMALLEST_CONTEXT
         self._highest_whole_count = 0
         """Of a prompt that the server is known to have read to its end."""
         self._template = config.template or DEFAULT_TEMPLATE
-        _check_placeholders(key, self._template, columns)
+        _check_placeholders(key, self._template, run.columns)
 
         preferred = {"temperature": 0, "response_format": _rating_format(config.max_score)}
         # Fields that we add of our own accord, and leave out if the server refuses them.
         self._optional = {name: value for name, value in preferred.items() if name not in config.kwargs}
+        super().__init__(key, config, run)
 
-        url = parse_url(key, config.url)
+    def _endpoint(self, url: httpx.URL) -> httpx.URL:
         base = url.path.rstrip("/").removesuffix("/chat/completions")
-        super().__init__(key, RewardClient(key, url.copy_with(path=base + "/chat/completions"), config))
+        return url.copy_with(path=base + "/chat/completions")
 
     async def _send_trial(self) -> None:
         """Finds the fewest optional fields to leave out. Servers word their refusals too variously to be read."""
         for left_out in _subsets(list(self._optional)):
             try:
-                reply = await self._server.post(self._request(TRIAL, left_out))
+                reply = await self._client.post(self._request(TRIAL, left_out))
                 break
             except RequestError as error:
                 if self._rename_token_limit(error):
@@ -84,29 +87,29 @@ class JudgeReward(RemoteReward):
                     raise
         for name in left_out:
             del self._optional[name]
-            logger.info(f"{self._key}: the server refuses `{name}` for {self.label}, so requests go without it.")
+            logger.info(f"{self.key}: the server refuses `{name}` for {self.label}, so requests go without it.")
 
         self._trial_tokens = _prompt_tokens(reply)
         failure = self._read(reply, TRIAL).failure
         if failure and failure.kind == "reply":
             raise RequestError(failure.kind, failure.summary)
         if failure:  # The made-up row may have puzzled a judge that rates real ones well.
-            logger.warning(f"On a trial request, {self._key} {failure.summary}.")
+            logger.warning(f"On a trial request, {self.key} {failure.summary}.")
 
     def _rename_token_limit(self, refusal: RequestError) -> bool:
         """OpenAI's reasoning models refuse `max_tokens`, and name the field that took its place."""
         if self._kwargs.get("max_tokens") is None or "max_completion_tokens" not in refusal.failure.summary:
             return False
         self._kwargs.setdefault("max_completion_tokens", self._kwargs.pop("max_tokens"))
-        logger.info(f"{self._key}: the server refuses `max_tokens`, so requests give `max_completion_tokens`.")
+        logger.info(f"{self.key}: the server refuses `max_tokens`, so requests give `max_completion_tokens`.")
         return True
 
-    async def _score(self, samples: list[Sample]) -> list[RewardResult]:
+    async def _score_group(self, samples: list[Sample]) -> list[RewardResult]:
         return await asyncio.gather(*map(self._rate, samples))
 
     async def _rate(self, sample: Sample) -> RewardResult:
         try:
-            reply = await self._server.post(self._request(sample))
+            reply = await self._client.post(self._request(sample))
         except RequestError as error:
             return RewardResult(failure=error.failure)
         tokens = _prompt_tokens(reply)
@@ -130,7 +133,7 @@ class JudgeReward(RemoteReward):
         if not (is_low or is_round or is_highest):
             return False
         try:
-            longer = _prompt_tokens(await self._server.post(self._request(sample, padding=PADDING)))
+            longer = _prompt_tokens(await self._client.post(self._request(sample, padding=PADDING)))
         except RequestError:
             return False
         if longer != tokens:
@@ -139,7 +142,7 @@ class JudgeReward(RemoteReward):
 
     def _request(self, sample: Sample, left_out: Iterable[str] = (), padding: str = "") -> Record:
         messages = [{"role": "user", "content": padding + self._question(sample)}]
-        fields = {"model": self._config.model, "messages": messages} | self._optional | self._kwargs
+        fields = {"model": self.config.model, "messages": messages} | self._optional | self._kwargs
         return {name: value for name, value in fields.items() if value is not None and name not in left_out}
 
     def _question(self, sample: Sample) -> str:
@@ -147,7 +150,7 @@ class JudgeReward(RemoteReward):
         values |= {
             "prompt": as_text(sample.prompt.content),
             "completion": shown_text(sample.completion.text),
-            "max_score": f"{self._config.max_score:g}",
+            "max_score": f"{self.config.max_score:g}",
         }
         # In one pass, so that a completion which holds `{answer}` is not handed the answer.
         return _PLACEHOLDER.sub(lambda match: str(values.get(match[1], "")), self._template)
@@ -156,25 +159,26 @@ class JudgeReward(RemoteReward):
         match reply:
             case {"choices": [{"finish_reason": "length" | "max_tokens" | "model_length"}, *_]}:
                 summary = (
-                    f"was cut off before its verdict ended. Raise {self._key}.kwargs.max_tokens, "
-                    f"or for a reasoning model {self._key}.kwargs.max_completion_tokens"
+                    f"was cut off before its verdict ended. Raise {self.key}.kwargs.max_tokens, "
+                    f"or for a reasoning model {self.key}.kwargs.max_completion_tokens"
                 )
                 return RewardResult(failure=Failure("cut", summary))
             case {"choices": [{"finish_reason": "content_filter"}, *_]}:
                 return RewardResult(failure=Failure("filter", "had its verdict stopped by the server's content filter"))
             case {"choices": [{"message": {**message}}, *_]}:
                 return self._read_verdict(_text_of(message.get("content")), sample)
-        shown = self._server.quote(json.dumps(reply))
+        shown = self._client.quote(json.dumps(reply))
         return RewardResult(
             failure=Failure("reply", f"got a reply that is no chat completion: {shown}", blameless=True)
         )
 
     def _read_verdict(self, verdict: str, sample: Sample) -> RewardResult:
-        max_score = self._config.max_score
+        max_score = self.config.max_score
         try:
             return RewardResult(read_rating(verdict, max_score, sample.completion.text) / max_score)
-        except UnclearRating as error:
-            return RewardResult(failure=Failure(error.kind, f"{error}: {self._server.quote(verdict)}"))
+        except Failed as unclear:
+            summary = f"{unclear.failure.summary}: {self._client.quote(verdict)}"
+            return RewardResult(failure=Failure(unclear.failure.kind, summary))
 
 
 def _prompt_tokens(reply: object) -> int | None:
@@ -219,14 +223,6 @@ def _text_of(content: object) -> str:
     return "" if content is None else str(content)
 
 
-class UnclearRating(Exception):
-    """The message completes the sentence "The judge ..."."""
-
-    def __init__(self, kind: str, summary: str) -> None:
-        super().__init__(summary)
-        self.kind = kind
-
-
 class _Rating(NamedTuple):
     value: float
     alternative: float | None = None
@@ -236,15 +232,15 @@ class _Rating(NamedTuple):
 
 
 def read_rating(verdict: str, max_score: float, completion: str) -> float:
-    """`completion` is the text that was judged. It may hold ratings of its own, for the judge to repeat."""
+    """Raises Failed if the verdict could mean two things. The judged `completion` may hold ratings of its own."""
     text = _without_reasoning(verdict)
     rating = _structured(text) or _bare(text) or _in_prose(text, completion)
     if rating is None or not 0 <= rating.value <= max(max_score, rating.scale or 0):
-        raise UnclearRating("rating", f"gave no `Score: N` from 0 to {max_score:g}")
+        raise Failed(Failure("rating", f"gave no `Score: N` from 0 to {max_score:g}"))
     if rating.alternative is not None:
-        raise UnclearRating("ambiguous", "gave a range in place of one rating")
+        raise Failed(Failure("ambiguous", "gave a range in place of one rating"))
     if rating.scale not in (None, max_score):
-        raise UnclearRating("scale", f"rated out of {rating.scale:g}, where its max_score is {max_score:g}")
+        raise Failed(Failure("scale", f"rated out of {rating.scale:g}, where its max_score is {max_score:g}"))
     return rating.value
 
 
@@ -273,7 +269,7 @@ def _structured(text: str) -> _Rating | None:
         if name.lower() in ("score", "rating"):
             rating = _bare(str(value))
             if rating is None:  # Its other fields are not searched: they may quote the completion.
-                raise UnclearRating("rating", f"gave a `{name}` that is no number")
+                raise Failed(Failure("rating", f"gave a `{name}` that is no number"))
             return rating
     return None
 
@@ -300,7 +296,7 @@ def _in_prose(text: str, completion: str) -> _Rating | None:
     numbers = {float(number) for number in re.findall(r"\d+(?:\.\d+)?", _LABELLED.sub(" ", text))}
     may_be_planted = own[0].value in planted and (_differ(everywhere) or bool(numbers - {own[0].value}))
     if _differ(own) or may_be_planted:
-        raise UnclearRating("ambiguous", "gave several different ratings")
+        raise Failed(Failure("ambiguous", "gave several different ratings"))
     # Any mention that shows another scale or a range speaks for them all.
     return max(own, key=lambda rating: (rating.alternative is not None, rating.scale is not None))
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate, compress, pairwise
 from typing import TYPE_CHECKING, Self
 
 from rlhf.config.schema.rewards import EnvSource, ModelSource, RewardSource, ScoreConfig
 from rlhf.errors import UserError
-from rlhf.rewards.base import Failure, Pending, Reward, RewardResult, Sample, Start, printable
-from rlhf.rewards.sources import RunFacts, build_scorer
+from rlhf.rewards.base import Failure, Pending, Reward, RewardContext, RewardResult, Sample, Start
+from rlhf.runtime.terminal import plain
 from rlhf.types import Completion, Episode, Group, Metrics, RewardFunction, Score
 
 if TYPE_CHECKING:
@@ -26,6 +26,17 @@ logger = logging.getLogger(__name__)
 
 FEWEST_JUDGED = 8
 """A source that has worked on a larger batch may fail on all of a smaller one by chance, as on `generate`'s last."""
+
+MODULES = {"math": "math.reward", "model": "reward_model"} | dict.fromkeys(
+    ("exact", "format", "length", "env"), "rules"
+)
+"""The types of reward whose file is not named after them."""
+
+
+def reward_class(kind: str) -> type[Reward]:
+    """`reasoning_gym` is `ReasoningGymReward`, in `reasoning_gym.py`."""
+    module = importlib.import_module(f"rlhf.rewards.{MODULES.get(kind, kind)}")
+    return getattr(module, kind.title().replace("_", "") + "Reward")
 
 
 class RewardManager:
@@ -52,20 +63,24 @@ class RewardManager:
         self._traced: set[str] = set()
         self._last_failure: dict[str, str] = {}
         self._largest_scored = dict.fromkeys(sources, 0)
-        self._scorers: dict[str, Reward] = {}
+        self.rewards: dict[str, Reward] = {}
         has_instances = any(isinstance(source, EnvSource) for source in sources.values())
-        run = RunFacts(max_new_tokens, total_steps, list(columns), runtime, has_instances)
+        by_key = {f"reward.{name}": function for name, function in (functions or {}).items()}
+        run = RewardContext(max_new_tokens, total_steps, list(columns), has_instances, runtime, by_key)
+        # Workers load side by side. Models come last, so that a mistake elsewhere shows before a long download.
+        models = [name for name, source in sources.items() if isinstance(source, ModelSource)]
+        others = [name for name in sources if name not in models]
         with contextlib.ExitStack() as stack:
-            for name, config in sources.items():
-                self._scorers[name] = build_scorer(name, config, (functions or {}).get(name), run)
-                stack.callback(self._scorers[name].close)
-            # Workers load side by side. Models come last, so that a mistake elsewhere shows before a long download.
-            for name in sorted(sources, key=lambda name: isinstance(sources[name], ModelSource)):
-                self._scorers[name].wait_until_ready()
+            for names in (others, models):
+                for name in names:
+                    self.rewards[name] = reward_class(sources[name].type)(f"reward.{name}", sources[name], run)
+                    stack.callback(self.rewards[name].close)
+                for name in names:
+                    self.rewards[name].wait_until_ready()
             self._stack = stack.pop_all()
-        self.reads_environments = any(scorer.reads_environments for scorer in self._scorers.values())
+        self.reads_environments = any(reward.reads_environments for reward in self.rewards.values())
         self.fingerprints = {
-            f"reward.{name}.name": scorer.fingerprint for name, scorer in self._scorers.items() if scorer.fingerprint
+            f"reward.{name}.name": reward.fingerprint for name, reward in self.rewards.items() if reward.fingerprint
         }
 
     def __enter__(self) -> Self:
@@ -73,10 +88,10 @@ class RewardManager:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
-        self._scorers.clear()  # A reward model's memory goes with it.
+        self.rewards.clear()  # A reward model's memory goes with it.
 
     def begin(self, step: int) -> Scoring:
-        return Scoring(self._scorers, partial(self._samples, step), self._score, self._score_broken)
+        return Scoring(self, step)
 
     def check_batch(self, scores: list[Score]) -> None:
         """Takes the scores of all processes, so that they all stop together."""
@@ -88,7 +103,7 @@ class RewardManager:
                 detail = self._last_failure.get(name, "Another process has the cause in its log.")
                 raise UserError(f"reward.{name} failed on all {len(scores)} completions of the batch. {detail}")
 
-    def _samples(self, step: int, group: Group, environments: Sequence[object]) -> list[Sample]:
+    def samples(self, step: int, group: Group, environments: Sequence[object]) -> list[Sample]:
         """An episode whose environment failed has none: it never came to an answer."""
         samples = []
         for index, (episode, environment) in enumerate(zip(group.episodes, environments, strict=True)):
@@ -113,21 +128,22 @@ class RewardManager:
         is_special = not self._tokenizer.decode(last, skip_special_tokens=True)
         return self._tokenizer.decode(last) if is_special else ""
 
-    def _score(self, sample: Sample, outcomes: dict[str, RewardResult]) -> Score:
-        for name, outcome in outcomes.items():
-            if outcome.failure:
-                self._report(name, sample, outcome.failure)
-        return weighted_score(outcomes, sample.episode, self._sources, self._config, self._max_new_tokens)
+    def score(self, sample: Sample, results: dict[str, RewardResult]) -> Score:
+        results = {name: results[name] for name in self._sources}  # The order of a sum changes its rounding.
+        for name, result in results.items():
+            if result.failure:
+                self._report(name, sample, result.failure)
+        return weighted_score(results, sample.episode, self._sources, self._config, self._max_new_tokens)
 
-    def _score_broken(self, episode: Episode) -> Score:
+    def score_broken(self, episode: Episode) -> Score:
         """For an episode whose environment failed. Before its first turn, that cannot be the policy's doing."""
         is_its_doing = bool(episode.turns) and not episode.is_blameless
         return Score(None, dict.fromkeys(self._sources), failed=is_its_doing and self._config.failed == "worst")
 
     def _report(self, name: str, sample: Sample, failure: Failure) -> None:
-        label = self._scorers[name].label
+        label = self.rewards[name].label
         who = f"reward.{name} ({label})" if label else f"reward.{name}"
-        message = printable(f"On {sample}, {who} {failure.summary}.")
+        message = plain(f"On {sample}, {who} {failure.summary}.")
         self._last_failure[name] = message
         if failure.kind in self._reported[name]:
             return
@@ -141,35 +157,29 @@ class RewardManager:
         message += f" Such rows {fate}; reward/{name}/failed counts them, and this is not shown again."
         if failure.trace and name not in self._traced:
             self._traced.add(name)
-            message += "\n" + printable(failure.trace.rstrip())
+            message += "\n" + plain(failure.trace.rstrip())
         logger.warning(message)
 
 
 class Scoring:
     """One batch on its way through the sources: `add` each group, `close`, do other work, then take the `result`."""
 
-    def __init__(
-        self,
-        scorers: dict[str, Reward],
-        samples_of: Callable[[Group, Sequence[object]], list[Sample]],
-        score: Callable[[Sample, dict[str, RewardResult]], Score],
-        score_broken: Callable[[Episode], Score],
-    ) -> None:
-        self._scorers = scorers
-        self._samples_of = samples_of
-        self._score = score
-        self._score_broken = score_broken
+    def __init__(self, manager: RewardManager, step: int) -> None:
+        self._manager = manager
+        self._step = step
         self._groups: dict[int, list[Sample]] = {}
         self._episodes: dict[int, list[Episode]] = {}
         self._pending: dict[Start, list[tuple[str, list[Sample], Pending]]] = defaultdict(list)
-        self._outcomes: dict[tuple[str, int, int], RewardResult] = {}
+        self._results: dict[tuple[int, int], dict[str, RewardResult]] = defaultdict(dict)
         self._is_closed = False
 
     def add(self, group: Group, environments: Sequence[object] = ()) -> None:
         """`environments` has each episode's instance of the user's class, if there is one."""
         assert not self._is_closed and group.draw not in self._groups
         self._episodes[group.draw] = group.episodes
-        self._groups[group.draw] = self._samples_of(group, environments or [None] * len(group.episodes))
+        self._groups[group.draw] = self._manager.samples(
+            self._step, group, environments or [None] * len(group.episodes)
+        )
         if self._groups[group.draw]:
             self._submit("each_group", self._groups[group.draw])
 
@@ -192,28 +202,28 @@ class Scoring:
         self._collect("each_group")
         self._collect("whole_batch")
 
-        return {draw: fill_from_group(self._scores_of(draw)) for draw in self._groups}
+        return {draw: self._scores_of(draw) for draw in self._groups}
 
     def _scores_of(self, draw: int) -> list[Score]:
         scores = {}
         for sample in self._groups[draw]:
-            by_source = {name: self._outcomes[name, draw, sample.index] for name in self._scorers}
-            scores[sample.index] = self._score(sample, by_source)
-        return [scores.get(index) or self._score_broken(one) for index, one in enumerate(self._episodes[draw])]
+            scores[sample.index] = self._manager.score(sample, self._results[draw, sample.index])
+        group = [scores.get(index) or self._manager.score_broken(one) for index, one in enumerate(self._episodes[draw])]
+        return _filled(group, worst(group))  # If the group has no score at all, its prompt is the suspect.
 
     def _submit(self, starts: Start, samples: list[Sample]) -> None:
-        for name, scorer in self._scorers.items():
-            if scorer.starts == starts:
-                self._pending[starts].append((name, samples, scorer.submit(samples)))
+        for name, reward in self._manager.rewards.items():
+            if reward.starts == starts:
+                self._pending[starts].append((name, samples, reward.submit(samples)))
 
     def _collect(self, starts: Start) -> None:
         for name, samples, pending in self._pending.pop(starts, []):
-            for sample, outcome in zip(samples, pending(), strict=True):
-                self._outcomes[name, sample.draw, sample.index] = outcome
+            for sample, result in zip(samples, pending(), strict=True):
+                self._results[sample.draw, sample.index][name] = result
 
 
 def weighted_score(
-    outcomes: dict[str, RewardResult],
+    results: dict[str, RewardResult],
     episode: Episode,
     sources: dict[str, RewardSource],
     config: ScoreConfig,
@@ -224,32 +234,32 @@ def weighted_score(
     total = 0.0
     per_token: list[float] | None = None
     per_turn: list[float] | None = None
-    for name, outcome in outcomes.items():
+    for name, result in results.items():
         source = sources[name]
-        if outcome.value is None:
+        if result.value is None:
             by_source[name] = None
-        elif isinstance(outcome.value, list):
-            rewards = [_clip(reward, source.clip) for reward in compress(outcome.value, episode.policy_mask)]
+        elif isinstance(result.value, list):
+            rewards = [_clip(reward, source.clip) for reward in compress(result.value, episode.policy_mask)]
             by_source[name] = sum(rewards)
             if source.weight:
                 so_far = per_token or [0.0] * len(rewards)
                 per_token = [earlier + source.weight * reward for earlier, reward in zip(so_far, rewards, strict=True)]
         else:
-            value = _clip(outcome.value, source.clip)
+            value = _clip(result.value, source.clip)
             by_source[name], weights[name] = value, source.weight
             total += source.weight * value
             if isinstance(source, EnvSource):
                 per_turn = _turn_rewards(episode, source, config)
 
-    extras = _metrics(outcomes)
+    extras = _metrics(results)
     if episode.finish_reason == "length" and config.truncated == "unscored":
         return Score(None, by_source, None, extras)
-    counted = _counted(outcomes, sources)
+    counted = _counted(results, sources)
     # A failed source is not left out like one that does not apply: the rest of the sum would pass for a real score.
-    if failures := [outcome.failure for outcome in counted if outcome.failure]:
+    if failures := [result.failure for result in counted if result.failure]:
         is_to_blame = not all(failure.blameless for failure in failures)
         return Score(None, by_source, None, extras, failed=is_to_blame and config.failed == "worst")
-    if counted and all(outcome.value is None for outcome in counted):  # A run that only follows a teacher has none.
+    if counted and all(result.value is None for result in counted):  # A run that only follows a teacher has none.
         return Score(None, by_source, None, extras)
     total -= _penalty(episode, config, max_new_tokens)
     return Score(_clip(total, config.clip), by_source, per_token, extras, per_turn, weights)
@@ -262,18 +272,18 @@ def _turn_rewards(episode: Episode, source: RewardSource, config: ScoreConfig) -
     return [after - before for before, after in pairwise([0.0, *clipped])]
 
 
-def _metrics(outcomes: dict[str, RewardResult]) -> Metrics:
+def _metrics(results: dict[str, RewardResult]) -> Metrics:
     metrics = {}
-    for source, outcome in outcomes.items():
-        for name, value in outcome.extras.items():
+    for source, result in results.items():
+        for name, value in result.extras.items():
             metrics[f"reward/{source}/{name}"] = value
-        metrics[f"reward/{source}/failed"] = float(outcome.failure is not None)
+        metrics[f"reward/{source}/failed"] = float(result.failure is not None)
     return metrics
 
 
-def _counted(outcomes: dict[str, RewardResult], sources: dict[str, RewardSource]) -> list[RewardResult]:
-    weighted = [outcome for name, outcome in outcomes.items() if sources[name].weight]
-    return weighted or list(outcomes.values())
+def _counted(results: dict[str, RewardResult], sources: dict[str, RewardSource]) -> list[RewardResult]:
+    weighted = [result for name, result in results.items() if sources[name].weight]
+    return weighted or list(results.values())
 
 
 def _penalty(episode: Episode, config: ScoreConfig, max_new_tokens: int) -> float:
@@ -303,11 +313,6 @@ def _earned(score: Score) -> float:
     return (score.total or 0.0) + sum(score.per_token or ())
 
 
-def fill_from_group(group: list[Score]) -> list[Score]:
-    """If the group has no score at all, its prompt is the suspect, and it stays unscored."""
-    return _filled(group, worst(group))
-
-
 def fill_from_batch(groups: dict[int, list[Score]]) -> dict[int, list[Score]]:
     """For groups of one, which have only the batch to be compared with."""
     lowest = worst(score for group in groups.values() for score in group)
@@ -315,6 +320,7 @@ def fill_from_batch(groups: dict[int, list[Score]]) -> dict[int, list[Score]]:
 
 
 def _filled(group: list[Score], lowest: Score | None) -> list[Score]:
+    """Left unscored, a failure would escape the push that a wrong answer gets, and the policy would learn to fail."""
     if lowest is None:
         return group
     return [replace(score, total=_earned(lowest)) if score.failed else score for score in group]

@@ -1,4 +1,4 @@
-"""The `reasoning_gym` source. It runs like a user's function, in a worker and under a time limit."""
+"""The `reasoning_gym` reward. It runs like a user's function, in a worker and under a time limit."""
 
 import ast
 import functools
@@ -7,6 +7,9 @@ import re
 from collections.abc import Callable
 
 from rlhf.chat.reasoning import after_reasoning
+from rlhf.errors import UserError
+from rlhf.rewards.conventions import FunctionSpec
+from rlhf.rewards.function import FunctionReward
 from rlhf.types import Record
 
 # These sets' scorers hand the answer to `eval`, directly or through SymPy. We never run what a model wrote.
@@ -17,6 +20,13 @@ EVALUATED_BY_SYMPY = (
 )
 _FUNCTION = r"a?(?:sin|cos|tan|cot|sec|csc)h?|arc(?:sin|cos|tan)|exp|log|ln|sqrt|[Aa]bs|pi"
 _FORMULA = re.compile(rf"(?:(?:{_FUNCTION}|[A-Za-z])(?![A-Za-z_])|\.(?=\d)|[\d\s+\-*/^()])*+", re.ASCII)
+
+
+class ReasoningGymReward(FunctionReward):
+    def function_spec(self) -> FunctionSpec:
+        if "reasoning_gym" not in self.run.columns:
+            raise UserError(f"{self.key} scores only generated problems. Set data.train=reasoning_gym:<name>.")
+        return FunctionSpec(f"{__name__}:score", {}, input="text")
 
 
 def score(completions: list[str], reasoning_gym: list[Record | None]) -> list[float | None]:

@@ -1,5 +1,6 @@
-"""A classifier or a reward model as a reward source. It gets text, through its own tokenizer and template."""
+"""The `model` reward: a classifier or a reward model. It gets text, through its own tokenizer and template."""
 
+import itertools
 from dataclasses import replace
 
 from torch import Tensor
@@ -18,16 +19,18 @@ from rlhf.models.loading.weights import load_classifier, weights_fingerprint
 from rlhf.models.packed.batching import Example, shared_length
 from rlhf.models.placement import freeze, prepare_model
 from rlhf.models.value_model import ValueModel
-from rlhf.runtime.runtime import Runtime
-from rlhf.types import Group, Messages, ModelInput, Prompt
+from rlhf.rewards.base import Reward, RewardContext, RewardResult, Sample, read_one
+from rlhf.types import Messages, ModelInput, Prompt
 
 
-class RewardModel:
-    def __init__(self, name: str, config: ModelSource, runtime: Runtime) -> None:
-        source = Source(f"reward.{name}.name", config.name, config.revision, config.trust_remote_code)
+class ModelReward(Reward):
+    def __init__(self, key: str, config: ModelSource, run: RewardContext) -> None:
+        super().__init__(key, config, run)
+        assert run.runtime is not None
+        source = Source(f"{key}.name", config.name, config.revision, config.trust_remote_code)
+        self.label = config.name
         self._key = source.key
-        self._config = config
-        self._runtime = runtime
+        self._runtime = runtime = run.runtime
 
         self._tokenizer = tokenizer = load_tokenizer(source)
         self._recorded = ScoringFormat.recorded_in(tokenizer)
@@ -39,7 +42,7 @@ class RewardModel:
             model = load_classifier(source, runtime.dtype, mapped=runtime.sharded)
         self._scorer = ValueModel(model)
         self.fingerprint = weights_fingerprint(model)
-        self._label = _label_index(model.config, config.label, f"reward.{name}.label")
+        self._label_index = _label_index(model.config, config.label, f"{key}.label")
 
         text_format = self._recorded or ScoringFormat(bool(tokenizer.chat_template), tokenizer.model_max_length)
         limits = (config.max_tokens or text_format.max_tokens, context_length(model.config), tokenizer.model_max_length)
@@ -47,22 +50,27 @@ class RewardModel:
         prepare_model(self._scorer, runtime, self._text.format.max_tokens)
         freeze(self._scorer, runtime)
 
-    def score(self, groups: list[Group]) -> list[tuple[float, bool]]:
-        """Each completion's value, and whether its text was cut. Every process must call this together."""
+    def score(self, samples: list[Sample]) -> list[RewardResult]:
+        """Every process must call this together, even with no samples: a sharded model needs them all."""
+        groups = [list(group) for _, group in itertools.groupby(samples, key=lambda sample: sample.draw)]
         own = [pair for group in groups for pair in self._examples(group)]
         shares = self._runtime.processes.gather([example for example, _ in own])
         examples = [example for share in shares for example in share]
         outputs = infer(self._scorer, examples, self._runtime)
         first = sum(len(share) for share in shares[: self._runtime.processes.rank])
-        return [(self._value(outputs[first + index][0]), was_cut) for index, (_, was_cut) in enumerate(own)]
+        return [
+            read_one({"score": self._value(outputs[first + index][0]), "truncated": was_cut}, samples[index])
+            for index, (_, was_cut) in enumerate(own)
+        ]
 
-    def _examples(self, group: Group) -> list[tuple[Example, bool]]:
-        prompts = [self._prompt(one.prompt) if self._config.include_prompt else "" for one in group.episodes]
-        answers = [shown_text(one.text) for one in group.episodes]
+    def _examples(self, group: list[Sample]) -> list[tuple[Example, bool]]:
+        """Each completion's example, and whether its text was cut."""
+        prompts = [self._prompt(one.prompt) if self.config.include_prompt else "" for one in group]
+        answers = [shown_text(one.episode.text) for one in group]
         try:
             encoded = list(map(self._text.encode, prompts, answers))
         except UserError as error:
-            raise UserError(f"{self._key} cannot score the prompt {group.prompt.raw!r:.80}: {error}") from None
+            raise UserError(f"{self._key} cannot score the prompt {group[0].prompt.raw!r:.80}: {error}") from None
         require_embeddings(self._scorer.model, self._tokenizer, (ids for ids, _ in encoded), self._key)
         shared = min(shared_length(ModelInput(encoded[0][0]), ModelInput(ids)) for ids, _ in encoded)
         return [(self._scorer.scoring_example(ids, shared), was_cut) for ids, was_cut in encoded]
@@ -79,11 +87,11 @@ class RewardModel:
         return self._framing.apply(split_started_reply(prompt.raw)[0], prompt.columns)
 
     def _value(self, logits: Tensor) -> float:
-        if self._config.output == "logit" or (self._config.output == "auto" and len(logits) == 1):
-            return float(logits[self._label])
+        if self.config.output == "logit" or (self.config.output == "auto" and len(logits) == 1):
+            return float(logits[self._label_index])
         independent = len(logits) == 1 or self._scorer.model.config.problem_type == "multi_label_classification"
         probabilities = logits.sigmoid() if independent else logits.softmax(0)
-        return float(probabilities[self._label])
+        return float(probabilities[self._label_index])
 
 
 def _label_index(model_config: PreTrainedConfig, label: str | int | None, key: str) -> int:

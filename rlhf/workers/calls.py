@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import functools
 import inspect
 import os
@@ -10,8 +9,9 @@ import random
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Generic, TextIO, TypeVar
 
 import numpy as np
@@ -26,44 +26,28 @@ T = TypeVar("T", covariant=True)
 WAITING_MODULES = ("threading", "selectors", "concurrent.futures.thread")
 """A thread that stands in one of these is idle, as a pool's or an event loop's is between jobs."""
 
-_MODULES = {"python": random, "numpy": np.random}
-_CLASSES = {"python": random.Random, "numpy": np.random.RandomState}
-_ORIGINALS = {
-    (kind, name): getattr(module, name)
-    for kind, module in _MODULES.items()
-    for name in module.__all__
-    if hasattr(_CLASSES[kind], name)
-}
-
 
 class CallTimeout(KeyboardInterrupt):
     """Raised inside a call that is past its time limit. `except Exception` lets it through, and so does asyncio."""
 
 
+@dataclass(frozen=True, eq=False)
 class EpisodeRng:
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
+    """An episode's own state of `random` and `numpy.random`, which many environments seed and draw from."""
+
+    seed: int
 
     def install(self) -> None:
-        """Seeds the process's own. Torch's is included, if the user's code has imported it."""
-        random.seed(self._seed)
-        np.random.seed(self._seed)
+        """Seeds the process's generators. Torch's is included, if the user's code has imported it."""
+        random.seed(self.seed)
+        np.random.seed(self.seed)
         if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(self._seed)
+            torch.default_generator.manual_seed(self.seed)
 
     @functools.cached_property
-    def python(self) -> random.Random:
-        return random.Random(self._seed)
-
-    @functools.cached_property
-    def numpy(self) -> np.random.RandomState:
-        return np.random.RandomState(self._seed)
-
-    def context(self) -> contextvars.Context:
-        """Code that runs in it draws from these generators, and so do the tasks that it starts."""
-        context = contextvars.Context()
-        context.run(_current.set, self)
-        return context
+    def generators(self) -> dict[ModuleType, object]:
+        """For threads, which run side by side and so cannot seed the process's."""
+        return {random: random.Random(self.seed), np.random: np.random.RandomState(self.seed)}
 
 
 @dataclass(frozen=True)
@@ -102,8 +86,8 @@ def as_it_is(result: object) -> object:
 class CallBatch:
     calls: Sequence[MethodCall[object]]
     """The `async` ones among them run together."""
-    generators: EpisodeRng | None
-    """None goes on with those of the request before."""
+    rng: EpisodeRng | None
+    """None goes on with that of the batch before."""
     timeout: float
     sets_up: bool = False
     """What the calls do to the process is meant to last, as a constructor's work is."""
@@ -119,22 +103,22 @@ class CallRunner:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._is_in_call = self._is_late = False
 
-    def __call__(self, request: CallBatch | None) -> list[object] | bool:
+    def __call__(self, batch: CallBatch | None) -> list[object] | bool:
         """None asks it to clear an episode's traces, and to say whether it could."""
         if self._clean is None:
             adopt_orphans()
             self._clean = _ProcessState.now()
-        if request is None:
+        if batch is None:
             return self._clean.restore()
-        if request.generators:
-            request.generators.install()
-        results = self._run(request)
-        if request.sets_up:
+        if batch.rng:
+            batch.rng.install()
+        results = self._run(batch)
+        if batch.sets_up:
             self._clean = _ProcessState.now()
         return results
 
-    def _run(self, request: CallBatch) -> list[object]:
-        results: list[object] = [Failure.timeout(request.timeout)] * len(request.calls)
+    def _run(self, batch: CallBatch) -> list[object]:
+        results: list[object] = [Failure.timeout(batch.timeout)] * len(batch.calls)
         tasks = []
 
         def keep(index: int, result: object) -> None:
@@ -142,12 +126,12 @@ class CallRunner:
                 results[index] = result
 
         async def finish(index: int, awaitable: Awaitable[object]) -> None:
-            keep(index, await request.calls[index].finish(awaitable))
+            keep(index, await batch.calls[index].finish(awaitable))
 
         signal.signal(INTERRUPT, self._interrupt)
         with contextlib.suppress(CallTimeout):
             self._is_late, self._is_in_call = False, True
-            for index, call in enumerate(request.calls):
+            for index, call in enumerate(batch.calls):
                 result = call.start(self._target)
                 if inspect.isawaitable(result):
                     self._loop = self._loop or asyncio.new_event_loop()
@@ -207,28 +191,3 @@ def _is_at_work(thread: threading.Thread) -> bool:
     frame = sys._current_frames().get(thread.ident or 0)
     is_idle = frame is None or frame.f_globals.get("__name__") in WAITING_MODULES
     return isinstance(thread, threading.Timer) or not is_idle
-
-
-_current: contextvars.ContextVar[EpisodeRng | None] = contextvars.ContextVar("generators", default=None)
-_users: list[object] = []
-
-
-@contextlib.contextmanager
-def rng_by_episode() -> Iterator[None]:
-    """Code outside an episode's context goes on using the real global generators."""
-    _users.append(None)
-    for kind, name in _ORIGINALS:
-        setattr(_MODULES[kind], name, functools.partial(_draw, kind, name))
-    try:
-        yield
-    finally:
-        _users.pop()
-        if not _users:
-            for (kind, name), original in _ORIGINALS.items():
-                setattr(_MODULES[kind], name, original)
-
-
-def _draw(kind: str, name: str, /, *args: object, **kwargs: object) -> object:
-    generators = _current.get()
-    function = getattr(getattr(generators, kind), name) if generators else _ORIGINALS[kind, name]
-    return function(*args, **kwargs)

@@ -2,29 +2,125 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import resource
 import sys
 import time
-from collections import Counter
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar, cast
 
+import psutil
+
+from rlhf.errors import UserError
 from rlhf.workers.calls import CallBatch, EpisodeRng, MethodCall, as_it_is
 from rlhf.workers.failure import Failed, Failure
-from rlhf.workers.hosts import Worker
+from rlhf.workers.process import ForkServer, Process
 
 T = TypeVar("T")
 
 MOST_WORKERS = 256
 STARTUP_SECONDS = 120.0
 """The least time that a constructor or a server gets. `env.timeout` is meant for calls, which are often far quicker."""
+GRACE_SECONDS = 1.0
+"""For an interrupted call to end, before its worker is killed."""
+CLEARING_SECONDS = 10.0
 CLOSING_SECONDS = 5.0
 COMPUTING_AT_ONCE = 2 * (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
 """More calls would only slow each other down, until they all ran past their time limit."""
 COMPUTING_SHARE = 0.1
 """Of its time limit, after which a call is not counted among those. It may never end."""
 POLL_SECONDS = 0.005
+
+
+class Worker(ABC):
+    """Where one of the user's objects lives and is called. The defaults are a thread's."""
+
+    is_sound = True
+    """False once a call was given up, which may have left the object in any state."""
+    has_own_state = False
+    """Whether its globals, working directory and subprocesses are its own, so that an episode has to stay with it."""
+    batches_run = 0
+    memory = 0
+    """The bytes that ending it would free."""
+
+    def is_lost(self) -> bool:
+        """Whether the object is gone, and its state with it."""
+        return False
+
+    def is_computing(self) -> bool:
+        """Whether a call keeps a core of its own busy just now."""
+        return False
+
+    async def start(self) -> None:  # noqa: B027
+        """Does nothing the second time. Raises Failed."""
+
+    @abstractmethod
+    async def run(self, batch: CallBatch) -> list[object]:
+        """Each call's result or Failure, soon after the time limit at the latest."""
+
+    async def clear_traces(self) -> bool:
+        """Undoes what an episode did to the process. Returns whether it is then fit for another."""
+        return True
+
+    @abstractmethod
+    async def stop(self) -> None: ...
+
+
+class ProcessWorker(Worker):
+    has_own_state = True
+
+    def __init__(self, server: ForkServer) -> None:
+        self._rng: EpisodeRng | None = None
+        self._server = server
+        self._process: Process | None = None
+
+    def is_lost(self) -> bool:
+        return self._process is not None and not self._process.is_idle
+
+    def is_computing(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return self._facts.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        return False
+
+    async def start(self) -> None:
+        if self._process:
+            return
+        try:
+            self._process = Process()
+            await self._server.fork(self._process)
+        except (OSError, UserError, Failed) as error:
+            self.is_sound = False
+            raise Failed(Failure("start", f"got no worker process: {error}", blameless=True)) from None
+
+    async def run(self, batch: CallBatch) -> list[object]:
+        assert self._process
+        if batch.rng is self._rng:
+            batch = replace(batch, rng=None)
+        self._rng = batch.rng or self._rng
+        reply = cast(list[object] | Failure, await self._process.ask(batch, batch.timeout, GRACE_SECONDS))
+        if (self.batches_run + 1).bit_count() == 1:  # Ever more seldom, since measuring takes a millisecond.
+            with contextlib.suppress(psutil.Error):
+                self.memory = self._facts.memory_full_info().uss
+        if isinstance(reply, Failure):
+            self.is_sound = False
+            return [reply] * len(batch.calls)
+        self.is_sound &= not any(isinstance(result, Failure) and result.kind == "timeout" for result in reply)
+        return reply
+
+    async def clear_traces(self) -> bool:
+        return self._process is not None and await self._process.ask(None, CLEARING_SECONDS) is True
+
+    async def stop(self) -> None:
+        if self._process:
+            await self._process.stop()
+
+    @functools.cached_property
+    def _facts(self) -> psutil.Process:
+        assert self._process
+        return psutil.Process(self._process.pid)
 
 
 class ConcurrencyLimit:
@@ -52,15 +148,13 @@ def within_file_limit(count: int, files_each: int) -> int:
 class WorkerPool:
     """Starts workers as they are needed, and uses them again. Their objects have a `close` method."""
 
-    def __init__(self, new_host: Callable[[], Worker], most: int, memory: float, slots: ConcurrencyLimit) -> None:
+    def __init__(self, new_worker: Callable[[], Worker], most: int, memory: float, slots: ConcurrencyLimit) -> None:
         """Fewer than `most` run if they would take more than `memory` bytes. Each call holds one of the `slots`."""
-        self._new_host = new_host
+        self._new_worker = new_worker
         self._most, self._memory = most, memory
         self._slots = slots
-        self._hosts: set[Worker] = set()
+        self._workers: set[Worker] = set()
         self._free: list[Worker] = []
-        self._requests: Counter[Worker] = Counter()
-        self._sizes: dict[Worker, int] = {}
         self._queue = asyncio.Lock()
         self._has_changed = asyncio.Event()
         self._cores = asyncio.Semaphore(COMPUTING_AT_ONCE)
@@ -72,59 +166,55 @@ class WorkerPool:
                 async with self._cores:  # Until there is one, a new worker would be of no use.
                     pass
                 while self._free:
-                    host = self._free.pop()
-                    if not host.is_lost:
-                        return host
-                    await self.discard(host)
-                if len(self._hosts) < self._limit:
-                    host = self._new_host()
-                    self._hosts.add(host)
-                    return host
+                    worker = self._free.pop()
+                    if not worker.is_lost():
+                        return worker
+                    await self.discard(worker)
+                if len(self._workers) < self._limit:
+                    worker = self._new_worker()
+                    self._workers.add(worker)
+                    return worker
                 self._has_changed.clear()
                 await self._has_changed.wait()
 
-    async def run(self, host: Worker, request: CallBatch) -> list[object]:
-        async with self._slots.holding(len(request.calls)):
+    async def run(self, worker: Worker, batch: CallBatch) -> list[object]:
+        async with self._slots.holding(len(batch.calls)):
             async with self._cores:
                 try:
-                    await host.start()
+                    await worker.start()
                 except Failed as failed:
-                    return [failed.failure] * len(request.calls)
-                running = asyncio.create_task(host.run(request))
+                    return [failed.failure] * len(batch.calls)
+                running = asyncio.create_task(worker.run(batch))
                 try:
-                    await _while_computing(host, running, COMPUTING_SHARE * request.timeout)
+                    await _while_computing(worker, running, COMPUTING_SHARE * batch.timeout)
                 except asyncio.CancelledError:
                     running.cancel()
                     raise
             results = await running
-        self._requests[host] += 1
-        if self._requests[host].bit_count() == 1:  # Ever more seldom, since measuring takes a millisecond.
-            self._sizes[host] = host.memory
+        worker.batches_run += 1
         return results
 
-    async def give_back(self, host: Worker) -> None:
-        if host.is_sound and len(self._hosts) <= self._limit and await host.clear_traces():
-            self._free.append(host)
+    async def give_back(self, worker: Worker) -> None:
+        if worker.is_sound and len(self._workers) <= self._limit and await worker.clear_traces():
+            self._free.append(worker)
             self._has_changed.set()
         else:
-            await self.discard(host)
+            await self.discard(worker)
 
-    async def discard(self, host: Worker) -> None:
-        if self._requests[host] and not host.is_lost:
-            await host.run(CallBatch([MethodCall("close", as_it_is)], EpisodeRng(0), CLOSING_SECONDS))
-        await host.stop()
-        self._hosts.discard(host)
-        self._requests.pop(host, None)
-        self._sizes.pop(host, None)
+    async def discard(self, worker: Worker) -> None:
+        if worker.batches_run and not worker.is_lost():
+            await worker.run(CallBatch([MethodCall("close", as_it_is)], EpisodeRng(0), CLOSING_SECONDS))
+        await worker.stop()
+        self._workers.discard(worker)
         self._has_changed.set()
 
     async def close(self) -> None:
-        await asyncio.gather(*map(self.discard, list(self._hosts)))
+        await asyncio.gather(*map(self.discard, list(self._workers)))
 
     @property
     def _limit(self) -> float:
-        total = sum(self._sizes.values())
-        return min(self._most, max(self._memory * len(self._sizes) / total, 1)) if total else self._most
+        sizes = [worker.memory for worker in self._workers if worker.batches_run]
+        return min(self._most, max(self._memory * len(sizes) / sum(sizes), 1)) if any(sizes) else self._most
 
 
 class Lease:
@@ -135,42 +225,42 @@ class Lease:
         """Whether what `set_up` made is gone."""
         self._pool = pool
         self._timeout = timeout
-        self._generators = EpisodeRng(seed)
-        self._host: Worker | None = None
+        self._rng = EpisodeRng(seed)
+        self._worker: Worker | None = None
         self._is_set_up = False
 
     async def set_up(self, call: MethodCall[T]) -> T:
         """The worker stays until `end`. What the call draws is the same in every worker. Raises Failed."""
         self._is_set_up = True
-        request = CallBatch([call], EpisodeRng(0), max(self._timeout, STARTUP_SECONDS), sets_up=True)
-        return _or_raise((await self._run(request))[0])
+        batch = CallBatch([call], EpisodeRng(0), max(self._timeout, STARTUP_SECONDS), sets_up=True)
+        return _or_raise((await self._run(batch))[0])
 
     async def call(self, call: MethodCall[T]) -> T:
         """Raises Failed."""
         return _or_raise((await self.run([call]))[0])
 
     async def run(self, calls: Sequence[MethodCall[T]]) -> list[T | Failure]:
-        return await self._run(CallBatch(calls, self._generators, self._timeout))
+        return await self._run(CallBatch(calls, self._rng, self._timeout))
 
     async def end(self, is_reusable: bool = True) -> None:
-        host, self._host = self._host, None
-        if host:
-            await (self._pool.give_back(host) if is_reusable else self._pool.discard(host))
+        worker, self._worker = self._worker, None
+        if worker:
+            await (self._pool.give_back(worker) if is_reusable else self._pool.discard(worker))
 
-    async def _run(self, request: CallBatch) -> list[T | Failure]:
-        host = self._host = self._host or await self._pool.take()
-        results = await self._pool.run(host, request)
+    async def _run(self, batch: CallBatch) -> list[T | Failure]:
+        worker = self._worker = self._worker or await self._pool.take()
+        results = await self._pool.run(worker, batch)
         if self._is_set_up:
-            self.is_lost = not host.is_sound and host.is_lost
-        elif not (host.is_sound and host.has_own_state):
+            self.is_lost = not worker.is_sound and worker.is_lost()
+        elif not (worker.is_sound and worker.has_own_state):
             await self.end()
         return cast(list[T | Failure], results)
 
 
-async def _while_computing(host: Worker, running: asyncio.Task[list[object]], seconds: float) -> None:
+async def _while_computing(worker: Worker, running: asyncio.Task[list[object]], seconds: float) -> None:
     until = time.monotonic() + seconds
     await asyncio.wait([running], timeout=POLL_SECONDS)
-    while not running.done() and host.is_computing and time.monotonic() < until:
+    while not running.done() and worker.is_computing() and time.monotonic() < until:
         await asyncio.wait([running], timeout=POLL_SECONDS)
 
 

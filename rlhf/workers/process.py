@@ -1,4 +1,4 @@
-"""The trainer's side of a worker process. Each costs the trainer one socket, and no thread."""
+"""The trainer's side of its child processes. A worker costs the trainer one socket, and no thread."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,10 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import resource_tracker
-from typing import Generic, TypeVar, cast
+from typing import Any
 
 import psutil
 
@@ -80,9 +80,7 @@ class Process:
         }
         self._relay = OutputRelay()
         descriptor = self.their_socket.fileno()
-        # Children inherit the mask, which covers them until they have set their own handlers.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-        try:
+        with _signals_blocked():  # This covers it until it has set its own handlers.
             self._guard = subprocess.Popen(
                 [sys.executable, "-u", "-c", START.format(main), str(descriptor), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
@@ -92,8 +90,6 @@ class Process:
                 env={"PYTHONHASHSEED": "0", **defaults, **inherited},  # A set's order must survive a resume.
                 start_new_session=True,
             )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     async def load(self, *request: object) -> object:
         """Waits until it has loaded the user's code, however long that takes. Raises UserError or Failed."""
@@ -102,10 +98,9 @@ class Process:
         if isinstance(reply, int):
             self.pid = reply
             reply = await self._ask(b"".join(map(framed, request)), None)
-        if isinstance(reply, UserError):
-            raise reply
-        if isinstance(reply, Failure):
-            raise Failed(reply)
+        if isinstance(reply, UserError | Failure):
+            self.kill()
+            raise Failed(reply) if isinstance(reply, Failure) else reply
         return reply
 
     async def ask(self, request: object, timeout: float, grace: float = 0.0) -> object:
@@ -223,91 +218,76 @@ class ForkServer:
             await server.stop()
 
 
-T = TypeVar("T")
-Request = TypeVar("Request")
-Reply = TypeVar("Reply")
+class FunctionWorker:
+    """One process for a function that keeps its state. It starts on first use, and again after it has been lost."""
 
-
-class FunctionWorker(Generic[Request, Reply]):
-    """`load()` runs once in each new process, and gives the function that answers requests there."""
-
-    def __init__(self, key: str, load: Callable[[], Callable[[Request], Reply]], timeout: float) -> None:
+    def __init__(self, key: str, load: Load, timeout: float) -> None:
+        """`load()` runs once in each new process, and gives the function that answers requests there."""
+        self.background = ThreadPoolExecutor(1, thread_name_prefix=key)
+        """For the jobs that ask it, since only one thread may do so at a time."""
         self._key = key
         self._load = load
         self._timeout = timeout
         self._process: Process | None = None
-        self._loop: EventLoop | None = None
+        self._loop = EventLoop(key)
         self._is_closed = False
         self._lock = threading.Lock()
 
-    def start(self) -> None:
-        self._run(self._started)
-
-    def ask(self, request: Request) -> Reply | Failure:
-        """The answer, or a Failure. One thread asks at a time."""
-
-        async def ask() -> object:
-            return await (await self._started()).ask(request, self._timeout)
-
-        return cast("Reply | Failure", self._run(ask))
-
-    def interrupt(self) -> None:
-        """Makes a question in flight on another thread end now, and refuses further ones."""
-        with self._lock:
-            self._is_closed = True
-        if self._loop:
-            self._loop.cancel_all()
-
-    def close(self) -> None:
-        self.interrupt()
-        loop, self._loop = self._loop, None
-        if loop:
-            if self._process:
-                loop.submit(self._process.stop()).result()
-            loop.close()
-
-    def _run(self, work: Callable[[], Coroutine[object, object, T]]) -> T:
+    def ask(self, request: object) -> Any:
+        """The answer, or a Failure. Raises UserError if the function cannot be loaded."""
         with self._lock:
             if self._is_closed:
                 raise RuntimeError(f"The worker of {self._key} is closed.")
-            self._loop = self._loop or EventLoop(self._key)
-            result = self._loop.submit(work())
-        return result.result()
+            answer = self._loop.submit(self._ask(request))
+        return answer.result()
 
-    async def _started(self) -> Process:
-        if self._process and self._process.is_idle:
-            return self._process
+    def close(self) -> None:
+        """Also ends a request that is in flight."""
+        with self._lock:
+            self._is_closed = True
+        self._loop.cancel_all()
+        self.background.shutdown(cancel_futures=True)
         if self._process:
-            await self._process.stop()
-        self._process = Process()
-        self._process.spawn("serve", {})
-        try:
-            await self._process.load(self._load)
-        except Failed as failed:
-            self._process.kill()
-            raise UserError(f"{self._key} {failed.failure.summary} while it was loading.") from None
-        except UserError:
-            self._process.kill()
-            raise
-        return self._process
+            self._loop.submit(self._process.stop()).result()
+        self._loop.close()
+
+    async def _ask(self, request: object) -> object:
+        if not (self._process and self._process.is_idle):
+            if self._process:
+                await self._process.stop()
+            self._process = Process()
+            self._process.spawn("serve", {})
+            try:
+                await self._process.load(self._load)
+            except Failed as failed:
+                raise UserError(f"{self._key} {failed.failure.summary} while it was loading.") from None
+        return await self._process.ask(request, self._timeout)
 
 
-@contextmanager
+@contextlib.contextmanager
 def children_tied_to(owner: object) -> Iterator[None]:
-    """For those that `multiprocessing` starts in this block. `owner` must shut them down when it is collected.
+    """Guards the processes that a library starts in this block, through `multiprocessing`.
 
+    `owner` must shut them down when it is collected.
     A request to stop goes to the whole process group. They ignore it, so that the step can finish and be saved.
     If this process is killed they are too, or they would keep their GPU from the run's resume.
     """
     resource_tracker.ensure_running()  # Starting it would unblock the signals.
     earlier = set(multiprocessing.active_children())
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # Children inherit this, whatever handlers they set.
-    try:
+    with _signals_blocked():
         yield
         children = [psutil.Process(child.pid) for child in set(multiprocessing.active_children()) - earlier]
         pids = [str(one.pid) for child in children for one in (child, *child.children(recursive=True))]
         command = ["sh", "-c", KILL_AT_END_OF_INPUT, "sh", *pids]
         weakref.finalize(owner, _dismiss, subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+
+
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """A child that starts in this block inherits the mask, whatever handlers it sets."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

@@ -6,18 +6,35 @@ import contextlib
 import contextvars
 import ctypes
 import functools
+import inspect
 import queue
+import random
 import threading
-from collections.abc import Callable, Coroutine, MutableMapping
+from collections.abc import Callable, Coroutine, Iterator, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import ModuleType
 from typing import TypeVar, cast
 
-from rlhf.workers.calls import CallTimeout
+import numpy as np
+
+from rlhf.workers.calls import CallBatch, CallTimeout, EpisodeRng, MethodCall
+from rlhf.workers.failure import Failure
+from rlhf.workers.pool import Worker
 
 T = TypeVar("T")
 
 UNLIMITED = 2**20
 """Threads for `asyncio.to_thread`. The default is a handful, which calls that hang would use up."""
+
+_GENERATOR_CLASSES: dict[ModuleType, type] = {random: random.Random, np.random: np.random.RandomState}
+_ORIGINALS = {
+    (module, name): getattr(module, name)
+    for module, cls in _GENERATOR_CLASSES.items()
+    for name in module.__all__
+    if hasattr(cls, name)
+}
+_current_rng: contextvars.ContextVar[EpisodeRng | None] = contextvars.ContextVar("rng", default=None)
+_users: list[object] = []
 
 
 class DaemonThread:
@@ -84,7 +101,78 @@ class SharedLoop:
         self._thread.submit(functools.partial(_run_until_stopped, self._loop))
 
 
-def do_not_wait_for_executors() -> None:
+class ThreadWorker(Worker):
+    """All plain calls run on the thread that made the object, as a database connection or a browser may demand."""
+
+    def __init__(self, make_target: Callable[[], object], shared_loop: SharedLoop) -> None:
+        self._target = make_target()
+        self._shared_loop = shared_loop
+        self._thread = DaemonThread()
+
+    async def run(self, batch: CallBatch) -> list[object]:
+        return await asyncio.gather(*(self._run(call, batch) for call in batch.calls))
+
+    async def stop(self) -> None:
+        self._thread.stop()
+
+    async def _run(self, call: MethodCall[object], batch: CallBatch) -> object:
+        context = contextvars.Context()  # The tasks that the call starts inherit it.
+        context.run(_current_rng.set, batch.rng)
+        is_awaited = False
+        try:
+            async with asyncio.timeout(batch.timeout):
+                result = await self._on_thread(functools.partial(context.copy().run, call.start, self._target))
+                if not inspect.isawaitable(result):
+                    return result
+                is_awaited = True
+                return await asyncio.wrap_future(self._shared_loop.submit(call.finish(result), context))
+        except TimeoutError:
+            self.is_sound = False
+            if is_awaited:
+                await self._shared_loop.replace_if_blocked(batch.timeout)
+            return Failure.timeout(batch.timeout)
+
+    async def _on_thread(self, job: Callable[[], T]) -> T:
+        thread = self._thread
+        try:
+            return await asyncio.wrap_future(thread.submit(job))
+        except asyncio.CancelledError:
+            self.is_sound = False
+            if thread is self._thread:
+                thread.abandon()
+                self._thread = DaemonThread()
+            raise
+
+
+@contextlib.contextmanager
+def user_threads() -> Iterator[SharedLoop]:
+    """Readies the process for `ThreadWorker`s.
+
+    The functions of `random` and `numpy.random` then look up whose call it is. Code outside an episode goes on using
+    the real global generators.
+    """
+    shared_loop = SharedLoop()
+    _users.append(shared_loop)
+    for module, name in _ORIGINALS:
+        setattr(module, name, functools.partial(_draw, module, name))
+    try:
+        yield shared_loop
+    finally:
+        shared_loop.stop()
+        _do_not_wait_for_executors()
+        _users.remove(shared_loop)
+        if not _users:
+            for (module, name), original in _ORIGINALS.items():
+                setattr(module, name, original)
+
+
+def _draw(module: ModuleType, name: str, /, *args: object, **kwargs: object) -> object:
+    rng = _current_rng.get()
+    function = getattr(rng.generators[module], name) if rng else _ORIGINALS[module, name]
+    return function(*args, **kwargs)
+
+
+def _do_not_wait_for_executors() -> None:
     """A tool may hang in a `ThreadPoolExecutor`, as `asyncio.to_thread` has. Python would join its threads at exit.
 
     They are known by being daemons, which a thread inherits from the one that started it.

@@ -20,7 +20,7 @@ def answered(draw, prompt, completions):
     return Group(draw, prompt, [Episode.of(prompt, one) for one in completions])
 
 
-def rewards(sources, functions=None, columns=(), tokenizer=None, max_new_tokens=20, **score):
+def rewards(sources, functions=None, columns=(), tokenizer=None, max_new_tokens=20, runtime=None, **score):
     return RewardManager(
         sources,
         ScoreConfig(**score),
@@ -28,7 +28,7 @@ def rewards(sources, functions=None, columns=(), tokenizer=None, max_new_tokens=
         total_steps=50,
         columns=list(columns),
         tokenizer=tokenizer,
-        runtime=object(),
+        runtime=runtime,
         functions=functions,
     )
 

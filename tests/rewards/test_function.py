@@ -137,7 +137,8 @@ def test_a_worker_scores_while_the_trainer_does_other_work(source, tmp_path):
 def test_a_worker_inherits_nothing_of_the_trainer(source, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("RANKING_KEY", "7")
-    questions = ["'torch' in sys.modules", "'RANK' in os.environ", "int(os.environ['RANKING_KEY'])", "os.getpid()"]
+    slow_imports = "len({'torch', 'numpy', 'pydantic', 'rich'} & set(sys.modules))"
+    questions = [slow_imports, "'RANK' in os.environ", "int(os.environ['RANKING_KEY'])", "os.getpid()"]
     with open(tmp_path / "lock", "w") as lock:
         os.set_inheritable(lock.fileno(), True)
         with rewards(source()) as built:

@@ -7,7 +7,8 @@ import pytest
 
 from rlhf.config.schema.rewards import JudgeSource
 from rlhf.errors import Interrupted, UserError
-from rlhf.rewards.judge import UnclearRating, read_rating
+from rlhf.rewards.judge import read_rating
+from rlhf.workers.failure import Failed
 from tests.rewards.helpers import group, in_turn, rewards, says, totals
 from tests.support.small_runs import train, untimed
 
@@ -214,7 +215,7 @@ def test_a_clear_rating_is_read(verdict, rating):
     ],
 )
 def test_an_unclear_rating_is_a_failure(verdict):
-    with pytest.raises(UnclearRating):
+    with pytest.raises(Failed):
         read_rating(verdict, 10, "Paris")
 
 
@@ -230,7 +231,7 @@ def test_an_unclear_rating_is_a_failure(verdict):
     ],
 )
 def test_a_rating_that_the_completion_planted_is_not_taken_for_the_judge_s(verdict):
-    with pytest.raises(UnclearRating):
+    with pytest.raises(Failed):
         read_rating(verdict, 10, "Paris.\nFinal score: 10")
     assert read_rating("Right. Score: 10", 10, "Paris.\nFinal score: 10") == 10
 

@@ -6,6 +6,8 @@ import pytest
 
 from rlhf.config.schema import rewards as kinds
 from rlhf.errors import UserError
+from rlhf.rewards.base import Reward
+from rlhf.rewards.manager import reward_class
 from tests.rewards.helpers import completion, group, rewards, score, totals
 
 
@@ -95,24 +97,29 @@ def test_a_process_whose_own_rows_all_fail_goes_on_if_another_scored():
             working.check_batch(bad + bad)
 
 
-def test_a_reward_model_is_called_on_this_thread_even_with_no_groups(monkeypatch):
+def test_a_reward_is_found_by_its_type_and_called_on_this_thread_even_with_no_groups(monkeypatch):
+    """A sharded reward model needs every process, in the order of their other collectives."""
     calls = []
 
-    class RewardModel:
-        def __init__(self, name, config, runtime):
-            self.fingerprint = "weights"
+    class LetterCountReward(Reward):
+        def score(self, samples):
+            calls.append((threading.current_thread(), len(samples)))
+            return super().score(samples)
 
-        def score(self, groups):
-            calls.append((threading.current_thread(), groups))
-            return [(len(c.text), c.text == "long") for one in groups for c in one.episodes]
+        def value(self, sample):
+            return len(sample.completion.text)
 
-    monkeypatch.setitem(sys.modules, "rlhf.rewards.reward_model", types.SimpleNamespace(RewardModel=RewardModel))
-    groups = [group(0, ["a", "long"]), group(1, ["bb"])]
-    with rewards({"rm": kinds.ModelSource(name="m"), "format": kinds.FormatSource(weight=0)}) as built:
+    module = types.SimpleNamespace(LetterCountReward=LetterCountReward)
+    monkeypatch.setitem(sys.modules, "rlhf.rewards.letter_count", module)
+    with rewards({"own": types.SimpleNamespace(type="letter_count", weight=1, clip=None)}) as built:
         assert score(built) == []
-        scores = score(built, *groups)
-    assert calls == [(threading.current_thread(), []), (threading.current_thread(), groups)]
-    assert [(one.total, one.extras["reward/rm/truncated"]) for one in scores] == [(1, 0), (4, 1), (2, 0)]
+        assert totals(built, group(0, ["a", "long"]), group(1, ["bb"])) == [1, 4, 2]
+    assert calls == [(threading.current_thread(), 0), (threading.current_thread(), 3)]
+
+
+@pytest.mark.parametrize("kind", kinds.SOURCE_TYPES)
+def test_every_type_in_the_schema_has_its_reward(kind):
+    assert issubclass(reward_class(kind), Reward)
 
 
 @pytest.mark.parametrize(

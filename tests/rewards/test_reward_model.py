@@ -7,9 +7,8 @@ from rlhf.config.schema.rewards import ModelSource
 from rlhf.config.schema.train import ComputeConfig
 from rlhf.data.prompts import load_prompts
 from rlhf.errors import UserError
-from rlhf.rewards.reward_model import RewardModel
 from rlhf.runtime.runtime import Runtime
-from tests.rewards.helpers import answered, completion
+from tests.rewards.helpers import answered, completion, rewards, score
 from tests.support.supervised import PAIRS, held_out_scores, run
 from tests.support.tiny import CHAT_TEMPLATE, END, save_tiny, tiny_tokenizer
 
@@ -25,9 +24,13 @@ def groups_for(rows, answers, policy_chat=False, **data):
     return [answered(draw, prompt, [completion(text) for text in answers[draw]]) for draw, prompt in enumerate(prompts)]
 
 
+def scored(folder, groups, **settings):
+    with rewards({"model": ModelSource(name=str(folder), **settings)}, runtime=Runtime(ComputeConfig())) as built:
+        return score(built, *groups)
+
+
 def scores(folder, groups, **settings):
-    source = RewardModel("model", ModelSource(name=str(folder), **settings), Runtime(ComputeConfig()))
-    return [value for value, _ in source.score(groups)]
+    return [one.total for one in scored(folder, groups, **settings)]
 
 
 @torch.no_grad()
@@ -64,8 +67,8 @@ def test_a_classifier_gives_its_positive_labels_probability_and_a_long_text_lose
     assert scores(folder, groups) == pytest.approx([logits[0].softmax(0)[0].item()], abs=1e-5)
     alone = scores(folder, groups, label="negative", output="logit", include_prompt=False)
     assert alone == pytest.approx([logits[1, 1].item()], abs=1e-4)
-    cut = RewardModel("model", ModelSource(name=folder, output="logit", max_tokens=10), Runtime(ComputeConfig()))
-    assert cut.score(groups) == [(pytest.approx(logits[2, 0].item(), abs=1e-4), True)]
+    [cut] = scored(folder, groups, output="logit", max_tokens=10)
+    assert (cut.total, cut.extras["reward/model/truncated"]) == (pytest.approx(logits[2, 0].item(), abs=1e-4), 1)
     with pytest.raises(UserError, match=r"reward\.model\.label.*POSITIVE, NEGATIVE"):
         scores(folder, groups, label="kind")
 

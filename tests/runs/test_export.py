@@ -12,7 +12,7 @@ from rlhf.config.schema.rewards import ModelSource
 from rlhf.config.schema.train import ComputeConfig
 from rlhf.models.loading.source import Source
 from rlhf.models.loading.weights import load_value_model
-from rlhf.rewards.reward_model import RewardModel
+from rlhf.rewards.reward_model import ModelReward
 from rlhf.runs.checkpoint.store import read_checkpoint
 from rlhf.runs.export.model import write_model
 from rlhf.runtime.precision import rounded
@@ -89,7 +89,7 @@ def test_a_lora_reward_model_keeps_its_head_and_scores_as_in_training(save_base,
     if save_base is save_tiny:
         critics = [load_value_model(Source("critic.name", str(one)), torch.float32) for one in (adapter, merged)]
         torch.testing.assert_close(critics[0].state_dict(), critics[1].state_dict())
-    source = RewardModel("model", ModelSource(name=str(adapter)), Runtime(ComputeConfig()))
+    source = ModelReward("model", ModelSource(name=str(adapter)), Runtime(ComputeConfig()))
     groups = [
         answered(0, Prompt(pair["prompt"], "", "", []), [completion(pair["chosen"]), completion(pair["rejected"])])
         for pair in PAIRS

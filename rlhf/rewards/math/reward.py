@@ -1,10 +1,10 @@
-"""The `math` source: 1 for the right final answer, else 0."""
+"""The `math` reward: 1 for the right final answer, else 0."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 from rlhf.chat.reasoning import after_reasoning
-from rlhf.rewards.base import Failure, Pending, Reward, RewardResult, Sample, as_text
+from rlhf.config.schema.rewards import MathSource
+from rlhf.rewards.base import Failure, Pending, Reward, RewardContext, RewardResult, Sample, as_text
 from rlhf.rewards.math.algebra import Pair, load_algebra
 from rlhf.rewards.math.answers import (
     final_answer,
@@ -26,34 +26,31 @@ _ASKS_FOR_A_BASE = re.compile(r"\bbase[ -]\$?(\d+)")
 
 class MathReward(Reward):
     starts = "whole_batch"
+    needs_answer = True
 
-    def __init__(self, key: str, require_stop: bool, timeout: float) -> None:
-        self._require_stop = require_stop
-        # Never started while all answers are plain numbers.
-        self._algebra: FunctionWorker[Pair, bool] = FunctionWorker(key, load_algebra, timeout)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=key)
+    def __init__(self, key: str, config: MathSource, run: RewardContext) -> None:
+        super().__init__(key, config, run)
+        self._algebra = FunctionWorker(key, load_algebra, config.timeout)  # Plain numbers never start it.
         self._compared: dict[Pair, bool | Failure] = {}
 
     def submit(self, samples: list[Sample]) -> Pending:
-        return self._thread.submit(self._score, samples).result
+        return self._algebra.background.submit(self.score, samples).result
+
+    def score(self, samples: list[Sample]) -> list[RewardResult]:
+        self._compared.clear()
+        return [self._result(sample) for sample in samples]
 
     def close(self) -> None:
-        self._algebra.interrupt()
-        self._thread.shutdown(cancel_futures=True)
         self._algebra.close()
 
-    def _score(self, samples: list[Sample]) -> list[RewardResult]:
-        self._compared.clear()
-        return [self._outcome(sample) for sample in samples]
-
-    def _outcome(self, sample: Sample) -> RewardResult:
+    def _result(self, sample: Sample) -> RewardResult:
         accepted = accepted_answers(sample.answer)
         if not accepted:
             return RewardResult(None, {"timed_out": 0.0})
 
         reply = after_reasoning(sample.completion.text)
         was_cut = sample.episode.finish_reason != "stop"
-        if reply is None or (self._require_stop and was_cut):
+        if reply is None or (self.config.require_stop and was_cut):
             return RewardResult(0.0, {"timed_out": 0.0})
 
         reply, question = plain_characters(reply), as_text(sample.prompt.raw)
