@@ -60,28 +60,6 @@ def changed_keys(first: Record, second: Record) -> dict[str, tuple[object, objec
     return changes
 
 
-def _set_names(config: Record) -> list[str]:
-    sets = config.get("data", {}).get("eval")
-    return [name for name in sets if sets[name]] if isinstance(sets, dict) else []
-
-
-def _class_of(values: Record) -> type:
-    errors = []
-    for name in CONFIG_CLASSES.values():
-        cls: type = pkgutil.resolve_name(name)
-        try:
-            build(cls, values)
-        except UserError as error:
-            errors.append(error)
-        else:
-            return cls
-    raise errors[0]
-
-
-def _show(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 @dataclass(frozen=True)
 class Changes:
     """What a fork changes, and so which parts of its parent's state it cannot go on with."""
@@ -114,3 +92,25 @@ class Changes:
                 f"A fork goes on with its parent's weights and optimiser, so it cannot change {', '.join(fixed)}. "
                 f"Write the model with `rlhf export {run} FOLDER`, and start a new run with model.name=FOLDER."
             )
+
+
+def _set_names(config: Record) -> list[str]:
+    sets = config.get("data", {}).get("eval")
+    return [name for name in sets if sets[name]] if isinstance(sets, dict) else []
+
+
+def _class_of(values: Record) -> type:
+    errors = []
+    for name in CONFIG_CLASSES.values():
+        cls: type = pkgutil.resolve_name(name)
+        try:
+            build(cls, values)
+        except UserError as error:
+            errors.append(error)
+        else:
+            return cls
+    raise errors[0]
+
+
+def _show(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

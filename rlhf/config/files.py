@@ -20,17 +20,12 @@ from rlhf.types import Record
 
 # A file with all of these is a run's config.yaml. It lists every reward source, where another file only adds some.
 WRITTEN_BY_A_RUN = {"task", "seed", "run", "model", "data", "reward", "score", "rollout", "checkpoint", "log"}
-
-
 NOT_FOR_DATA = "A config holds settings; rows of data go in a file that data.train names."
-
 TEXT_TAG = "tag:yaml.org,2002:str"
-
 VERBATIM = "verbatim"
 """The tag of a value that was marked `!!str`, and so is text whatever it looks like."""
 
 NO_BREAK_SPACE = "\xa0"
-
 PLAIN_SPACES = "Replace the no-break spaces, which come with text copied from a web page, with plain ones."
 
 # By a pattern in the lines around a syntax error.
@@ -48,7 +43,6 @@ ADVICE_BY_PROBLEM = {
     "could not find expected ':'": "Write each key as `key: value`, with a space after the colon.",
     "another document": "A config is one document. Remove this `---`, or give each part its own --config.",
 }
-
 GENERAL_ADVICE = "Check the indentation, and put text that starts with a bracket or a symbol in quotes."
 
 

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from rlhf.config.layers import MISSING, Deferred, Layer, merge, only_known
 from rlhf.config.overrides import read_scalar
@@ -153,7 +153,8 @@ class _Resolution:
             return True
         if len(str(value)) > MAX_INTERPOLATED_CHARACTERS:
             raise UserError(f"{name} comes to more than {MAX_INTERPOLATED_CHARACTERS:,} characters, the limit.")
-        self._done[path] = _typed(value, functools.reduce(inner_type, path, self._cls) or Any)
+        hint = functools.reduce(inner_type, path, cast(object, self._cls))
+        self._done[path] = _typed(value, hint or Any)
         parent[path[-1]] = to_hydra(self._done[path])
         return True
 

@@ -21,10 +21,7 @@ from rlhf.types import Record
 
 GROUPS = ("algo", "task", "tuning")
 PREFERENCE_LOSSES = {"dpo": "sigmoid", "ipo": "ipo", "kto": "kto"}
-
-
 HEADER = re.compile(r"^\W*@package\s+(\S+)", re.MULTILINE)
-
 SCHEME = "rlhf"
 HYDRAS_OWN = ("defaults", "hydra")
 

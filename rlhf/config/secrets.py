@@ -82,6 +82,11 @@ SHORT_FLAG = re.compile(
 )
 """As in `mysql -pPASSWORD` and `curl -u NAME:PASSWORD`. A port, a path or a package after `-p` stays."""
 
+
+# Controls other than tab and newline, line separators, direction overrides, and surrogates, which UTF-8 cannot hold.
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
 _known: set[str] = set()
 """The secrets that this process has met, so that text which quotes one can lose it too."""
 _interpolated: set[str] = set()
@@ -119,6 +124,11 @@ def redact(text: str) -> str:
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return text
+
+
+def plain(text: str) -> str:
+    r"""`text` without secrets, and with every character that a terminal would act on spelled out, as in `\x1b`."""
+    return UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), redact(text))
 
 
 def redact_message(text: str) -> str:

@@ -16,12 +16,7 @@ from rlhf.config.interpolation import configure
 from rlhf.config.layers import REMOVE, Layer, to_layer
 from rlhf.config.load import ALGO, Request, compose
 from rlhf.config.schema.algo import AlgoConfig
-from rlhf.config.schema.fields import (
-    BOOKKEEPING,
-    SAMPLES,
-    PositiveCount,
-    check_name,
-)
+from rlhf.config.schema.fields import BOOKKEEPING, SAMPLES, PositiveCount, check_name
 from rlhf.config.schema.keys import Key, dotted
 from rlhf.config.schema.limits import check_number_of_runs
 from rlhf.config.schema.stages import StageConfig, TrainConfig
@@ -29,21 +24,19 @@ from rlhf.config.validation import to_dict
 from rlhf.errors import UserError
 from rlhf.types import Record
 
+logger = logging.getLogger(__name__)
+
 # A task may tune these for one algo. In a study they decide the prompts and draws, so every arm gets the same.
 SHARED_KEYS = (("rollout", "prompts_per_step"), ("rollout", "group_size"), ("train", "steps"))
 DEFAULT_ALGOS = ("ppo", "rloo", "grpo", "reinforce_pp")
 ARMS: Key = ("compare", "arms")
 SEEDS: Key = ("compare", "seeds")
 
-
-logger = logging.getLogger(__name__)
-
 ONLY_THE_SCORES: Layer = {
     ("algo", "kl", "coef"): 0.0,
     ("algo", "kl", "target"): None,
     ("algo", "loss", "entropy_coef"): 0.0,
 }
-
 NO_TRAINING: Layer = {
     ("train", "steps"): 1,
     ("train", "max_grad_norm"): None,
@@ -51,7 +44,6 @@ NO_TRAINING: Layer = {
     ("rollout", "processes"): 0,
     ("rollout", "max_refills"): 0,
 }
-
 ANY_GROUP_SIZE: Layer = {("algo", "estimator", "needs_groups"): False}
 """For the batches that the arms share. Each arm is checked by itself."""
 

@@ -10,10 +10,10 @@ from types import ModuleType
 
 import numpy as np
 
+from rlhf.config.secrets import plain
 from rlhf.envs.base import Action, StepResult
 from rlhf.errors import UserError
 from rlhf.plugins import load_module, load_object
-from rlhf.runtime.terminal import plain
 from rlhf.types import Message, Record, Row
 from rlhf.workers.failure import MAX_SUMMARY_CHARS, Failure
 

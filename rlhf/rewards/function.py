@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from rlhf.config.secrets import plain
 from rlhf.errors import UserError
 from rlhf.plugins import for_worker
 from rlhf.rewards.base import Failure, Pending, Reward, RewardContext, RewardResult, Sample
 from rlhf.rewards.conventions import FunctionSpec, RewardCaller
-from rlhf.runtime.terminal import plain
 from rlhf.workers.process import FunctionWorker
 from rlhf.workers.snapshot import Snapshot
 

@@ -12,9 +12,9 @@ from itertools import accumulate, compress, pairwise
 from typing import TYPE_CHECKING, Self
 
 from rlhf.config.schema.rewards import EnvSource, ModelSource, RewardSource, ScoreConfig
+from rlhf.config.secrets import plain
 from rlhf.errors import UserError
 from rlhf.rewards.base import Failure, Pending, Reward, RewardContext, RewardResult, Sample, Start
-from rlhf.runtime.terminal import plain
 from rlhf.types import Completion, Episode, Group, Metrics, RewardFunction, Score
 
 if TYPE_CHECKING:

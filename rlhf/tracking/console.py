@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING
 
-from rlhf.config.secrets import redact_error, redact_message
-from rlhf.runtime.terminal import plain
+from rlhf.config.secrets import plain, redact_error, redact_message
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -19,10 +19,10 @@ from typing import Any
 
 import psutil
 
+from rlhf.config.secrets import plain
 from rlhf.errors import UserError
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.runtime.signals import SIGNALS
-from rlhf.runtime.terminal import plain
 from rlhf.workers.failure import Failed, Failure
 from rlhf.workers.serving import HEADER_BYTES, INTERRUPT, ExitStatus, Load, framed
 

@@ -5,10 +5,9 @@ import re
 from pathlib import Path
 
 import pytest
-import yaml
 
 from rlhf.cli.commands import COMMANDS
-from rlhf.config.schema.keys import CONFIGS_DIR, all_keys, field_types, find_type
+from rlhf.config.schema.keys import all_keys, counterparts, field_types, find_type
 from rlhf.config.schema.rewards import SOURCE_TYPES
 from rlhf.tracking.loggers import LOGGERS
 
@@ -73,7 +72,7 @@ def test_so_is_one_that_is_nested_in_a_file(rlhf):
 
 def test_every_counterpart_is_a_key_and_stands_for_none():
     classes = [command.config_class for command in COMMANDS.values() if command.config_class]
-    for ours, theirs in yaml.safe_load((CONFIGS_DIR / "counterparts.yaml").read_text(encoding="utf-8")).items():
+    for ours, theirs in counterparts().items():
         key = tuple(re.split("[ ,=]", ours)[0].split("."))
         having = [cls for cls in classes if find_type(cls, key)]
         assert having, ours

@@ -6,14 +6,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from rlhf.config.schema.fields import (
-    PUBLIC,
-    Fraction,
-    NonNegative,
-    Positive,
-    PositiveCount,
-    check_code_path,
-)
+from rlhf.config.schema.fields import PUBLIC, Fraction, NonNegative, Positive, PositiveCount, check_code_path
 from rlhf.config.schema.keys import suggest
 from rlhf.errors import UserError
 from rlhf.types import Record

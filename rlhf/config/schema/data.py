@@ -5,13 +5,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from rlhf.config.schema.fields import (
-    INHERITED,
-    PUBLIC,
-    Positive,
-    PositiveCount,
-    check_name,
-)
+from rlhf.config.schema.fields import INHERITED, PUBLIC, Positive, PositiveCount, check_name
 from rlhf.errors import UserError
 
 METRIC_GROUPS = ("reward", "completion", "episode", "tools")

@@ -6,10 +6,7 @@ from typing import Literal
 from rlhf.config.schema import limits
 from rlhf.config.schema.data import DataConfig, TypedPromptConfig
 from rlhf.config.schema.env import EnvConfig
-from rlhf.config.schema.fields import (
-    Count,
-    PositiveCount,
-)
+from rlhf.config.schema.fields import Count, PositiveCount
 from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.rewards import RewardSource, ScoreConfig, resolve_rewards
 from rlhf.config.schema.rollout import SamplingConfig

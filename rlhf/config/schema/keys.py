@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import types
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,9 +10,7 @@ from typing import Annotated, Any, Literal, TypeGuard, Union, get_args, get_orig
 
 import yaml
 
-from rlhf.config.schema.fields import (
-    Mark,
-)
+from rlhf.config.schema.fields import Mark
 from rlhf.config.schema.limits import MAX_NESTING
 from rlhf.config.schema.rewards import SOURCE_TYPES, RewardSource
 from rlhf.errors import UserError
@@ -19,7 +18,6 @@ from rlhf.types import Record
 
 Key = tuple[str, ...]
 """`("algo", "kl", "coef")` is `algo.kl.coef`."""
-
 
 # A wheel holds configs/ inside the package. A checkout, which need not be installed, holds it beside the package.
 _PACKAGE = Path(__file__).parents[2]
@@ -156,6 +154,12 @@ def suggest(word: object, valid: Iterable[str], prefix: str = "") -> str:
     return f"Choose from: {', '.join(valid)}."
 
 
+@functools.cache
+def counterparts() -> dict[str, list[str]]:
+    """The names that TRL and verl have for our keys, by words that start with ours."""
+    return yaml.safe_load((CONFIGS_DIR / "counterparts.yaml").read_text(encoding="utf-8"))
+
+
 def _classes(hint: object) -> list[type]:
     # A source's type may be set after its other keys, so until the config is built it takes the keys of every type.
     if hint is RewardSource:
@@ -174,10 +178,9 @@ def _children(hint: object, name: str) -> list[object]:
 
 def _counterpart(cls: type, key: Key, value: object) -> str:
     """A sentence on our key for one of TRL's or verl's, or nothing."""
-    table = yaml.safe_load((CONFIGS_DIR / "counterparts.yaml").read_text(encoding="utf-8"))
     for given in dotted({".".join(key): value}):
         name = given.removeprefix("actor_rollout_ref.")
-        for ours, theirs in table.items():
+        for ours, theirs in counterparts().items():
             our_key = ours.split()[0].partition("=")[0].rstrip(",")
             if name in theirs and find_type(cls, tuple(our_key.split("."))):
                 return f"In place of {given}, use {ours}."

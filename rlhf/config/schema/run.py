@@ -4,14 +4,7 @@ import importlib.util
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal, TypeVar
 
-from rlhf.config.schema.fields import (
-    BOOKKEEPING,
-    INHERITED,
-    NEEDS_EXTRA,
-    Count,
-    NonNegative,
-    PositiveCount,
-)
+from rlhf.config.schema.fields import BOOKKEEPING, INHERITED, NEEDS_EXTRA, Count, NonNegative, PositiveCount
 from rlhf.config.schema.limits import MAX_EVAL_SAMPLES, require_at_most
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.errors import UserError

@@ -4,23 +4,9 @@ from dataclasses import dataclass, field
 
 from rlhf.config.schema import limits
 from rlhf.config.schema.algo import AlgoConfig, CorrectionConfig, DpoLossConfig
-from rlhf.config.schema.data import (
-    DataConfig,
-    DemonstrationsConfig,
-    LabelledDataConfig,
-    PairsConfig,
-    PreferencesConfig,
-)
+from rlhf.config.schema.data import DataConfig, DemonstrationsConfig, LabelledDataConfig, PairsConfig, PreferencesConfig
 from rlhf.config.schema.env import EnvConfig
-from rlhf.config.schema.fields import (
-    BOOKKEEPING,
-    EXTENT,
-    INHERITED,
-    PUBLIC,
-    SAMPLES,
-    SCALE,
-    Count,
-)
+from rlhf.config.schema.fields import BOOKKEEPING, EXTENT, INHERITED, PUBLIC, SAMPLES, SCALE, Count
 from rlhf.config.schema.model import CriticConfig, ModelConfig, TeacherConfig
 from rlhf.config.schema.rewards import RewardSource, ScoreConfig, resolve_rewards
 from rlhf.config.schema.rollout import RolloutConfig
