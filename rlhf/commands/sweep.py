@@ -10,11 +10,11 @@ from pathlib import Path
 from rlhf.config.schema.stages import StageConfig
 from rlhf.config.study import name_in_wandb
 from rlhf.errors import Interrupted, TrainingError, UserError
-from rlhf.plugins import holding_files
 from rlhf.runs.code import code_files
 from rlhf.runs.folder import RunFolder, make_dated_folder
 from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.hub import holding_commits
+from rlhf.workers.user_code import holding_files
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import SupportsFloat, cast
 from rlhf.envs.base import StepResult
 from rlhf.envs.tools import Function, result_text, schema_of
 from rlhf.errors import UserError
-from rlhf.plugins import Signature, load_object
 from rlhf.types import Messages, Record, Row
+from rlhf.workers.user_code import Signature, load_object
 
 Factory = Callable[[], object]
 Route = str | None

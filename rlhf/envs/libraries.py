@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from rlhf.errors import UserError
-from rlhf.plugins import import_extra
 from rlhf.types import Record
+from rlhf.workers.user_code import import_extra
 
 Step = tuple[str, float, bool, bool, Record]
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, TextIO, cast
 from rlhf.config.schema.env import EnvConfig, McpServerConfig
 from rlhf.envs.base import EnvironmentFailure
 from rlhf.errors import UserError
-from rlhf.plugins import import_extra
 from rlhf.types import Record, Row
 from rlhf.workers import guard
 from rlhf.workers.failure import MAX_SUMMARY_CHARS, Failed, Failure
 from rlhf.workers.pool import COMPUTING_AT_ONCE, MOST_WORKERS, STARTUP_SECONDS, ConcurrencyLimit, within_file_limit
 from rlhf.workers.process import OutputRelay
+from rlhf.workers.user_code import import_extra
 
 if TYPE_CHECKING:
     import mcp

@@ -20,7 +20,6 @@ from rlhf.envs.mcp import McpServer, Session
 from rlhf.envs.program import InstanceHandle, Program, ProgramSpec, load_in_worker
 from rlhf.envs.tools import FaultLog, Function, Tool, ToolCall, ToolResult, account_of, answer, name_of, read_result
 from rlhf.errors import UserError
-from rlhf.plugins import for_worker
 from rlhf.runtime.device import memory_capacity
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.types import CHARS_PER_TOKEN, Messages, Record, Row
@@ -38,6 +37,7 @@ from rlhf.workers.pool import (
 )
 from rlhf.workers.process import ForkServer
 from rlhf.workers.thread import ThreadWorker, user_threads
+from rlhf.workers.user_code import for_worker
 
 T = TypeVar("T")
 

@@ -13,9 +13,9 @@ import numpy as np
 from rlhf.config.secrets import plain
 from rlhf.envs.base import Action, StepResult
 from rlhf.errors import UserError
-from rlhf.plugins import load_module, load_object
 from rlhf.types import Message, Record, Row
 from rlhf.workers.failure import MAX_SUMMARY_CHARS, Failure
+from rlhf.workers.user_code import load_module, load_object
 
 logger = logging.getLogger(__name__)
 

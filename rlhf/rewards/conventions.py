@@ -13,11 +13,11 @@ from typing import cast
 
 from rlhf.chat.reasoning import split_channels
 from rlhf.errors import UserError
-from rlhf.plugins import Signature, load_object, strings_in
 from rlhf.rewards.base import RewardContext, RewardResult, Sample, as_text, read_batch, read_one, with_extras
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.types import Message, Messages, Record, RewardFunction
 from rlhf.workers.snapshot import Snapshot
+from rlhf.workers.user_code import Signature, load_object, strings_in
 
 TRL_ARGUMENTS = ["prompts", "completions", "completion_ids"]
 TRL_ON_REQUEST = ["trainer_state", "log_metric", "log_extra"]

@@ -8,11 +8,11 @@ from typing import Any
 
 from rlhf.config.secrets import plain
 from rlhf.errors import UserError
-from rlhf.plugins import for_worker
 from rlhf.rewards.base import Failure, Pending, Reward, RewardContext, RewardResult, Sample
 from rlhf.rewards.conventions import FunctionSpec, RewardCaller
 from rlhf.workers.process import FunctionWorker
 from rlhf.workers.snapshot import Snapshot
+from rlhf.workers.user_code import for_worker
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from rlhf.config.schema.inference import ScoredInferenceConfig
 from rlhf.config.schema.rewards import FunctionSource
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.secrets import redact_message
-from rlhf.plugins import read_source
 from rlhf.runs.folder import RunFolder, by_step, step_name
+from rlhf.workers.user_code import read_source
 
 logger = logging.getLogger(__name__)
 

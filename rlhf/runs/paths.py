@@ -13,12 +13,12 @@ from pathlib import Path
 from rlhf.config.schema.env import McpServerConfig
 from rlhf.config.schema.keys import dotted
 from rlhf.config.validation import build, to_dict
-from rlhf.plugins import holding_files
 from rlhf.runs.checkpoint.manifest import CheckpointState
 from rlhf.runs.code import code_files
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.migrations.pins import set_values
 from rlhf.types import Record
+from rlhf.workers.user_code import holding_files
 
 GROUPS_WITH_PATHS = ("model", "critic", "teacher", "data", "env", "reward", "algo")
 PATH_KEYS = ("train", "eval", "path", "name", "chat_template", "tools")

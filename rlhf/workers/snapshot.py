@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from rlhf.plugins import load_object
 from rlhf.workers.failure import Failed, Failure
+from rlhf.workers.user_code import load_object
 
 _NEW_LOCK = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 

@@ -8,7 +8,7 @@ from rlhf.algo.estimation import explained_variance, run_estimator, whiten
 from rlhf.algo.groups import usable
 from rlhf.algo.types import Estimate
 from rlhf.config.schema.algo import EstimatorConfig
-from rlhf.plugins import load_object
+from rlhf.workers.user_code import load_object
 from scripts.bench.estimators import NAMES
 from tests.algo.batches import advantages_of, assert_near, batch_of, built_in, random_batch
 

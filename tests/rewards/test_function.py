@@ -11,9 +11,9 @@ import pytest
 
 from rlhf.config.schema.rewards import FunctionSource
 from rlhf.errors import UserError
-from rlhf.plugins import holding_files
 from rlhf.rewards.base import Failure, RewardResult, Sample
 from rlhf.rewards.function import HOPELESS_TIMEOUTS, score_in_parts
+from rlhf.workers.user_code import holding_files
 from tests.rewards.helpers import group, in_process, rewards, score, totals
 
 EVALUATE = """

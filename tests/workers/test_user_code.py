@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from rlhf.errors import UserError
-from rlhf.plugins import load_object
+from rlhf.workers.user_code import load_object
 
 
 @pytest.fixture(autouse=True)

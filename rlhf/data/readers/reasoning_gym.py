@@ -13,8 +13,8 @@ import numpy as np
 import yaml
 
 from rlhf.errors import UserError
-from rlhf.plugins import import_extra
 from rlhf.types import Record, Row
+from rlhf.workers.user_code import import_extra
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from rlhf.algo.groups import usable
 from rlhf.algo.types import EstimatorInput
 from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig
 from rlhf.errors import UserError
-from rlhf.plugins import load_object
 from rlhf.rewards.manager import worst
 from rlhf.training.rl.batch import Batch, Experience
 from rlhf.types import Metrics, Score, ScoredGroups
+from rlhf.workers.user_code import load_object
 
 
 def load_estimator(config: EstimatorConfig) -> Estimator:

@@ -16,9 +16,9 @@ from rlhf.config.schema.algo import AlgoConfig, LossConfig
 from rlhf.errors import UserError
 from rlhf.models.lm_head import TokenLoss
 from rlhf.models.policy import Teacher
-from rlhf.plugins import load_object
 from rlhf.training.rl.batch import Experience
 from rlhf.training.rl.replay_buffer import MicroBatchTokens
+from rlhf.workers.user_code import load_object
 
 
 class PolicyLoss:
