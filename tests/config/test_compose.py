@@ -42,6 +42,10 @@ def load(tmp_path):
     return load
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def saved(config):
     return yaml.safe_dump(to_dict(resolve(config)))
 
@@ -70,7 +74,7 @@ def test_the_demo_applies_only_without_a_task_and_data(load):
 
 
 @pytest.mark.parametrize("task", options("task"))
-@pytest.mark.parametrize("algo", ["ppo", "rloo", "grpo", "reinforce_pp"])
+@pytest.mark.parametrize("algo", [slow("ppo"), slow("rloo"), "grpo", slow("reinforce_pp")])
 def test_every_built_in_task_is_complete(task, algo):
     config = resolve(compose(TrainConfig, Request(overrides=({("task",): task, ("algo", "name"): algo},))))
     require_inputs(config)
@@ -139,13 +143,13 @@ def test_sources_are_selected_added_and_removed(load, arguments, weights):
     ("first", "change"),
     [
         (["task=poems", "reward=math"], []),
-        (["task=poems", "algo=ppo"], ["algo=grpo"]),
+        slow(["task=poems", "algo=ppo"], ["algo=grpo"]),
         (["task=poems", "seed=3", "algo.loss.clip_high=0.3", "reward.math.weight=3"], ["algo=ppo"]),
-        (["task=poems", "algo=dapo", "~reward.length"], ["algo=rloo"]),
+        slow(["task=poems", "algo=dapo", "~reward.length"], ["algo=rloo"]),
         (["task=poems", "seed=3"], ["task=sums"]),
-        (["task=sums", "algo=dppo"], ["algo=gspo"]),
-        (["task=sums", "algo=gspo"], ["algo=grpo"]),
-        (["data.train=x.csv", "model.name=m", "reward=math", "algo=ppo"], ["algo=dr_grpo"]),
+        slow(["task=sums", "algo=dppo"], ["algo=gspo"]),
+        slow(["task=sums", "algo=gspo"], ["algo=grpo"]),
+        slow(["data.train=x.csv", "model.name=m", "reward=math", "algo=ppo"], ["algo=dr_grpo"]),
     ],
 )
 def test_a_runs_config_with_a_change_equals_its_command_with_that_change(load, first, change):
@@ -181,7 +185,7 @@ def test_a_wrong_option_is_refused(load, name, text, argument, message):
     assert message in str(error.value)
 
 
-@pytest.mark.parametrize("text", ["defaults: [override /algo: rloo]", "algo: rloo", "algo.name: rloo"])
+@pytest.mark.parametrize("text", [slow("defaults: [override /algo: rloo]"), "algo: rloo", slow("algo.name: rloo")])
 def test_a_task_picks_the_algo_unless_the_user_does(load, text):
     (load.folder / "task/own.yaml").write_text(f"# @package _global_\n{text}\nseed: 3")
     (load.folder / "tuning/own_rloo.yaml").write_text("# @package _global_\ntrain.steps: 5")
@@ -199,8 +203,8 @@ def test_a_task_that_includes_an_algo_is_not_mixed_with_another(load, entry):
         load("task=own", "algo=ppo")
 
 
-@pytest.mark.parametrize("header", ["# @package _global_\r\n", "# Mine.\r\n#@package _global_\r\n---\r\n", ""])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("header", ["# @package _global_\r\n", slow("# Mine.\r\n#@package _global_\r\n---\r\n"), ""])
+@pytest.mark.parametrize("encoding", [slow("utf-8-sig"), "utf-16"])
 def test_a_preset_is_read_as_a_config_file_is(load, header, encoding):
     text = "defaults: [poems, _self_]\r\nlog.wandb: {name: 007, project: no}\r\ntrain.lr: 3e-4\r\nreward: math"
     (load.folder / "task/own.yaml").write_bytes((header + text).encode(encoding))

@@ -1,10 +1,11 @@
 import pytest
 
-from rlhf.config.diff import differences
+from rlhf.config.diff import Changes, differences
 from rlhf.config.layers import merge
 from rlhf.config.overrides import parse_overrides
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.validation import build, to_dict
+from rlhf.errors import UserError
 
 
 def values(arguments=""):
@@ -46,3 +47,25 @@ def test_a_key_that_the_run_predates_counts_only_away_from_its_default():
     del stored["algo"]["loss"]["dual_clip"], stored["score"], stored["reward"]["math"]["require_stop"]
     assert differences(stored, values()) == []
     assert differences(stored, values("algo.loss.dual_clip=3")) == ["algo.loss.dual_clip: null in the run, 3.0 now"]
+
+
+@pytest.mark.parametrize(
+    ("change", "samples", "evaluation"),
+    [
+        ("train.lr=1", False, False),
+        ("rollout.processes=1", False, False),
+        ("rollout.group_size=2", True, False),
+        ("rollout.temperature=0.5", True, True),
+        ("eval.samples=2", False, True),
+        ("~reward.judge", True, True),
+    ],
+)
+def test_a_fork_knows_what_a_change_makes_stale(change, samples, evaluation):
+    changes = Changes(values(), values(change))
+    assert (changes.touch_samples, changes.touch_evaluation) == (samples, evaluation)
+    changes.require_possible("run")
+
+
+def test_a_fork_keeps_what_its_checkpoint_depends_on():
+    with pytest.raises(UserError, match=r"cannot change model\.lora\.rank, train\.optimizer\."):
+        Changes(values(), values("model.lora.rank=2 train.optimizer=adamw_8bit")).require_possible("run")

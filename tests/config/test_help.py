@@ -1,4 +1,4 @@
-"""`--help` and docs/keys.md come from the text beneath each field."""
+"""`--help` and docs/reference/keys.md come from the text beneath each field."""
 
 import pytest
 

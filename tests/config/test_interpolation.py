@@ -10,7 +10,7 @@ from rlhf.runs.records import to_yaml
 OWN = ["model.name=m", "data.train=d.csv", "reward=math"]
 
 
-@pytest.fixture(params=["file", "preset"])
+@pytest.fixture(params=["file", pytest.param("preset", marks=pytest.mark.slow)])
 def given(request, rlhf, monkeypatch):
     """The config by dotted key, or the error, when a text is a `--config` file or a task."""
     monkeypatch.setattr(secrets, "_interpolated", set())
@@ -26,6 +26,7 @@ def given(request, rlhf, monkeypatch):
     return run
 
 
+@pytest.mark.parametrize("given", ["file", "preset"], indirect=True)
 def test_a_reference_follows_every_override_and_any_default(given):
     text = "critic.lr: ${train.lr}\nrun.dir: runs/${algo.name}-${seed}\nlog.wandb.name: ${seed}"
     config = given(f"{text}\ntrain.lr: 1e-3", "algo=ppo", "train.lr=5e-5", "seed=7")
