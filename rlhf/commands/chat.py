@@ -29,7 +29,7 @@ from rlhf.rollout.worker import sampling_settings
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.base import Sampling
+from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.selection import build_sampler
 from rlhf.tracking.console import plain, say
 from rlhf.types import Episode, Messages, Prompt, Record, Row
@@ -130,7 +130,7 @@ class Continuations:
         self._renderer, self._max_tokens = Renderer(prompts.tokenizer), prompts.max_prompt_tokens
         self._start = f"{system_prompt}\n\n" if system_prompt else ""
 
-    def reply(self, text: str, key: int, sampling: Sampling) -> Steps[Episode]:
+    def reply(self, text: str, key: int, sampling: SamplingParams) -> Steps[Episode]:
         content = self._start + text
         prompt = Prompt(text, content, *self._renderer.prompt(content))
         if not 0 < len(prompt.ids) <= self._max_tokens:
@@ -158,7 +158,7 @@ class Dialogue:
         self._exchanges: list[Messages] = []
         self._tools = _Tools(environments)
 
-    def reply(self, text: str, key: int, sampling: Sampling) -> Steps[Episode]:
+    def reply(self, text: str, key: int, sampling: SamplingParams) -> Steps[Episode]:
         question = as_question(text)
         messages = self._what_fits(question)
         conversation = Conversation(self._tools, self._environments.run, self._rules, Prompt(text, messages, "", []))

@@ -1,4 +1,4 @@
-"""A cache of keys and values in pages, the plan of which rows attend to which, and that attention in plain torch."""
+"""A cache of keys and values in blocks, the plan of which rows attend to which, and that attention in plain torch."""
 
 import math
 from collections import defaultdict
@@ -14,43 +14,43 @@ from torch import Tensor
 from rlhf.kernels.layers import rotated
 from rlhf.kernels.types import Attend, AttentionCall, AttentionShape, Rotary
 
-PAGE = 16
-"""Tokens in a page."""
+BLOCK_SIZE = 16
+"""Tokens in a block."""
 HIDDEN = -1e30  # Finite, so that a span which lies wholly outside a window yields no NaN.
 MOST_BATCHED_ROWS = 32
-MOST_PADDING_PAGES = 16
+MOST_PADDING_BLOCKS = 16
 MOST_KEPT_PAIRS = 2**22
 """Of a row and a key, in one pass. Past this, a prefill's masks are made for each layer, since all of them together
 would grow with the square of a prompt's length."""
 
 
-def pages_for(tokens: int) -> int:
-    return math.ceil(tokens / PAGE)
+def blocks_for(tokens: int) -> int:
+    return math.ceil(tokens / BLOCK_SIZE)
 
 
-class Span(NamedTuple):
+class KVSpan(NamedTuple):
     """Neighbouring rows that meet one stretch of a sequence's tokens in one product."""
 
     first_row: int
     rows: int
     start: int
-    """The stretch's first position, which starts a page."""
+    """The stretch's first position, which starts a block."""
     end: int
     part: int
     """How many of these rows' spans come before this one."""
 
 
 @dataclass(frozen=True)
-class Plan:
+class AttentionPlan:
     """One pass. A row is a token that is fed: a sequence has one while decoding, and many in a prefill."""
 
     table: np.ndarray
-    """[sequences, pages] each sequence's pages in order."""
+    """[sequences, blocks] each sequence's blocks in order."""
     owners: np.ndarray
     """[rows] each row's sequence."""
-    early: list[Span]
+    early: list[KVSpan]
     """Their results are set aside."""
-    last: list[Span]
+    last: list[KVSpan]
     """Every row is in one. Its result is merged with the row's early ones by log-sum-exp."""
     max_parts: int = 1
     """The most spans that a row may have."""
@@ -63,8 +63,8 @@ class Plan:
         return len(self.owners) == len(self.table)
 
 
-class Cache:
-    """Each layer's keys and values, as [kv_heads, pages * PAGE, dim]."""
+class KVCache:
+    """Each layer's keys and values, as [kv_heads, blocks * BLOCK_SIZE, dim]."""
 
     def __init__(self, shapes: Mapping[int, AttentionShape], dtype: torch.dtype, device: torch.device) -> None:
         self.shapes = shapes
@@ -72,26 +72,26 @@ class Cache:
         self.device = device
         self.keys = {layer: self._blank(shape.kv_heads, 0, shape.key_dim) for layer, shape in shapes.items()}
         self.values = {layer: self._blank(shape.kv_heads, 0, shape.value_dim) for layer, shape in shapes.items()}
-        self.pages = 0
+        self.blocks = 0
 
     @property
     def token_bytes(self) -> int:
         values = sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in self.shapes.values())
         return values * self.dtype.itemsize
 
-    def resize(self, pages: int) -> None:
+    def resize(self, blocks: int) -> None:
         """Keeps what fits. The tensors move, one at a time."""
-        kept = min(pages, self.pages) * PAGE
+        kept = min(blocks, self.blocks) * BLOCK_SIZE
         for tensors in (self.keys, self.values):
             for layer, old in tensors.items():
-                tensors[layer] = self._blank(len(old), pages * PAGE, old.shape[-1])
+                tensors[layer] = self._blank(len(old), blocks * BLOCK_SIZE, old.shape[-1])
                 tensors[layer][:, :kept] = old[:, :kept]
-        self.pages = pages
+        self.blocks = blocks
 
-    def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
+    def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
         for tensor in (*self.keys.values(), *self.values.values()):
-            by_page = tensor.view(len(tensor), self.pages, -1)
-            by_page.index_copy_(1, targets, by_page.index_select(1, sources))
+            by_block = tensor.view(len(tensor), self.blocks, -1)
+            by_block.index_copy_(1, targets, by_block.index_select(1, sources))
 
     def _blank(self, *shape: int) -> Tensor:
         # Zeros, since a hidden token's weight of 0 would not hide a NaN.
@@ -102,14 +102,14 @@ class PagedAttention:
     span_rows = 256  # It bounds a prefill's scores, and lets it skip most of what is hidden.
     parallel_spans = 0
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: KVCache) -> None:
         self.cache = cache
 
-    def load(self, plan: Plan) -> None:
+    def load(self, plan: AttentionPlan) -> None:
         self._table = torch.from_numpy(plan.table).to(self.cache.device, torch.long)
         self._owners = torch.from_numpy(plan.owners).to(self.cache.device, torch.long)
         self._parts = 1 + max(span.part for span in plan.last)
-        alike: dict[object, list[Span]] = defaultdict(list)
+        alike: dict[object, list[KVSpan]] = defaultdict(list)
         for span in (*plan.early, *plan.last):
             alike[_batch_key(span)].append(span)
         pairs = sum(span.rows * (span.end - span.start) for span in plan.last if span.rows > 1)
@@ -117,8 +117,8 @@ class PagedAttention:
         self._batches = [_SpanBatch(spans, plan, self.cache.device, keeps_biases) for spans in alike.values()]
 
     def at(self, positions: Tensor) -> Attend:
-        pages = self._table[self._owners, positions // PAGE]
-        slots = pages * PAGE + positions % PAGE
+        blocks = self._table[self._owners, positions // BLOCK_SIZE]
+        slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
         for batch in self._batches:
             batch.move_to(positions)
         return partial(self._attend, slots)
@@ -145,18 +145,18 @@ class PagedAttention:
         return merged.transpose(0, 1).flatten(1, 2).to(values.dtype)
 
 
-def _batch_key(span: Span) -> object:
+def _batch_key(span: KVSpan) -> object:
     """Spans with the same key go through one product. A large one goes alone."""
     if span.rows > MOST_BATCHED_ROWS:
         return span
-    length_class = pages_for(span.end - span.start) // MOST_PADDING_PAGES
+    length_class = blocks_for(span.end - span.start) // MOST_PADDING_BLOCKS
     return span.part, span.rows.bit_length(), length_class
 
 
 class _SpanBatch:
     """Spans of about one size, padded so that they go through one product. A padding row repeats its span's last."""
 
-    def __init__(self, spans: list[Span], plan: Plan, device: torch.device, keeps_biases: bool) -> None:
+    def __init__(self, spans: list[KVSpan], plan: AttentionPlan, device: torch.device, keeps_biases: bool) -> None:
         self.part, self._keeps_biases = spans[0].part, keeps_biases
         self.spans = len(spans)
         first_row, rows, start, end, _ = np.array(spans).T[:, :, None]  # Each is [spans, 1].
@@ -165,17 +165,17 @@ class _SpanBatch:
         self.rows = torch.from_numpy(padded_rows).flatten().to(device)
 
         # A padding key stands after every query, which hides it.
-        positions = start + np.arange(pages_for((end - start).max()) * PAGE)
+        positions = start + np.arange(blocks_for((end - start).max()) * BLOCK_SIZE)
         key_positions = np.where(positions < end, positions, np.iinfo(np.int32).max)
         self._key_positions = torch.from_numpy(key_positions).to(device)
 
-        table_columns = np.minimum(positions[:, ::PAGE], end - 1) // PAGE
-        pages = plan.table[plan.owners[first_row], table_columns].flatten().astype(np.int64)
-        self._pages = torch.from_numpy(pages).to(device)
-        self._pages_by_head: dict[int, Tensor] = {}
-        # Consecutive pages, such as a long prompt's, are read where they are.
-        are_consecutive = (np.diff(pages) == 1).all()
-        self._slots = slice(pages[0] * PAGE, (pages[-1] + 1) * PAGE) if are_consecutive else None
+        table_columns = np.minimum(positions[:, ::BLOCK_SIZE], end - 1) // BLOCK_SIZE
+        blocks = plan.table[plan.owners[first_row], table_columns].flatten().astype(np.int64)
+        self._blocks = torch.from_numpy(blocks).to(device)
+        self._blocks_by_head: dict[int, Tensor] = {}
+        # Consecutive blocks, such as a long prompt's, are read where they are.
+        are_consecutive = (np.diff(blocks) == 1).all()
+        self._slots = slice(blocks[0] * BLOCK_SIZE, (blocks[-1] + 1) * BLOCK_SIZE) if are_consecutive else None
 
     def move_to(self, positions: Tensor) -> None:
         self._positions = positions[self.rows].view(self.spans, -1)
@@ -193,10 +193,10 @@ class _SpanBatch:
         heads, slots, dim = cached.shape
         if self._slots:
             return cached[:, self._slots].unflatten(1, (self.spans, -1))
-        if heads not in self._pages_by_head:  # Selecting whole rows of a matrix is the fastest way to gather.
-            firsts = torch.arange(heads, device=cached.device) * (slots // PAGE)
-            self._pages_by_head[heads] = (firsts[:, None] + self._pages).flatten()
-        gathered = cached.view(-1, PAGE * dim).index_select(0, self._pages_by_head[heads])
+        if heads not in self._blocks_by_head:  # Selecting whole rows of a matrix is the fastest way to gather.
+            firsts = torch.arange(heads, device=cached.device) * (slots // BLOCK_SIZE)
+            self._blocks_by_head[heads] = (firsts[:, None] + self._blocks).flatten()
+        gathered = cached.view(-1, BLOCK_SIZE * dim).index_select(0, self._blocks_by_head[heads])
         return gathered.view(heads, self.spans, -1, dim)
 
     def _bias(self, window: int | None, group: int) -> Tensor:

@@ -45,7 +45,7 @@ class _Chunks(NamedTuple):
     ending_of_segment: Tensor
 
 
-class Generation(NamedTuple):
+class TreeGeneration(NamedTuple):
     """The segments that have equally many ancestors, as separate sequences."""
 
     tokens: int
@@ -56,8 +56,8 @@ class Generation(NamedTuple):
     """Each one's parent among the segments of the generation before."""
 
 
-class Generations(NamedTuple):
-    each: list[Generation]
+class TreeGenerations(NamedTuple):
+    each: list[TreeGeneration]
     order: Tensor
     """The row's tokens, one generation after another."""
     place_of_token: Tensor
@@ -90,7 +90,7 @@ class Tree:
         return to_device(before, self._device)
 
     @cached_property
-    def generations(self) -> Generations:
+    def generations(self) -> TreeGenerations:
         """For a scan that knows only separate sequences, each with a first state."""
         spans: list[list[np.ndarray]] = []
         parents: list[list[int]] = []
@@ -105,13 +105,13 @@ class Tree:
             spans[depth].append(np.arange(end - length, end))
             parents[depth].append(number)
 
-        each: list[Generation] = []
+        each: list[TreeGeneration] = []
         for own_spans, own_parents in zip(spans, parents, strict=True):
             bounds = [0, *accumulate(map(len, own_spans))]
             sources = to_device(own_parents, self._device) if each else None
-            each.append(Generation(bounds[-1], to_device(bounds, self._device), torch.tensor(bounds), sources))
+            each.append(TreeGeneration(bounds[-1], to_device(bounds, self._device), torch.tensor(bounds), sources))
         order = np.concatenate([span for own_spans in spans for span in own_spans])
-        return Generations(each, to_device(order, self._device), to_device(order.argsort(), self._device))
+        return TreeGenerations(each, to_device(order, self._device), to_device(order.argsort(), self._device))
 
     @cached_property
     def chunks(self) -> _Chunks:

@@ -18,7 +18,7 @@ CPU_BLOCK_BYTES = 2**22
 """A step goes over a state three times, so a CPU takes as many rows at a time as stay in its cache."""
 
 
-class States:
+class StateCache:
     """For each of a model's convolutions and scans, in the order of their calls: [slots, *state_shape] in float32."""
 
     def __init__(self, shapes: Sequence[tuple[int, ...]], device: torch.device) -> None:
@@ -44,7 +44,7 @@ class States:
 class StateSteps:
     """It steps all slots from the lowest row's to the highest's in place, which is cheaper than gathering them."""
 
-    def __init__(self, states: States, max_rows: int) -> None:
+    def __init__(self, states: StateCache, max_rows: int) -> None:
         self.states = states
 
     def load(self, slots: list[int]) -> None:

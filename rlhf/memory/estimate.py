@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rlhf.kernels.paged_attention import PAGE
+from rlhf.kernels.paged_attention import BLOCK_SIZE
 from rlhf.memory.sizes import ModelSizes
 from rlhf.models.lm_head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from rlhf.models.packed.attention import MOST_MASKED_PAIRS
@@ -249,7 +249,7 @@ class RunShape:
         per_token = self._cached_token_bytes
         rows = self._rows
         prompt_copies = math.ceil(step.prompts / self.processes) if self.fast_path else rows
-        wanted = prompt_copies * step.longest_prompt + rows * (step.new_tokens + 2 * PAGE)
+        wanted = prompt_copies * step.longest_prompt + rows * (step.new_tokens + 2 * BLOCK_SIZE)
         state_budget = free * GPU_STATE_SHARE if self.is_gpu else CPU_STATE_BYTES
         # On a CPU, a slot for a saved state takes memory only once it is written.
         saved_states = 2 * GPU_MAX_ROWS if self.is_gpu else prompt_copies

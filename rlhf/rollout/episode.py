@@ -29,7 +29,7 @@ from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.scheduler import Steps, awaited, sampled
 from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.base import Request, Sampling
+from rlhf.sampling.base import SamplingParams, SamplingRequest
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import Completion, Episode, FinishReason, Messages, ModelInput, Prompt, Record, Turn
 
@@ -67,7 +67,7 @@ class Rules:
             name = self.tokenizer.convert_ids_to_tokens(token)
             raise UserError(f"The conversation holds the token {name!r}, which the model has no embedding for.")
 
-    def _limited(self, sampling: Sampling, max_new_tokens: int) -> Sampling:
+    def _limited(self, sampling: SamplingParams, max_new_tokens: int) -> SamplingParams:
         """The same object for the same limit, because a sampler may batch requests by it."""
         stop = copy(sampling.stop)
         stop.max_new_tokens, stop.ids = max_new_tokens, stop.ids | self.chat.stop_ids
@@ -87,7 +87,7 @@ class Conversation:
         self._tool_fault: str | None = None
         self._tool_lists: list[tuple[int, list[object]]] = []
 
-    def play(self, seed: int, key: int, sampling: Sampling) -> Steps[Episode]:
+    def play(self, seed: int, key: int, sampling: SamplingParams) -> Steps[Episode]:
         """A UserError here is the chat template's or a limit's objection to this one conversation."""
         failure: Exception | None = None
         try:
@@ -128,7 +128,7 @@ class Conversation:
                 f"data.max_prompt_tokens, rollout.max_new_tokens and the model is {self._rules.max_prompt_tokens}."
             )
 
-    def _take_turns(self, key: int, sampling: Sampling) -> Steps[FinishReason]:
+    def _take_turns(self, key: int, sampling: SamplingParams) -> Steps[FinishReason]:
         context = self._prompt.ids
         observation: list[int] = []
         while (room := self._room(context)) > 0:
@@ -136,7 +136,7 @@ class Conversation:
             number = len(self._turns)
             limited = self._rules.limited(sampling, min(sampling.stop.max_new_tokens, room))
             turn_key = derive_seed(key, number) if number else key
-            completion = yield from sampled(Request(self._prompt.input.with_ids(context), turn_key, limited))
+            completion = yield from sampled(SamplingRequest(self._prompt.input.with_ids(context), turn_key, limited))
             action = self._add_turn(completion, context, observation, limited.stop)
 
             outcome = yield from self._call(self._environment.step(action))
@@ -228,7 +228,7 @@ class EpisodeRunner(Protocol):
         prompt: Prompt,
         keys: Sequence[int],
         seed: int,
-        sampling: Sampling,
+        sampling: SamplingParams,
         keeps_instances: bool = False,
         is_held_out: bool = False,
     ) -> list[Attempt]:
@@ -244,12 +244,12 @@ class OneTurn:
         prompt: Prompt,
         keys: Sequence[int],
         seed: int,
-        sampling: Sampling,
+        sampling: SamplingParams,
         keeps_instances: bool = False,
         is_held_out: bool = False,
     ) -> list[Attempt]:
         def play(key: int) -> Steps[Episode]:
-            completion = yield from sampled(Request(prompt.input, key, sampling))
+            completion = yield from sampled(SamplingRequest(prompt.input, key, sampling))
             text = sampling.stop.text(prompt, list(completion.ids))
             return Episode.of(prompt, replace(completion, text=text))
 
@@ -269,7 +269,7 @@ class WithEnvironment:
         prompt: Prompt,
         keys: Sequence[int],
         seed: int,
-        sampling: Sampling,
+        sampling: SamplingParams,
         keeps_instances: bool = False,
         is_held_out: bool = False,
     ) -> list[Attempt]:

@@ -6,16 +6,16 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import TypeVar, cast
 
-from rlhf.sampling.base import Request, Sampler
+from rlhf.sampling.base import Sampler, SamplingRequest
 from rlhf.types import Completion, Episode
 
 T = TypeVar("T")
 
-Steps = Generator[Request | Future, Completion | None, T]
+Steps = Generator[SamplingRequest | Future, Completion | None, T]
 """Code that yields whatever it has to wait for. It is resumed with a request's completion, or once a future is done."""
 
 
-def sampled(request: Request) -> Steps[Completion]:
+def sampled(request: SamplingRequest) -> Steps[Completion]:
     return cast(Completion, (yield request))
 
 
@@ -31,7 +31,7 @@ class EpisodeScheduler:
         self._sampler = sampler
         self._ready: SimpleQueue[tuple[int, Completion | None]] = SimpleQueue()
         """The episodes that can go on, by index."""
-        self._requests: dict[Request, int] = {}
+        self._requests: dict[SamplingRequest, int] = {}
         self._futures: dict[int, Future] = {}
         self.env_seconds = 0.0
         """For how long at least one episode was waiting for its environment."""
@@ -63,8 +63,8 @@ class EpisodeScheduler:
         self._futures.pop(index, None)
         return index, answer
 
-    def _start(self, index: int, wanted: Request | Future) -> None:
-        if isinstance(wanted, Request):
+    def _start(self, index: int, wanted: SamplingRequest | Future) -> None:
+        if isinstance(wanted, SamplingRequest):
             self._requests[wanted] = index
             self._sampler.submit(wanted)
         else:

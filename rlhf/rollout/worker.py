@@ -26,7 +26,7 @@ from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.base import Sampler, Sampling
+from rlhf.sampling.base import Sampler, SamplingParams
 from rlhf.sampling.engine.engine import Engine, RetryingEngine
 from rlhf.sampling.stopping import StopRule, model_stop_ids
 from rlhf.types import Episode, Group, Metrics, Prompt, RewardFunction, Score, ScoredGroups
@@ -36,10 +36,10 @@ SEEDS = 2**31  # Any library takes a seed below this.
 
 def sampling_settings(
     config: SamplingConfig, temperature: float, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
-) -> Sampling:
+) -> SamplingParams:
     stop_ids = model_stop_ids(model, tokenizer) | set(config.stop_ids)
     stop = StopRule(config.max_new_tokens, stop_ids, config.stop, tokenizer)
-    return Sampling(stop, Drawing(temperature, config.top_k or 0, config.top_p, config.min_p))
+    return SamplingParams(stop, Drawing(temperature, config.top_k or 0, config.top_p, config.min_p))
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Collector:
         self,
         prompts: Sequence[Prompt],
         samples: int,
-        sampling: Sampling,
+        sampling: SamplingParams,
         *,
         stream: str,
         step: int,
@@ -254,7 +254,7 @@ def open_rewards(
 
 
 class LocalProducer:
-    def __init__(self, config: TrainConfig, collector: Collector, sampling: Sampling, prompts: PromptSet) -> None:
+    def __init__(self, config: TrainConfig, collector: Collector, sampling: SamplingParams, prompts: PromptSet) -> None:
         self._config, self._collector, self._sampling, self._prompts = config, collector, sampling, prompts
         self.being_scored: dict[int, Rollout] = {}
         """By step."""

@@ -10,22 +10,22 @@ from rlhf.types import Completion, ModelInput
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     stop: StopRule
     drawing: Drawing = field(default_factory=Drawing)
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class SamplingRequest:
     """One completion. To continue an earlier one, start the prompt with its prompt and its tokens."""
 
     prompt: ModelInput
     key: int
     """A seed. A token's random numbers depend on this and on its position in the completion alone."""
-    sampling: Sampling
+    sampling: SamplingParams
 
 
-Finished = list[tuple[Request, Completion]]
+Finished = list[tuple[SamplingRequest, Completion]]
 
 
 class Sampler(Protocol):
@@ -34,7 +34,7 @@ class Sampler(Protocol):
     def load_weights(self) -> None:
         """Takes the trainer's current weights, while no request is open. Every process must call this together."""
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: SamplingRequest) -> None:
         """At any time between `load_weights` and `release`."""
 
     def step(self) -> Finished:
@@ -44,11 +44,13 @@ class Sampler(Protocol):
         """Gives back the memory that sampling took, and drops any open request."""
 
 
-def complete_groups(sampler: Sampler, groups: Sequence[Sequence[Request]]) -> Iterator[tuple[int, list[Completion]]]:
+def complete_groups(
+    sampler: Sampler, groups: Sequence[Sequence[SamplingRequest]]
+) -> Iterator[tuple[int, list[Completion]]]:
     """A whole rollout. Yields each group's index and completions as soon as they are all done."""
     group_of = {request: index for index, group in enumerate(groups) for request in group}
     missing = [len(group) for group in groups]
-    completions: dict[Request, Completion] = {}
+    completions: dict[SamplingRequest, Completion] = {}
     sampler.load_weights()
     try:
         for request in group_of:

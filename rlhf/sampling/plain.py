@@ -8,8 +8,8 @@ from rlhf.kernels.logits import draw
 from rlhf.models.loading.source import quiet_transformers
 from rlhf.models.packed.batching import Example
 from rlhf.runtime.allocator import release_cached_memory
-from rlhf.sampling.base import Finished, Request, Sampling
-from rlhf.sampling.stopping import Draft
+from rlhf.sampling.base import Finished, SamplingParams, SamplingRequest
+from rlhf.sampling.stopping import PartialCompletion
 from rlhf.sampling.weights import SamplerWeights
 from rlhf.types import ModelInput
 
@@ -26,12 +26,12 @@ class PlainSampler:
         self.cache_tokens = cache_tokens or DEFAULT_CACHE_TOKENS
         weights.policy.use_attention(None)
         # Only prompts of one length share a batch: left padding leaks into some recurrent and convolution layers.
-        self._waiting: dict[tuple[int, Sampling], list[Request]] = {}
+        self._waiting: dict[tuple[int, SamplingParams], list[SamplingRequest]] = {}
 
     def load_weights(self) -> None:
         self.weights.load()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: SamplingRequest) -> None:
         self._waiting.setdefault((len(request.prompt), request.sampling), []).append(request)
 
     def step(self) -> Finished:
@@ -44,32 +44,32 @@ class PlainSampler:
         del alike[:size]
         if not alike:
             del self._waiting[length, sampling]
-        drafts = self._generate(batch, sampling)
-        return [(request, draft.completion) for request, draft in zip(batch, drafts, strict=True) if draft.completion]
+        outputs = self._generate(batch, sampling)
+        return [(request, output.completion) for request, output in zip(batch, outputs, strict=True) if output.completion]
 
     def release(self) -> None:
         self._waiting.clear()
         release_cached_memory(self.weights.policy.device)
 
-    def _generate(self, batch: list[Request], sampling: Sampling) -> list[Draft]:
+    def _generate(self, batch: list[SamplingRequest], sampling: SamplingParams) -> list[PartialCompletion]:
         policy = self.weights.policy
         model, device = policy.model, policy.device
         prompts = torch.tensor([request.prompt.ids for request in batch], device=device)
         keys = torch.tensor([request.key for request in batch], device=device)
-        drafts = [Draft(sampling.stop) for _ in batch]
+        outputs = [PartialCompletion(sampling.stop) for _ in batch]
 
         def force_our_draw(ids: Tensor, logits: Tensor) -> Tensor:
             """Scores that leave `generate`, which is greedy here, no token but the one that we drew."""
             positions = torch.full_like(keys, ids.shape[1] - prompts.shape[1])
             tempered = logits.float() / (sampling.drawing.temperature or 1.0)
             drawn = draw(tempered, keys, positions, sampling.drawing)
-            for draft, (token, logprob, entropy) in zip(drafts, drawn.T.tolist(), strict=True):
-                draft.add(int(token), logprob, entropy)
+            for output, (token, logprob, entropy) in zip(outputs, drawn.T.tolist(), strict=True):
+                output.add(int(token), logprob, entropy)
             tokens = drawn[0].long()
             return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
 
         def finished(*_: Tensor, **__: object) -> Tensor:
-            return torch.tensor([draft.completion is not None for draft in drafts], device=device)
+            return torch.tensor([output.completion is not None for output in outputs], device=device)
 
         if not self.use_cache:
             ids = prompts
@@ -79,7 +79,7 @@ class PlainSampler:
                         :, -1
                     ]
                 ids = torch.cat([ids, force_our_draw(ids, logits).argmax(1, keepdim=True)], dim=1)
-            return drafts
+            return outputs
 
         model.generation_config = GenerationConfig(max_new_tokens=sampling.stop.max_new_tokens, use_cache=True)
         with quiet_transformers(), policy.autocast():
@@ -89,4 +89,4 @@ class PlainSampler:
                 logits_processor=[force_our_draw],
                 stopping_criteria=[finished],
             )
-        return drafts
+        return outputs

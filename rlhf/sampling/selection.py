@@ -19,7 +19,7 @@ from rlhf.models.policy import Policy
 from rlhf.models.verify import find_problem, output_disagreement
 from rlhf.runtime.device import memory_capacity
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.base import Request, Sampler, Sampling, complete_groups
+from rlhf.sampling.base import Sampler, SamplingParams, SamplingRequest, complete_groups
 from rlhf.sampling.engine.cuda_graphs import CudaGraphs
 from rlhf.sampling.engine.engine import GPU_BURST, Engine
 from rlhf.sampling.engine.fused.modules import copy_with
@@ -144,10 +144,10 @@ def _cache_problem(sampler: PlainSampler) -> str | None:
 @torch.no_grad()
 def _sampler_problem(sampler: Sampler, policy: Policy, exact: bool) -> str | None:
     """Samples two short groups, and compares their log-probabilities with the policy's."""
-    sampling = Sampling(StopRule(3), Drawing(policy.temperature))
+    sampling = SamplingParams(StopRule(3), Drawing(policy.temperature))
     prompts = probe_prompts(policy.model)[:2]
     groups = [
-        [Request(ModelInput(prompt), 2 * index + key, sampling) for key in (0, 1)]
+        [SamplingRequest(ModelInput(prompt), 2 * index + key, sampling) for key in (0, 1)]
         for index, prompt in enumerate(prompts)
     ]
     examples = []

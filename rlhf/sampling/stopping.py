@@ -89,7 +89,7 @@ class StopRule:
 
 
 @dataclass
-class Draft:
+class PartialCompletion:
     """A completion being written. Tokens that arrive after its end are ignored."""
 
     rule: StopRule

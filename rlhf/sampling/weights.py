@@ -29,18 +29,18 @@ CLEAR_ERROR = 0.05
 """A share that is known this closely settles the matter."""
 
 
-class Copy(NamedTuple):
+class WeightSample(NamedTuple):
     """Some of one weight's values, as the trainer has them and as the sampler does."""
 
     trainer: Tensor
     sampler: Tensor
 
     @classmethod
-    def of(cls, trainer: Tensor, sampler: Tensor) -> "Copy":
+    def of(cls, trainer: Tensor, sampler: Tensor) -> "WeightSample":
         return cls(*(weight.flatten()[:PERIOD].to("cpu", copy=True) for weight in (trainer, sampler)))
 
 
-class Share(NamedTuple):
+class ArrivedShare(NamedTuple):
     """How much of a change arrived."""
 
     value: float
@@ -68,7 +68,7 @@ class SamplerWeights:
         self._trained = trained
         self._runtime = runtime
         self._loads_to_watch = 0
-        self._first_copies: list[Copy] | None = None
+        self._first_copies: list[WeightSample] | None = None
         is_cpu_float32 = (runtime.device.type, runtime.dtype) == ("cpu", torch.float32)
         self._for_onednn = fused_with is not None and is_cpu_float32 and torch.backends.mkldnn.is_available()
 
@@ -99,12 +99,12 @@ class SamplerWeights:
         self._loads_to_watch = 0 if self._runtime.dtype == torch.float32 else WATCHED_LOADS
 
     @torch.no_grad()
-    def copies(self) -> list[Copy]:
+    def copies(self) -> list[WeightSample]:
         """Of trained weights from all over the model. Every process must call this together."""
         projections = [part for part in self.policy.modules() if isinstance(part, Projection) and part.is_trained]
-        copies = [Copy.of(*pair) for part in _spread_out(projections) for pair in part.beside_sources()]
+        copies = [WeightSample.of(*pair) for part in _spread_out(projections) for pair in part.beside_sources()]
         for name in _spread_out(list(self._changing_copies)):
-            copies.append(Copy.of(whole(self._trained.get_parameter(name)), self._changing_copies[name]))
+            copies.append(WeightSample.of(whole(self._trained.get_parameter(name)), self._changing_copies[name]))
         return copies
 
     def release(self) -> None:
@@ -162,7 +162,7 @@ def effect_share(found: Tensor, expected: Tensor) -> float:
     return float((found.double() * expected.double()).sum() / expected.double().square().sum())
 
 
-def arrived_share(before: list[Copy], after: list[Copy]) -> Share | None:
+def arrived_share(before: list[WeightSample], after: list[WeightSample]) -> ArrivedShare | None:
     """None if the trainer's weights have not changed, or are no longer finite."""
     made, arrived, deviation = [], [], 0.0
     for old, new in zip(before, after, strict=True):
@@ -177,4 +177,4 @@ def arrived_share(before: list[Copy], after: list[Copy]) -> Share | None:
     size = sum(float(change.square().sum()) for change in made)
     if not 0 < size < torch.inf:
         return None
-    return Share(effect_share(torch.cat(arrived), torch.cat(made)), deviation / size)
+    return ArrivedShare(effect_share(torch.cat(arrived), torch.cat(made)), deviation / size)

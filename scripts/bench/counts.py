@@ -18,7 +18,7 @@ from triton.runtime.jit import KernelInterface
 from rlhf.config.schema.model import LoraConfig
 from rlhf.config.schema.train import ComputeConfig
 from rlhf.kernels.decoding import triton_kernels
-from rlhf.kernels.paged_attention import Cache, Plan, pages_for
+from rlhf.kernels.paged_attention import AttentionPlan, KVCache, blocks_for
 from rlhf.kernels.transfer import Download
 from rlhf.kernels.triton.kv_cache import Addresses
 from rlhf.kernels.triton.paged_attention import Gpu
@@ -27,7 +27,7 @@ from rlhf.models.peft.lora import add_lora
 from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.base import Request, Sampling, complete_groups
+from rlhf.sampling.base import SamplingParams, SamplingRequest, complete_groups
 from rlhf.sampling.engine.attention_plan import decode_plan
 from rlhf.sampling.engine.cuda_graphs import batch_size_for
 from rlhf.sampling.engine.engine import GPU_BURST, Engine
@@ -78,8 +78,8 @@ class Tally(TorchDispatchMode):
 class Device:
     """Stands in for the GPU. A graph is the tally of its step, and attention's bytes come from each burst's plan."""
 
-    cache: Cache
-    plan: Plan
+    cache: KVCache
+    plan: AttentionPlan
     positions: list[int]
 
     def __init__(self) -> None:
@@ -133,8 +133,8 @@ class Device:
         else:
             self.tally.add(args)
 
-    def _plan(self, pages: list[list[int]], positions: list[int], rows: int, *sizes: int) -> Plan:
-        self.plan = decode_plan(pages, positions, rows, *sizes)
+    def _plan(self, blocks: list[list[int]], positions: list[int], rows: int, *sizes: int) -> AttentionPlan:
+        self.plan = decode_plan(blocks, positions, rows, *sizes)
         self.positions = positions + [0] * (rows - len(positions))
         return self.plan
 
@@ -142,7 +142,7 @@ class Device:
         """The cached tokens that a step reads and writes, and the results that are set aside and read again."""
         early, last = self.plan.early, self.plan.last
         tokens_read = sum(span.end - span.start for span in early)
-        # A last span is read up to its row's position, and not to the end of the page.
+        # A last span is read up to its row's position, and not to the end of the block.
         tokens_read += sum(position + 1 - span.start for span, position in zip(last, self.positions, strict=True))
         tokens_written = len(last)
         result_bytes = sum(4 * shape.heads * (shape.value_dim + 1) for shape in self.cache.shapes.values())
@@ -155,7 +155,7 @@ class Device:
 
 
 def count(settings: dict[str, Any], lora_rank: int, prompts: int, prompt_tokens: int, new_tokens: int) -> Counts:
-    device, sampling, captures = Device(), Sampling(StopRule(new_tokens)), []
+    device, sampling, captures = Device(), SamplingParams(StopRule(new_tokens)), []
     weights = _weights(settings, lora_rank)
     with device.installed():
         engine = Engine(
@@ -168,9 +168,9 @@ def count(settings: dict[str, Any], lora_rank: int, prompts: int, prompt_tokens:
         )
         engine.weights.load()
         for rollout in range(ROLLOUTS):  # The later ones are smaller and shorter, as an evaluation may be.
-            own = Sampling(StopRule(GPU_BURST)) if rollout else sampling
+            own = SamplingParams(StopRule(GPU_BURST)) if rollout else sampling
             groups = [
-                [Request(ModelInput([prompt] * prompt_tokens), key, own) for key in range(GROUP_SIZE)]
+                [SamplingRequest(ModelInput([prompt] * prompt_tokens), key, own) for key in range(GROUP_SIZE)]
                 for prompt in range(max(prompts >> rollout, 1))
             ]
             before = device.captures
@@ -218,11 +218,11 @@ def busy_programs(sequences: int, tokens: int, kv_heads: int) -> tuple[int, int]
     """The programs of the attention launch that takes the rows' last spans, and the most tokens that one reads."""
     with patch.object(Gpu, "of", lambda _: H100):
         shape = AttentionShape(heads=7 * kv_heads, kv_heads=kv_heads, key_dim=64, value_dim=64)
-        attention = triton_kernels().attention(Cache({0: shape}, torch.bfloat16, META))
-    length = pages_for(tokens)
-    pages = [list(range(1 + row * length, 1 + (row + 1) * length)) for row in range(sequences)]
+        attention = triton_kernels().attention(KVCache({0: shape}, torch.bfloat16, META))
+    length = blocks_for(tokens)
+    blocks = [list(range(1 + row * length, 1 + (row + 1) * length)) for row in range(sequences)]
     rows = batch_size_for(sequences)
-    plan = decode_plan(pages, [tokens - 1] * sequences, rows, attention.span_rows, attention.parallel_spans)
+    plan = decode_plan(blocks, [tokens - 1] * sequences, rows, attention.span_rows, attention.parallel_spans)
     spans = plan.last[:sequences] + (plan.early if plan.has_few_rows else [])
     return len(spans) * kv_heads, max(span.end - span.start for span in spans)
 

@@ -17,9 +17,9 @@ import torch
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.triton.paged_attention import Gpu
 from rlhf.kernels.types import AttentionCall
-from rlhf.sampling.base import Request, Sampling
+from rlhf.sampling.base import SamplingParams, SamplingRequest
 from rlhf.sampling.engine.engine import GPU_BURST, Engine
-from rlhf.sampling.engine.model_runner import Runner
+from rlhf.sampling.engine.model_runner import ModelRunner
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.weights import SamplerWeights
 from rlhf.types import ModelInput
@@ -68,7 +68,7 @@ def idle_engine() -> Engine:
         )
 
 
-def draw_at_random(runner: Runner, rows: int) -> None:
+def draw_at_random(runner: ModelRunner, rows: int) -> None:
     runner._results[0, :rows].random_(VOCABULARY)
 
 
@@ -76,12 +76,12 @@ def play(engine: Engine, workload: Workload) -> int:
     """Returns the number of tokens that were drawn."""
     rng = random.Random(0)
     stop_ids = range(VOCABULARY // workload.mean_tokens)
-    sampling = Sampling(StopRule(4 * workload.mean_tokens, stop_ids))
+    sampling = SamplingParams(StopRule(4 * workload.mean_tokens, stop_ids))
     observation = list(range(OBSERVATION_TOKENS))
-    turns_left: dict[Request, int] = {}
+    turns_left: dict[SamplingRequest, int] = {}
 
     def submit(prompt: list[int], turns: int) -> None:
-        request = Request(ModelInput(prompt), rng.getrandbits(62), sampling)
+        request = SamplingRequest(ModelInput(prompt), rng.getrandbits(62), sampling)
         turns_left[request] = turns - 1
         engine.submit(request)
 
@@ -110,7 +110,7 @@ def main() -> None:
         torch.manual_seed(0)
         engine, workload = idle_engine(), WORKLOADS[name]
         start = time.process_time()
-        with patch.object(Runner, "step", draw_at_random):
+        with patch.object(ModelRunner, "step", draw_at_random):
             tokens = profile.runcall(play, engine, workload) if args.profile else play(engine, workload)
         print(f"| `{name}` | {tokens:,} | {(time.process_time() - start) / tokens * 1e6:.1f} |", flush=True)
     if args.profile:

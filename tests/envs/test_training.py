@@ -11,7 +11,7 @@ from rlhf.config.load import Request
 from rlhf.config.schema.inference import EvalConfig
 from rlhf.data.readers.reasoning_gym import _rows
 from rlhf.runs.defaults import run_defaults
-from rlhf.sampling.stopping import Draft
+from rlhf.sampling.stopping import PartialCompletion
 from tests.envs.playing import write
 from tests.envs.test_mcp import SERVER
 from tests.rollout.episodes.playing import TOKENIZER, ScriptedSampler, call, episode_settings, play
@@ -54,7 +54,7 @@ class TwoScripts(ScriptedSampler):
         if not own:
             self.started.append(self.unstarted.pop(0))
         script = own[0] if own else self.started[-1]
-        draft = Draft(request.sampling.stop)
+        draft = PartialCompletion(request.sampling.stop)
         for token in [*TOKENIZER.encode(script[text.count("<|assistant|>") - 1]), END]:
             draft.add(token, -5.0, 1.0)
         return [(request, draft.completion)]

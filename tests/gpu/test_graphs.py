@@ -5,7 +5,7 @@ import torch
 
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.types import Drawing
-from rlhf.sampling.base import Sampling
+from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.engine.cuda_graphs import CudaGraphs
 from rlhf.sampling.stopping import StopRule
 from tests.gpu.simulating import on_gpu
@@ -29,12 +29,12 @@ def engine_in_graphs(model):
 def sample_before_and_after_an_update(model_type):
     model = one_layer(model_type)
     engine = engine_in_graphs(model)
-    assert_as_if_alone(generate(engine, RELATED[:2], Sampling(StopRule(3)), samples=2), one_layer(model_type))
+    assert_as_if_alone(generate(engine, RELATED[:2], SamplingParams(StopRule(3)), samples=2), one_layer(model_type))
 
     other = one_layer(model_type)
     for trained, weight in zip(model.parameters(), other.parameters(), strict=True):
         trained.data.copy_(weight.data.mul_(1.1))
-    sampling = Sampling(StopRule(3, range(0, 261, 3)), Drawing(0.5, top_p=0.75))
+    sampling = SamplingParams(StopRule(3, range(0, 261, 3)), Drawing(0.5, top_p=0.75))
     assert_as_if_alone(generate(engine, [START + START, [4]], sampling, samples=2), other)
     return counts["captures"], counts["replays"]
 
@@ -52,7 +52,7 @@ def sample_with_a_model_that_waits_at_many_rows():
     model = one_layer("llama")
     model.model.embed_tokens.register_forward_hook(wait)
     engine = engine_in_graphs(model)
-    assert_as_if_alone(generate(engine, [[1, 2]], Sampling(StopRule(1)), samples=9), one_layer("llama"))
+    assert_as_if_alone(generate(engine, [[1, 2]], SamplingParams(StopRule(1)), samples=9), one_layer("llama"))
     return engine.runner.uncaptured, counts["captures"]
 
 

@@ -21,7 +21,7 @@ FEW_HEADS = {"qwen3_5_text": {"linear_num_key_heads": 1, "linear_num_value_heads
 def sample_a_long_prompt_in_graphs():
     from rlhf.kernels.decoding import triton_kernels
     from rlhf.kernels.triton.paged_attention import Gpu
-    from rlhf.sampling.base import Sampling
+    from rlhf.sampling.base import SamplingParams
     from rlhf.sampling.engine.cuda_graphs import CudaGraphs
     from rlhf.sampling.stopping import StopRule
     from tests.models.packed.test_fast_path import build
@@ -33,7 +33,7 @@ def sample_a_long_prompt_in_graphs():
     attention, plans = engine.runner.attention, []
     load = attention.load
     attention.load = lambda plan: (plans.append(plan), load(plan))
-    results = generate(engine, [list(range(127)), [4, 5]], Sampling(StopRule(4)), samples=1)
+    results = generate(engine, [list(range(127)), [4, 5]], SamplingParams(StopRule(4)), samples=1)
     assert_as_if_alone(results, build("llama", **shape))
     assert not engine.runner.uncaptured
     return [(plan.has_few_rows, len(plan.early)) for plan in plans if plan.has_one_row_per_sequence]

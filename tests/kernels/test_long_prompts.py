@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rlhf.kernels.paged_attention import PAGE, Cache, PagedAttention
+from rlhf.kernels.paged_attention import BLOCK_SIZE, KVCache, PagedAttention
 from rlhf.kernels.recurrence import Branch
 from rlhf.kernels.types import AttentionCall, AttentionShape
 from rlhf.models.packed.attention import causal_attention
@@ -23,10 +23,10 @@ def random_call(window, softcap, queries=TOKENS):
 def test_a_long_prefill_keeps_no_mask_between_layers(window, softcap, monkeypatch):
     monkeypatch.setattr("rlhf.kernels.paged_attention.MOST_KEPT_PAIRS", 32 * TOKENS)
     call = random_call(window, softcap)
-    cache = Cache({0: AttentionShape.of(call)}, torch.float32, torch.device("cpu"))
-    cache.resize(TOKENS // PAGE)
+    cache = KVCache({0: AttentionShape.of(call)}, torch.float32, torch.device("cpu"))
+    cache.resize(TOKENS // BLOCK_SIZE)
     attention = PagedAttention(cache)
-    attention.load(prefill_plan([Prefill([0] * TOKENS, 0, list(range(TOKENS // PAGE)))], span_rows=64))
+    attention.load(prefill_plan([Prefill([0] * TOKENS, 0, list(range(TOKENS // BLOCK_SIZE)))], span_rows=64))
     torch.testing.assert_close(attention.at(torch.arange(TOKENS))(call), causal_attention(call))
     assert not any(batch._biases for batch in attention._batches)
 

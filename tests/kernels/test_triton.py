@@ -10,11 +10,11 @@ import torch
 from rlhf.kernels import layers
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.logits import Softmax, draw_rows
-from rlhf.kernels.paged_attention import PAGE, Cache
+from rlhf.kernels.paged_attention import BLOCK_SIZE, KVCache
 from rlhf.kernels.types import AttentionCall, AttentionShape, Drawing, Norm, Rotary, Scaling
 from rlhf.models.packed.attention import causal_attention
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
-from rlhf.sampling.engine.kernel_proof import LONG_ROW_PAGES, kernel_problem
+from rlhf.sampling.engine.kernel_proof import LONG_ROW_BLOCKS, kernel_problem
 from rlhf.sampling.engine.scheduler import Prefill
 from tests.support import oracle
 
@@ -87,15 +87,15 @@ def test_drawing_takes_the_same_tokens(vocabulary, scaling):
 def test_paged_attention_is_causal_attention_over_each_whole_sequence(kind, shape, window, softcap, rotated, dtype):
     """Three sequences share a long start, and two of them some more. Long spans are cut into pieces."""
     start, more = list(range(30, 20, -1)), [3, 5]
-    pages = [[*start, *more, 7], [*start, *more, 8, 9], [*start, *range(10, 20)]]
-    lengths, shared = [12 * PAGE + 1, 13 * PAGE + 4, 20 * PAGE], [0, 12 * PAGE, 10 * PAGE]
+    blocks = [[*start, *more, 7], [*start, *more, 8, 9], [*start, *range(10, 20)]]
+    lengths, shared = [12 * BLOCK_SIZE + 1, 13 * BLOCK_SIZE + 4, 20 * BLOCK_SIZE], [0, 12 * BLOCK_SIZE, 10 * BLOCK_SIZE]
     sizes = [(shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)]
-    by_slot = [torch.randn(heads, 31 * PAGE, dim).to(dtype) for heads, dim in sizes]
-    angles = torch.randn(20 * PAGE, rotated)
+    by_slot = [torch.randn(heads, 31 * BLOCK_SIZE, dim).to(dtype) for heads, dim in sizes]
+    angles = torch.randn(20 * BLOCK_SIZE, rotated)
     norms = tuple(Norm(1 + 0.3 * torch.randn(shape.key_dim), 0.1) for _ in range(2)) if rotated == 16 else None
 
     def inputs(rows):
-        slots = [pages[owner][position // PAGE] * PAGE + position % PAGE for owner, position in rows]
+        slots = [blocks[owner][position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for owner, position in rows]
         positions = torch.tensor([position for _, position in rows])
         turns = (angles[positions].cos().to(dtype), angles[positions].sin().to(dtype)) if rotated else None
         return (
@@ -108,7 +108,7 @@ def test_paged_attention_is_causal_attention_over_each_whole_sequence(kind, shap
         call = layers.rotated(*inputs([(owner, position) for position in range(lengths[owner])])[1:])
         return causal_attention(call._replace(query=call.query.float(), key=call.key.float(), value=call.value.float()))
 
-    cache = Cache({0: shape}, dtype, CPU)
+    cache = KVCache({0: shape}, dtype, CPU)
     cache.resize(31)
     expected = [plain(owner) for owner in range(3)]
 
@@ -119,7 +119,7 @@ def test_paged_attention_is_causal_attention_over_each_whole_sequence(kind, shap
         assert oracle.relative_error(found, [expected[owner][position] for owner, position in rows]) < LIMITS[dtype]
 
     def check_prefill(attention, starts, ends):
-        prefills = [Prefill([0] * (ends[owner] - starts[owner]), starts[owner], pages[owner]) for owner in range(3)]
+        prefills = [Prefill([0] * (ends[owner] - starts[owner]), starts[owner], blocks[owner]) for owner in range(3)]
         rows = [(owner, position) for owner in range(3) for position in range(starts[owner], ends[owner])]
         check_pass(attention, prefill_plan(prefills, attention.span_rows), rows)
 
@@ -129,7 +129,7 @@ def test_paged_attention_is_causal_attention_over_each_whole_sequence(kind, shap
     check_prefill(PagedAttention(cache), shared, handover)
     check_prefill(attention, handover, newest)
     for parallel_spans, has_few_rows in ((6, False), (100, True)):
-        step = decode_plan(pages, newest, 3, attention.span_rows, parallel_spans)
+        step = decode_plan(blocks, newest, 3, attention.span_rows, parallel_spans)
         assert step.has_few_rows == has_few_rows and max(span.part for span in step.last) == 3
         check_pass(attention, step, list(enumerate(newest)))
 
@@ -137,16 +137,16 @@ def test_paged_attention_is_causal_attention_over_each_whole_sequence(kind, shap
 @pytest.mark.parametrize(("window", "dtype"), [(None, torch.float32), (50, torch.float16)])
 def test_a_long_row_in_many_parts_beside_a_short_one_and_filler(window, dtype, monkeypatch):
     """Parts that no span writes hold NaN. With the window, whole rounds of the merge see nothing."""
-    shape, positions = AttentionShape(2, 1, 8, 136), [70 * PAGE - 5, 2]
-    pages = [(1 + torch.randperm(70)).tolist(), [71]]
-    cache = Cache({0: shape}, dtype, CPU)
+    shape, positions = AttentionShape(2, 1, 8, 136), [70 * BLOCK_SIZE - 5, 2]
+    blocks = [(1 + torch.randperm(70)).tolist(), [71]]
+    cache = KVCache({0: shape}, dtype, CPU)
     cache.resize(72)
     keys, values = cache.keys[0].normal_(), cache.values[0].normal_()
     call = AttentionCall(
         0, *(torch.randn(size).to(dtype) for size in [(2, 3, 8), (1, 3, 8), (1, 3, 136)]), 0.5, window, None
     )
     attention = triton_kernels().attention(cache)
-    plan = decode_plan(pages, positions, 3, attention.span_rows, parallel_spans=200, min_piece_tokens=PAGE)
+    plan = decode_plan(blocks, positions, 3, attention.span_rows, parallel_spans=200, min_piece_tokens=BLOCK_SIZE)
     assert plan.last[0].part > 2 * PART_BLOCK
     attention.load(plan)
     new_empty = torch.Tensor.new_empty
@@ -161,7 +161,7 @@ def test_a_long_row_in_many_parts_beside_a_short_one_and_filler(window, dtype, m
     assert found.isfinite().all()
     for row, position in enumerate(positions):
         seen = range(position + 1)[-window if window else 0 :]
-        slots = [pages[row][token // PAGE] * PAGE + token % PAGE for token in seen]
+        slots = [blocks[row][token // BLOCK_SIZE] * BLOCK_SIZE + token % BLOCK_SIZE for token in seen]
         weights = (call.query[:, row].float() @ keys[0, slots].float().T * call.scale).softmax(-1)
         assert oracle.relative_error([found[row]], [weights @ values[0, slots].float()]) < LIMITS[dtype]
 
@@ -174,7 +174,7 @@ def test_the_proof_at_the_start_passes_these_kernels_and_finds_a_wrong_one():
 
 
 def test_the_proof_has_more_parts_than_are_merged_at_a_time():
-    assert LONG_ROW_PAGES > PART_BLOCK
+    assert LONG_ROW_BLOCKS > PART_BLOCK
 
 
 def test_every_kernel_compiles_for_four_generations_of_gpu_with_vector_loads_and_no_spills():

@@ -10,7 +10,7 @@ import torch
 
 import rlhf
 from rlhf.runs.checkpoint.store import read_tensors
-from rlhf.sampling.engine.model_runner import Runner
+from rlhf.sampling.engine.model_runner import ModelRunner
 from tests.memory.squeezing import squeezed
 from tests.support import oracle
 from tests.support.launch import finish, launch_ranks, overrides
@@ -85,7 +85,7 @@ def test_when_nothing_is_left_to_change_the_error_says_what_to_set(keys, advice,
 
 
 def test_a_rollout_starts_its_open_requests_again_unless_the_user_sized_the_cache(tiny_llama, tmp_path, caplog):
-    decode, engines = Runner.decode, Counter()
+    decode, engines = ModelRunner.decode, Counter()
 
     def fail_when_some_have_ended(runner, batch, steps):
         if len(batch) in range(5, 10) and not engines[runner]:  # Of 12. The proof at the start has 4.
@@ -93,7 +93,7 @@ def test_a_rollout_starts_its_open_requests_again_unless_the_user_sized_the_cach
             raise torch.OutOfMemoryError
         return decode(runner, batch, steps)
 
-    squeeze = patch.object(Runner, "decode", fail_when_some_have_ended)
+    squeeze = patch.object(ModelRunner, "decode", fail_when_some_have_ended)
     assert_same_run(partial(train, tiny_llama), tmp_path, squeeze)
     assert caplog.text.count("Out of memory while sampling") == 1
     with squeeze, pytest.raises(rlhf.TrainingError, match=r"rollout phase\. Lower rollout\.cache_tokens"):

@@ -6,7 +6,7 @@ from rlhf.kernels.decoding import torch_kernels
 from rlhf.kernels.logits import draw
 from rlhf.kernels.types import Drawing
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.base import Request, Sampling, complete_groups
+from rlhf.sampling.base import SamplingParams, SamplingRequest, complete_groups
 from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
@@ -17,12 +17,12 @@ from tests.support import oracle
 START = list(range(30, 66))
 UNRELATED = [[7], [*START, 1, 2, 3], [5, 6, 7, 8], [*START, 9]]
 RELATED = [[*START, 1, 2, 3], START, [*START, 9], [*START, 4, 5, 6, 7, 8], [*START, 9]]
-SAMPLING = Sampling(StopRule(12, range(0, 261, 8)), Drawing(temperature=0.5))
+SAMPLING = SamplingParams(StopRule(12, range(0, 261, 8)), Drawing(temperature=0.5))
 
 
 def generate(sampler, prompts, sampling=SAMPLING, samples=3):
     groups = [
-        [Request(ModelInput(prompt), derive_seed(index, sample), sampling) for sample in range(samples)]
+        [SamplingRequest(ModelInput(prompt), derive_seed(index, sample), sampling) for sample in range(samples)]
         for index, prompt in enumerate(prompts)
     ]
     done = dict(complete_groups(sampler, groups))

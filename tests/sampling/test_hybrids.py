@@ -2,9 +2,9 @@
 
 import torch
 
-from rlhf.kernels.paged_attention import PAGE
-from rlhf.sampling import engine as engine_module
-from rlhf.sampling.base import Request, Sampling
+from rlhf.kernels.paged_attention import BLOCK_SIZE
+from rlhf.sampling.engine import engine as engine_module
+from rlhf.sampling.base import SamplingParams, SamplingRequest
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import ModelInput
 from tests.models.packed.test_fast_path import build
@@ -16,8 +16,8 @@ QWEN = "qwen3_5_text"
 
 def test_a_group_s_prompt_is_computed_once_and_a_shared_start_twice():
     engine = engine_for(build(QWEN))
-    fed, system = count_fed_tokens(engine), START[: 2 * PAGE]
-    own = [[token] * (PAGE + 4) for token in range(4)]
+    fed, system = count_fed_tokens(engine), START[: 2 * BLOCK_SIZE]
+    own = [[token] * (BLOCK_SIZE + 4) for token in range(4)]
     results = generate(engine, [system + tokens for tokens in own], samples=4)
     prefilled = sum(fed) - sum(len(one.ids) for _, one in results)
     assert prefilled == 2 * len(system) + sum(len(tokens) - 1 for tokens in own)
@@ -25,17 +25,20 @@ def test_a_group_s_prompt_is_computed_once_and_a_shared_start_twice():
 
 
 def test_a_turn_costs_the_same_however_many_came_before():
-    engine, sampling = engine_for(build(QWEN), burst=3, cache_tokens=40 * PAGE), Sampling(StopRule(PAGE - 3))
+    engine, sampling = (
+        engine_for(build(QWEN), burst=3, cache_tokens=40 * BLOCK_SIZE),
+        SamplingParams(StopRule(BLOCK_SIZE - 3)),
+    )
     fed, history, costs = count_fed_tokens(engine), START, []
     engine.load_weights()
     for turn in range(6):
-        engine.submit(Request(ModelInput(history), turn, sampling))
+        engine.submit(SamplingRequest(ModelInput(history), turn, sampling))
         while not (finished := engine.step()):
             pass
         history = [*history, *finished[0][1].ids, 1, 2, 3]
         costs.append(sum(fed) - sum(costs))
     assert_as_if_alone(finished, build(QWEN))
-    assert costs[1:] == [PAGE + (len(START) - 1) % PAGE + PAGE - 3] * 5
+    assert costs[1:] == [BLOCK_SIZE + (len(START) - 1) % BLOCK_SIZE + BLOCK_SIZE - 3] * 5
 
 
 def test_with_memory_for_two_states_two_rows_run_at_a_time(monkeypatch):

@@ -5,12 +5,12 @@ import torch
 
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.types import Drawing
-from rlhf.sampling.base import Sampling
+from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.engine.fused.modules import Projection
 from rlhf.sampling.plain import PlainSampler
 from rlhf.sampling.selection import build_sampler
-from rlhf.sampling.stopping import Draft, StopRule, model_stop_ids
+from rlhf.sampling.stopping import PartialCompletion, StopRule, model_stop_ids
 from rlhf.sampling.weights import SamplerWeights
 from rlhf.types import Prompt
 from tests.kernels.test_drawing import assert_follows
@@ -35,7 +35,7 @@ def test_a_sampler_that_disagrees_is_passed_over(monkeypatch, caplog):
     assert isinstance(sampler, Engine) and "without fused layers" in caplog.text
     assert_as_if_alone(generate(sampler, RELATED), build("llama"))
 
-    monkeypatch.setattr("rlhf.kernels.paged_attention.Cache.copy_pages", lambda *_: None)
+    monkeypatch.setattr("rlhf.kernels.paged_attention.KVCache.copy_blocks", lambda *_: None)
     assert isinstance(sampler_for(build("llama")), PlainSampler) and "without the engine" in caplog.text
 
 
@@ -57,7 +57,7 @@ def test_rounding_does_not_cost_the_plain_sampler_its_cache(model_type):
 
 
 def test_sampled_frequencies_follow_the_model():
-    sampling = Sampling(StopRule(2), Drawing(0.7))
+    sampling = SamplingParams(StopRule(2), Drawing(0.7))
     group = [one for _, one in generate(sampler_for(build("llama"), 0.7), [[5, 6]], sampling, samples=6000)]
     with torch.no_grad():
         first = oracle.distributions(build("llama"), [5, 6], [0], 0.7)[0].exp()
@@ -81,7 +81,7 @@ def test_only_the_stop_ids_of_a_generation_config_count(plain):
 @pytest.mark.parametrize("stop", ["</a>", "é!", " ", "\n\n"])
 def test_a_stop_string_ends_a_completion_and_stays_in_its_text(stop):
     tokenizer = tiny_tokenizer()
-    draft = Draft(StopRule(50, strings=["never", stop], tokenizer=tokenizer))
+    draft = PartialCompletion(StopRule(50, strings=["never", stop], tokenizer=tokenizer))
     for token in tokenizer.encode(f"<a>é\n/{stop}more"):
         draft.add(token, 0.0, 0.0)
     assert draft.completion.finish_reason == "stop"

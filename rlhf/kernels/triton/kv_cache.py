@@ -1,4 +1,4 @@
-"""Finds the cache and the plan, and writes keys and values to their pages in the launch that rotates them.
+"""Finds the cache and the plan, and writes keys and values to their blocks in the launch that rotates them.
 
 Kernels look the addresses up on the device, so the cache and the plan can move under a captured graph.
 """
@@ -11,24 +11,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.paged_attention import PAGE, Cache, Plan, Span
+from rlhf.kernels.paged_attention import BLOCK_SIZE, AttentionPlan, KVCache, KVSpan
 from rlhf.kernels.transfer import to_device
 from rlhf.kernels.types import AttentionCall, AttentionShape, Rotary
 
-PAGE_TOKENS = tl.constexpr(PAGE)
-SPAN_FIELDS = tl.constexpr(len(Span._fields))
+TOKENS_PER_BLOCK = tl.constexpr(BLOCK_SIZE)
+SPAN_FIELDS = tl.constexpr(len(KVSpan._fields))
 # The columns of a layer's addresses. The spans are one list, with the early ones first.
 KEYS, VALUES, SLOTS, TABLE, TABLE_STARTS, SPANS, EARLY_COUNT, SPAN_COUNT = map(tl.constexpr, range(8))
 COLUMNS = 8  # Even, which keeps every layer's row aligned.
 
 
 class Addresses:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: KVCache) -> None:
         self._cache = cache
         self._table = torch.zeros(len(cache.shapes), COLUMNS, dtype=torch.long, device=cache.device)
         self.by_layer: dict[int, Tensor] = dict(zip(cache.shapes, self._table, strict=True))
 
-    def load(self, plan: Plan) -> None:
+    def load(self, plan: AttentionPlan) -> None:
         table_starts = plan.owners * plan.table.shape[1]
         spans = plan.early + plan.last
         span_fields = np.fromiter(chain.from_iterable(spans), np.int32)
@@ -37,7 +37,7 @@ class Addresses:
         self._plan = to_device(np.concatenate(arrays, dtype=np.int32), self._cache.device)
         uploaded = self._plan.split([len(array) for array in arrays])
 
-        slots = self._cache.pages * PAGE
+        slots = self._cache.blocks * BLOCK_SIZE
         for_all_layers = [slots, *(part.data_ptr() for part in uploaded), len(plan.early), len(spans)]
         keys, values = self._cache.keys, self._cache.values
         rows = [[keys[layer].data_ptr(), values[layer].data_ptr(), *for_all_layers] for layer in self.by_layer]
@@ -50,14 +50,14 @@ def integers_at(addresses, COLUMN: tl.constexpr):
 
 
 @triton.jit
-def pages_of(addresses, row):
-    """The page table of this row's sequence."""
+def blocks_of(addresses, row):
+    """The block table of this row's sequence."""
     return integers_at(addresses, TABLE) + tl.load(integers_at(addresses, TABLE_STARTS) + row)
 
 
 @triton.jit
 def span_at(addresses, index):
-    """The fields of a `Span`."""
+    """The fields of a `KVSpan`."""
     span = integers_at(addresses, SPANS) + index * SPAN_FIELDS
     return tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3), tl.load(span + 4)
 
@@ -150,8 +150,8 @@ def _rotate_and_store(
     DTYPE: tl.constexpr = output.dtype.element_ty
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     position = tl.load(positions + row)
-    page = tl.load(pages_of(addresses, row) + position // PAGE_TOKENS)
-    slot = page.to(tl.int64) * PAGE_TOKENS + position % PAGE_TOKENS
+    block = tl.load(blocks_of(addresses, row) + position // TOKENS_PER_BLOCK)
+    slot = block.to(tl.int64) * TOKENS_PER_BLOCK + position % TOKENS_PER_BLOCK
 
     dims, members = tl.arange(0, KEY_BLOCK)[None, :], tl.arange(0, GROUP_BLOCK)[:, None]
     heads = kv_head * GROUP + members

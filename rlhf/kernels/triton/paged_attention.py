@@ -1,4 +1,4 @@
-"""Flash attention over a cache's pages. A decoding step takes two launches.
+"""Flash attention over a cache's blocks. A decoding step takes two launches.
 
 With many rows, the first takes the early spans, and the second takes the last ones and merges. With few rows that
 second launch would leave most of the GPU idle, so the first takes every span and the second only merges.
@@ -12,16 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.paged_attention import Cache, Plan
+from rlhf.kernels.paged_attention import AttentionPlan, KVCache
 from rlhf.kernels.triton.kv_cache import (
     EARLY_COUNT,
     KEYS,
-    PAGE_TOKENS,
     SPAN_COUNT,
+    TOKENS_PER_BLOCK,
     VALUES,
     Addresses,
+    blocks_of,
     cached_head,
-    pages_of,
     rotate_and_store,
     span_at,
 )
@@ -58,14 +58,14 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
-def block_size_for(size: int) -> int:
+def padded_size(size: int) -> int:
     """A side of a product in Triton is a power of two, and at least 16."""
     return max(16, triton.next_power_of_2(size))
 
 
 def tile_for(shape: AttentionShape, dtype: torch.dtype, gpu: Gpu, one_row: bool) -> AttentionTile:
-    dim = block_size_for(max(shape.key_dim, shape.value_dim))
-    fewest_queries = block_size_for(shape.queries_per_key)
+    dim = padded_size(max(shape.key_dim, shape.value_dim))
+    fewest_queries = padded_size(shape.queries_per_key)
     if gpu.capability < 80 or dtype == torch.float32:  # No tensor cores, so the operands take many registers.
         return AttentionTile(fewest_queries, tokens=16, warps=8, stages=1)
     longest_side = min(64, TILE_VALUES // dim)
@@ -77,7 +77,7 @@ def tile_for(shape: AttentionShape, dtype: torch.dtype, gpu: Gpu, one_row: bool)
 
 
 class TritonPagedAttention:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: KVCache) -> None:
         self.cache = cache
         self._addresses = Addresses(cache)
         self._gpu = Gpu.of(cache.device)
@@ -86,7 +86,7 @@ class TritonPagedAttention:
         fewest_kv_heads = min(shape.kv_heads for shape in shapes)
         self.parallel_spans = triton.cdiv(PROGRAMS_PER_PROCESSOR * self._gpu.processors, fewest_kv_heads)
 
-    def load(self, plan: Plan) -> None:
+    def load(self, plan: AttentionPlan) -> None:
         self._addresses.load(plan)
         self._plan = plan
 
@@ -131,8 +131,8 @@ class TritonPagedAttention:
                 TAKES_EARLY=takes_early,
                 QUERIES=tile.queries,
                 TOKENS=tile.tokens,
-                KEY_BLOCK=block_size_for(shape.key_dim),
-                VALUE_BLOCK=block_size_for(shape.value_dim),
+                KEY_BLOCK=padded_size(shape.key_dim),
+                VALUE_BLOCK=padded_size(shape.value_dim),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 maxnreg=255 if tile.warps > 4 else None,  # Left to itself, the assembler spills to stay at 128.
@@ -197,7 +197,7 @@ def _attend_spans(
         cell = (row * KV_HEADS + kv_head) * GROUP + members % GROUP  # Each query's index in [rows, heads].
         queries = tl.load(query + cell[:, None] * KEY_DIM + key_dims, key_dims < KEY_DIM, other=0)
         position = tl.load(positions + row).to(tl.int32)
-        pages = pages_of(addresses, first_row)
+        blocks = blocks_of(addresses, first_row)
         end = tl.minimum(end, tl.max(position) + 1)
         if WINDOW:
             start = tl.maximum(start, tl.min(position) - WINDOW + 1)
@@ -208,8 +208,8 @@ def _attend_spans(
         result = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
         for first in range(start, end, TOKENS):
             tokens = first + tl.arange(0, TOKENS)
-            page = tl.load(pages + tokens // PAGE_TOKENS, tokens < end, other=0)
-            slots = (page * PAGE_TOKENS + tokens % PAGE_TOKENS).to(tl.int64)[:, None]
+            block = tl.load(blocks + tokens // TOKENS_PER_BLOCK, tokens < end, other=0)
+            slots = (block * TOKENS_PER_BLOCK + tokens % TOKENS_PER_BLOCK).to(tl.int64)[:, None]
             inside = (tokens < end)[:, None]
             key = tl.load(keys + slots * KEY_DIM + key_dims, inside & (key_dims < KEY_DIM), other=0)
             value = tl.load(values + slots * VALUE_DIM + value_dims, inside & (value_dims < VALUE_DIM), other=0)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.states import States
+from rlhf.kernels.states import StateCache
 from rlhf.kernels.transfer import to_device
 from rlhf.kernels.triton.kv_cache import tensor_at
 from rlhf.kernels.types import Convolution, Recurrence, Scan
@@ -18,7 +18,7 @@ STATE_TILE = 4096
 class TritonStateSteps:
     """Kernels look up the states' addresses and the rows' slots on the device, so both can change under a graph."""
 
-    def __init__(self, states: States, max_rows: int) -> None:
+    def __init__(self, states: StateCache, max_rows: int) -> None:
         self.states = states
         self._addresses = torch.zeros(len(states.tensors), dtype=torch.long, device=states.device)
         self._slots = torch.zeros(max_rows, dtype=torch.long, device=states.device)

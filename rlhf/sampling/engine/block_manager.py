@@ -1,83 +1,83 @@
-"""Which pages of the cache are in use, and which tokens each one holds."""
+"""Which blocks of the cache are in use, and which tokens each one holds."""
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator
 from itertools import count
 from typing import Any, NamedTuple
 
-from rlhf.kernels.paged_attention import PAGE, pages_for
-from rlhf.sampling.base import Request
+from rlhf.kernels.paged_attention import BLOCK_SIZE, blocks_for
+from rlhf.sampling.base import SamplingRequest
 
-SCRATCH_PAGE = 0
+SCRATCH_BLOCK = 0
 """Never handed out. The rows that only fill up a batch write here."""
 
 Before = int | str
-"""What comes before a page: the serial number of the page before it, or for a first page its `ModelInput.key`."""
+"""What comes before a block: the serial number of the block before it, or for a first block its `ModelInput.key`."""
 
 Content = tuple[Before, tuple[int, ...]]
-"""All that a page's keys and values depend on."""
+"""All that a block's keys and values depend on."""
 
 
-class Entry(NamedTuple):
-    page: int
+class CachedBlock(NamedTuple):
+    block: int
     serial: int
-    """Never used twice, unlike a page's number, so nothing can follow on from a page that was overwritten."""
+    """Never used twice, unlike a block's number, so nothing can follow on from a block that was overwritten."""
 
 
-class PagePool:
-    """A page that nobody refers to is free, but can be found by its tokens until it is taken for others."""
+class BlockManager:
+    """A block that nobody refers to is free, but can be found by its tokens until it is taken for others."""
 
     def __init__(self) -> None:
-        self.references = [1]
-        """How many sequences hold each page. The scratch page counts as held."""
+        self.ref_counts = [1]
+        """How many sequences hold each block. The scratch block counts as held."""
         self.idle = 0
-        """How many of the free pages can still be found."""
+        """How many of the free blocks can still be found."""
         self._free: OrderedDict[int, None] = OrderedDict()
-        self._entries: dict[Content, Entry] = {}
+        self._entries: dict[Content, CachedBlock] = {}
         self._contents: dict[int, list[Content]] = defaultdict(list)
         self._serials = count(1)
 
     @property
     def size(self) -> int:
-        return len(self.references)
+        return len(self.ref_counts)
 
     @property
-    def free(self) -> int:
+    def free_count(self) -> int:
         return len(self._free)
 
     def grow(self, size: int) -> None:
         self._free = OrderedDict.fromkeys([*range(self.size, size), *self._free])
-        self.references += [0] * (size - self.size)
+        self.ref_counts += [0] * (size - self.size)
 
-    def take(self) -> int:
-        """A page to write in. Whatever it held can no longer be found."""
-        page, _ = self._free.popitem(last=False)
-        self.idle -= page in self._contents
-        for content in self._contents.pop(page, ()):
+    def allocate(self) -> int:
+        """A block to write in. Whatever it held can no longer be found."""
+        block, _ = self._free.popitem(last=False)
+        self.idle -= block in self._contents
+        for content in self._contents.pop(block, ()):
             del self._entries[content]
-        self.references[page] = 1
-        return page
+        self.ref_counts[block] = 1
+        return block
 
-    def share(self, pages: list[int]) -> None:
-        for page in pages:
-            if not self.references[page]:
-                del self._free[page]
-                self.idle -= page in self._contents
-            self.references[page] += 1
+    def share(self, blocks: list[int]) -> None:
+        for block in blocks:
+            if not self.ref_counts[block]:
+                del self._free[block]
+                self.idle -= block in self._contents
+            self.ref_counts[block] += 1
 
-    def give_back(self, pages: list[int]) -> None:
-        """Pages that cannot be found are taken again first, and a sequence's end before its start."""
-        for page in reversed(pages):
-            self.references[page] -= 1
-            if not self.references[page]:
-                self._free[page] = None
-                if page in self._contents:
+    def free(self, blocks: list[int]) -> None:
+        """Blocks that cannot be found are taken again first, and a sequence's end before its start."""
+        for block in reversed(blocks):
+            self.ref_counts[block] -= 1
+            if not self.ref_counts[block]:
+                self._free[block] = None
+                if block in self._contents:
                     self.idle += 1
                 else:
-                    self._free.move_to_end(page, last=False)
+                    self._free.move_to_end(block, last=False)
 
-    def find(self, tokens: list[int], after: Before) -> list[Entry]:
-        """The pages that hold a start of these tokens. The last is partly filled only if that completes them."""
+    def find(self, tokens: list[int], after: Before) -> list[CachedBlock]:
+        """The blocks that hold a start of these tokens. The last is partly filled only if that completes them."""
         entries = []
         serial = after
         for chunk in _chunks(tokens):
@@ -88,64 +88,64 @@ class PagePool:
             serial = entry.serial
         return entries
 
-    def remember(self, tokens: list[int], pages: list[int], after: Before) -> None:
-        """A page is only ever appended to, so what it holds now stays true until it is taken.
+    def remember(self, tokens: list[int], blocks: list[int], after: Before) -> None:
+        """A block is only ever appended to, so what it holds now stays true until it is taken.
 
-        The pages must be held by somebody.
+        The blocks must be held by somebody.
         """
         serial = after
-        for chunk, page in zip(_chunks(tokens), pages, strict=False):
+        for chunk, block in zip(_chunks(tokens), blocks, strict=False):
             content = (serial, chunk)
             if content not in self._entries:
-                self._entries[content] = Entry(page, next(self._serials))
-                self._contents[page].append(content)
+                self._entries[content] = CachedBlock(block, next(self._serials))
+                self._contents[block].append(content)
             serial = self._entries[content].serial
 
 
 def _chunks(tokens: list[int]) -> Iterator[tuple[int, ...]]:
     whole = tuple(tokens)
-    return (whole[start : start + PAGE] for start in range(0, len(whole), PAGE))
+    return (whole[start : start + BLOCK_SIZE] for start in range(0, len(whole), BLOCK_SIZE))
 
 
-class PageDemand:
-    """How many pages the open requests could use. It is asked after every submission, so it keeps counts."""
+class BlockDemand:
+    """How many blocks the open requests could use. It is asked after every submission, so it keeps counts."""
 
     def __init__(self) -> None:
-        self.prompt_pages = 0
-        """The full pages of the distinct prompts. Each is stored once."""
+        self.prompt_blocks = 0
+        """The full blocks of the distinct prompts. Each is stored once."""
         self._prompts: Counter[tuple[str, tuple[int, ...]]] = Counter()
-        # Requests by their number of pages, with and without the prompt's. There are few distinct numbers.
-        self._all_pages: Counter[int] = Counter()
-        self._own_pages: Counter[int] = Counter()
+        # Requests by their number of blocks, with and without the prompt's. There are few distinct numbers.
+        self._all_blocks: Counter[int] = Counter()
+        self._own_blocks: Counter[int] = Counter()
 
-    def add(self, request: Request) -> None:
+    def add(self, request: SamplingRequest) -> None:
         self._change(request, by=1)
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: SamplingRequest) -> None:
         self._change(request, by=-1)
 
     def longest(self) -> int:
-        """The pages of the longest request."""
-        return max(self._all_pages, default=0)
+        """The blocks of the longest request."""
+        return max(self._all_blocks, default=0)
 
     def largest_batch(self, rows: int) -> int:
-        """The most pages that this many requests can need beside `prompt_pages`."""
+        """The most blocks that this many requests can need beside `prompt_blocks`."""
         total = 0
-        for pages, requests in sorted(self._own_pages.items(), reverse=True):
+        for blocks, requests in sorted(self._own_blocks.items(), reverse=True):
             taken = min(requests, rows)
-            total += taken * pages
+            total += taken * blocks
             rows -= taken
         return total
 
-    def _change(self, request: Request, by: int) -> None:
+    def _change(self, request: SamplingRequest, by: int) -> None:
         prefilled = len(request.prompt) - 1
-        full_pages = prefilled // PAGE
-        pages = pages_for(prefilled + request.sampling.stop.max_new_tokens)
-        _count(self._all_pages, pages, by)
-        _count(self._own_pages, pages - full_pages, by)
+        full_blocks = prefilled // BLOCK_SIZE
+        blocks = blocks_for(prefilled + request.sampling.stop.max_new_tokens)
+        _count(self._all_blocks, blocks, by)
+        _count(self._own_blocks, blocks - full_blocks, by)
         prompts_before = len(self._prompts)
         _count(self._prompts, (request.prompt.key, tuple(request.prompt.ids)), by)
-        self.prompt_pages += (len(self._prompts) - prompts_before) * full_pages
+        self.prompt_blocks += (len(self._prompts) - prompts_before) * full_blocks
 
 
 def _count(counts: Counter[Any], key: Hashable, by: int) -> None:

@@ -1,4 +1,4 @@
-"""Our own sampler. It takes requests at any time, and keeps their keys and values in pages that they share."""
+"""Our own sampler. It takes requests at any time, and keeps their keys and values in blocks that they share."""
 
 import gc
 import logging
@@ -7,14 +7,14 @@ from collections import deque
 import torch
 
 from rlhf.kernels.decoding import Kernels
-from rlhf.kernels.paged_attention import PAGE, pages_for
+from rlhf.kernels.paged_attention import BLOCK_SIZE, blocks_for
 from rlhf.kernels.states import FIRST_ROW_SLOT
 from rlhf.kernels.transfer import Download
 from rlhf.runtime.allocator import release_cached_memory
 from rlhf.runtime.out_of_memory import is_out_of_memory
-from rlhf.sampling.base import Finished, Request
+from rlhf.sampling.base import Finished, SamplingRequest
 from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture
-from rlhf.sampling.engine.model_runner import Runner
+from rlhf.sampling.engine.model_runner import ModelRunner
 from rlhf.sampling.engine.scheduler import HybridScheduler, Scheduler
 from rlhf.sampling.engine.sequence import Sequence
 from rlhf.sampling.weights import SamplerWeights
@@ -56,7 +56,7 @@ class Engine:
         self.device = weights.policy.device
         max_rows = GPU_MAX_ROWS if self.device.type == "cuda" or capture else CPU_MAX_ROWS
         self.scheduler = (HybridScheduler if weights.policy.recurrences else Scheduler)(max_rows, burst)
-        self.runner = Runner(weights.policy, kernels, max_rows, prefill_tokens, capture)
+        self.runner = ModelRunner(weights.policy, kernels, max_rows, prefill_tokens, capture)
         self._unread: deque[tuple[list[Sequence], Download]] = deque()
         """The bursts that are queued on the device: their rows, and their results on the way to the host."""
         self._has_new_requests = False
@@ -71,7 +71,7 @@ class Engine:
         self._forget()
         self.weights.load()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: SamplingRequest) -> None:
         self.scheduler.submit(request)
         self._has_new_requests = True
 
@@ -82,7 +82,7 @@ class Engine:
         if self._has_new_requests:
             self._make_room()
         while not scheduler.extend():
-            if self._unread:  # That may free pages, and a sequence cannot be computed again without its tokens.
+            if self._unread:  # That may free blocks, and a sequence cannot be computed again without its tokens.
                 finished += self._read()
             else:
                 scheduler.preempt()
@@ -122,13 +122,13 @@ class Engine:
         logprobs, entropies = results[1:].flatten(1).tolist()
         finished = []
         for row, sequence in enumerate(batch):
-            if sequence.draft.completion:  # It had ended in the burst before, unknown to the host.
+            if sequence.output.completion:  # It had ended in the burst before, unknown to the host.
                 continue
             own = slice(row * steps, (row + 1) * steps)
-            sequence.draft.extend(tokens[own], logprobs[own], entropies[own])
-            if sequence.draft.completion:
+            sequence.output.extend(tokens[own], logprobs[own], entropies[own])
+            if sequence.output.completion:
                 self.scheduler.retire(sequence)
-                finished.append((sequence.request, sequence.draft.completion))
+                finished.append((sequence.request, sequence.output.completion))
         return finished
 
     def _make_room(self) -> None:
@@ -158,25 +158,25 @@ class Engine:
     def _grow_cache(self) -> None:
         """To what the open requests can use, as far as the budget goes."""
         cache = self.runner.cache
-        fewest, most = self.scheduler.pages_wanted()
-        most += self.scheduler.pool.idle  # Episodes that are waiting for a tool will come back to these.
-        if most <= cache.pages:
+        fewest, most = self.scheduler.blocks_wanted()
+        most += self.scheduler.block_manager.idle  # Episodes that are waiting for a tool will come back to these.
+        if most <= cache.blocks:
             return
-        wanted = max(most, 2 * cache.pages)  # Doubling keeps the copies few when requests trickle in.
-        pages = max(fewest, min(wanted, self._page_budget()))
-        if pages > cache.pages:
-            cache.resize(pages)
-            self.scheduler.pool.grow(pages)
+        wanted = max(most, 2 * cache.blocks)  # Doubling keeps the copies few when requests trickle in.
+        blocks = max(fewest, min(wanted, self._block_budget()))
+        if blocks > cache.blocks:
+            cache.resize(blocks)
+            self.scheduler.block_manager.grow(blocks)
 
-    def _page_budget(self) -> int:
+    def _block_budget(self) -> int:
         if self.cache_tokens:
-            return pages_for(self.cache_tokens)
+            return blocks_for(self.cache_tokens)
         cache = self.runner.cache
-        page_bytes = PAGE * cache.token_bytes
+        block_bytes = BLOCK_SIZE * cache.token_bytes
         if self.device.type != "cuda":
-            return CPU_CACHE_BYTES // page_bytes // 2**self._halvings
-        available = self._free_gpu_memory() + cache.pages * page_bytes
-        return int(available * GPU_CACHE_SHARE) // page_bytes // 2**self._halvings
+            return CPU_CACHE_BYTES // block_bytes // 2**self._halvings
+        available = self._free_gpu_memory() + cache.blocks * block_bytes
+        return int(available * GPU_CACHE_SHARE) // block_bytes // 2**self._halvings
 
     def _free_gpu_memory(self) -> int:
         free_on_device, _ = torch.cuda.mem_get_info(self.device)
@@ -185,7 +185,7 @@ class Engine:
 
     @torch.inference_mode()
     def _forget(self) -> None:
-        """Drops the requests and the pages, whose keys and values are of no use under other weights."""
+        """Drops the requests and the blocks, whose keys and values are of no use under other weights."""
         self.scheduler = type(self.scheduler)(self.scheduler.max_rows, self.scheduler.burst)
         self.runner.cache.resize(0)
         self.runner.states.resize(FIRST_ROW_SLOT, kept=FIRST_ROW_SLOT)
@@ -201,13 +201,13 @@ class RetryingEngine:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self.name = engine, engine.name
-        self._open: dict[Request, None] = {}
+        self._open: dict[SamplingRequest, None] = {}
         """In the order in which they came."""
 
     def load_weights(self) -> None:
         self._engine.load_weights()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: SamplingRequest) -> None:
         self._open[request] = None
         self._engine.submit(request)
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from rlhf.kernels.decoding import Kernels, torch_kernels
-from rlhf.kernels.paged_attention import PAGE, Cache
-from rlhf.kernels.states import FIRST_ROW_SLOT, States
+from rlhf.kernels.paged_attention import BLOCK_SIZE, KVCache
+from rlhf.kernels.states import FIRST_ROW_SLOT, StateCache
 from rlhf.kernels.types import AttentionCall, AttentionShape, Convolution, Drawing, Norm, Recurrence, Rotary, Scaling
 from rlhf.models.verify import kernel_disagreement
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
@@ -16,11 +16,11 @@ from rlhf.sampling.engine.scheduler import Prefill
 
 # A compiler overlaps the rounds of a loop, and a fault in that shows only if there are several. So the sequences are
 # longer than three of attention's tiles, and the vocabulary is larger than two of drawing's.
-SHARED_PAGES = 9
+SHARED_BLOCKS = 9
 OWN_TOKENS = (3, 70)
 VOCABULARY = 9008
-LONG_ROW_PAGES = 36
-"""Cut into single pages, these are more parts than attention merges at a time."""
+LONG_ROW_BLOCKS = 36
+"""Cut into single blocks, these are more parts than attention merges at a time."""
 LONGEST_WINDOW = 100
 """A model's own window would hide none of these tokens."""
 
@@ -55,10 +55,10 @@ def attention_results(kernels: Kernels, like: AttentionCall, dtype: torch.dtype,
     shape = AttentionShape.of(like)
     random = _random_tensors(dtype, device)
     prefills = _two_prefills()
-    pages = [prefill.pages for prefill in prefills]
-    first_unused = 1 + max(pages[-1])
-    long_row = list(range(first_unused, first_unused + LONG_ROW_PAGES))
-    cache = Cache({like.layer: shape}, dtype, device)
+    blocks = [prefill.blocks for prefill in prefills]
+    first_unused = 1 + max(blocks[-1])
+    long_row = list(range(first_unused, first_unused + LONG_ROW_BLOCKS))
+    cache = KVCache({like.layer: shape}, dtype, device)
     cache.resize(1 + max(long_row))
     for cached in (cache.keys[like.layer], cache.values[like.layer]):
         cached.copy_(random(*cached.shape))
@@ -81,23 +81,25 @@ def attention_results(kernels: Kernels, like: AttentionCall, dtype: torch.dtype,
     prefilled = attend([position for prefill in prefills for position in range(prefill.start, prefill.end)])
 
     next_positions = [prefill.end for prefill in prefills]
-    attention.load(decode_plan(pages, next_positions, len(pages), attention.span_rows, parallel_spans=0))
+    attention.load(decode_plan(blocks, next_positions, len(blocks), attention.span_rows, parallel_spans=0))
     decoded = attend(next_positions)
 
-    pages.append(long_row)
-    next_positions.append(LONG_ROW_PAGES * PAGE - 3)
-    spans = 2 * LONG_ROW_PAGES
-    attention.load(decode_plan(pages, next_positions, len(pages), attention.span_rows, spans, min_piece_tokens=PAGE))
+    blocks.append(long_row)
+    next_positions.append(LONG_ROW_BLOCKS * BLOCK_SIZE - 3)
+    spans = 2 * LONG_ROW_BLOCKS
+    attention.load(
+        decode_plan(blocks, next_positions, len(blocks), attention.span_rows, spans, min_piece_tokens=BLOCK_SIZE)
+    )
     decoded_in_pieces = attend(next_positions)
     # Apart, so that the many rows that are easy to get right cannot hide the last ones.
-    return [prefilled[:-PAGE], prefilled[-PAGE:], decoded, *decoded_in_pieces]
+    return [prefilled[:-BLOCK_SIZE], prefilled[-BLOCK_SIZE:], decoded, *decoded_in_pieces]
 
 
 def recurrence_results(kernels: Kernels, like: Recurrence, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """Of one step of two rows, out of order and with an idle slot between them: the output and the states."""
     random = _random_tensors(dtype, device)
     slots = [FIRST_ROW_SLOT + 2, FIRST_ROW_SLOT]
-    states = States([like.state_shape], device)
+    states = StateCache([like.state_shape], device)
     states.tensors[0] = random(max(slots) + 1, *like.state_shape).float()
     call = tree_map_only(Tensor, lambda tensor: random(len(slots), *tensor.shape[1:]), like)
     if isinstance(like, Convolution):
@@ -108,15 +110,15 @@ def recurrence_results(kernels: Kernels, like: Recurrence, dtype: torch.dtype, d
 
 
 def _two_prefills() -> list[Prefill]:
-    """The first computes the shared pages too. Each has room for one more token."""
+    """The first computes the shared blocks too. Each has room for one more token."""
     short, long = OWN_TOKENS
-    shared_tokens = SHARED_PAGES * PAGE
-    shared_pages = list(range(1, SHARED_PAGES + 1))
-    short_page = SHARED_PAGES + 1
-    long_pages = [short_page + 1 + index for index in range(long // PAGE + 1)]
+    shared_tokens = SHARED_BLOCKS * BLOCK_SIZE
+    shared_blocks = list(range(1, SHARED_BLOCKS + 1))
+    short_block = SHARED_BLOCKS + 1
+    long_blocks = [short_block + 1 + index for index in range(long // BLOCK_SIZE + 1)]
     return [
-        Prefill([0] * (shared_tokens + short), 0, [*shared_pages, short_page]),
-        Prefill([0] * long, shared_tokens, [*shared_pages, *long_pages]),
+        Prefill([0] * (shared_tokens + short), 0, [*shared_blocks, short_block]),
+        Prefill([0] * long, shared_tokens, [*shared_blocks, *long_blocks]),
     ]
 
 

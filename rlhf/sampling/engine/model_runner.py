@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from rlhf.kernels.decoding import Kernels
-from rlhf.kernels.paged_attention import Cache, Plan
+from rlhf.kernels.paged_attention import AttentionPlan, KVCache
 from rlhf.kernels.recurrence import Branch, Tree, recur
-from rlhf.kernels.states import SCRATCH_SLOT, States
+from rlhf.kernels.states import SCRATCH_SLOT, StateCache
 from rlhf.kernels.transfer import Download, to_device
 from rlhf.kernels.types import AttentionShape, Drawing, Recur, Recurrence
 from rlhf.models.lm_head import LmHead
@@ -31,7 +31,7 @@ _ROW_INPUTS = attrgetter("newest_token", "position", "drawn", "request.key", "un
 """What the host tells the device about a sequence. A filler row has zeros."""
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self, policy: Policy, kernels: Kernels, max_rows: int, prefill_tokens: int, capture: Capture | None
     ) -> None:
@@ -41,10 +41,10 @@ class Runner:
         self.capture = capture
         self.device = policy.device
         shapes = {call.layer: AttentionShape.of(call) for call in policy.attention_calls}
-        self.cache = Cache(shapes, policy.compute_dtype, self.device)
+        self.cache = KVCache(shapes, policy.compute_dtype, self.device)
         self.attention = kernels.attention(self.cache)
         self.is_hybrid = bool(policy.recurrences)
-        self.states = States([call.state_shape for call in policy.recurrences], self.device)
+        self.states = StateCache([call.state_shape for call in policy.recurrences], self.device)
         self.state_steps = kernels.state_steps(self.states, batch_size_for(max_rows))
         self.graphs: dict[int, Step] = {}
         """What runs a decoding step, by batch size."""
@@ -66,7 +66,7 @@ class Runner:
             self._prefill_pass(prefills)
         if admission.copies:
             sources, targets = to_device(admission.copies, self.device).T
-            self.cache.copy_pages(sources, targets)
+            self.cache.copy_blocks(sources, targets)
         self.states.copy(admission.state_copies)
 
     def decode(self, batch: list[Sequence], steps: int) -> Download:
@@ -101,8 +101,8 @@ class Runner:
         sizes = [size for size in BATCH_SIZES if size <= batch_size_for(rows) and size not in self.graphs]
         if not self.capture or not sizes:
             return
-        if not self.cache.pages:
-            self.cache.resize(1)  # The scratch page, which is all that filler rows use.
+        if not self.cache.blocks:
+            self.cache.resize(1)  # The scratch block, which is all that filler rows use.
         unread_tokens = self._tokens.clone()
         problems = []
         for size in reversed(sizes):  # The smaller ones then fit in the memory of the largest.
@@ -144,10 +144,10 @@ class Runner:
         settings = [sequence.request.sampling.drawing for sequence in batch] + [Drawing()] * filler
         self._settings[:rows] = to_device(_as_array(settings, rows, np.float32), self.device)
 
-    def _plan(self, batch: list[Sequence], rows: int) -> Plan:
-        pages = [sequence.pages for sequence in batch]
+    def _plan(self, batch: list[Sequence], rows: int) -> AttentionPlan:
+        blocks = [sequence.blocks for sequence in batch]
         positions = [sequence.position for sequence in batch]
-        return decode_plan(pages, positions, rows, self.attention.span_rows, self.attention.parallel_spans)
+        return decode_plan(blocks, positions, rows, self.attention.span_rows, self.attention.parallel_spans)
 
 
 def _as_array(values: Iterable[tuple[float, ...]], rows: int, dtype: type) -> np.ndarray:
@@ -164,7 +164,7 @@ def numbered(compute: Callable[[int, Recurrence], Tensor]) -> Recur:
 class StatePrefill:
     """Takes each prefill from the state in its source slot, and leaves the result in its target."""
 
-    def __init__(self, states: States, prefills: list[Prefill]) -> None:
+    def __init__(self, states: StateCache, prefills: list[Prefill]) -> None:
         self.states = states
         writers: dict[int, int] = {}  # The latest prefill of this pass to write each slot.
         segments, sources = [], []

@@ -1,18 +1,18 @@
-"""Decides which sequences run, and gives them pages. It touches no tensor."""
+"""Decides which sequences run, and gives them blocks. It touches no tensor."""
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from rlhf.kernels.paged_attention import PAGE, pages_for
+from rlhf.kernels.paged_attention import BLOCK_SIZE, blocks_for
 from rlhf.kernels.states import BLANK_SLOT, FIRST_ROW_SLOT, SCRATCH_SLOT
-from rlhf.sampling.base import Request
-from rlhf.sampling.engine.block_manager import PageDemand, PagePool
+from rlhf.sampling.base import SamplingRequest
+from rlhf.sampling.engine.block_manager import BlockDemand, BlockManager
 from rlhf.sampling.engine.sequence import Sequence
 
-SPARE_PAGES = 2
-"""The scratch page, and one to copy from."""
+SPARE_BLOCKS = 2
+"""The scratch block, and one to copy from."""
 
 
 class Prefill(NamedTuple):
@@ -21,7 +21,7 @@ class Prefill(NamedTuple):
     tokens: list[int]
     start: int
     """The first token's position."""
-    pages: list[int]
+    blocks: list[int]
     """All of the sequence's, from its start."""
     source: int = BLANK_SLOT
     """For a hybrid model, the slot of the state before these tokens."""
@@ -39,7 +39,7 @@ class Admission:
 
     prefills: list[Prefill] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
-    """From one page to another. Each sequence writes on in its own copy of a partly filled page."""
+    """From one block to another. Each sequence writes on in its own copy of a partly filled block."""
     state_moves: list[tuple[int, int]] = field(default_factory=list)
     """From one slot to another, before the prefills."""
     state_copies: list[tuple[int, int]] = field(default_factory=list)
@@ -51,35 +51,37 @@ class Scheduler:
         """A burst is the steps that the device takes on one plan."""
         self.max_rows = max_rows
         self.burst = burst
-        self.pool = PagePool()
+        self.block_manager = BlockManager()
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # An ordered set, the oldest first.
-        self._demand = PageDemand()
+        self._demand = BlockDemand()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: SamplingRequest) -> None:
         self.waiting.append(Sequence(request))
         self._demand.add(request)
 
-    def pages_wanted(self) -> tuple[int, int]:
+    def blocks_wanted(self) -> tuple[int, int]:
         """The pool's size with which the longest open request can run alone, and that with which none is preempted."""
         demand = self._demand
         rows = min(len(self.running) + len(self.waiting), self.max_rows)
-        headroom = rows  # `_start` leaves a page for each running sequence.
-        return SPARE_PAGES + demand.longest(), SPARE_PAGES + demand.prompt_pages + demand.largest_batch(rows) + headroom
+        headroom = rows  # `_start` leaves a block for each running sequence.
+        return SPARE_BLOCKS + demand.longest(), SPARE_BLOCKS + demand.prompt_blocks + demand.largest_batch(
+            rows
+        ) + headroom
 
     def extend(self) -> bool:
-        """Gives the running sequences pages for another burst. False if there are too few."""
+        """Gives the running sequences blocks for another burst. False if there are too few."""
         for sequence in self.running:
-            missing = self._pages_needed(sequence) - len(sequence.pages)
+            missing = self._blocks_needed(sequence) - len(sequence.blocks)
             if missing <= 0:
                 continue
-            if missing > self.pool.free:
+            if missing > self.block_manager.free_count:
                 return False
-            sequence.pages += [self.pool.take() for _ in range(missing)]
+            sequence.blocks += [self.block_manager.allocate() for _ in range(missing)]
         return True
 
     def preempt(self) -> None:
-        """The youngest sequence waits again. What is left of its pages by then need not be computed anew."""
+        """The youngest sequence waits again. What is left of its blocks by then need not be computed anew."""
         youngest = next(reversed(self.running))
         self._stop(youngest)
         self.waiting.appendleft(youngest)
@@ -89,73 +91,75 @@ class Scheduler:
         self._demand.remove(sequence.request)
 
     def admit(self) -> Admission:
-        """Starts waiting sequences, in order, for as long as there are rows and pages."""
+        """Starts waiting sequences, in order, for as long as there are rows and blocks."""
         admission = Admission()
         while self.waiting and len(self.running) < self.max_rows:
             if not self._start(self.waiting[0], admission):
                 break
             self.running[self.waiting.popleft()] = None
-        self.pool.give_back([source for source, _ in admission.copies])
+        self.block_manager.free([source for source, _ in admission.copies])
         return admission
 
     def next_burst(self) -> tuple[list[Sequence], int]:
-        """Its rows and its steps. The rows are in the order of their pages, so those that share some are neighbours."""
+        """Its rows and its steps. The rows are in the order of their blocks, so those that share some are neighbours."""
         batch = [sequence for sequence in self.running if sequence.remaining]
-        batch.sort(key=attrgetter("pages"))
+        batch.sort(key=attrgetter("blocks"))
         steps = min([self.burst, *map(attrgetter("remaining"), batch)])
         return batch, steps
 
     def _stop(self, sequence: Sequence) -> None:
         del self.running[sequence]
         self._remember(sequence)
-        self.pool.give_back(sequence.pages)
-        sequence.pages = []
+        self.block_manager.free(sequence.blocks)
+        sequence.blocks = []
 
     def _remember(self, sequence: Sequence) -> None:
-        """The pages that it found are known already, and in a long episode they are nearly all."""
-        known = sequence.found_pages
-        self.pool.remember(sequence.fed_tokens(known * PAGE), sequence.pages[known:], after=sequence.found_serial)
+        """The blocks that it found are known already, and in a long episode they are nearly all."""
+        known = sequence.found_blocks
+        self.block_manager.remember(
+            sequence.fed_tokens(known * BLOCK_SIZE), sequence.blocks[known:], after=sequence.found_serial
+        )
 
     def _start(self, sequence: Sequence, admission: Admission) -> bool:
-        """Gives the sequence its pages, and notes what must be put in them. False if there are too few."""
+        """Gives the sequence its blocks, and notes what must be put in them. False if there are too few."""
         tokens = sequence.fed_tokens()
         key = sequence.request.prompt.key
-        entries = self.pool.find(tokens, key)
-        found = [entry.page for entry in entries]
-        shared = min(len(found), len(tokens) // PAGE)  # Only full pages, which nobody writes to.
-        if not self._take_pages(sequence, found, shared):
+        entries = self.block_manager.find(tokens, key)
+        found = [entry.block for entry in entries]
+        shared = min(len(found), len(tokens) // BLOCK_SIZE)  # Only full blocks, which nobody writes to.
+        if not self._take_blocks(sequence, found, shared):
             return False
-        sequence.found_pages = shared
+        sequence.found_blocks = shared
         sequence.found_serial = entries[shared - 1].serial if shared else key
-        shared_tokens = shared * PAGE
+        shared_tokens = shared * BLOCK_SIZE
         if len(found) > shared:
-            admission.copies.append((found[-1], sequence.pages[shared]))
+            admission.copies.append((found[-1], sequence.blocks[shared]))
         elif shared_tokens < len(tokens):
-            admission.prefills.append(Prefill(tokens[shared_tokens:], shared_tokens, sequence.pages))
+            admission.prefills.append(Prefill(tokens[shared_tokens:], shared_tokens, sequence.blocks))
             self._remember(sequence)
         return True
 
-    def _take_pages(self, sequence: Sequence, found: list[int], shared: int) -> bool:
-        """The first `shared` of the pages that were found, and new ones. A further one is held until it is copied."""
-        missing = self._pages_needed(sequence) - shared
-        found_among_free = [self.pool.references[page] for page in found].count(0)
-        # A page is left for each running sequence, or this one would soon be preempted.
-        if missing + found_among_free + len(self.running) > self.pool.free:
+    def _take_blocks(self, sequence: Sequence, found: list[int], shared: int) -> bool:
+        """The first `shared` of the blocks that were found, and new ones. A further one is held until it is copied."""
+        missing = self._blocks_needed(sequence) - shared
+        found_among_free = [self.block_manager.ref_counts[block] for block in found].count(0)
+        # A block is left for each running sequence, or this one would soon be preempted.
+        if missing + found_among_free + len(self.running) > self.block_manager.free_count:
             return False
-        self.pool.share(found)
-        sequence.pages = found[:shared] + [self.pool.take() for _ in range(missing)]
+        self.block_manager.share(found)
+        sequence.blocks = found[:shared] + [self.block_manager.allocate() for _ in range(missing)]
         return True
 
-    def _pages_needed(self, sequence: Sequence) -> int:
+    def _blocks_needed(self, sequence: Sequence) -> int:
         """By the end of the next burst."""
-        return pages_for(sequence.position + min(self.burst, sequence.remaining))
+        return blocks_for(sequence.position + min(self.burst, sequence.remaining))
 
 
 class HybridScheduler(Scheduler):
-    """For a model with recurrent layers, whose sequences need a state as well as pages.
+    """For a model with recurrent layers, whose sequences need a state as well as blocks.
 
     Keys and values can be cut off at any token, but a state cannot be wound back. So a sequence can start only from
-    where a state was saved: after a prompt's last full page, and where two prompts were seen to part.
+    where a state was saved: after a prompt's last full block, and where two prompts were seen to part.
     The slots of the running sequences come first, with no gap, and then those of the saved states.
     """
 
@@ -164,7 +168,7 @@ class HybridScheduler(Scheduler):
         self.row_slots = 0
         self._unused_slots: list[int] = []
         self._saved: OrderedDict[int, int] = OrderedDict()
-        """The slot of the state after a page, by the page's serial number. The least recently used comes first."""
+        """The slot of the state after a block, by the block's serial number. The least recently used comes first."""
         self._just_started: dict[tuple[str, tuple[int, ...]], Sequence] = {}
         """By key and tokens, the sequences of this admission. Their states can be copied until they take a step."""
 
@@ -183,7 +187,7 @@ class HybridScheduler(Scheduler):
         return admission
 
     def _remember(self, sequence: Sequence) -> None:
-        """A burst may have taken the state past the sequence's end, and its pages are of no use without one."""
+        """A burst may have taken the state past the sequence's end, and its blocks are of no use without one."""
 
     def _close_gaps(self) -> list[tuple[int, int]]:
         wanted = range(FIRST_ROW_SLOT, FIRST_ROW_SLOT + len(self.running))
@@ -210,22 +214,22 @@ class HybridScheduler(Scheduler):
         return True
 
     def _fork(self, twin: Sequence, sequence: Sequence, admission: Admission) -> bool:
-        full_pages, rest = divmod(sequence.position, PAGE)
-        found = twin.pages[: full_pages + bool(rest)]
-        if not self._take_pages(sequence, found, full_pages):
+        full_blocks, rest = divmod(sequence.position, BLOCK_SIZE)
+        found = twin.blocks[: full_blocks + bool(rest)]
+        if not self._take_blocks(sequence, found, full_blocks):
             return False
         if rest:
-            admission.copies.append((found[-1], sequence.pages[full_pages]))
+            admission.copies.append((found[-1], sequence.blocks[full_blocks]))
         admission.state_copies.append((twin.slot, sequence.slot))
         return True
 
     def _start_from_saved(self, sequence: Sequence, tokens: list[int], admission: Admission) -> bool:
         # The last token is always fed anew, so that the state reaches the sequence's slot by a prefill.
-        full_pages = max(len(tokens) - 1, 0) // PAGE
+        full_blocks = max(len(tokens) - 1, 0) // BLOCK_SIZE
         key = sequence.request.prompt.key
-        known = self.pool.find(tokens[: full_pages * PAGE], key)
+        known = self.block_manager.find(tokens[: full_blocks * BLOCK_SIZE], key)
         done = max((count for count, entry in enumerate(known, start=1) if entry.serial in self._saved), default=0)
-        if not self._take_pages(sequence, [entry.page for entry in known[:done]], done):
+        if not self._take_blocks(sequence, [entry.block for entry in known[:done]], done):
             return False
         if not tokens:
             admission.state_copies.append((BLANK_SLOT, sequence.slot))
@@ -235,14 +239,16 @@ class HybridScheduler(Scheduler):
         if done:
             self._saved.move_to_end(known[done - 1].serial)
             source = self._saved[known[done - 1].serial]
-        self.pool.remember(tokens[: full_pages * PAGE], sequence.pages, key)
-        entries = self.pool.find(tokens[: full_pages * PAGE], key)
-        for pages in sorted({len(known), full_pages} - {done}):
-            target = self._slot_to_save(entries[pages - 1].serial)
-            piece = tokens[done * PAGE : pages * PAGE]
-            admission.prefills.append(Prefill(piece, done * PAGE, sequence.pages, source, target))
-            done, source = pages, target
-        admission.prefills.append(Prefill(tokens[done * PAGE :], done * PAGE, sequence.pages, source, sequence.slot))
+        self.block_manager.remember(tokens[: full_blocks * BLOCK_SIZE], sequence.blocks, key)
+        entries = self.block_manager.find(tokens[: full_blocks * BLOCK_SIZE], key)
+        for blocks in sorted({len(known), full_blocks} - {done}):
+            target = self._slot_to_save(entries[blocks - 1].serial)
+            piece = tokens[done * BLOCK_SIZE : blocks * BLOCK_SIZE]
+            admission.prefills.append(Prefill(piece, done * BLOCK_SIZE, sequence.blocks, source, target))
+            done, source = blocks, target
+        admission.prefills.append(
+            Prefill(tokens[done * BLOCK_SIZE :], done * BLOCK_SIZE, sequence.blocks, source, sequence.slot)
+        )
         return True
 
     def _slot_to_save(self, serial: int) -> int:

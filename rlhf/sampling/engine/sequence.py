@@ -1,17 +1,17 @@
 """A request while the engine works on it."""
 
 from rlhf.kernels.states import SCRATCH_SLOT
-from rlhf.sampling.base import Request
+from rlhf.sampling.base import SamplingRequest
 from rlhf.sampling.engine.block_manager import Before
-from rlhf.sampling.stopping import Draft
+from rlhf.sampling.stopping import PartialCompletion
 
 
 class Sequence:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SamplingRequest) -> None:
         self.request = request
-        self.draft = Draft(request.sampling.stop)
-        self.pages: list[int] = []
-        self.found_pages = 0
+        self.output = PartialCompletion(request.sampling.stop)
+        self.blocks: list[int] = []
+        self.found_blocks = 0
         """How many of them were in the pool, full, when it started."""
         self.found_serial: Before = request.prompt.key
         """The serial number of the last of those."""
@@ -36,13 +36,13 @@ class Sequence:
     @property
     def unread(self) -> int:
         """Tokens that the device has been told to draw, and that the host has not yet seen."""
-        return self.drawn - len(self.draft.ids)
+        return self.drawn - len(self.output.ids)
 
     @property
     def newest_token(self) -> int:
-        return (self.draft.ids or self.request.prompt.ids)[-1]
+        return (self.output.ids or self.request.prompt.ids)[-1]
 
     def fed_tokens(self, start: int = 0) -> list[int]:
-        """All that the host has seen but the newest: those whose keys and values belong in the pages."""
+        """All that the host has seen but the newest: those whose keys and values belong in the blocks."""
         prompt = self.request.prompt.ids
-        return (prompt[start:] + self.draft.ids[max(start - len(prompt), 0) :])[:-1]
+        return (prompt[start:] + self.output.ids[max(start - len(prompt), 0) :])[:-1]

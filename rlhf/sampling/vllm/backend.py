@@ -6,12 +6,12 @@ from typing import Protocol
 
 import torch
 
-from rlhf.sampling.vllm.weights import Adapter, Weights
+from rlhf.sampling.vllm.weights import LoraAdapter, Weights
 from rlhf.types import Record
 
 
 @dataclass(frozen=True)
-class Settings:
+class VllmSettings:
     """How this vLLM was started."""
 
     dtype: torch.dtype
@@ -24,16 +24,16 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Update:
+class WeightUpdate:
     version: str
     """Never used twice: vLLM's caches know an adapter by its name alone."""
     weights: Iterator[Weights] | None
     """None leaves them as they are."""
-    adapter: Adapter | None
+    adapter: LoraAdapter | None
 
 
 @dataclass(frozen=True)
-class Output:
+class RequestOutput:
     """A request's new tokens."""
 
     request_id: str
@@ -42,20 +42,20 @@ class Output:
     is_last: bool
 
 
-class Backend(Protocol):
-    settings: Settings
+class VllmBackend(Protocol):
+    settings: VllmSettings
 
     @property
     def is_asleep(self) -> bool:
         """It has given its memory back, and needs a `load` even if no weight has changed."""
 
-    def load(self, update: Update) -> None:
+    def load(self, update: WeightUpdate) -> None:
         """Also empties the prefix cache, which the old weights filled."""
 
     def submit(self, request_id: str, prompt: list[int], params: Record, stop_strings: Sequence[str]) -> None:
         """`params` are sampling parameters by vLLM's names. The output may run past a stop string."""
 
-    def poll(self) -> list[Output]:
+    def poll(self) -> list[RequestOutput]:
         """Waits for a short while at most."""
 
     def abort(self, request_ids: list[str]) -> None: ...

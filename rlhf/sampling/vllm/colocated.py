@@ -22,7 +22,7 @@ from rlhf.models.loading.multimodal import is_multimodal
 from rlhf.models.policy import Policy
 from rlhf.runtime.allocator import expand_segments, release_cached_memory
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.vllm.backend import Output, Settings, Update
+from rlhf.sampling.vllm.backend import RequestOutput, VllmSettings, WeightUpdate
 from rlhf.sampling.vllm.weights import Weights, WeightsFolder, gather_weights, lora_rank
 from rlhf.types import Record
 from rlhf.workers.process import children_tied_to
@@ -36,7 +36,7 @@ LORA_RANKS = (8, 16, 32, 64, 128, 256, 512)
 """Those that vLLM has kernels for."""
 
 
-class Colocated:
+class ColocatedBackend:
     def __init__(self, config: SamplingConfig, policy: Policy, runtime: Runtime, *, processed_logprobs: bool) -> None:
         if not find_spec("vllm"):
             raise UserError(
@@ -65,7 +65,7 @@ class Colocated:
             arguments |= {"load_format": "dummy", "distributed_executor_backend": executor}
             self._start(model=str(self._folder.path), **arguments)
 
-        self.settings = Settings(
+        self.settings = VllmSettings(
             dtype=self._engine.model_config.dtype,
             is_on_cpu=self._device.type == "cpu",
             has_processed_logprobs=processed_logprobs,
@@ -80,7 +80,7 @@ class Colocated:
         self.is_asleep = False
         self.sleep()
 
-    def load(self, update: Update) -> None:
+    def load(self, update: WeightUpdate) -> None:
         if self.is_asleep:
             release_cached_memory(self._device)
             self._llm.wake_up(tags=["weights"])
@@ -118,12 +118,12 @@ class Colocated:
         tokens = {"type": "token", "prompt_token_ids": prompt}
         self._engine.add_request(request_id, tokens, sampling, lora_request=self._lora_request)
 
-    def poll(self) -> list[Output]:
+    def poll(self) -> list[RequestOutput]:
         outputs = []
         for result in self._engine.step():
             ids, by_position = result.outputs[0].token_ids, result.outputs[0].logprobs or ()
             logprobs = [found[token].logprob for token, found in zip(ids, by_position, strict=True)]
-            outputs.append(Output(result.request_id, ids, logprobs, result.finished))
+            outputs.append(RequestOutput(result.request_id, ids, logprobs, result.finished))
         return outputs
 
     def abort(self, request_ids: list[str]) -> None:

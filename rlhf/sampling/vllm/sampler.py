@@ -20,11 +20,11 @@ from rlhf.models.policy import Policy
 from rlhf.models.verify import output_disagreement
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.base import Finished, Request, Sampling
-from rlhf.sampling.stopping import Draft, StopRule
-from rlhf.sampling.vllm.backend import Backend, Update
-from rlhf.sampling.vllm.colocated import Colocated
-from rlhf.sampling.vllm.server import Server
+from rlhf.sampling.base import Finished, SamplingParams, SamplingRequest
+from rlhf.sampling.stopping import PartialCompletion, StopRule
+from rlhf.sampling.vllm.backend import VllmBackend, WeightUpdate
+from rlhf.sampling.vllm.colocated import ColocatedBackend
+from rlhf.sampling.vllm.server import ServerBackend
 from rlhf.sampling.vllm.weights import checksums, gather_adapter, gather_weights, lora_rank
 from rlhf.types import Completion, ModelInput, Record
 
@@ -46,11 +46,13 @@ class VllmSampler:
         self._policy, self._runtime = policy, runtime
         is_truncated = bool(config.top_k or config.top_p < 1 or config.min_p)
 
-        self._backend: Backend
+        self._backend: VllmBackend
         if config.vllm.url:
-            self._backend = runtime.processes.on_each(lambda: Server(config.vllm, policy, runtime.processes.is_main))
+            self._backend = runtime.processes.on_each(
+                lambda: ServerBackend(config.vllm, policy, runtime.processes.is_main)
+            )
         else:  # Not in `on_each`: if one fails to start, the others are left in collectives of vLLM's own.
-            self._backend = Colocated(config, policy, runtime, processed_logprobs=not is_truncated)
+            self._backend = ColocatedBackend(config, policy, runtime, processed_logprobs=not is_truncated)
         settings = self._backend.settings
         # vLLM adds an adapter's output to the base's when that is already rounded, which in 16 bits loses a small one.
         keeps_adapters_effect = settings.dtype == torch.float32
@@ -67,7 +69,7 @@ class VllmSampler:
         if self._recomputes_logprobs:
             _explain_recomputing(policy.temperature, is_truncated, runtime.sharded)
 
-        self._requests = Requests(self._backend)
+        self._requests = OpenRequests(self._backend)
         self._proof = WeightsProof(policy, self._backend, self._requests, runtime)
         self._loaded_checksums: list[int] | None = None
 
@@ -83,7 +85,7 @@ class VllmSampler:
         if has_changed and not self._proof.is_complete:
             self._proof.check()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: SamplingRequest) -> None:
         self._requests.submit(request)
 
     def step(self) -> Finished:
@@ -104,13 +106,13 @@ class VllmSampler:
                 self._policy, settings.dtype, merge_lora=merge_lora, repeat_tied=settings.is_on_cpu
             )
         try:
-            self._backend.load(Update(version, weights, adapter))
+            self._backend.load(WeightUpdate(version, weights, adapter))
         finally:
             if weights and self._runtime.sharded:  # The other processes wait for this one's shards.
                 deque(weights, maxlen=0)
 
     @torch.no_grad()
-    def _with_our_logprobs(self, request: Request, completion: Completion) -> Completion:
+    def _with_our_logprobs(self, request: SamplingRequest, completion: Completion) -> Completion:
         """Those of an evaluation at another temperature are never read."""
         if not self._recomputes_logprobs or request.sampling.drawing.temperature != self._policy.temperature:
             return completion
@@ -133,29 +135,29 @@ def _explain_recomputing(temperature: float, is_truncated: bool, is_sharded: boo
     logger.warning("%s, so the trainer computes them, which is slower. To avoid that, %s.", cause, remedy)
 
 
-class Requests:
+class OpenRequests:
     """vLLM writes their tokens, and our stop rule alone decides where they end."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: VllmBackend) -> None:
         self._backend = backend
         self._numbers = count()
-        self._open: dict[str, tuple[Request, Draft]] = {}
+        self._open: dict[str, tuple[SamplingRequest, PartialCompletion]] = {}
 
-    def submit(self, request: Request) -> None:
-        self._send(request, Draft(request.sampling.stop))
+    def submit(self, request: SamplingRequest) -> None:
+        self._send(request, PartialCompletion(request.sampling.stop))
 
     def step(self) -> Finished:
         finished: Finished = []
         for output in self._backend.poll() if self._open else ():
             if output.request_id not in self._open:  # vLLM was ahead of an abort.
                 continue
-            request, draft = self._open[output.request_id]
+            request, so_far = self._open[output.request_id]
             for token, logprob in zip(output.ids, output.logprobs, strict=True):
                 # vLLM gives no entropy. Over the draws of a token, its surprise has the entropy as its mean.
-                draft.add(token, logprob, entropy=-logprob)
-            if draft.completion:
+                so_far.add(token, logprob, entropy=-logprob)
+            if so_far.completion:
                 del self._open[output.request_id]
-                finished.append((request, draft.completion))
+                finished.append((request, so_far.completion))
                 if not output.is_last:
                     self._backend.abort([output.request_id])
             elif output.is_last:
@@ -163,7 +165,7 @@ class Requests:
                 del self._open[output.request_id]
                 if not output.ids:
                     raise TrainingError("vLLM ended a request without a token. Let nothing pause it, and resume.")
-                self._send(request, draft)
+                self._send(request, so_far)
         return finished
 
     def drop_all(self) -> None:
@@ -171,14 +173,14 @@ class Requests:
             self._open.clear()
             self._backend.abort(request_ids)
 
-    def _send(self, request: Request, draft: Draft) -> None:
+    def _send(self, request: SamplingRequest, so_far: PartialCompletion) -> None:
         request_id = str(next(self._numbers))
-        self._open[request_id] = request, draft
-        params = _sampling_params(request, written=len(draft.ids))
-        self._backend.submit(request_id, request.prompt.ids + draft.ids, params, request.sampling.stop.strings)
+        self._open[request_id] = request, so_far
+        params = _sampling_params(request, written=len(so_far.ids))
+        self._backend.submit(request_id, request.prompt.ids + so_far.ids, params, request.sampling.stop.strings)
 
 
-def _sampling_params(request: Request, written: int) -> Record:
+def _sampling_params(request: SamplingRequest, written: int) -> Record:
     """Each is given, because vLLM fills any that is left out from the model's generation config."""
     stop, drawing = request.sampling.stop, request.sampling.drawing
     return {
@@ -198,7 +200,7 @@ def _sampling_params(request: Request, written: int) -> Record:
     }
 
 
-class Figures(NamedTuple):
+class ProbeLogprobs(NamedTuple):
     """The log-probabilities of the probes' tokens, [probes, tokens]."""
 
     trainer: Tensor
@@ -212,7 +214,7 @@ class WeightsProof:
     show that it arrived. The second proof asks whether vLLM's figures for fixed tokens moved when the trainer's did.
     """
 
-    def __init__(self, policy: Policy, backend: Backend, requests: Requests, runtime: Runtime) -> None:
+    def __init__(self, policy: Policy, backend: VllmBackend, requests: OpenRequests, runtime: Runtime) -> None:
         self._policy, self._backend, self._requests, self._processes = policy, backend, requests, runtime.processes
         settings = backend.settings
         # A GPU multiplies float32 with fewer bits.
@@ -220,7 +222,7 @@ class WeightsProof:
         self._is_exact = are_on_cpu and settings.dtype == runtime.dtype == torch.float32
         self._prompts = [random_tokens(policy.model, PROMPT_TOKENS, seed) for seed in range(PROBES)]
         self._probes: list[list[int]] = []
-        self._start: Figures | None = None
+        self._start: ProbeLogprobs | None = None
         self.is_complete = False
         """True once an update has been large enough to judge."""
 
@@ -235,11 +237,11 @@ class WeightsProof:
         disagreement = output_disagreement(found * scale, expected * scale, self._is_exact)
 
         self._probes = self._probes or sampled
-        now = Figures(self._by_trainer(self._probes, 1.0), torch.tensor(self._ask(self._by_vllm)))
+        now = ProbeLogprobs(self._by_trainer(self._probes, 1.0), torch.tensor(self._ask(self._by_vllm)))
         is_complete = self._processes.on_each(lambda: self._judge(disagreement, now))
         self.is_complete = all(self._processes.gather(is_complete))
 
-    def _judge(self, disagreement: str | None, now: Figures) -> bool:
+    def _judge(self, disagreement: str | None, now: ProbeLogprobs) -> bool:
         if self._start is None:
             if disagreement:
                 raise UserError(
@@ -274,11 +276,11 @@ class WeightsProof:
         return (self._processes.on_main if self._backend.settings.is_shared else self._processes.on_each)(question)
 
     def _sample(self, temperature: float) -> list[Completion]:
-        sampling = Sampling(StopRule(NEW_TOKENS), Drawing(temperature))
-        requests = [Request(ModelInput(prompt), key, sampling) for key, prompt in enumerate(self._prompts)]
+        sampling = SamplingParams(StopRule(NEW_TOKENS), Drawing(temperature))
+        requests = [SamplingRequest(ModelInput(prompt), key, sampling) for key, prompt in enumerate(self._prompts)]
         for request in requests:
             self._requests.submit(request)
-        completions: dict[Request, Completion] = {}
+        completions: dict[SamplingRequest, Completion] = {}
         while len(completions) < len(requests):
             completions.update(self._requests.step())
         return [completions[request] for request in requests]

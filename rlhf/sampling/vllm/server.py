@@ -18,7 +18,7 @@ from rlhf.config.schema.rollout import VllmConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.policy import Policy
 from rlhf.runtime.event_loop import EventLoop
-from rlhf.sampling.vllm.backend import Output, Settings, Update
+from rlhf.sampling.vllm.backend import RequestOutput, VllmSettings, WeightUpdate
 from rlhf.sampling.vllm.weights import WeightsFolder, lora_rank
 from rlhf.types import Record
 
@@ -34,13 +34,13 @@ class ServerGone(TrainingError):
     """No answer came, or the answer is that its engine has died."""
 
 
-class Refusal(TrainingError):
+class ServerRefusal(TrainingError):
     def __init__(self, message: str, status: int = 0, reason: str = "") -> None:
         super().__init__(message)
         self.status, self.reason = status, reason
 
 
-class Client:
+class ServerClient:
     """HTTP calls, many at a time, with errors that say what to do."""
 
     def __init__(self, url: str, timeout: float, concurrency: int) -> None:
@@ -81,7 +81,9 @@ class Client:
         if not response.is_success:
             status, reason = response.status_code, _reason(response)
             advice = f"Its log says more. {RESUME}" if response.is_server_error else ""
-            raise Refusal(f"{self.name} answered {path} with HTTP {status}: {reason} {advice}".strip(), status, reason)
+            raise ServerRefusal(
+                f"{self.name} answered {path} with HTTP {status}: {reason} {advice}".strip(), status, reason
+            )
         return response
 
 
@@ -93,12 +95,12 @@ def _reason(response: httpx.Response) -> str:
     return " ".join(text.split())[:400].rstrip(".") + "."
 
 
-class Server:
+class ServerBackend:
     is_asleep = False
 
     def __init__(self, config: VllmConfig, policy: Policy, is_main: bool) -> None:
         assert config.url
-        self._client = Client(config.url, config.timeout, config.concurrency)
+        self._client = ServerClient(config.url, config.timeout, config.concurrency)
         self.settings = read_settings(self._client, policy)
         self._folder = WeightsFolder(config.weights_dir) if is_main else None
         self._version: str | None = None
@@ -106,7 +108,7 @@ class Server:
         self._open: dict[str, Future[httpx.Response]] = {}
         self._answered: SimpleQueue[str] = SimpleQueue()
 
-    def load(self, update: Update) -> None:
+    def load(self, update: WeightUpdate) -> None:
         if self._folder:
             self._require_our_version()
             # First, so that another run on this server notices before it has sampled from our weights.
@@ -131,7 +133,7 @@ class Server:
         self._open[request_id] = self._client.start("/v1/completions", body)
         self._open[request_id].add_done_callback(lambda _: answered.put(request_id))
 
-    def poll(self) -> list[Output]:
+    def poll(self) -> list[RequestOutput]:
         try:
             request_id = self._answered.get(timeout=POLL_SECONDS)
         except Empty:
@@ -140,13 +142,13 @@ class Server:
             return []
         try:
             choice = self._open.pop(request_id).result().json()["choices"][0]
-        except Refusal as refusal:
+        except ServerRefusal as refusal:
             if refusal.status == HTTPStatus.BAD_REQUEST:
                 raise UserError(f"{refusal} If a length is at fault, raise the server's --max-model-len.") from None
             raise
         if not self._open:
             self._require_our_version()
-        return [Output(request_id, choice["token_ids"], choice["logprobs"]["token_logprobs"], is_last=True)]
+        return [RequestOutput(request_id, choice["token_ids"], choice["logprobs"]["token_logprobs"], is_last=True)]
 
     def abort(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
@@ -172,7 +174,7 @@ class Server:
         assert self._folder
         try:
             self._client.call(route, body)
-        except Refusal as refusal:
+        except ServerRefusal as refusal:
             raise UserError(
                 f"{self._client.name} could not load the weights in {self._folder.path}: {refusal.reason} "
                 "If it runs on another machine or in a container, set rollout.vllm.weights_dir to a folder that both "
@@ -197,7 +199,7 @@ class Server:
         retrying(self._client.call, "/reset_prefix_cache", {})
 
 
-def read_settings(client: Client, policy: Policy) -> Settings:
+def read_settings(client: ServerClient, policy: Policy) -> VllmSettings:
     """Refuses a server that the run cannot use, before it is sent any weight."""
     command = f"VLLM_SERVER_DEV_MODE=1 vllm serve {policy.model.name_or_path} --host 127.0.0.1"
     info = _read_info(client, command)
@@ -215,7 +217,7 @@ def read_settings(client: Client, policy: Policy) -> Settings:
             f"{client.name} takes adapters up to rank {lora['max_lora_rank']}, and model.lora.rank is {rank}. "
             "Start it with a higher --max-lora-rank."
         )
-    return Settings(
+    return VllmSettings(
         dtype=getattr(torch, model["dtype"].removeprefix("torch.")),
         is_on_cpu=config["device_config"]["device"] == "cpu",
         has_processed_logprobs=model["logprobs_mode"] == "processed_logprobs",
@@ -224,7 +226,7 @@ def read_settings(client: Client, policy: Policy) -> Settings:
     )
 
 
-def _read_info(client: Client, command: str) -> Record:
+def _read_info(client: ServerClient, command: str) -> Record:
     try:
         client.call("/v1/models")
     except ServerGone:
@@ -232,13 +234,13 @@ def _read_info(client: Client, command: str) -> Record:
             f"{client.name} does not answer. Start it with `{command}`, wait until it is ready, and check "
             "rollout.vllm.url."
         ) from None
-    except Refusal as refusal:
+    except ServerRefusal as refusal:
         wants_key = refusal.status == HTTPStatus.UNAUTHORIZED
         advice = "Put its key in VLLM_API_KEY." if wants_key else "Check that rollout.vllm.url is a vLLM server."
         raise UserError(f"{refusal} {advice}") from None
     try:
         return client.call("/server_info?config_format=json").json()
-    except Refusal as refusal:
+    except ServerRefusal as refusal:
         if refusal.status != HTTPStatus.NOT_FOUND:
             raise
         raise UserError(

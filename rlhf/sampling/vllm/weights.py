@@ -27,7 +27,7 @@ INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int6
 
 
 @dataclass(frozen=True)
-class Adapter:
+class LoraAdapter:
     weights: Weights
     rank: int
     alpha: float
@@ -48,7 +48,7 @@ def lora_rank(policy: Policy) -> int:
     return max((len(lora_matrix(layer, "A")) for layer in lora_layers(policy).values()), default=0)
 
 
-def gather_adapter(policy: Policy) -> Adapter:
+def gather_adapter(policy: Policy) -> LoraAdapter:
     """Every process must call this together."""
     layers, rank = lora_layers(policy.model), lora_rank(policy)
     weights = {
@@ -57,7 +57,7 @@ def gather_adapter(policy: Policy) -> Adapter:
         for side in "AB"
     }
     scale = lora_scale(next(iter(layers.values())))
-    return Adapter(weights, rank, scale * rank, sorted({name.rpartition(".")[2] for name in layers}))
+    return LoraAdapter(weights, rank, scale * rank, sorted({name.rpartition(".")[2] for name in layers}))
 
 
 def gather_weights(
@@ -125,7 +125,7 @@ class WeightsFolder:
                     _save(piece, Path(path, f"model-{index:05}.safetensors"))
             yield path
 
-    def write_adapter(self, adapter: Adapter) -> str:
+    def write_adapter(self, adapter: LoraAdapter) -> str:
         """Replaces the one before it."""
         folder = self.path / "adapter"
         config = {

@@ -19,7 +19,7 @@ from rlhf.models.packed.batching import Example
 from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.base import Request, Sampler, Sampling, complete_groups
+from rlhf.sampling.base import Sampler, SamplingParams, SamplingRequest, complete_groups
 from rlhf.sampling.engine.cuda_graphs import waiting_is_an_error
 from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.selection import build_sampler
@@ -74,7 +74,7 @@ def agreement(check: CheckContext, shape: str) -> None:
 def _launches(engine: Engine) -> int:
     """The kernels and copies that the GPU runs in one decoding step."""
     engine.load_weights()
-    engine.submit(Request(ModelInput([1, 2]), 0, Sampling(StopRule(1))))
+    engine.submit(SamplingRequest(ModelInput([1, 2]), 0, SamplingParams(StopRule(1))))
     engine.step()
     engine.step()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -96,9 +96,10 @@ def _sample(
     rng, vocabulary = random.Random(0), range(policy.model.config.vocab_size)
     start = rng.choices(vocabulary, k=shared)
     prompts = [start + rng.choices(vocabulary, k=own * share // 4) for share in (1, 4, 2, 3)]
-    sampling = Sampling(StopRule(new_tokens, vocabulary[::new_tokens]))
+    sampling = SamplingParams(StopRule(new_tokens, vocabulary[::new_tokens]))
     requests = [
-        [Request(ModelInput(prompt), rng.getrandbits(62), sampling) for _ in range(group_size)] for prompt in prompts
+        [SamplingRequest(ModelInput(prompt), rng.getrandbits(62), sampling) for _ in range(group_size)]
+        for prompt in prompts
     ]
     groups = dict(complete_groups(sampler, requests))
     return [(prompt, completion) for index, prompt in enumerate(prompts) for completion in groups[index]]

@@ -3,7 +3,7 @@
 import json
 
 import rlhf
-from rlhf.sampling.stopping import Draft
+from rlhf.sampling.stopping import PartialCompletion
 from tests.support.small_runs import settings
 from tests.support.tiny import END, tiny_tokenizer
 
@@ -58,7 +58,7 @@ class ScriptedSampler:
     def step(self):
         request = self.waiting.pop(0)
         reply = self.script[min(request.prompt.ids.count(ASSISTANT), len(self.script)) - 1]
-        draft = Draft(request.sampling.stop)
+        draft = PartialCompletion(request.sampling.stop)
         for token in [*TOKENIZER.encode(reply), END]:
             draft.add(token, -5.0, 1.0)
         return [(request, draft.completion)]

@@ -10,7 +10,7 @@ import pytest
 import rlhf
 from rlhf.cli.main import main
 from rlhf.sampling.engine.engine import Engine
-from rlhf.sampling.engine.model_runner import Runner
+from rlhf.sampling.engine.model_runner import ModelRunner
 from tests.rollout.episodes.playing import WORLDS, call, episode_settings, play
 from tests.rollout.episodes.worlds import Walk
 from tests.support.launch import Fork, finish, overrides, run_commands
@@ -57,13 +57,13 @@ def test_a_turn_continues_from_the_cached_pages_although_few_requests_are_open(c
     held = []
     monkeypatch.setattr(Engine, "submit", lambda _, request: held.append(request))
     monkeypatch.setattr(Engine, "step", one_at_a_time)
-    prefilled, prefill = [], Runner.prefill
+    prefilled, prefill = [], ModelRunner.prefill
 
     def counted(self, admission):
         prefilled.extend(len(one.tokens) for one in admission.prefills)
         return prefill(self, admission)
 
-    monkeypatch.setattr(Runner, "prefill", counted)
+    monkeypatch.setattr(ModelRunner, "prefill", counted)
     monkeypatch.setattr("rlhf.sampling.selection._sampler_problem", lambda *_: None)
     play(chat_model, tmp_path, env=Endless, env__max_turns=4, rollout__max_new_tokens=2, train__steps=1)
     rows = dump(tmp_path, 1)

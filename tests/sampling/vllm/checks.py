@@ -9,7 +9,7 @@ from rlhf.config.schema.model import LoraConfig
 from rlhf.config.schema.rollout import SamplingConfig, VllmConfig
 from rlhf.kernels.types import Drawing
 from rlhf.models.peft.lora import add_lora
-from rlhf.sampling.base import Sampling
+from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
 from tests.sampling.helpers import generate
@@ -43,7 +43,7 @@ class Trainer:
         self.plain.load_state_dict(self.policy.model.state_dict())
 
     def sample(self, stop=STOP, prompts=PROMPTS, samples=2):
-        return generate(self.sampler, prompts, Sampling(stop, self.drawing), samples)
+        return generate(self.sampler, prompts, SamplingParams(stop, self.drawing), samples)
 
     @torch.no_grad()
     def check_samples(self, stop=STOP, prompts=PROMPTS, samples=2):

@@ -17,7 +17,7 @@ from rlhf.models.loading.weights import load_language_model
 from rlhf.models.peft.lora import add_lora
 from rlhf.models.peft.quantization import quantize
 from rlhf.models.policy import Policy
-from rlhf.sampling.base import Request, Sampling
+from rlhf.sampling.base import SamplingParams, SamplingRequest
 from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.vllm.weights import gather_weights
 from rlhf.types import ModelInput
@@ -111,7 +111,7 @@ def test_it_sleeps_between_rollouts(llms, enable_lora):
 def test_release_drops_open_requests(where):
     trainer = Trainer(tiny_model(), **where)
     trainer.sampler.load_weights()
-    trainer.sampler.submit(Request(ModelInput([9]), 0, Sampling(StopRule(3))))
+    trainer.sampler.submit(SamplingRequest(ModelInput([9]), 0, SamplingParams(StopRule(3))))
     trainer.sampler.release()
     assert trainer.sampler.step() == []
     trainer.check_samples()
