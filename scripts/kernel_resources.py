@@ -19,10 +19,11 @@ from triton.compiler import CompiledKernel
 
 from rlhf.kernels.decoding import triton_kernels
 from rlhf.kernels.layers import Activation
+from rlhf.kernels.logits import Scaling
 from rlhf.kernels.triton import experts
 from rlhf.kernels.triton.logits import TritonSoftmax
 from rlhf.kernels.triton.paged_attention import Gpu
-from rlhf.kernels.types import AttentionCall, Convolution, Norm, Scaling, Scan
+from rlhf.kernels.types import AttentionCall, Convolution, Norm, Scan
 from rlhf.sampling.engine.kernel_proof import attention_results, recurrence_results
 
 META = torch.device("meta")
@@ -62,7 +63,7 @@ def launch_everything(variants: list[Variant], attentions: list[str], dtype: tor
         kernels.gated(hidden, activation)
         products = torch.empty(8, vocabulary, device=META)
         kernels.draw_rows(products, scaling, integers, integers, torch.empty(8, 4, device=META))
-        TritonSoftmax(products, scaling, 1.0, integers, bool(scaling.softcap)).gradient([floats, floats], dtype)
+        TritonSoftmax(products, scaling, integers, bool(scaling.softcap)).gradient([floats, floats], dtype)
         vectors, gates = torch.empty(8, 32, 128, device=META), torch.empty(8, 32, device=META)
         scan = Scan(vectors[:, :16], vectors[:, :16], vectors, gates, gates if has_delta_rule else None)
         for recurrence in (scan, Convolution(hidden, torch.empty(4096, 4, device=META))):

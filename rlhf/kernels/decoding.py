@@ -6,10 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from rlhf.kernels.layers import Activation, gated, rms_norm
-from rlhf.kernels.logits import draw_rows
+from rlhf.kernels.logits import Scaling, draw_rows
 from rlhf.kernels.paged_attention import PagedAttention
 from rlhf.kernels.states import StateSteps
-from rlhf.kernels.types import Norm, Scaling
+from rlhf.kernels.types import Norm
 
 
 class Kernels(NamedTuple):

@@ -5,10 +5,10 @@ cumulative sum, a maximum hardly ever changes when logits move by a rounding err
 the vocabulary and then within the chosen block, which is exact and needs hundreds of numbers per token.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
-
-from rlhf.kernels.types import Drawing, Scaling
 
 VOCABULARY_BLOCK = 256
 IMPOSSIBLE = -1e4  # A logit whose probability is exactly 0 in float32, yet whose product with it is not NaN.
@@ -16,10 +16,22 @@ USUAL_NUCLEUS = 256
 """Top-p seldom keeps more tokens than this."""
 
 
-def logits_in_place(products: Tensor, scaling: Scaling, temperature: float) -> Tensor:
-    if scaling.softcap:
-        return products.mul_(scaling.scale / scaling.softcap).tanh_().mul_(scaling.softcap / temperature)
-    return products if scaling.scale == temperature else products.mul_(scaling.scale / temperature)
+class Scaling(NamedTuple):
+    """How an output layer's products become logits: the model's own scale and soft cap, and then the temperature."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+    def logits(self, products: Tensor) -> Tensor:
+        if self.softcap:
+            return (products * (self.scale / self.softcap)).tanh() * (self.softcap / self.temperature)
+        return products if self.scale == self.temperature else products * (self.scale / self.temperature)
+
+    def logits_in_place(self, products: Tensor) -> Tensor:
+        if self.softcap:
+            return products.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / self.temperature)
+        return products if self.scale == self.temperature else products.mul_(self.scale / self.temperature)
 
 
 def token_statistics(distribution: Tensor, targets: Tensor, needs_entropy: bool) -> tuple[Tensor, Tensor | None]:
@@ -34,16 +46,14 @@ class Softmax:
     logprobs: Tensor
     entropy: Tensor | None
 
-    def __init__(
-        self, products: Tensor, scaling: Scaling, temperature: float, targets: Tensor, needs_entropy: bool
-    ) -> None:
-        logits = logits_in_place(products, scaling, temperature)
+    def __init__(self, products: Tensor, scaling: Scaling, targets: Tensor, needs_entropy: bool) -> None:
+        logits = scaling.logits_in_place(products)
         self._targets = targets
         # The logits' derivative by the products is the product of these two.
-        self._slope = scaling.scale / temperature
+        self._slope = scaling.scale / scaling.temperature
         self._cap_slope = None
         if scaling.softcap:
-            tanh = logits * (temperature / scaling.softcap)
+            tanh = logits * (scaling.temperature / scaling.softcap)
             self._cap_slope = 1 - tanh.square_()
         self._distribution = torch.log_softmax(logits, -1, out=logits)
         self.logprobs, self.entropy = token_statistics(self._distribution, targets, needs_entropy)
@@ -64,7 +74,7 @@ class Softmax:
 
 
 def draw_rows(products: Tensor, scaling: Scaling, keys: Tensor, positions: Tensor, settings: Tensor) -> Tensor:
-    """`draw` from an output layer's products, where `settings` holds each row's own `Drawing`."""
+    """`draw` from an output layer's products, where `settings` holds each row's temperature, top-k, top-p and min-p."""
     drawn = products.new_empty(3, len(products))
     distinct_settings = set(map(tuple, settings.tolist()))
     for values in distinct_settings:
@@ -72,13 +82,14 @@ def draw_rows(products: Tensor, scaling: Scaling, keys: Tensor, positions: Tenso
         if len(distinct_settings) > 1:
             rows = (settings == settings.new_tensor(values)).all(1)
         temperature, top_k, top_p, min_p = values
-        drawing = Drawing(temperature, int(top_k), top_p, min_p)
-        logits = logits_in_place(products[rows], scaling, drawing.temperature or 1.0)
-        drawn[:, rows] = draw(logits, keys[rows], positions[rows], drawing)
+        logits = scaling._replace(temperature=temperature or 1.0).logits_in_place(products[rows])
+        drawn[:, rows] = draw(logits, keys[rows], positions[rows], temperature, int(top_k), top_p, min_p)
     return drawn
 
 
-def draw(logits: Tensor, keys: Tensor, positions: Tensor, drawing: Drawing) -> Tensor:
+def draw(
+    logits: Tensor, keys: Tensor, positions: Tensor, temperature: float, top_k: int, top_p: float, min_p: float
+) -> Tensor:
     """[3, rows]: each row's token, its log-probability over the whole vocabulary, and the entropy.
 
     The logits, already divided by the temperature, are overwritten.
@@ -86,10 +97,10 @@ def draw(logits: Tensor, keys: Tensor, positions: Tensor, drawing: Drawing) -> T
     # The trainer's own operation: another way of summing the vocabulary would round differently, and bias the KL.
     distribution = torch.log_softmax(logits, -1, out=logits).clamp_(min=IMPOSSIBLE)
     mass = distribution.exp()
-    if drawing.temperature == 0:
+    if temperature == 0:
         tokens = distribution.argmax(-1)
     else:
-        tokens = _gumbel_max(_truncated(mass, drawing), keys, positions)
+        tokens = _gumbel_max(_truncated(mass, top_k, top_p, min_p), keys, positions)
     logprobs = distribution.gather(1, tokens[:, None]).squeeze(1)
     entropy = -mass.mul_(distribution).sum(-1)
     return torch.stack([tokens.float(), logprobs, entropy])  # Token ids are exact in float32 up to 16 million.
@@ -130,16 +141,16 @@ def _shift_right(bits: Tensor, by: int) -> Tensor:
     return (bits >> by) & ((1 << (64 - by)) - 1)
 
 
-def _truncated(mass: Tensor, drawing: Drawing) -> Tensor:
+def _truncated(mass: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
     """Top-k, then top-p over what is left, then min-p. Tokens tied with the last one kept stay too."""
-    if 0 < drawing.top_k < mass.shape[1]:
-        likeliest = mass.topk(drawing.top_k, sorted=False).values
+    if 0 < top_k < mass.shape[1]:
+        likeliest = mass.topk(top_k, sorted=False).values
         mass = _at_least(mass, likeliest.amin(-1))
-    if drawing.top_p < 1:
-        wanted = mass.sum(-1) * drawing.top_p
+    if top_p < 1:
+        wanted = mass.sum(-1) * top_p
         mass = _at_least(mass, _nucleus_floor(mass, wanted))
-    if drawing.min_p:
-        mass = _at_least(mass, mass.amax(-1) * drawing.min_p)
+    if min_p:
+        mass = _at_least(mass, mass.amax(-1) * min_p)
     return mass
 
 

@@ -90,20 +90,3 @@ Recurrence = Convolution | Scan
 """What a hybrid model's layer asks for in place of attention, on a flat row of T tokens."""
 Recur = Callable[[Recurrence], Tensor]
 """Answers it for one pass, in the shape of the inputs or of the values."""
-
-
-class Scaling(NamedTuple):
-    """How a model turns its output layer's products into logits."""
-
-    scale: float = 1.0
-    softcap: float | None = None
-
-
-class Drawing(NamedTuple):
-    """How a token is drawn from the logits."""
-
-    temperature: float = 1.0
-    """0 is greedy, with log-probabilities taken at temperature 1."""
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0

@@ -1,19 +1,20 @@
 """Log-probabilities from hidden states, in chunks, so that memory never holds tokens x vocabulary."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
-
+from rlhf.kernels.logits import Scaling
 from rlhf.kernels.logits import Softmax
-from rlhf.kernels.products import add_product, float_product
-from rlhf.kernels.types import Scaling
-from rlhf.models.verify import kernel_disagreement, verify
+from rlhf.kernels.products import add_product
+from rlhf.kernels.products import float_product
+from rlhf.models.verify import kernel_disagreement
+from rlhf.models.verify import verify
+from torch import Tensor
+from torch import nn
+from transformers import PreTrainedModel
+from typing import Any
+import math
+import torch
 
 SOFTCAP_NAMES = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 # Logits per chunk. Large enough for efficient products; on a CPU, small enough to matter little beside the weights.
@@ -50,8 +51,7 @@ class LmHead:
         multiplier = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
         divisor = getattr(config, "logits_scaling", None) or 1
         softcap = next((getattr(config, name) for name in SOFTCAP_NAMES if getattr(config, name, None)), None)
-        self.scaling = Scaling(multiplier / divisor, softcap)
-        self.temperature = temperature
+        self.scaling = Scaling(multiplier / divisor, softcap, temperature)
         self._softmax = softmax
 
     def products(self, hidden: Tensor) -> Tensor:
@@ -63,18 +63,13 @@ class LmHead:
 
     def softmax(self, products: Tensor, targets: Tensor, needs_entropy: bool) -> Softmax:
         """It may overwrite the products."""
-        return self._softmax(products, self.scaling, self.temperature, targets, needs_entropy)
+        return self._softmax(products, self.scaling, targets, needs_entropy)
 
     @torch.enable_grad()
     def vocabulary_slopes(self, products: Tensor, loss_of: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """A loss on the log-probabilities of the whole vocabulary, and its derivative by the products."""
         products = products.detach().requires_grad_()
-        scale, cap = self.scaling.scale, self.scaling.softcap
-        if cap:
-            logits = (products * (scale / cap)).tanh() * (cap / self.temperature)
-        else:
-            logits = products if scale == self.temperature else products * (scale / self.temperature)
-        loss = loss_of(logits.log_softmax(-1))
+        loss = loss_of(self.scaling.logits(products).log_softmax(-1))
         return loss.detach(), torch.autograd.grad(loss, products)[0]
 
     def chunks(self, tokens: int, smaller_by: int = 1) -> list[slice]:
@@ -211,7 +206,7 @@ def _softmax_problem(device: torch.device, dtype: torch.dtype) -> str | None:
     targets = torch.arange(4, device=device)
 
     def results(kind: type[Softmax]) -> list[Tensor]:
-        softmax = kind(products.clone(), Scaling(0.5, 4.0), temperature=0.7, targets=targets, needs_entropy=True)
+        softmax = kind(products.clone(), Scaling(0.5, 4.0, 0.7), targets, needs_entropy=True)
         assert softmax.entropy is not None
         return [softmax.logprobs, softmax.entropy, softmax.gradient(slopes, dtype)]
 

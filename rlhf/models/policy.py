@@ -1,18 +1,20 @@
 """A causal language model as the log-probabilities of given tokens: the policy, its reference and a teacher."""
 
-from collections.abc import Callable, Sequence
-from typing import Self
-
-from torch import Tensor
-from transformers import PreTrainedModel
-
-from rlhf.config.schema.rollout import RolloutConfig, SamplingConfig
-from rlhf.kernels.logits import Softmax, logits_in_place, token_statistics
+from collections.abc import Callable
+from collections.abc import Sequence
+from rlhf.config.schema.rollout import RolloutConfig
+from rlhf.config.schema.rollout import SamplingConfig
+from rlhf.kernels.logits import Softmax
+from rlhf.kernels.logits import token_statistics
 from rlhf.kernels.products import float_product
 from rlhf.kernels.transfer import to_device
 from rlhf.models.backbone import Backbone
-from rlhf.models.lm_head import LmHead, TokenLoss
+from rlhf.models.lm_head import LmHead
+from rlhf.models.lm_head import TokenLoss
 from rlhf.models.packed.batching import Example
+from torch import Tensor
+from transformers import PreTrainedModel
+from typing import Self
 
 Logits = Callable[[slice], Tensor]
 """Some of a micro-batch's target tokens -> their logits over the temperature, [tokens, vocabulary] in float32."""
@@ -83,7 +85,7 @@ class Teacher(Policy):
             whole = self.read_padded(self.model, examples)
             return lambda span: whole[span].float() / self.temperature
 
-        head = LmHead(self.model, self.compute_dtype)
+        head = LmHead(self.model, self.compute_dtype, self.temperature)
         hidden = self.hidden_states(examples).to(head.weight.dtype)
         # FSDP2 takes the gathered weights away when this call returns.
         weight = head.weight.clone() if self.is_sharded else head.weight
@@ -92,6 +94,6 @@ class Teacher(Policy):
 
         def logits(span: slice) -> Tensor:
             products = float_product(hidden[span], weight.T)
-            return logits_in_place(products if bias is None else products.add_(bias), scaling, self.temperature)
+            return scaling.logits_in_place(products if bias is None else products.add_(bias))
 
         return logits

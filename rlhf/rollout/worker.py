@@ -1,35 +1,48 @@
 """Plays and scores groups of episodes, spread over the processes. Every process ends up with all of them."""
 
-import logging
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections import defaultdict
+from collections.abc import Callable
+from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
+from dataclasses import field
+from dataclasses import replace
 from functools import partial
-from typing import Protocol
-
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-from rlhf.config.schema.limits import MAX_FRUITLESS_REFILLS, check_evaluation_size
+from rlhf.config.schema.limits import MAX_FRUITLESS_REFILLS
+from rlhf.config.schema.limits import check_evaluation_size
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import UserError
-from rlhf.kernels.types import Drawing
 from rlhf.rewards.base import printable
-from rlhf.rewards.manager import RewardManager, Scoring, fill_from_batch
-from rlhf.rollout.episode import Attempt, EpisodeRunner
+from rlhf.rewards.manager import RewardManager
+from rlhf.rewards.manager import Scoring
+from rlhf.rewards.manager import fill_from_batch
+from rlhf.rollout.episode import Attempt
+from rlhf.rollout.episode import EpisodeRunner
 from rlhf.rollout.prompts import Prompts
-from rlhf.rollout.records import rollout_metrics, scores_differ
+from rlhf.rollout.records import rollout_metrics
+from rlhf.rollout.records import scores_differ
 from rlhf.rollout.scheduler import EpisodeScheduler
 from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.base import Sampler, SamplingParams
-from rlhf.sampling.engine.engine import Engine, RetryingEngine
-from rlhf.sampling.stopping import StopRule, model_stop_ids
-from rlhf.types import Episode, Group, Metrics, Prompt, RewardFunction, Score, ScoredGroups
+from rlhf.sampling.base import Sampler
+from rlhf.sampling.base import SamplingParams
+from rlhf.types import Episode
+from rlhf.types import Group
+from rlhf.types import Metrics
+from rlhf.types import Prompt
+from rlhf.types import RewardFunction
+from rlhf.types import Score
+from rlhf.types import ScoredGroups
+from transformers import PreTrainedModel
+from transformers import PreTrainedTokenizerBase
+from typing import Protocol
+import logging
+import math
 
 SEEDS = 2**31  # Any library takes a seed below this.
 
@@ -37,9 +50,7 @@ SEEDS = 2**31  # Any library takes a seed below this.
 def sampling_settings(
     config: SamplingConfig, temperature: float, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
 ) -> SamplingParams:
-    stop_ids = model_stop_ids(model, tokenizer) | set(config.stop_ids)
-    stop = StopRule(config.max_new_tokens, stop_ids, config.stop, tokenizer)
-    return SamplingParams(stop, Drawing(temperature, config.top_k or 0, config.top_p, config.min_p))
+    return replace(SamplingParams.from_config(config, model, tokenizer), temperature=temperature)
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,7 @@ class Collector:
     def __init__(
         self, sampler: Sampler, player: EpisodeRunner, rewards: RewardManager, processes: Processes, seed: int
     ) -> None:
-        self.sampler = RetryingEngine(sampler) if isinstance(sampler, Engine) else sampler
+        self.sampler = sampler
         self.player, self.rewards = player, rewards
         self.processes, self.seed = processes, seed
         self._failures = FailureMonitor(processes)
@@ -298,7 +309,7 @@ class LocalProducer:
         settings, sampling = self._config.eval, self._sampling
         check_evaluation_size(len(prompts), settings.samples)
         if settings.temperature is not None:
-            sampling = replace(sampling, drawing=sampling.drawing._replace(temperature=settings.temperature))
+            sampling = replace(sampling, temperature=settings.temperature)
         return self._collector.sample(prompts, settings.samples, sampling, stream="eval", step=0).await_scores()
 
 

@@ -1,18 +1,47 @@
-"""The calls that a sampler answers, and what it is asked."""
+"""What a sampler is asked, the calls that it answers, and the proof that it agrees with the policy."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, Self
 
-from rlhf.kernels.types import Drawing
-from rlhf.sampling.stopping import StopRule
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from rlhf.config.schema.rollout import SamplingConfig
+from rlhf.kernels.logits import draw
+from rlhf.models.packed.batching import Example
+from rlhf.models.packed.fast_path import probe_prompts
+from rlhf.models.policy import Policy
+from rlhf.models.verify import output_disagreement
+from rlhf.sampling.stopping import StopRule, model_stop_ids
 from rlhf.types import Completion, ModelInput
 
 
 @dataclass(frozen=True)
 class SamplingParams:
     stop: StopRule
-    drawing: Drawing = field(default_factory=Drawing)
+    temperature: float = 1.0
+    """0 is greedy, with log-probabilities taken at temperature 1."""
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    @classmethod
+    def from_config(cls, config: SamplingConfig, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Self:
+        stop_ids = model_stop_ids(model, tokenizer) | set(config.stop_ids)
+        stop = StopRule(config.max_new_tokens, stop_ids, config.stop, tokenizer)
+        return cls(stop, config.temperature, config.top_k or 0, config.top_p, config.min_p)
+
+    @cached_property
+    def row(self) -> tuple[float, int, float, float]:
+        """As the kernels that draw take them."""
+        return self.temperature, self.top_k, self.top_p, self.min_p
+
+    def draw(self, logits: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
+        """[3, rows] from a model's own logits: the tokens, their log-probabilities and the entropies."""
+        return draw(logits.float() / (self.temperature or 1.0), keys, positions, *self.row)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,3 +93,25 @@ def complete_groups(
                     yield index, [completions[member] for member in groups[index]]
     finally:
         sampler.release()
+
+
+@torch.no_grad()
+def sampler_problem(sampler: Sampler, policy: Policy, exact: bool) -> str | None:
+    """Samples two short groups, and compares their log-probabilities with the policy's."""
+    sampling = SamplingParams(StopRule(3), policy.temperature)
+    prompts = probe_prompts(policy.model)[:2]
+    groups = [
+        [SamplingRequest(ModelInput(prompt), 2 * index + key, sampling) for key in (0, 1)]
+        for index, prompt in enumerate(prompts)
+    ]
+    examples = []
+    logprobs: list[float] = []
+    for index, completions in complete_groups(sampler, groups):
+        for completion in completions:
+            examples.append(Example.predicting(ModelInput(prompts[index]), completion.ids))
+            logprobs += completion.logprobs
+    found = torch.tensor(logprobs)
+    expected = policy(examples).cpu()
+    # A low temperature magnifies rounding errors along with the logits.
+    scale = min(policy.temperature, 1.0)
+    return output_disagreement(found * scale, expected * scale, exact)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from rlhf.kernels.logits import draw
 from rlhf.models.loading.source import quiet_transformers
 from rlhf.models.packed.batching import Example
 from rlhf.runtime.allocator import release_cached_memory
@@ -45,7 +44,9 @@ class PlainSampler:
         if not alike:
             del self._waiting[length, sampling]
         outputs = self._generate(batch, sampling)
-        return [(request, output.completion) for request, output in zip(batch, outputs, strict=True) if output.completion]
+        return [
+            (request, output.completion) for request, output in zip(batch, outputs, strict=True) if output.completion
+        ]
 
     def release(self) -> None:
         self._waiting.clear()
@@ -61,8 +62,7 @@ class PlainSampler:
         def force_our_draw(ids: Tensor, logits: Tensor) -> Tensor:
             """Scores that leave `generate`, which is greedy here, no token but the one that we drew."""
             positions = torch.full_like(keys, ids.shape[1] - prompts.shape[1])
-            tempered = logits.float() / (sampling.drawing.temperature or 1.0)
-            drawn = draw(tempered, keys, positions, sampling.drawing)
+            drawn = sampling.draw(logits, keys, positions)
             for output, (token, logprob, entropy) in zip(outputs, drawn.T.tolist(), strict=True):
                 output.add(int(token), logprob, entropy)
             tokens = drawn[0].long()

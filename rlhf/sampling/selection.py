@@ -10,25 +10,21 @@ import torch
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.decoding import Kernels, torch_kernels, triton_kernels
 from rlhf.kernels.logits import Softmax
-from rlhf.kernels.types import Drawing
 from rlhf.models.packed.attention import portable_attention
-from rlhf.models.packed.batching import Example
-from rlhf.models.packed.fast_path import in_float32, probe_prompts
+from rlhf.models.packed.fast_path import in_float32
 from rlhf.models.peft.lora import lora_layers, trial_adapter
 from rlhf.models.policy import Policy
-from rlhf.models.verify import find_problem, output_disagreement
+from rlhf.models.verify import find_problem
 from rlhf.runtime.device import memory_capacity
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.base import Sampler, SamplingParams, SamplingRequest, complete_groups
+from rlhf.sampling.base import Sampler, sampler_problem
 from rlhf.sampling.engine.cuda_graphs import CudaGraphs
 from rlhf.sampling.engine.engine import GPU_BURST, Engine
 from rlhf.sampling.engine.fused.modules import copy_with
 from rlhf.sampling.engine.kernel_proof import kernel_problem
 from rlhf.sampling.plain import PlainSampler
-from rlhf.sampling.stopping import StopRule
 from rlhf.sampling.vllm.sampler import VllmSampler
 from rlhf.sampling.weights import SamplerWeights, arrived_share
-from rlhf.types import ModelInput
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +123,7 @@ def _engine_problem(engine: Engine, policy: Policy, exact: bool) -> str | None:
         if share and (problem := share.problem()):
             return problem
     with trial_adapter(policy):
-        return _sampler_problem(engine, policy, exact)
+        return sampler_problem(engine, policy, exact)
 
 
 def _cache_problem(sampler: PlainSampler) -> str | None:
@@ -136,31 +132,9 @@ def _cache_problem(sampler: PlainSampler) -> str | None:
     dtype, own.compute_dtype = own.compute_dtype, torch.float32
     try:
         with in_float32(own):
-            return _sampler_problem(sampler, own, exact=True)
+            return sampler_problem(sampler, own, exact=True)
     finally:
         own.compute_dtype = dtype
-
-
-@torch.no_grad()
-def _sampler_problem(sampler: Sampler, policy: Policy, exact: bool) -> str | None:
-    """Samples two short groups, and compares their log-probabilities with the policy's."""
-    sampling = SamplingParams(StopRule(3), Drawing(policy.temperature))
-    prompts = probe_prompts(policy.model)[:2]
-    groups = [
-        [SamplingRequest(ModelInput(prompt), 2 * index + key, sampling) for key in (0, 1)]
-        for index, prompt in enumerate(prompts)
-    ]
-    examples = []
-    logprobs: list[float] = []
-    for index, completions in complete_groups(sampler, groups):
-        for completion in completions:
-            examples.append(Example.predicting(ModelInput(prompts[index]), completion.ids))
-            logprobs += completion.logprobs
-    found = torch.tensor(logprobs)
-    expected = policy(examples).cpu()
-    # A low temperature magnifies rounding errors along with the logits.
-    scale = min(policy.temperature, 1.0)
-    return output_disagreement(found * scale, expected * scale, exact)
 
 
 def _runnable_in_place(policy: Policy) -> Policy:

@@ -171,10 +171,10 @@ def _shortcuts():
     return {
         "tests.support.simulated_gpu.interpreter._interpret": skip_launch,
         "rlhf.sampling.selection.kernel_problem": nothing,
-        "rlhf.sampling.selection.output_disagreement": nothing,
+        "rlhf.sampling.base.output_disagreement": nothing,
         "rlhf.models.lm_head.kernel_disagreement": nothing,
         "rlhf.tracking.tracker.write_report": nothing,
-        "rlhf.rollout.worker.model_stop_ids": lambda *_: set(),  # As the estimate assumes, no completion stops.
+        "rlhf.sampling.base.model_stop_ids": lambda *_: set(),  # As the estimate assumes, no completion stops.
     }
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from rlhf.kernels.decoding import triton_kernels
-from rlhf.kernels.types import Drawing
 from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.engine.cuda_graphs import CudaGraphs
 from rlhf.sampling.stopping import StopRule
@@ -34,7 +33,7 @@ def sample_before_and_after_an_update(model_type):
     other = one_layer(model_type)
     for trained, weight in zip(model.parameters(), other.parameters(), strict=True):
         trained.data.copy_(weight.data.mul_(1.1))
-    sampling = SamplingParams(StopRule(3, range(0, 261, 3)), Drawing(0.5, top_p=0.75))
+    sampling = SamplingParams(StopRule(3, range(0, 261, 3)), 0.5, top_p=0.75)
     assert_as_if_alone(generate(engine, [START + START, [4]], sampling, samples=2), other)
     return counts["captures"], counts["replays"]
 

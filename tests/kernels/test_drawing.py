@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from rlhf.kernels.logits import _truncated, draw, gumbel_noise
-from rlhf.kernels.types import Drawing
 from rlhf.runtime.seeds import derive_seed
 
 DRAWS = 20_000
@@ -10,9 +9,9 @@ KEYS = torch.tensor([derive_seed(0, "train", 1, draw, 0) for draw in range(DRAWS
 LOGITS = torch.randn(700, generator=torch.Generator().manual_seed(0)) * 2
 
 
-def sample(logits, keys=KEYS, positions=None, **settings):
+def sample(logits, keys=KEYS, positions=None, temperature=1.0, cuts=(0, 1.0, 0.0)):
     positions = torch.zeros_like(keys) if positions is None else positions
-    return draw(logits.expand(len(keys), -1).clone(), keys, positions, Drawing(**settings))
+    return draw(logits.expand(len(keys), -1).clone(), keys, positions, temperature, *cuts)
 
 
 def assert_follows(tokens, probabilities):
@@ -43,9 +42,9 @@ def test_truncation_keeps_the_right_tokens_and_reports_the_whole_vocabulary_s_lo
     order = LOGITS.argsort(descending=True)[: top_k or None]
     mass = LOGITS[order].softmax(0)
     kept = order[(mass.cumsum(0) - mass < top_p) & (mass >= min_p * mass[0])]
-    drawing = Drawing(1.0, top_k, top_p, min_p)
-    assert _truncated(LOGITS.softmax(0)[None], drawing)[0].nonzero().flatten().tolist() == sorted(kept.tolist())
-    tokens, logprobs, _ = sample(LOGITS, KEYS[:4000], **drawing._asdict())
+    cuts = (top_k, top_p, min_p)
+    assert _truncated(LOGITS.softmax(0)[None], *cuts)[0].nonzero().flatten().tolist() == sorted(kept.tolist())
+    tokens, logprobs, _ = sample(LOGITS, KEYS[:4000], cuts=cuts)
     assert_follows(tokens, torch.zeros_like(LOGITS).index_put((kept,), LOGITS[kept].softmax(0)))
     torch.testing.assert_close(logprobs, LOGITS.log_softmax(0)[tokens.long()])
 

@@ -3,19 +3,22 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 from rlhf.kernels import layers
 from rlhf.kernels.decoding import triton_kernels
-from rlhf.kernels.logits import Softmax, draw_rows
+from rlhf.kernels.logits import Scaling, Softmax, draw_rows
 from rlhf.kernels.paged_attention import BLOCK_SIZE, KVCache
-from rlhf.kernels.types import AttentionCall, AttentionShape, Drawing, Norm, Rotary, Scaling
+from rlhf.kernels.types import AttentionCall, AttentionShape, Norm, Rotary
 from rlhf.models.packed.attention import causal_attention
+from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
 from rlhf.sampling.engine.kernel_proof import LONG_ROW_BLOCKS, kernel_problem
 from rlhf.sampling.engine.scheduler import Prefill
+from rlhf.sampling.stopping import StopRule
 from tests.support import oracle
 
 pytest.importorskip("triton")
@@ -55,7 +58,7 @@ def test_the_softmax_has_autograd_s_gradient(kind, scaling, needs_entropy, dtype
     distribution = ((torch.tanh(logits / 3) * 3 if scaling.softcap else logits) / 0.7).log_softmax(-1)
     expected = [distribution[range(3), targets], -(distribution.exp() * distribution).sum(-1)][: 1 + needs_entropy]
     slopes = list(100 * torch.randn(len(expected), 3))
-    found = kind(products.detach().clone(), scaling, 0.7, targets, needs_entropy)
+    found = kind(products.detach().clone(), scaling._replace(temperature=0.7), targets, needs_entropy)
     torch.testing.assert_close([found.logprobs, found.entropy][: len(expected)], expected, atol=1e-5, rtol=1e-5)
     gradient = found.gradient(slopes, dtype)
     assert oracle.relative_error([gradient], torch.autograd.grad(expected, products, slopes)) < LIMITS[dtype]
@@ -63,9 +66,10 @@ def test_the_softmax_has_autograd_s_gradient(kind, scaling, needs_entropy, dtype
 
 @pytest.mark.parametrize(("vocabulary", "scaling"), [(261, Scaling(2.0, 5.0)), (4500, Scaling())])
 def test_drawing_takes_the_same_tokens(vocabulary, scaling):
-    kinds = [Drawing(), Drawing(0.0), Drawing(0.7, top_k=1), Drawing(top_k=7), Drawing(top_k=9000), Drawing(top_p=0.3)]
-    kinds += [Drawing(2.0, top_p=0.9), Drawing(min_p=0.2), Drawing(1.3, 40, 0.8, 0.05), Drawing(0.01, top_k=3)]
-    settings = torch.tensor(kinds * 3)
+    params = partial(SamplingParams, StopRule(1))
+    kinds = [params(), params(0.0), params(0.7, top_k=1), params(top_k=7), params(top_k=9000), params(top_p=0.3)]
+    kinds += [params(2.0, top_p=0.9), params(min_p=0.2), params(1.3, 40, 0.8, 0.05), params(0.01, top_k=3)]
+    settings = torch.tensor([kind.row for kind in kinds] * 3)
     products = (2 * torch.randn(len(settings), vocabulary)).round(decimals=1)  # With many ties.
     products[:, 5], products[:10, -1] = -torch.inf, 8.0
     keys, positions = torch.randint(2**62, (len(settings),)) * 2, torch.randint(10**5, (len(settings),))

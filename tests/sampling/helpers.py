@@ -4,7 +4,6 @@ import torch
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.decoding import torch_kernels
 from rlhf.kernels.logits import draw
-from rlhf.kernels.types import Drawing
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import SamplingParams, SamplingRequest, complete_groups
 from rlhf.sampling.engine.engine import Engine
@@ -17,7 +16,7 @@ from tests.support import oracle
 START = list(range(30, 66))
 UNRELATED = [[7], [*START, 1, 2, 3], [5, 6, 7, 8], [*START, 9]]
 RELATED = [[*START, 1, 2, 3], START, [*START, 9], [*START, 4, 5, 6, 7, 8], [*START, 9]]
-SAMPLING = SamplingParams(StopRule(12, range(0, 261, 8)), Drawing(temperature=0.5))
+SAMPLING = SamplingParams(StopRule(12, range(0, 261, 8)), temperature=0.5)
 
 
 def generate(sampler, prompts, sampling=SAMPLING, samples=3):
@@ -34,10 +33,11 @@ def assert_as_if_alone(results, model):
     """Every token is what one unpadded pass and that token's own random numbers give."""
     assert results
     for request, one in results:
-        stop, drawing = request.sampling.stop, request.sampling.drawing
-        distribution = oracle.distributions(model, request.prompt.ids, one.ids, drawing.temperature or 1.0)
+        sampling, stop = request.sampling, request.sampling.stop
+        distribution = oracle.distributions(model, request.prompt.ids, one.ids, sampling.temperature or 1.0)
         positions = torch.arange(len(one.ids))
-        tokens, logprobs, entropy = draw(distribution, torch.full_like(positions, request.key), positions, drawing)
+        keys = torch.full_like(positions, request.key)
+        tokens, logprobs, entropy = draw(distribution, keys, positions, *sampling.row)
         assert one.ids == tokens.tolist()
         assert one.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
         assert one.entropy == pytest.approx(entropy.sum().item(), abs=1e-3)
@@ -46,7 +46,7 @@ def assert_as_if_alone(results, model):
         assert one.finish_reason == "stop" or len(one.ids) == stop.max_new_tokens
 
 
-def sampler_for(model, temperature=SAMPLING.drawing.temperature, **settings):
+def sampler_for(model, temperature=SAMPLING.temperature, **settings):
     return build_sampler(*oracle.prepared_policy(model, temperature), SamplingConfig(**settings))
 
 

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from rlhf.kernels.paged_attention import BLOCK_SIZE
-from rlhf.kernels.types import Drawing
-from rlhf.sampling.engine import engine as engine_module
 from rlhf.sampling.base import SamplingParams, SamplingRequest, complete_groups
+from rlhf.sampling.engine import engine as engine_module
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
 from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES
 from rlhf.sampling.engine.scheduler import Prefill
@@ -16,7 +15,13 @@ from rlhf.types import ModelInput
 from tests.models.packed.test_fast_path import build
 from tests.sampling.helpers import RELATED, SAMPLING, START, UNRELATED, assert_as_if_alone, engine_for, generate
 
-DRAWINGS = [Drawing(), Drawing(0.5), Drawing(0.0), Drawing(0.75, top_k=20, top_p=0.875), Drawing(min_p=0.125)]
+SETTINGS = [
+    {},
+    {"temperature": 0.5},
+    {"temperature": 0},
+    {"temperature": 0.75, "top_k": 20, "top_p": 0.875},
+    {"min_p": 0.125},
+]
 
 
 def assert_no_block_leaks(scheduler):
@@ -40,7 +45,7 @@ def random_request(rng, earlier):
         old = rng.choice(earlier)[:120]
         prompt = rng.choice([old, old, old[: rng.randint(1, len(old))], old + prompt])
     stop = StopRule(rng.choice([1, 7, 45]), range(0, 261, 40))
-    return SamplingRequest(ModelInput(prompt), rng.getrandbits(62), SamplingParams(stop, rng.choice(DRAWINGS)))
+    return SamplingRequest(ModelInput(prompt), rng.getrandbits(62), SamplingParams(stop, **rng.choice(SETTINGS)))
 
 
 FAMILIES = ["llama", "gemma2", "gpt2", "qwen2", "qwen3_5_text", "granitemoehybrid"]

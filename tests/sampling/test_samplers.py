@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from rlhf.config.schema.rollout import SamplingConfig
-from rlhf.kernels.types import Drawing
 from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.engine.fused.modules import Projection
@@ -57,7 +56,7 @@ def test_rounding_does_not_cost_the_plain_sampler_its_cache(model_type):
 
 
 def test_sampled_frequencies_follow_the_model():
-    sampling = SamplingParams(StopRule(2), Drawing(0.7))
+    sampling = SamplingParams(StopRule(2), 0.7)
     group = [one for _, one in generate(sampler_for(build("llama"), 0.7), [[5, 6]], sampling, samples=6000)]
     with torch.no_grad():
         first = oracle.distributions(build("llama"), [5, 6], [0], 0.7)[0].exp()

@@ -9,9 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.logits import VOCABULARY_BLOCK, Softmax
+from rlhf.kernels.logits import VOCABULARY_BLOCK, Scaling, Softmax
 from rlhf.kernels.triton.layers import soft_capped
-from rlhf.kernels.types import Scaling
 
 SOFTMAX_BLOCK = 4096
 BLOCK = tl.constexpr(VOCABULARY_BLOCK)
@@ -21,16 +20,14 @@ MASKED = tl.constexpr(-1e30)  # A logit with no mass. It is finite, so that its 
 
 
 class TritonSoftmax(Softmax):
-    def __init__(
-        self, products: Tensor, scaling: Scaling, temperature: float, targets: Tensor, needs_entropy: bool
-    ) -> None:
+    def __init__(self, products: Tensor, scaling: Scaling, targets: Tensor, needs_entropy: bool) -> None:
         tokens, vocabulary = products.shape
         self.logprobs, self._entropy, self._log_total = (products.new_empty(tokens) for _ in range(3))
         self.entropy = self._entropy if needs_entropy else None
         self._products = products
         self._inputs = (products, targets.clone(), self._log_total, self._entropy)  # A slice may be unaligned.
         softcap = scaling.softcap or 0.0
-        self._settings = (float(scaling.scale), 1 / temperature, softcap, vocabulary, SOFTMAX_BLOCK)
+        self._settings = (float(scaling.scale), 1 / scaling.temperature, softcap, vocabulary, SOFTMAX_BLOCK)
         _statistics[(tokens,)](*self._inputs, self.logprobs, *self._settings, num_warps=8)
 
     def gradient(self, slopes: list[Tensor], dtype: torch.dtype) -> Tensor:

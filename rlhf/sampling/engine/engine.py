@@ -57,6 +57,8 @@ class Engine:
         max_rows = GPU_MAX_ROWS if self.device.type == "cuda" or capture else CPU_MAX_ROWS
         self.scheduler = (HybridScheduler if weights.policy.recurrences else Scheduler)(max_rows, burst)
         self.runner = ModelRunner(weights.policy, kernels, max_rows, prefill_tokens, capture)
+        self._open: dict[SamplingRequest, None] = {}
+        """In the order in which they came."""
         self._unread: deque[tuple[list[Sequence], Download]] = deque()
         """The bursts that are queued on the device: their rows, and their results on the way to the host."""
         self._has_new_requests = False
@@ -66,17 +68,53 @@ class Engine:
         """The most slots for rows."""
 
     def load_weights(self) -> None:
-        if self.scheduler.waiting or self.scheduler.running:
+        if self._open:
             raise RuntimeError("The weights cannot change while requests are open.")
         self._forget()
         self.weights.load()
 
     def submit(self, request: SamplingRequest) -> None:
+        self._open[request] = None
         self.scheduler.submit(request)
         self._has_new_requests = True
 
-    @torch.inference_mode()
     def step(self) -> Finished:
+        """It joins no collective, so one process can go on alone after it has run out of memory."""
+        while (finished := self._try_step()) is None:
+            self._restart_with_half_the_cache()
+        for request, _ in finished:
+            del self._open[request]
+        return finished
+
+    def release(self) -> None:
+        self._open.clear()
+        self._forget()
+        self.weights.release()
+        self._rollouts += 1
+        if not torch.cuda.is_initialized() or self._rollouts <= UNSETTLED_ROLLOUTS:
+            release_cached_memory(self.device)
+
+    def _try_step(self) -> Finished | None:
+        try:
+            return self._step()
+        except Exception as error:
+            can_shrink = not self.cache_tokens and self._halvings < MOST_HALVINGS
+            if not is_out_of_memory(error) or not can_shrink:
+                raise
+        return None
+
+    def _restart_with_half_the_cache(self) -> None:
+        """For the rest of the run. The open requests' random numbers are their own, so they end the same."""
+        logger.warning("Out of memory while sampling. Trying again, and going on, with half the cache.")
+        self._halvings += 1
+        self._forget()
+        gc.collect()
+        release_cached_memory(self.device)
+        for request in list(self._open):
+            self.submit(request)
+
+    @torch.inference_mode()
+    def _step(self) -> Finished:
         scheduler = self.scheduler
         finished: Finished = []
         if self._has_new_requests:
@@ -95,22 +133,6 @@ class Engine:
         while len(self._unread) > bursts_left_running:
             finished += self._read()
         return finished
-
-    def release(self) -> None:
-        self._forget()
-        self.weights.release()
-        self._rollouts += 1
-        if not torch.cuda.is_initialized() or self._rollouts <= UNSETTLED_ROLLOUTS:
-            release_cached_memory(self.device)
-
-    @property
-    def can_shrink(self) -> bool:
-        return not self.cache_tokens and self._halvings < MOST_HALVINGS
-
-    def shrink(self) -> None:
-        """Halves the cache's budget for the rest of the run, and drops the open requests."""
-        self._halvings += 1
-        self._forget()
 
     def _read(self) -> Finished:
         """Waits for the oldest burst, and gives its tokens to their sequences."""
@@ -191,46 +213,3 @@ class Engine:
         self.runner.states.resize(FIRST_ROW_SLOT, kept=FIRST_ROW_SLOT)
         self._unread.clear()
         self._has_new_requests = False
-
-
-class RetryingEngine:
-    """Starts the open requests again with a smaller cache. Their random numbers are their own, so they end the same.
-
-    A step joins no collective, so one process can do this alone.
-    """
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self.name = engine, engine.name
-        self._open: dict[SamplingRequest, None] = {}
-        """In the order in which they came."""
-
-    def load_weights(self) -> None:
-        self._engine.load_weights()
-
-    def submit(self, request: SamplingRequest) -> None:
-        self._open[request] = None
-        self._engine.submit(request)
-
-    def step(self) -> Finished:
-        while (finished := self._try_step()) is None:
-            logger.warning("Out of memory while sampling. Trying again, and going on, with half the cache.")
-            gc.collect()
-            release_cached_memory(self._engine.device)
-            for request in self._open:
-                self._engine.submit(request)
-        for request, _ in finished:
-            del self._open[request]
-        return finished
-
-    def release(self) -> None:
-        self._open.clear()
-        self._engine.release()
-
-    def _try_step(self) -> Finished | None:
-        try:
-            return self._engine.step()
-        except Exception as error:
-            if not is_out_of_memory(error) or not self._engine.can_shrink:
-                raise
-        self._engine.shrink()
-        return None

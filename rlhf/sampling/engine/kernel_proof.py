@@ -1,18 +1,22 @@
 """Holds a set of decoding kernels to the plain ones, on random tensors shaped like the model's."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from rlhf.kernels.decoding import Kernels, torch_kernels
+from rlhf.kernels.logits import Scaling
 from rlhf.kernels.paged_attention import BLOCK_SIZE, KVCache
 from rlhf.kernels.states import FIRST_ROW_SLOT, StateCache
-from rlhf.kernels.types import AttentionCall, AttentionShape, Convolution, Drawing, Norm, Recurrence, Rotary, Scaling
+from rlhf.kernels.types import AttentionCall, AttentionShape, Convolution, Norm, Recurrence, Rotary
 from rlhf.models.verify import kernel_disagreement
+from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
 from rlhf.sampling.engine.scheduler import Prefill
+from rlhf.sampling.stopping import StopRule
 
 # A compiler overlaps the rounds of a loop, and a fault in that shows only if there are several. So the sequences are
 # longer than three of attention's tiles, and the vocabulary is larger than two of drawing's.
@@ -126,14 +130,15 @@ def _norm_and_activation_results(kernels: Kernels, dtype: torch.dtype, device: t
     random = _random_tensors(dtype, device)
     hidden = random(3, 96)
     norm = Norm(random(96).float(), 1e-5)
-    return [kernels.rms_norm(hidden, norm), kernels.gated(hidden, "silu")]
+    return [kernels.rms_norm(hidden, norm, None), kernels.gated(hidden, "silu")]
 
 
 def _drawing_results(kernels: Kernels, device: torch.device) -> list[Tensor]:
-    drawings = [Drawing(), Drawing(0.0), Drawing(0.5, top_k=5), Drawing(top_p=0.5), Drawing(min_p=0.1)]
-    settings = torch.tensor(drawings, device=device)
-    keys = positions = torch.arange(len(drawings), device=device)
-    products = 3 * _random_tensors(torch.float32, device)(len(drawings), VOCABULARY)
+    params = partial(SamplingParams, StopRule(1))
+    kinds = [params(), params(0.0), params(0.5, top_k=5), params(top_p=0.5), params(min_p=0.1)]
+    settings = torch.tensor([kind.row for kind in kinds], device=device)
+    keys = positions = torch.arange(len(kinds), device=device)
+    products = 3 * _random_tensors(torch.float32, device)(len(kinds), VOCABULARY)
     return list(kernels.draw_rows(products, Scaling(), keys, positions, settings))
 
 

@@ -15,20 +15,23 @@ from rlhf.kernels.paged_attention import AttentionPlan, KVCache
 from rlhf.kernels.recurrence import Branch, Tree, recur
 from rlhf.kernels.states import SCRATCH_SLOT, StateCache
 from rlhf.kernels.transfer import Download, to_device
-from rlhf.kernels.types import AttentionShape, Drawing, Recur, Recurrence
+from rlhf.kernels.types import AttentionShape, Recur, Recurrence
 from rlhf.models.lm_head import LmHead
 from rlhf.models.policy import Policy
 from rlhf.models.verify import find_problem
+from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_passes, prefill_plan
 from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture, Step, batch_size_for
 from rlhf.sampling.engine.scheduler import Admission, Prefill
 from rlhf.sampling.engine.sequence import Sequence
+from rlhf.sampling.stopping import StopRule
 
 logger = logging.getLogger(__name__)
 
 
 _ROW_INPUTS = attrgetter("newest_token", "position", "drawn", "request.key", "unread", "row")
 """What the host tells the device about a sequence. A filler row has zeros."""
+FILLER_SETTINGS = SamplingParams(StopRule(1)).row
 
 
 class ModelRunner:
@@ -57,7 +60,7 @@ class ModelRunner:
         self._positions = torch.zeros_like(self._tokens)
         self._drawn_counts = torch.zeros_like(self._tokens)
         self._keys = torch.zeros_like(self._tokens)
-        self._settings = torch.zeros(rows, len(Drawing._fields), device=self.device)
+        self._settings = torch.zeros(rows, len(FILLER_SETTINGS), device=self.device)
         self._results = torch.zeros(3, rows, device=self.device)
 
     def prefill(self, admission: Admission) -> None:
@@ -141,7 +144,7 @@ class ModelRunner:
         self._drawn_counts[:rows] = drawn_counts
         self._keys[:rows] = keys
 
-        settings = [sequence.request.sampling.drawing for sequence in batch] + [Drawing()] * filler
+        settings = [sequence.request.sampling.row for sequence in batch] + [FILLER_SETTINGS] * filler
         self._settings[:rows] = to_device(_as_array(settings, rows, np.float32), self.device)
 
     def _plan(self, batch: list[Sequence], rows: int) -> AttentionPlan:

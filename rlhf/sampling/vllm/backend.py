@@ -17,7 +17,7 @@ class VllmSettings:
     dtype: torch.dtype
     is_on_cpu: bool
     has_processed_logprobs: bool
-    """Its log-probabilities come after the temperature, top-k, top-p and min-p. Otherwise they come before them all."""
+    """Its log-probabilities are those that it draws from. Otherwise they are those of the raw logits."""
     takes_adapters: bool
     is_shared: bool
     """All of the run's processes use the same one."""
@@ -60,8 +60,8 @@ class VllmBackend(Protocol):
 
     def abort(self, request_ids: list[str]) -> None: ...
 
-    def prompt_logprobs(self, ids: list[int]) -> list[float]:
-        """Of each token but the first, at temperature 1. No request may be open."""
+    def prompt_logprobs(self, ids: list[int], params: Record) -> list[float]:
+        """Of each token but the first, from the raw logits. No request may be open."""
 
     def sleep(self) -> None:
         """Where it shares a GPU with the trainer."""

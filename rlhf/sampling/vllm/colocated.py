@@ -129,10 +129,10 @@ class ColocatedBackend:
     def abort(self, request_ids: list[str]) -> None:
         self._engine.abort_request(request_ids)
 
-    def prompt_logprobs(self, ids: list[int]) -> list[float]:
+    def prompt_logprobs(self, ids: list[int], params: Record) -> list[float]:
         from vllm.sampling_params import SamplingParams
 
-        sampling = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
+        sampling = SamplingParams(**params, detokenize=False)
         [result] = self._llm.generate(
             [{"prompt_token_ids": ids}], sampling, lora_request=self._lora_request, use_tqdm=False
         )

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.errors import TrainingError, UserError
-from rlhf.kernels.types import Drawing
 from rlhf.models.packed.batching import Example
 from rlhf.models.packed.fast_path import random_tokens
 from rlhf.models.policy import Policy
@@ -33,6 +32,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PROBES, PROMPT_TOKENS, NEW_TOKENS = 8, 4, 8
+SCORING_PARAMS: Record = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
 FLOAT32_NOISE = 1e-6
 VISIBLE_IN_16_BITS = 1e-3
 """An update that moves every probe's log-probabilities by this much cannot leave all of vLLM's bits as they were."""
@@ -114,7 +114,7 @@ class VllmSampler:
     @torch.no_grad()
     def _with_our_logprobs(self, request: SamplingRequest, completion: Completion) -> Completion:
         """Those of an evaluation at another temperature are never read."""
-        if not self._recomputes_logprobs or request.sampling.drawing.temperature != self._policy.temperature:
+        if not self._recomputes_logprobs or request.sampling.temperature != self._policy.temperature:
             return completion
         logprobs = self._policy([Example.predicting(request.prompt, completion.ids)]).tolist()
         return replace(completion, logprobs=logprobs, entropy=-sum(logprobs))
@@ -182,14 +182,14 @@ class OpenRequests:
 
 def _sampling_params(request: SamplingRequest, written: int) -> Record:
     """Each is given, because vLLM fills any that is left out from the model's generation config."""
-    stop, drawing = request.sampling.stop, request.sampling.drawing
+    sampling, stop = request.sampling, request.sampling.stop
     return {
         # One sample for each request: vLLM's `n` samples take consecutive seeds.
         "seed": derive_seed(request.key, "vllm", written),
-        "temperature": drawing.temperature,
-        "top_k": drawing.top_k,
-        "top_p": drawing.top_p,
-        "min_p": drawing.min_p,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
@@ -276,7 +276,7 @@ class WeightsProof:
         return (self._processes.on_main if self._backend.settings.is_shared else self._processes.on_each)(question)
 
     def _sample(self, temperature: float) -> list[Completion]:
-        sampling = SamplingParams(StopRule(NEW_TOKENS), Drawing(temperature))
+        sampling = SamplingParams(StopRule(NEW_TOKENS), temperature)
         requests = [SamplingRequest(ModelInput(prompt), key, sampling) for key, prompt in enumerate(self._prompts)]
         for request in requests:
             self._requests.submit(request)
@@ -287,7 +287,7 @@ class WeightsProof:
 
     def _by_vllm(self) -> list[list[float]]:
         pairs = zip(self._prompts, self._probes, strict=True)
-        return [self._backend.prompt_logprobs(prompt + ids)[-NEW_TOKENS:] for prompt, ids in pairs]
+        return [self._backend.prompt_logprobs(prompt + ids, SCORING_PARAMS)[-NEW_TOKENS:] for prompt, ids in pairs]
 
     @torch.no_grad()
     def _by_trainer(self, completions: list[list[int]], temperature: float) -> Tensor:

@@ -155,8 +155,8 @@ class ServerBackend:
             if future := self._open.pop(request_id, None):
                 future.cancel()
 
-    def prompt_logprobs(self, ids: list[int]) -> list[float]:
-        body = {"model": self._adapter_name, "prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+    def prompt_logprobs(self, ids: list[int], params: Record) -> list[float]:
+        body = {"model": self._adapter_name, "prompt": ids, **params}
         by_position = self._client.call("/v1/completions", body).json()["choices"][0]["prompt_logprobs"]
         return [found[str(token)]["logprob"] for token, found in zip(ids[1:], by_position[1:], strict=True)]
 

@@ -64,7 +64,7 @@ def test_a_turn_continues_from_the_cached_pages_although_few_requests_are_open(c
         return prefill(self, admission)
 
     monkeypatch.setattr(ModelRunner, "prefill", counted)
-    monkeypatch.setattr("rlhf.sampling.selection._sampler_problem", lambda *_: None)
+    monkeypatch.setattr("rlhf.sampling.selection.sampler_problem", lambda *_: None)
     play(chat_model, tmp_path, env=Endless, env__max_turns=4, rollout__max_new_tokens=2, train__steps=1)
     rows = dump(tmp_path, 1)
     prompts = sum(len(row["prompt_ids"]) for row in rows[::3])

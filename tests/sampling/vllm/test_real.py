@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from rlhf.errors import TrainingError, UserError
-from rlhf.kernels.types import Drawing
+from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.stopping import StopRule
 from tests.sampling.vllm import checks
 from tests.sampling.vllm.checks import Trainer
@@ -89,11 +89,11 @@ def where(request):
 
 
 def test_updates_stop_strings_and_seeds(where):
-    trainer = Trainer(tiny_model(seed=1, **SHAPE), Drawing(0.7), **where)
+    trainer = Trainer(tiny_model(seed=1, **SHAPE), SamplingParams(checks.STOP, 0.7), **where)
     checks.check_updates(trainer, LONG_PROMPTS)
     checks.check_stop_strings(trainer)
     checks.check_seeds(trainer)
-    trainer.drawing = Drawing(0.0)
+    trainer.sampling = SamplingParams(checks.STOP, 0.0)
     trainer.check_samples(StopRule(20))
 
 
@@ -103,7 +103,7 @@ def test_adapters(where):
 
 
 def test_truncation(where):
-    Trainer(tiny_model(**SHAPE), Drawing(1.0, top_k=3), **where).check_samples()
+    Trainer(tiny_model(**SHAPE), SamplingParams(checks.STOP, 1.0, top_k=3), **where).check_samples()
 
 
 def test_one_small_update_is_seen(where):

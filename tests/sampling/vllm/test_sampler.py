@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 from rlhf.config.schema.model import LoraConfig
 from rlhf.errors import TrainingError, UserError
-from rlhf.kernels.types import Drawing
 from rlhf.models.loading.source import Source
 from rlhf.models.loading.weights import load_language_model
 from rlhf.models.peft.lora import add_lora
@@ -36,7 +35,7 @@ def where(request, serve, llms):
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_it_follows_updates(where, lora_rank):
-    checks.check_updates(Trainer(tiny_model(seed=1), Drawing(0.5), lora_rank, **where))
+    checks.check_updates(Trainer(tiny_model(seed=1), SamplingParams(checks.STOP, 0.5), lora_rank, **where))
 
 
 def test_stop_strings_and_seeds(where):
@@ -46,20 +45,20 @@ def test_stop_strings_and_seeds(where):
 
 
 def test_greedy(where):
-    Trainer(tiny_model(), Drawing(0.0), **where).check_samples()
+    Trainer(tiny_model(), SamplingParams(checks.STOP, 0.0), **where).check_samples()
 
 
 @pytest.mark.parametrize(
-    ("drawing", "mode", "advice"),
+    ("sampling", "mode", "advice"),
     [
-        (Drawing(1.0, top_k=3), "raw_logprobs", None),
-        (Drawing(1.0, top_k=3), "processed_logprobs", "--logprobs-mode raw_logprobs"),
-        (Drawing(0.5), "raw_logprobs", "--logprobs-mode processed_logprobs"),
-        (Drawing(0.5, top_k=3, top_p=0.9), "processed_logprobs", "sample at temperature 1"),
+        (SamplingParams(checks.STOP, 1.0, top_k=3), "raw_logprobs", None),
+        (SamplingParams(checks.STOP, 1.0, top_k=3), "processed_logprobs", "--logprobs-mode raw_logprobs"),
+        (SamplingParams(checks.STOP, 0.5), "raw_logprobs", "--logprobs-mode processed_logprobs"),
+        (SamplingParams(checks.STOP, 0.5, top_k=3, top_p=0.9), "processed_logprobs", "sample at temperature 1"),
     ],
 )
-def test_logprobs_are_at_the_temperature_and_over_the_whole_vocabulary(serve, caplog, drawing, mode, advice):
-    Trainer(tiny_model(), drawing, url=serve(logprobs_mode=mode).url).check_samples()
+def test_logprobs_are_at_the_temperature_and_over_the_whole_vocabulary(serve, caplog, sampling, mode, advice):
+    Trainer(tiny_model(), sampling, url=serve(logprobs_mode=mode).url).check_samples()
     assert advice in caplog.text if advice else "the trainer computes them" not in caplog.text
 
 
