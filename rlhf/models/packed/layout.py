@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 
-from rlhf.kernels.recomputing import recomputed_gradients
 from rlhf.kernels.recurrence import Branch
 from rlhf.kernels.transfer import to_device
 from rlhf.models.packed.batching import Example, shared_length
@@ -151,3 +151,15 @@ def layout_operator(
     gradients.register_fake(lambda _upstream, _table, tensors, *_: [one.new_empty(one.shape) for one in tensors])
     operator.register_autograd(backward, setup_context=save)
     return operator
+
+
+def recomputed_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
+    """Runs the function again under autograd, which torch turns off inside an operator. The results are contiguous."""
+    with (
+        _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
+        _SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        gradients = torch.autograd.grad(function(*leaves), leaves, upstream, materialize_grads=True)
+    return [gradient.clone(memory_format=torch.contiguous_format) for gradient in gradients]

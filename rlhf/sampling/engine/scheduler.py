@@ -101,7 +101,7 @@ class Scheduler:
         return admission
 
     def next_burst(self) -> tuple[list[Sequence], int]:
-        """Its rows and its steps. The rows are in the order of their blocks, so those that share some are neighbours."""
+        """Its rows and its steps. The rows are in the order of their blocks, so those that share are neighbours."""
         batch = [sequence for sequence in self.running if sequence.remaining]
         batch.sort(key=attrgetter("blocks"))
         steps = min([self.burst, *map(attrgetter("remaining"), batch)])
