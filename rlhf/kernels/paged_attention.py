@@ -99,13 +99,16 @@ class KVCache:
 
 
 class PagedAttention:
-    span_rows = 256  # It bounds a prefill's scores, and lets it skip most of what is hidden.
+    span_rows = 256
+    """The most rows in a span. It bounds a prefill's scores, and lets it skip most of what is hidden."""
     parallel_spans = 0
+    """How many spans it takes to keep the device busy. 0 if cutting long ones gains nothing."""
 
     def __init__(self, cache: KVCache) -> None:
         self.cache = cache
 
     def load(self, plan: AttentionPlan) -> None:
+        """The plan of the passes that follow."""
         self._table = torch.from_numpy(plan.table).to(self.cache.device, torch.long)
         self._owners = torch.from_numpy(plan.owners).to(self.cache.device, torch.long)
         self._parts = 1 + max(span.part for span in plan.last)
@@ -117,6 +120,7 @@ class PagedAttention:
         self._batches = [_SpanBatch(spans, plan, self.cache.device, keeps_biases) for spans in alike.values()]
 
     def at(self, positions: Tensor) -> Attend:
+        """The attention function of one pass, whose rows stand at these positions."""
         blocks = self._table[self._owners, positions // BLOCK_SIZE]
         slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
         for batch in self._batches:

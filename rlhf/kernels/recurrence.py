@@ -89,22 +89,32 @@ class Tree:
             before[first] = self.tokens + self._root_numbers[index] if parent is None else self._ends[parent] - 1
         return to_device(before, self._device)
 
+    def _by_depth(self, piece_tokens: int) -> tuple[list[list[range]], list[list[int]], list[tuple[int, int]]]:
+        """Cuts the segments into pieces, and puts those that have equally many before them in one level.
+
+        Returns each level's pieces, their parents' numbers, and the level and number of each segment's last piece.
+        """
+        spans: list[list[range]] = []
+        parents: list[list[int]] = []
+        places: list[tuple[int, int]] = []
+        for index, (length, parent) in enumerate(self._segments):
+            level, number = (-1, self._root_numbers[index]) if parent is None else places[parent]
+            end = self._ends[index]
+            for start in range(end - length, end, piece_tokens):
+                level += 1
+                if level == len(spans):
+                    spans.append([])
+                    parents.append([])
+                spans[level].append(range(start, min(start + piece_tokens, end)))
+                parents[level].append(number)
+                number = len(spans[level]) - 1
+            places.append((level, number))
+        return spans, parents, places
+
     @cached_property
     def generations(self) -> TreeGenerations:
         """For a scan that knows only separate sequences, each with a first state."""
-        spans: list[list[np.ndarray]] = []
-        parents: list[list[int]] = []
-        places: list[tuple[int, int]] = []  # Of each segment: its generation, and its number there.
-        for (length, parent), end in zip(self._segments, self._ends, strict=True):
-            depth, number = (-1, 0) if parent is None else places[parent]
-            depth += 1
-            if depth == len(spans):
-                spans.append([])
-                parents.append([])
-            places.append((depth, len(spans[depth])))
-            spans[depth].append(np.arange(end - length, end))
-            parents[depth].append(number)
-
+        spans, parents, _ = self._by_depth(piece_tokens=self.tokens)
         each: list[TreeGeneration] = []
         for own_spans, own_parents in zip(spans, parents, strict=True):
             bounds = [0, *accumulate(map(len, own_spans))]
@@ -116,22 +126,7 @@ class Tree:
     @cached_property
     def chunks(self) -> _Chunks:
         """For the plain scan."""
-        spans: list[list[range]] = []
-        parents: list[list[int]] = []
-        places: list[tuple[int, int]] = []  # Of each segment's last chunk: its level, and its number there.
-        for index, (length, parent) in enumerate(self._segments):
-            level, number = (-1, self._root_numbers[index]) if parent is None else places[parent]
-            end = self._ends[index]
-            for start in range(end - length, end, self.chunk_size):
-                level += 1
-                if level == len(spans):
-                    spans.append([])
-                    parents.append([])
-                spans[level].append(range(start, min(start + self.chunk_size, end)))
-                parents[level].append(number)
-                number = len(spans[level]) - 1
-            places.append((level, number))
-
+        spans, parents, places = self._by_depth(self.chunk_size)
         chunks = [span for level_spans in spans for span in level_spans]
         cells = np.full((len(chunks), self.chunk_size), self.tokens)
         for row, span in zip(cells, chunks, strict=True):

@@ -48,28 +48,31 @@ class StateSteps:
         self.states = states
 
     def load(self, slots: list[int]) -> None:
+        """Each row's slot in the steps that follow."""
         self._slots = slice(min(slots), max(slots) + 1)
         self._places = to_device(slots, self.states.device) - self._slots.start
 
     def __call__(self, number: int, call: Recurrence) -> Tensor:
-        states = self.states.tensors[number][self._slots]
-        with torch.autocast(states.device.type, enabled=False):
+        """The output of the model's call with this number. It advances the rows' states."""
+        with torch.autocast(self.states.device.type, enabled=False):
             if isinstance(call, Convolution):
-                return self._convolve(call, states)
-            return self._scan(call, states)
+                return self._convolve(number, call)
+            return self._scan(number, call)
 
-    def _convolve(self, call: Convolution, states: Tensor) -> Tensor:
+    def _convolve(self, number: int, call: Convolution) -> Tensor:
+        states = self.states.tensors[number][self._slots]
         window = torch.cat([call.inputs.float()[:, None], states.index_select(0, self._places)], dim=1)
         states.index_copy_(0, self._places, window[:, :-1])
         return (window * call.weight.float().flip(1).T.contiguous()).sum(1)
 
-    def _scan(self, call: Scan, states: Tensor) -> Tensor:
+    def _scan(self, number: int, call: Scan) -> Tensor:
         def by_slot(tensor: Tensor) -> Tensor:
             """As [slots * heads, 1, dim]. The slots of no row get zeros, which leave a state as it is."""
             tensor = tensor.float().repeat_interleave(heads // tensor.shape[1], dim=1)
             spread = tensor.new_zeros(slots, *tensor.shape[1:]).index_copy_(0, self._places, tensor)
             return spread.view(slots * heads, 1, -1)
 
+        states = self.states.tensors[number][self._slots]
         slots, heads = states.shape[:2]
         states = states.flatten(0, 1)
         query, key, value = by_slot(call.query), by_slot(call.key), by_slot(call.value)

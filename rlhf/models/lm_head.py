@@ -1,20 +1,18 @@
 """Log-probabilities from hidden states, in chunks, so that memory never holds tokens x vocabulary."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from rlhf.kernels.logits import Scaling
-from rlhf.kernels.logits import Softmax
-from rlhf.kernels.products import add_product
-from rlhf.kernels.products import float_product
-from rlhf.models.verify import kernel_disagreement
-from rlhf.models.verify import verify
-from torch import Tensor
-from torch import nn
-from transformers import PreTrainedModel
 from typing import Any
-import math
+
 import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rlhf.kernels.logits import Scaling, Softmax
+from rlhf.kernels.products import add_product, float_product
+from rlhf.models.verify import kernel_disagreement, verify
 
 SOFTCAP_NAMES = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 # Logits per chunk. Large enough for efficient products; on a CPU, small enough to matter little beside the weights.

@@ -1,20 +1,18 @@
 """A causal language model as the log-probabilities of given tokens: the policy, its reference and a teacher."""
 
-from collections.abc import Callable
-from collections.abc import Sequence
-from rlhf.config.schema.rollout import RolloutConfig
-from rlhf.config.schema.rollout import SamplingConfig
-from rlhf.kernels.logits import Softmax
-from rlhf.kernels.logits import token_statistics
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rlhf.config.schema.rollout import RolloutConfig, SamplingConfig
+from rlhf.kernels.logits import Softmax, token_statistics
 from rlhf.kernels.products import float_product
 from rlhf.kernels.transfer import to_device
 from rlhf.models.backbone import Backbone
-from rlhf.models.lm_head import LmHead
-from rlhf.models.lm_head import TokenLoss
+from rlhf.models.lm_head import LmHead, TokenLoss
 from rlhf.models.packed.batching import Example
-from torch import Tensor
-from transformers import PreTrainedModel
-from typing import Self
 
 Logits = Callable[[slice], Tensor]
 """Some of a micro-batch's target tokens -> their logits over the temperature, [tokens, vocabulary] in float32."""

@@ -1,48 +1,32 @@
 """Plays and scores groups of episodes, spread over the processes. Every process ends up with all of them."""
 
-from collections import Counter
-from collections import defaultdict
-from collections.abc import Callable
-from collections.abc import Mapping
-from collections.abc import Sequence
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from rlhf.config.schema.limits import MAX_FRUITLESS_REFILLS
-from rlhf.config.schema.limits import check_evaluation_size
+from typing import Protocol
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from rlhf.config.schema.limits import MAX_FRUITLESS_REFILLS, check_evaluation_size
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import UserError
 from rlhf.rewards.base import printable
-from rlhf.rewards.manager import RewardManager
-from rlhf.rewards.manager import Scoring
-from rlhf.rewards.manager import fill_from_batch
-from rlhf.rollout.episode import Attempt
-from rlhf.rollout.episode import EpisodeRunner
+from rlhf.rewards.manager import RewardManager, Scoring, fill_from_batch
+from rlhf.rollout.episode import Attempt, EpisodeRunner
 from rlhf.rollout.prompts import Prompts
-from rlhf.rollout.records import rollout_metrics
-from rlhf.rollout.records import scores_differ
+from rlhf.rollout.records import rollout_metrics, scores_differ
 from rlhf.rollout.scheduler import EpisodeScheduler
 from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.base import Sampler
-from rlhf.sampling.base import SamplingParams
-from rlhf.types import Episode
-from rlhf.types import Group
-from rlhf.types import Metrics
-from rlhf.types import Prompt
-from rlhf.types import RewardFunction
-from rlhf.types import Score
-from rlhf.types import ScoredGroups
-from transformers import PreTrainedModel
-from transformers import PreTrainedTokenizerBase
-from typing import Protocol
-import logging
-import math
+from rlhf.sampling.base import Sampler, SamplingParams
+from rlhf.types import Episode, Group, Metrics, Prompt, RewardFunction, Score, ScoredGroups
 
 SEEDS = 2**31  # Any library takes a seed below this.
 

@@ -14,7 +14,7 @@ from rlhf.models.packed.attention import portable_attention
 from rlhf.models.packed.fast_path import in_float32
 from rlhf.models.peft.lora import lora_layers, trial_adapter
 from rlhf.models.policy import Policy
-from rlhf.models.verify import find_problem
+from rlhf.models.verify import verify
 from rlhf.runtime.device import memory_capacity
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.base import Sampler, sampler_problem
@@ -78,10 +78,8 @@ def _choose_kernels(policy: Policy, runtime: Runtime) -> Kernels:
     def check() -> str | None:
         return kernel_problem(triton_kernels(), calls, runtime.dtype, runtime.device, policy.recurrences)
 
-    if problem := find_problem(check):
-        logger.warning("Sampling without Triton's kernels and CUDA graphs, which is far slower: %s.", problem)
-        return torch_kernels()
-    return triton_kernels()
+    is_sound = verify(check, otherwise="Sampling without Triton's kernels and CUDA graphs")
+    return triton_kernels() if is_sound else torch_kernels()
 
 
 def _engine(policy: Policy, runtime: Runtime, config: SamplingConfig, kernels: Kernels, is_fused: bool) -> Engine:
@@ -105,11 +103,8 @@ def _proven(build: Callable[[], S], problem_of: Callable[[S], str | None], runti
         return problem_of(samplers[0])
 
     # The processes must agree, since they gather sharded weights in the order in which their sampler holds them.
-    problems = [problem for problem in runtime.processes.gather(find_problem(check)) if problem]
-    if problems:
-        logger.warning("Sampling without %s, which is slower: %s.", name, problems[0])
-        return None
-    return samplers[0]
+    is_sound = verify(check, otherwise=f"Sampling without {name}", processes=runtime.processes)
+    return samplers[0] if is_sound else None
 
 
 def _engine_problem(engine: Engine, policy: Policy, exact: bool) -> str | None:

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from rlhf.kernels.paged_attention import BLOCK_SIZE, KVCache, PagedAttention
-from rlhf.kernels.recurrence import Branch
 from rlhf.kernels.types import AttentionCall, AttentionShape
 from rlhf.models.packed.attention import causal_attention
 from rlhf.sampling.engine.attention_plan import prefill_plan
@@ -54,6 +53,5 @@ def test_a_compiled_layer_s_operator_goes_in_blocks_too(window, softcap, monkeyp
     inputs = [tensor.requires_grad_() for tensor in (call.query, call.key, call.value)]
     expected = torch.autograd.grad(causal_attention(call).square().sum(), inputs)
     monkeypatch.setattr("rlhf.models.packed.attention.MOST_MASKED_PAIRS", 70 * TOKENS)
-    monkeypatch.setattr("rlhf.models.packed.attention.branches_in", lambda _: [Branch(TOKENS, None)])
-    output = torch.ops.rlhf.portable_attention(torch.zeros(0), *inputs, call.scale, window, softcap)
+    output = torch.ops.rlhf.portable_attention(torch.tensor([TOKENS, -1]), inputs, call.scale, window, softcap)
     torch.testing.assert_close(torch.autograd.grad(output.square().sum(), inputs), expected, atol=1e-4, rtol=1e-4)

@@ -71,7 +71,7 @@ def test_a_step_advances_its_rows_slots_and_no_others(kind, kernels, monkeypatch
     monkeypatch.setattr(states, "CPU_BLOCK_BYTES", 400)
     torch.manual_seed(0)
     slots, call = [5, 2, 3], random_call(kind, 3)
-    store = states.States([(1,), call.state_shape], CPU)
+    store = states.StateCache([(1,), call.state_shape], CPU)
     store.tensors[1] = torch.randn(7, *call.state_shape)
     expected_states, expected = store.tensors[1].clone(), []
     for row, slot in enumerate(slots):

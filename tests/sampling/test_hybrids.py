@@ -3,8 +3,8 @@
 import torch
 
 from rlhf.kernels.paged_attention import BLOCK_SIZE
-from rlhf.sampling.engine import engine as engine_module
 from rlhf.sampling.base import SamplingParams, SamplingRequest
+from rlhf.sampling.engine import engine as engine_module
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import ModelInput
 from tests.models.packed.test_fast_path import build

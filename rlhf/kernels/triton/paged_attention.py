@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.paged_attention import AttentionPlan, KVCache
+from rlhf.kernels.paged_attention import AttentionPlan, KVCache, PagedAttention
 from rlhf.kernels.triton.kv_cache import (
     EARLY_COUNT,
     KEYS,
@@ -76,9 +76,9 @@ def tile_for(shape: AttentionShape, dtype: torch.dtype, gpu: Gpu, one_row: bool)
     return AttentionTile(queries, tokens, warps=8, stages=2)
 
 
-class TritonPagedAttention:
+class TritonPagedAttention(PagedAttention):
     def __init__(self, cache: KVCache) -> None:
-        self.cache = cache
+        super().__init__(cache)
         self._addresses = Addresses(cache)
         self._gpu = Gpu.of(cache.device)
         shapes = cache.shapes.values()

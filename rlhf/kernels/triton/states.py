@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.states import StateCache
+from rlhf.kernels.states import StateCache, StateSteps
 from rlhf.kernels.transfer import to_device
 from rlhf.kernels.triton.kv_cache import tensor_at
 from rlhf.kernels.types import Convolution, Recurrence, Scan
@@ -15,18 +15,18 @@ STATE_TILE = 4096
 """The values of a scan's state that one program holds in its registers."""
 
 
-class TritonStateSteps:
+class TritonStateSteps(StateSteps):
     """Kernels look up the states' addresses and the rows' slots on the device, so both can change under a graph."""
 
     def __init__(self, states: StateCache, max_rows: int) -> None:
-        self.states = states
+        super().__init__(states, max_rows)
         self._addresses = torch.zeros(len(states.tensors), dtype=torch.long, device=states.device)
-        self._slots = torch.zeros(max_rows, dtype=torch.long, device=states.device)
+        self._row_slots = torch.zeros(max_rows, dtype=torch.long, device=states.device)
 
     def load(self, slots: list[int]) -> None:
         device = self.states.device
         self._addresses.copy_(to_device([tensor.data_ptr() for tensor in self.states.tensors], device))
-        self._slots[: len(slots)] = to_device(slots, device)
+        self._row_slots[: len(slots)] = to_device(slots, device)
 
     def __call__(self, number: int, call: Recurrence) -> Tensor:
         if isinstance(call, Convolution):
@@ -40,7 +40,7 @@ class TritonStateSteps:
         grid = (rows, triton.cdiv(channels, CHANNEL_BLOCK))
         width = call.weight.shape[1]
         sizes = (channels, width, CHANNEL_BLOCK, triton.next_power_of_2(width))
-        _convolve[grid](self._addresses, number, self._slots, *tensors, *sizes)
+        _convolve[grid](self._addresses, number, self._row_slots, *tensors, *sizes)
         return output
 
     def _scan(self, number: int, call: Scan) -> Tensor:
@@ -51,7 +51,7 @@ class TritonStateSteps:
         _scan[(len(output) * heads, triton.cdiv(value_dim, value_block))](
             self._addresses,
             number,
-            self._slots,
+            self._row_slots,
             *(None if tensor is None else tensor.contiguous() for tensor in call),
             output,
             HEADS=heads,

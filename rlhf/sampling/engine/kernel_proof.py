@@ -1,6 +1,6 @@
 """Holds a set of decoding kernels to the plain ones, on random tensors shaped like the model's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -12,7 +12,7 @@ from rlhf.kernels.logits import Scaling
 from rlhf.kernels.paged_attention import BLOCK_SIZE, KVCache
 from rlhf.kernels.states import FIRST_ROW_SLOT, StateCache
 from rlhf.kernels.types import AttentionCall, AttentionShape, Convolution, Norm, Recurrence, Rotary
-from rlhf.models.verify import kernel_disagreement
+from rlhf.models.verify import kernel_disagreement, random_tensors
 from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
 from rlhf.sampling.engine.scheduler import Prefill
@@ -57,7 +57,7 @@ def kernel_problem(
 def attention_results(kernels: Kernels, like: AttentionCall, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """Of a prefill of two sequences that share their start, and of both kinds of decoding step."""
     shape = AttentionShape.of(like)
-    random = _random_tensors(dtype, device)
+    random = random_tensors(dtype, device)
     prefills = _two_prefills()
     blocks = [prefill.blocks for prefill in prefills]
     first_unused = 1 + max(blocks[-1])
@@ -101,7 +101,7 @@ def attention_results(kernels: Kernels, like: AttentionCall, dtype: torch.dtype,
 
 def recurrence_results(kernels: Kernels, like: Recurrence, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """Of one step of two rows, out of order and with an idle slot between them: the output and the states."""
-    random = _random_tensors(dtype, device)
+    random = random_tensors(dtype, device)
     slots = [FIRST_ROW_SLOT + 2, FIRST_ROW_SLOT]
     states = StateCache([like.state_shape], device)
     states.tensors[0] = random(max(slots) + 1, *like.state_shape).float()
@@ -127,7 +127,7 @@ def _two_prefills() -> list[Prefill]:
 
 
 def _norm_and_activation_results(kernels: Kernels, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    random = _random_tensors(dtype, device)
+    random = random_tensors(dtype, device)
     hidden = random(3, 96)
     norm = Norm(random(96).float(), 1e-5)
     return [kernels.rms_norm(hidden, norm, None), kernels.gated(hidden, "silu")]
@@ -138,11 +138,5 @@ def _drawing_results(kernels: Kernels, device: torch.device) -> list[Tensor]:
     kinds = [params(), params(0.0), params(0.5, top_k=5), params(top_p=0.5), params(min_p=0.1)]
     settings = torch.tensor([kind.row for kind in kinds], device=device)
     keys = positions = torch.arange(len(kinds), device=device)
-    products = 3 * _random_tensors(torch.float32, device)(len(kinds), VOCABULARY)
+    products = 3 * random_tensors(torch.float32, device)(len(kinds), VOCABULARY)
     return list(kernels.draw_rows(products, Scaling(), keys, positions, settings))
-
-
-def _random_tensors(dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]:
-    """A source that gives the same tensors each time that it is made."""
-    generator = torch.Generator().manual_seed(0)
-    return lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)

@@ -1,6 +1,5 @@
 """The device's side of the engine: prefills, and bursts of decoding steps that read nothing from the host."""
 
-import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain, count
@@ -18,16 +17,13 @@ from rlhf.kernels.transfer import Download, to_device
 from rlhf.kernels.types import AttentionShape, Recur, Recurrence
 from rlhf.models.lm_head import LmHead
 from rlhf.models.policy import Policy
-from rlhf.models.verify import find_problem
+from rlhf.models.verify import find_problem, warn_of_fallback
 from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_passes, prefill_plan
 from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture, Step, batch_size_for
 from rlhf.sampling.engine.scheduler import Admission, Prefill
 from rlhf.sampling.engine.sequence import Sequence
 from rlhf.sampling.stopping import StopRule
-
-logger = logging.getLogger(__name__)
-
 
 _ROW_INPUTS = attrgetter("newest_token", "position", "drawn", "request.key", "unread", "row")
 """What the host tells the device about a sequence. A filler row has zeros."""
@@ -116,7 +112,7 @@ class ModelRunner:
                 problems.append(problem)
         self._tokens.copy_(unread_tokens)
         if problems:
-            logger.warning("Sampling %s rows without CUDA graphs, which is slower: %s.", self.uncaptured, problems[-1])
+            warn_of_fallback(f"Sampling {self.uncaptured} rows without CUDA graphs", problems[-1])
 
     def _capture(self, capture: Capture, size: int) -> None:
         self.graphs[size] = capture(partial(self.step, size))
