@@ -9,7 +9,7 @@ from rlhf.algo.groups import usable
 from rlhf.algo.types import Estimate
 from rlhf.config.schema.algo import EstimatorConfig
 from rlhf.workers.user_code import load_object
-from scripts.bench.estimators import NAMES
+from scripts.bench.training.estimators import NAMES
 from tests.algo.batches import advantages_of, assert_near, batch_of, built_in, random_batch
 
 MASK = torch.tensor([[True, False, True], [True, True, False], [True, True, True]])

@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 
 from rlhf.algo.discounting import discounted_sum
 from rlhf.config.schema.algo import EstimatorConfig
-from scripts.bench.estimators import NAMES, slow_advantages
+from scripts.bench.training.estimators import NAMES, slow_advantages
 from tests.algo.batches import advantages_of, assert_near, batch_of, built_in, random_batch
 
 CRITIC_FREE = ["rloo", "grpo", "reinforce_pp"]

@@ -5,7 +5,7 @@ import pytest
 from scripts.shapes import shape
 
 pytest.importorskip("triton")
-from scripts.bench import counts
+from scripts.bench.engine import counts
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])

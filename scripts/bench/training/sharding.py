@@ -1,7 +1,7 @@
 """Each rank's peak of private memory under FSDP2, as a random model loads, trains for a step, and is written.
 
 Private memory is what the system cannot take back, so pages that are mapped from a file do not count. It needs Linux.
-Run it from the checkout: python -m scripts.bench.sharding
+Run it from the checkout: python -m scripts.bench.training.sharding
 """
 
 import argparse

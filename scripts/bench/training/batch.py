@@ -1,6 +1,6 @@
 """The host's work on a step's batch, which every process repeats and which more GPUs do not shorten.
 
-Run it from the checkout: python -m scripts.bench.batch
+Run it from the checkout: python -m scripts.bench.training.batch
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Counts the work of one training step as episodes get more turns, beside the least that their tokens need.
 
-python -m scripts.bench.turns
+python -m scripts.bench.training.turns
 
 The model is small and random, because the counts do not depend on its size. They are taken on a CPU.
 """

@@ -99,7 +99,7 @@ def play(engine: Engine, workload: Workload) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m scripts.bench.scheduler", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m scripts.bench.engine.scheduler", description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--profile", action="store_true", help="also print the functions that take longest")
     args = parser.parse_args()

@@ -1,7 +1,7 @@
 """Times `rollout.lag` and `rollout.processes`, and prints the tables of docs/overlap.md.
 
-python -m scripts.bench.overlap slow-reward
-python -m scripts.bench.overlap ragged
+python -m scripts.bench.training.overlap slow-reward
+python -m scripts.bench.training.overlap ragged
 """
 
 import argparse
@@ -45,7 +45,7 @@ class Bench:
                 "model.name": workload.model,
                 "data.train": folder / "prompts.jsonl",
                 "data.shuffle": "false",
-                "reward.slow.path": "scripts.bench.overlap:slow_checksum",
+                "reward.slow.path": "scripts.bench.training.overlap:slow_checksum",
                 "reward.slow.kwargs.seconds": reward,
                 "reward.slow.timeout": 60 + reward,
                 "algo.kl.coef": workload.kl_coef,

@@ -1,6 +1,6 @@
 """Times `rlhf generate` beside transformers' `generate` on the `ragged` workload. See docs/generate.md.
 
-python -m scripts.bench.generation --gsm8k train.jsonl
+python -m scripts.bench.comparison.generation --gsm8k train.jsonl
 """
 
 import argparse

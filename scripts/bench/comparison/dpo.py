@@ -121,7 +121,7 @@ def measure_here(args: argparse.Namespace) -> dict[str, Any]:
 
 def measure_apart(trainer: str) -> dict[str, Any]:
     print(f"Running {trainer}", file=sys.stderr)
-    command = [sys.executable, "-m", "scripts.bench.dpo", *sys.argv[1:], "--trainer", trainer]
+    command = [sys.executable, "-m", "scripts.bench.comparison.dpo", *sys.argv[1:], "--trainer", trainer]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)

@@ -1,6 +1,6 @@
 """What isolating the tool of `task=calculator` adds to a step.
 
-python -m scripts.bench.isolation [SECONDS_OF_A_STEP]
+python -m scripts.bench.training.isolation [SECONDS_OF_A_STEP]
 
 It plays a step's episodes with no model, on threads and in worker processes, and compares the two. In a real step the
 sampler works while a call is away, so the added time here is an upper bound.

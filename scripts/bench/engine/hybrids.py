@@ -58,7 +58,7 @@ def last_step(folder: Path, name: str, fast_path: bool, steps: int, gsm8k: str |
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m scripts.bench.hybrids", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m scripts.bench.engine.hybrids", description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["chat", "long"])
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=1, help="the last one is timed")

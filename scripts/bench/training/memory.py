@@ -1,6 +1,6 @@
 """Peak memory as a run goes on: PPO with evaluation, checkpoints and token dumps. A leak would show as a slope.
 
-Run it from the checkout: python -m scripts.bench.memory
+Run it from the checkout: python -m scripts.bench.training.memory
 """
 
 import argparse

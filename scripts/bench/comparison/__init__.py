@@ -1,0 +1,1 @@
+"""Benchmarks beside TRL and transformers, on the same workloads."""

@@ -1,0 +1,1 @@
+"""Benchmarks of the parts of a training step, and of its memory."""
