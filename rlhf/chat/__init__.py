@@ -1,1 +1,1 @@
-"""Conversations: one normal form for messages, and from there to tokens and back."""
+"""Chat formats: one normal form for messages, and `Renderer`, which takes them to a model's tokens and back."""

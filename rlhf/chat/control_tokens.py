@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 
 logger = logging.getLogger(__name__)
 
+
 T = TypeVar("T")
 
 BREAK = "\ufdd0\ufdd1"  # Unicode reserves these for a program's own use.

@@ -254,7 +254,7 @@ class _MessageParts:
 
     def _keep(self, others: Record) -> None:
         for name, value in others.items():
-            if not is_empty(value) and name not in Message.__annotations__.keys() - {"weight"}:
+            if not is_empty(value) and name not in _READ:
                 self._fields.setdefault(name, value)
 
 

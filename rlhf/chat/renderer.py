@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+
 CUT_NOTE = "\n[cut]"
 _THOUGHT_TAG_TOKENS = 16  # Tokens that are enough to see whether the prompt opens a thought.
 _ANOTHER_TEMPLATE = "Use another model.chat_template. One that knows nothing of tools gets our own format for them."

@@ -18,8 +18,8 @@ from rlhf.types import Message, Messages, Record
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-
 logger = logging.getLogger(__name__)
+
 
 NO_TEMPLATE = "the tokenizer has no chat template. Give one with model.chat_template, or use a chat model."
 

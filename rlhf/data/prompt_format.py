@@ -22,10 +22,11 @@ from rlhf.errors import UserError
 from rlhf.literals import is_blank, parse_literal, without_nulls
 from rlhf.types import Message, Messages, Record, Row
 
+logger = logging.getLogger(__name__)
+
+
 # A LaTeX command keeps its arguments, or "reply with \boxed{answer}" would give the answer away.
 _BRACES = re.compile(r"\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{(?P<escaped>\{[\w .-]*\})\}|\{(?P<name>[^{}]+)\}")
-
-logger = logging.getLogger(__name__)
 
 CONTEXT_COLUMNS = {
     "system": ("system", "system_prompt", "system_message"),

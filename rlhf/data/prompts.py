@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+
 ANSWER_COLUMNS = (
     *("answer", "reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer", "correct_answer"),
     *("answers", "solution", "target", "reference", "expected", "label", "completion", "response", "output"),

@@ -21,6 +21,7 @@ from rlhf.types import Messages, Metrics
 
 logger = logging.getLogger(__name__)
 
+
 EvalRows = Mapping[str, object]
 """Rows from Python that stand in for held-out sets, by the names in `SourcesConfig.held_out_sets`."""
 

@@ -14,6 +14,7 @@ from tests.support.supervised import write_rows
 from tests.support.tiny import END
 
 CONVERSATIONS = 40
+QUICK = ("any role", "channels")
 WORDS = ["café", "{x}", "7", "😀", "a\nb", "<b>", "<|end|>", "<|user|>", "it's", '"so"', "\\n"]
 
 
@@ -87,7 +88,7 @@ def generate(seed):
     return made
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES])
 def cases(request, tmp_path):
     """Runs `load` on each conversation. Exactly those are refused that neither the family nor our format holds."""
     family, tokenizer = FAMILIES[request.param], tokenizer_for(request.param)

@@ -8,6 +8,7 @@ from rlhf.data.table import OnDoubt
 
 logger = logging.getLogger(__name__)
 
+
 _GROUPING = " \u00a0\u202f\u2009'\u2019"  # Spaces and apostrophes between thousands.
 _FORMULA_SIGNS = r"\\^()\[\]{}"
 _FORMULA = re.compile(f"[{_FORMULA_SIGNS}]")

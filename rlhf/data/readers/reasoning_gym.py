@@ -18,6 +18,7 @@ from rlhf.workers.user_code import import_extra
 
 logger = logging.getLogger(__name__)
 
+
 PREFIX = "reasoning_gym:"
 COLUMN = "reasoning_gym"
 """Holds all that `reward=reasoning_gym` needs to score a row."""

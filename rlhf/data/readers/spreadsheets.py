@@ -19,12 +19,13 @@ from rlhf.data.readers.text import TextFile
 from rlhf.data.table import MAX_ROW_CHARS, TOO_LARGE, NumberedRows, OnDoubt, Table, refuse, summary
 from rlhf.errors import UserError
 
+logger = logging.getLogger(__name__)
+
+
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # For a table of one column, whose values then need no quotes.
 _EXCEL_HINT = re.compile(r'"?sep=(.)', re.IGNORECASE)
 _LINES_SEARCHED = 50
-
-logger = logging.getLogger(__name__)
 
 NumberedCells = Iterator[tuple[int, list[str]]]
 
