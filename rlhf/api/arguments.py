@@ -1,4 +1,8 @@
-"""From the arguments of the Python functions to a config, and to the objects that stand in for its paths."""
+"""From the arguments of the Python functions to a config, and to the objects that stand in for its paths.
+
+A model or a tokenizer that is given as an object is saved, and then loaded like any other. So the caller's object
+stays as it is, and the run can resume and export, which both load the starting model again.
+"""
 
 import copy
 import filecmp
@@ -31,11 +35,17 @@ from rlhf.runs.records import read_records
 from rlhf.runs.unread import require_read
 from rlhf.types import Record, RewardFunction
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from rlhf.runtime.distributed.processes import Processes
 Function = TypeVar("Function", bound=Callable[..., object])
 
 ConfigArgument = Mapping[str, object] | Sequence[str] | str | os.PathLike[str] | None
 Rewards = RewardFunction | Sequence[RewardFunction] | Mapping[str, RewardFunction] | None
 Tools = Callable[..., object] | Iterable[Callable[..., object]]
+# The other files hold library versions and paths, which may differ for the same model.
+DEFINING_FILES = ("*.safetensors", "tokenizer.json", "chat_template.jinja")
 
 
 class Arguments(Generic[Config]):
@@ -172,15 +182,6 @@ def _require_callable(given: Mapping[str, object]) -> None:
     for what, value in given.items():
         if not callable(value):
             raise UserError(f"{what} must be a function, not {value!r}. Names and paths go in the config.")
-
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-    from rlhf.runtime.distributed.processes import Processes
-
-# The other files hold library versions and paths, which may differ for the same model.
-DEFINING_FILES = ("*.safetensors", "tokenizer.json", "chat_template.jinja")
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Scorecards, intervals, studies and warnings: numbers in, numbers out."""
+"""Judging results: scorecards, confidence intervals, the ranking of studies and sweeps, and gradient noise."""

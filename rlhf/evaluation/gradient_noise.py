@@ -1,4 +1,4 @@
-"""An estimator's noise and alignment, from its gradients on independent batches.
+"""The figures of `rlhf gradients`: an estimator's noise and alignment, from its gradients on independent batches.
 
 A mean of noisy gradients is longer than their expectation. The product of two different batches' gradients has no such
 bias, so every figure here is made of those products.
@@ -13,6 +13,13 @@ import numpy as np
 from rlhf.evaluation.intervals import CONFIDENCE, t_bound
 from rlhf.tracking.formatting import Table, number
 from rlhf.types import Metrics, Record
+
+HEADERS = {
+    "noise": "noise",
+    "relative_noise": "relative noise",
+    "alignment": "alignment",
+    "batch_alignment": "one batch's alignment",
+}
 
 
 @dataclass(frozen=True)
@@ -102,14 +109,6 @@ def _hidden_misalignment(differences: np.ndarray) -> float:
     np.fill_diagonal(products, 0)  # With many weights and few batches, it would swamp the widest direction.
     widest_variance = max(np.linalg.eigvalsh(products)[-1], 0.0) / (count - 1)
     return float(t_bound(CONFIDENCE, count - 1) ** 2 * widest_variance / count / 2)
-
-
-HEADERS = {
-    "noise": "noise",
-    "relative_noise": "relative noise",
-    "alignment": "alignment",
-    "batch_alignment": "one batch's alignment",
-}
 
 
 @dataclass(frozen=True)

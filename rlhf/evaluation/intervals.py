@@ -1,11 +1,10 @@
-"""Student's t intervals over seeds, and what they allow a study to claim."""
+"""Confidence intervals: over a study's seeds, and over held-out prompts, since answers to one are not independent."""
 
 import itertools
 import math
-import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, pvariance
+from statistics import fmean, pvariance, stdev
 
 from scipy.special import stdtrit
 
@@ -31,20 +30,20 @@ def interval(values: Sequence[float], confidence: float = CONFIDENCE) -> tuple[f
     # Two equal values of a reward that moves in steps are as likely luck as a sign of no noise.
     if len(values) < 2 or (len(values) == 2 and math.isclose(values[0], values[1], abs_tol=1e-12)):
         return None
-    mean = statistics.fmean(values)
-    margin = t_bound(confidence, len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
+    mean = fmean(values)
+    margin = t_bound(confidence, len(values) - 1) * stdev(values) / math.sqrt(len(values))
     return mean - margin, mean + margin
 
 
 def paired_differences(rewards: Mapping[str, Sequence[float]]) -> list[Difference]:
     """Every pair of arms, best first. The intervals hold together (Bonferroni), as the best is picked afterwards."""
-    ranked = sorted(rewards, key=lambda arm: -statistics.fmean(rewards[arm]))
+    ranked = sorted(rewards, key=lambda arm: -fmean(rewards[arm]))
     pairs = list(itertools.combinations(ranked, 2))
     differences = []
     for higher, lower in pairs:
         gaps = [first - second for first, second in zip(rewards[higher], rewards[lower], strict=True)]
         bounds = interval(gaps, 1 - (1 - CONFIDENCE) / len(pairs))
-        differences.append(Difference(higher, lower, statistics.fmean(gaps), bounds))
+        differences.append(Difference(higher, lower, fmean(gaps), bounds))
     return differences
 
 
@@ -61,7 +60,7 @@ def t_bound(confidence: float, freedom: int) -> float:
 
 def mean_or_none(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None
+    return fmean(known) if known else None
 
 
 def share_interval(by_prompt: Sequence[Sequence[float]]) -> tuple[float, float] | None:

@@ -23,6 +23,9 @@ SHARES = (
     "episode/max_turns",
     "episode/env_errors",
 )
+HIDDEN_IF_ZERO = ("unscored", "episode/cut_turns", "episode/env_errors", "tools/calls", "tools/errors")
+EXAMPLES = 3
+EXAMPLE_CHARACTERS = 400
 
 Series = dict[str, list[float | None]]
 """By metric, its value on each prompt. None where no completion has one."""
@@ -92,11 +95,6 @@ def _estimate(
     # Equal values would give Student's interval no width, however few they are. A share's is never that sure.
     low, high = (rate_interval if is_share else mean_interval)(list(by_prompt.values())) or (None, None)
     return {"mean": mean_or_none(values), "low": low, "high": high}
-
-
-HIDDEN_IF_ZERO = ("unscored", "episode/cut_turns", "episode/env_errors", "tools/calls", "tools/errors")
-EXAMPLES = 3
-EXAMPLE_CHARACTERS = 400
 
 
 def show_examples(results: Sequence[ScoredGroups]) -> None:

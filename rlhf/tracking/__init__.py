@@ -1,1 +1,1 @@
-"""What a run shows and records: console, files, wandb and the report."""
+"""What a run shows and records: the console, warnings, wandb and other trackers, and the report."""

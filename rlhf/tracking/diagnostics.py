@@ -3,11 +3,9 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from statistics import fmean
 
-from rlhf.config.schema.rewards import RewardSource, ScoreConfig
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.types import Metrics
 
@@ -19,48 +17,11 @@ WINDOW_STEPS = 10
 NEEDS_AN_ENDING = ("math", "exact", "format")
 
 
-@dataclass(frozen=True)
-class RunSettings:
-    """What decides whether a metric means trouble."""
-
-    sources: Mapping[str, RewardSource]
-    score: ScoreConfig
-    completions_per_step: int
-    max_new_tokens: int
-    needs_groups: bool
-    kl_target: float | None
-    corrects_gap: bool
-    is_exact: bool
-    has_tools: bool = False
-    has_correction: bool = False
-    has_teacher: bool = False
-    shifts_negative: bool = False
-
-    @classmethod
-    def of(cls, config: TrainConfig, is_exact: bool) -> "RunSettings":
-        has_correction = config.correction(is_exact) is not None
-        return cls(
-            sources=config.reward,
-            score=config.score,
-            completions_per_step=config.rollout.prompts_per_step * config.rollout.group_size,
-            max_new_tokens=config.rollout.max_new_tokens,
-            needs_groups=config.algo.estimator.needs_groups,
-            kl_target=config.algo.kl.target,
-            corrects_gap=config.algo.recompute_logprobs and has_correction,
-            is_exact=is_exact,
-            has_tools=bool(config.env.tools or config.env.mcp),
-            has_correction=has_correction,
-            has_teacher=config.algo.distill.coef > 0,
-            shifts_negative=config.algo.estimator.shift_negative,
-        )
-
-
 class Watchdog:
     """Warns about each kind of trouble once."""
 
     def __init__(self, config: TrainConfig, is_exact: bool) -> None:
-        self._facts = RunSettings.of(config, is_exact)
-        self._last_step = config.train.steps
+        self._config, self._is_exact = config, is_exact
         self._recent: deque[Metrics] = deque(maxlen=WINDOW_STEPS)
         self._first: Metrics = {}
         self._said: set[str] = set()
@@ -70,21 +31,41 @@ class Watchdog:
         if not self._first:
             # A resumed run may have solved its task already, so its rise in reward is counted from zero.
             self._first = {**metrics} if step == 1 else {**metrics, "reward/mean": 0.0}
-        if len(self._recent) < FEWEST_STEPS and step != self._last_step:
+        if len(self._recent) < FEWEST_STEPS and step != self._config.train.steps:
             return
         window, latest = _means(self._recent), _means(list(self._recent)[-FEWEST_STEPS:])
         quick = {name: latest[name] for name in ("kl/mean", "policy/entropy") if name in latest}
-        for kind, message in diagnose(self._facts, window | quick, self._first).items():
+        for kind, message in find_troubles(self._config, self._is_exact, window | quick, self._first).items():
             if kind not in self._said:
                 self._said.add(kind)
                 logger.warning("At step %d: %s", step, message)
 
 
-def diagnose(run: RunSettings, now: Metrics, first: Metrics) -> dict[str, str]:
+def find_troubles(config: TrainConfig, is_exact: bool, now: Metrics, first: Metrics) -> dict[str, str]:
     """A message for each kind of trouble in `now`. `first` is how the run began."""
-    of_rewards = (_unscored, _failed, _equal_rewards, _negative_scores, _cut, _tools)
-    rules = (*of_rewards, _runaway_kl, _collapsed_entropy, _sampler_gap, _off_policy)
-    return {rule.__name__.strip("_"): message for rule in rules if (message := rule(run, now, first))}
+    messages = {
+        "unscored": _unscored(config, now),
+        "failed": _failed(config, now),
+        "equal_rewards": _equal_rewards(config, now, first),
+        "negative_scores": _negative_scores(config, now),
+        "cut": _cut(config, now, first),
+        "tools": _tools(config, now, first),
+        "runaway_kl": _runaway_kl(config, now),
+        "collapsed_entropy": _collapsed_entropy(now, first),
+        "sampler_gap": _sampler_gap(config, is_exact, now, first),
+        "off_policy": _off_policy(now),
+    }
+    return {kind: message for kind, message in messages.items() if message}
+
+
+class RunSettings:
+    @staticmethod
+    def of(config: TrainConfig, is_exact: bool) -> tuple[TrainConfig, bool]:
+        return config, is_exact
+
+
+def diagnose(run: tuple[TrainConfig, bool], now: Metrics, first: Metrics) -> dict[str, str]:
+    return find_troubles(*run, now, first)
 
 
 def _means(steps: Sequence[Metrics]) -> dict[str, float]:
@@ -98,30 +79,31 @@ def _is_solved(now: Metrics, first: Metrics) -> bool:
     return rise > now.get("reward/std", 0.0) + 1e-9
 
 
-def _is_paid_by_token(run: RunSettings, now: Metrics) -> bool:
+def _is_paid_by_token(config: TrainConfig, now: Metrics) -> bool:
     """Per-token rewards show in their source's figure and not in the score."""
-    weighted = sum(source.weight * now.get(f"reward/{name}", 0) for name, source in run.sources.items())
-    return now.get("reward/mean") == now.get("reward/std") == 0 and weighted != 0 and not run.score.clip
+    weighted = sum(source.weight * now.get(f"reward/{name}", 0) for name, source in config.reward.items())
+    return now.get("reward/mean") == now.get("reward/std") == 0 and weighted != 0 and not config.score.clip
 
 
-def _unscored(run: RunSettings, now: Metrics, _: Metrics) -> str | None:
+def _unscored(config: TrainConfig, now: Metrics) -> str | None:
     share = now.get("batch/unscored", 0)
     if share < 0.25:
         return None
     if now.get("episode/env_errors", 0) >= share / 2:
         remedy = "Their environment failed, and each record's `error` says why. Mend it, or raise env.timeout."
-    elif run.score.truncated == "unscored" and now["completion/truncated"] >= share / 2:
+    elif config.score.truncated == "unscored" and now["completion/truncated"] >= share / 2:
         remedy = "Most were cut at the limit. Raise rollout.max_new_tokens, or set score.truncated=score."
     else:
         remedy = "A reward failed or returned None for them. Mend it, or raise reward.<name>.timeout if it is slow."
     return f"{share:.0%} of completions have no score, so they teach nothing. {remedy}"
 
 
-def _failed(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
-    shares = {f"reward.{name}": now.get(f"reward/{name}/failed", 0) for name in run.sources if run.sources[name].weight}
+def _failed(config: TrainConfig, now: Metrics) -> str | None:
+    weighted = [name for name, source in config.reward.items() if source.weight]
+    shares = {f"reward.{name}": now.get(f"reward/{name}/failed", 0) for name in weighted}
     shares["The environment"] = now.get("episode/env_errors", 0)
     culprit, share = max(shares.items(), key=lambda item: item[1])
-    if share < 0.25 or _unscored(run, now, first):
+    if share < 0.25 or _unscored(config, now):
         return None
     return (
         f"{culprit} fails on {share:.0%} of completions, which get their group's lowest score however good they are. "
@@ -129,17 +111,18 @@ def _failed(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
     )
 
 
-def _equal_rewards(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
-    if "reward/mean" not in now or run.has_teacher or _is_solved(now, first) or _is_paid_by_token(run, now):
+def _equal_rewards(config: TrainConfig, now: Metrics, first: Metrics) -> str | None:
+    has_teacher = config.algo.distill.coef > 0
+    if "reward/mean" not in now or has_teacher or _is_solved(now, first) or _is_paid_by_token(config, now):
         return None
-    if now["reward/std"] == 0 and run.completions_per_step > 1:
+    if now["reward/std"] == 0 and config.rollout.prompts_per_step * config.rollout.group_size > 1:
         return (
             f"Every completion has the same reward, {now['reward/mean']:.4g}, so there is nothing to learn from. "
             "Check that the reward accepts a good completion and refuses a bad one. If it does, the task is too hard "
             "or too easy: change data.train or model.name, or add a source under `reward` that gives partial credit."
         )
     # An estimator with one baseline for the whole batch still learns from differences between prompts.
-    if run.needs_groups and now.get("batch/equal_groups", 0) >= 0.95:
+    if config.algo.estimator.needs_groups and now.get("batch/equal_groups", 0) >= 0.95:
         return (
             f"In {now['batch/equal_groups']:.0%} of groups all completions have the same reward, and such a group "
             "teaches nothing. Check that the reward depends on the completion. If it does, raise rollout.group_size "
@@ -148,9 +131,9 @@ def _equal_rewards(run: RunSettings, now: Metrics, first: Metrics) -> str | None
     return None
 
 
-def _negative_scores(run: RunSettings, now: Metrics, _: Metrics) -> str | None:
+def _negative_scores(config: TrainConfig, now: Metrics) -> str | None:
     share = now.get("estimator/negative_scores", 0)
-    if not share or run.shifts_negative:
+    if not share or config.algo.estimator.shift_negative:
         return None
     return (
         f"{share:.0%} of scores are negative, and MaxRL divides by a group's mean. A mean near 0 makes its group "
@@ -158,16 +141,17 @@ def _negative_scores(run: RunSettings, now: Metrics, _: Metrics) -> str | None:
     )
 
 
-def _cut(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
+def _cut(config: TrainConfig, now: Metrics, first: Metrics) -> str | None:
     """Cutting every completion is a fair way to train on openings, so it is trouble only beside another sign."""
-    share, score = now.get("completion/truncated", 0), run.score
-    needs_an_ending = any(source.type in NEEDS_AN_ENDING for source in run.sources.values())
+    share, score = now.get("completion/truncated", 0), config.score
+    needs_an_ending = any(source.type in NEEDS_AN_ENDING for source in config.reward.values())
     is_punished = score.truncated == "unscored" or score.truncation_penalty or score.overlong_fraction
     has_grown = first.get("completion/truncated", 1) < 0.5
-    is_stuck = _equal_rewards(run, now, first) is not None
+    is_stuck = _equal_rewards(config, now, first) is not None
     if share < 0.9 or not (needs_an_ending or is_punished or has_grown or is_stuck):
         return None
-    limit = f"rollout.max_new_tokens={run.max_new_tokens}" + (" or env.max_tokens" if "episode/turns" in now else "")
+    limit = f"rollout.max_new_tokens={config.rollout.max_new_tokens}"
+    limit += " or env.max_tokens" if "episode/turns" in now else ""
     remedy = "Set score.truncation_penalty to make ending pay" if has_grown else "End them with rollout.stop"
     return (
         f"{share:.0%} of completions are cut at {limit}, so the reward "
@@ -175,14 +159,14 @@ def _cut(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
     )
 
 
-def _tools(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
+def _tools(config: TrainConfig, now: Metrics, first: Metrics) -> str | None:
     calls = now.get("tools/calls", 0)
     if calls and now["tools/errors"] >= 0.9 * calls:
         return (
             f"{now['tools/errors'] / calls:.0%} of tool calls end in an error. Read the tools' messages in the "
             "samples: either a tool is broken or past env.timeout, or the model cannot yet write a call."
         )
-    if run.has_tools and not calls and not _is_solved(now, first):
+    if (config.env.tools or config.env.mcp) and not calls and not _is_solved(now, first):
         return (
             "The model never calls a tool, so it cannot learn what they are good for. Ask for them in "
             "data.system_prompt, or first run `rlhf sft` on some conversations that use them."
@@ -190,8 +174,8 @@ def _tools(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
     return None
 
 
-def _runaway_kl(run: RunSettings, now: Metrics, _: Metrics) -> str | None:
-    kl, target = now.get("kl/mean", 0), run.kl_target or 0
+def _runaway_kl(config: TrainConfig, now: Metrics) -> str | None:
+    kl, target = now.get("kl/mean", 0), config.algo.kl.target or 0
     # A short completion can change wholly on a healthy run. A long one keeps most of its tokens.
     if kl < max(20 + now.get("completion/length", 0) / 2, 2 * target):
         return None
@@ -201,7 +185,7 @@ def _runaway_kl(run: RunSettings, now: Metrics, _: Metrics) -> str | None:
     )
 
 
-def _collapsed_entropy(_: RunSettings, now: Metrics, first: Metrics) -> str | None:
+def _collapsed_entropy(now: Metrics, first: Metrics) -> str | None:
     entropy, start = now.get("policy/entropy", math.inf), first.get("policy/entropy", 0)
     if entropy >= min(start / 10, 0.1) or _is_solved(now, first):
         return None
@@ -211,15 +195,16 @@ def _collapsed_entropy(_: RunSettings, now: Metrics, first: Metrics) -> str | No
     )
 
 
-def _sampler_gap(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
+def _sampler_gap(config: TrainConfig, is_exact: bool, now: Metrics, first: Metrics) -> str | None:
     # Stale samples differ by what has been learned since. Only those of the trainer's own weights show a fault.
     fresh = next((metrics for metrics in (now, first) if not metrics.get("policy/staleness")), {})
     gap = fresh.get("policy/logprob_gap", 0)
+    has_correction = config.correction(is_exact) is not None
     # It is the largest gap of any token, and in bf16 rounding alone moves a rare token far.
-    if run.corrects_gap or gap < (0.01 if run.is_exact else 2.0):
+    if (has_correction and config.algo.recompute_logprobs) or gap < (0.01 if is_exact else 2.0):
         return None
     problem = f"The sampler's and the trainer's log-probabilities differ by up to {gap:.2g}"
-    if run.has_correction:
+    if has_correction:
         return (
             f"{problem} at the same weights. algo.correction makes up for it only within its bounds. Give both the "
             "same precision, or try rollout.engine=builtin or model.fast_path=false."
@@ -230,7 +215,7 @@ def _sampler_gap(run: RunSettings, now: Metrics, first: Metrics) -> str | None:
     )
 
 
-def _off_policy(_: RunSettings, now: Metrics, __: Metrics) -> str | None:
+def _off_policy(now: Metrics) -> str | None:
     corrected, effective = now.get("policy/corrected_fraction", 0), now.get("policy/effective_samples", 1)
     if corrected < 0.5 and effective > 0.25:
         return None

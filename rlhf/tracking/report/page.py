@@ -1,4 +1,4 @@
-"""One HTML page about any number of runs. It is a single file, and works offline."""
+"""The page about any number of runs, with its charts and tables; and the page of `rlhf gradients`."""
 
 import base64
 import hashlib
@@ -41,6 +41,8 @@ class Chart(NamedTuple):
     against: str = "step"
 
 
+END_STEPS = 5
+"""One training step is noisy, so a run's end is the mean of up to this many."""
 SAMPLE_CHARACTERS = 4_000_000
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 MAIN_CHART_INCHES = (5.8, 2.7)
@@ -76,6 +78,12 @@ FURTHER_METRICS = (
     "speed/sampled_tokens_per_second",
     "speed/trained_tokens_per_second",
 )
+GRADIENT_CHARTS = {
+    "noise": "noise, in completions (lower is better)",
+    "relative_noise": "noise over that of the unbiased gradient",
+    "alignment": "alignment of the mean gradient (1 is no bias)",
+    "batch_alignment": "alignment of one batch's gradient",
+}
 
 
 def write_report(
@@ -93,21 +101,21 @@ def write_report(
     runs = all_runs(arms)
     is_single = len(runs) == 1
     root = Path(os.path.commonpath([run.folder.resolve() for run in runs]))
-    differing, shared = settings_tables(arms)
-    write_page(
+    differing, shared = _settings_tables(arms)
+    _write_page(
         output,
         "report.html",
         title=root.name or "Runs",
-        about=common_facts(runs),
+        about=_common_facts(runs),
         arms=arms,
         colours=[colour(index) for index in range(len(arms))],
         has_bands=len(runs) > len(arms),
         verdict=verdict,
         table=table,
-        tiles=headline_tiles(runs[0]) if is_single else [],
-        overview=headline_table(arms) if not is_single and table is None else None,
-        command=command_line(runs[0]) if is_single else "",
-        last_values=final_values_table(arms),
+        tiles=_headline_tiles(runs[0]) if is_single else [],
+        overview=_headline_table(arms) if not is_single and table is None else None,
+        command=_command_line(runs[0]) if is_single else "",
+        last_values=_final_values_table(arms),
         samples=_samples(arms, root),
         main_charts=_drawn(arms, _main_charts(runs), MAIN_CHART_INCHES),
         further_charts=_drawn(arms, _further_charts(runs), FURTHER_CHART_INCHES),
@@ -117,18 +125,36 @@ def write_report(
     return output
 
 
-def save_reward_plot(folders: Sequence[Path], output: Path, labels: Sequence[str] | None = None) -> Path:
+def write_gradient_report(output: Path, results: Record, table: Table) -> None:
+    """`results` is as in results.json."""
+    from rlhf.tracking.report.plots import colour, gradient_chart
+
+    arms = {name: arm["group_sizes"] for name, arm in results["arms"].items() if "group_sizes" in arm}
+    sizes = list(results["group_sizes"])
+    _write_page(
+        output,
+        "gradients.html",
+        title=output.parent.resolve().name,
+        about=[results["model"], f"{results['batches']} batches of {results['completions']} completions"],
+        verdict=results["verdict"],
+        table=table,
+        colours={name: colour(index) for index, name in enumerate(arms)},
+        charts=[
+            (title, gradient_chart(arms, sizes, figure, MAIN_CHART_INCHES)) for figure, title in GRADIENT_CHARTS.items()
+        ],
+    )
+
+
+def save_reward_plot(folders: Sequence[Path], output: Path) -> Path:
     """Reward against steps and against KL, with bands over seeds, in the format that `output`'s suffix names."""
     from rlhf.tracking.report.plots import save_reward_figure
 
-    if output.suffix.lower() not in PLOT_SUFFIXES:
-        raise UserError(f"Cannot save a plot as {output}. End its name with .png, .svg or .pdf.")
     runs = [read_run(folder) for folder in folders]
     if not any(run.series("reward/mean") for run in runs):
         raise UserError("None of these runs has a reward to plot. Give runs of `rlhf train` that have done a step.")
     with _explaining_failure(output):
         output.parent.mkdir(parents=True, exist_ok=True)
-        save_reward_figure(group_into_arms(runs, labels), output)
+        save_reward_figure(group_into_arms(runs), output)
     return output
 
 
@@ -140,7 +166,7 @@ def _explaining_failure(output: Path) -> Iterator[None]:
         raise UserError(f"Could not write {output}: {error.strerror}. Choose another file.") from error
 
 
-def write_page(output: Path, template_name: str, **content: object) -> None:
+def _write_page(output: Path, template_name: str, **content: object) -> None:
     """Jinja escapes all that the template does not mark as safe."""
     import jinja2
     from markupsafe import Markup
@@ -166,11 +192,11 @@ def _asset(name: str) -> str:
 
 def _main_charts(runs: Sequence[RunHistory]) -> list[Chart]:
     """Where runs name several held-out sets, each set has its own."""
-    headlines = dict.fromkeys(key for run in runs for key in held_out_headlines(run))
+    headlines = dict.fromkeys(key for run in runs for key in _held_out_headlines(run))
     charts = [chart for chart in MAIN_CHARTS if not chart.key.startswith("eval/") or chart.key in headlines]
     drawn = {chart.key for chart in charts}
     charts += [Chart(key) for key in headlines if key not in drawn]
-    logged = evaluated(runs)
+    logged = _evaluated(runs)
     return [Chart(chart.key, chart.title or metric_name(chart.key, logged), chart.against) for chart in charts]
 
 
@@ -199,7 +225,7 @@ def _samples(arms: Sequence[Arm], root: Path) -> list[Record]:
     for arm in arms:
         for run in arm.runs:
             folder = RunFolder(run.folder)
-            evaluation = "evaluation" if any("is_training_data" in key for key in evaluated([run])) else "held-out"
+            evaluation = "evaluation" if any("is_training_data" in key for key in _evaluated([run])) else "held-out"
             sets = {
                 "training": choose_samples(folder.rollouts, budget * 3 // 4),
                 evaluation: choose_samples(folder.evals, budget // 4),
@@ -212,17 +238,7 @@ def _samples(arms: Sequence[Arm], root: Path) -> list[Record]:
     return chosen
 
 
-END_STEPS = 5
-"""One training step is noisy, so a run's end is the mean of up to this many."""
-
-
-class Tile(NamedTuple):
-    name: str
-    value: str
-    detail: str
-
-
-def common_facts(runs: Sequence[RunHistory]) -> list[str]:
+def _common_facts(runs: Sequence[RunHistory]) -> list[str]:
     """For the line beneath the title."""
     experiments = [settings(run) for run in runs]
     facts = []
@@ -235,24 +251,25 @@ def common_facts(runs: Sequence[RunHistory]) -> list[str]:
     return [*facts, f"seed {runs[0].config.get('seed', 0)}", f"{_steps(runs[0])} steps"]
 
 
-def command_line(run: RunHistory) -> str:
+def _command_line(run: RunHistory) -> str:
     command = hide({"command": run.command})["command"]
     return command if isinstance(command, str) else shlex.join(command)
 
 
-def headline_tiles(run: RunHistory) -> list[Tile]:
+def _headline_tiles(run: RunHistory) -> list[tuple[str, str, str]]:
+    """The name, the value and a detail of each."""
     tiles = []
     for key in _headline_keys([run]):
         (first_step, first_value), *later = run.series(key).items()
         detail = f"at step {first_step}" if first_step else "before training"
         if later:
             detail = f"from {number(float(first_value))} {detail}"
-        tiles.append(Tile(metric_name(key, evaluated([run])), number(_final_value([run], key)), detail))
+        tiles.append((metric_name(key, _evaluated([run])), number(_final_value([run], key)), detail))
     memory = run.summary.get("peak_memory_gb")
-    return [*tiles, Tile("time", duration(_seconds(run)), f"peak memory {memory:.1f} GB" if memory else "")]
+    return [*tiles, ("time", duration(_seconds(run)), f"peak memory {memory:.1f} GB" if memory else "")]
 
 
-def headline_table(arms: Sequence[Arm]) -> Table:
+def _headline_table(arms: Sequence[Arm]) -> Table:
     keys = _headline_keys(all_runs(arms))
     rows = []
     for arm in arms:
@@ -261,11 +278,11 @@ def headline_table(arms: Sequence[Arm]) -> Table:
         values = [number(_final_value(arm.runs, key)) for key in keys]
         time = duration(fmean(map(_seconds, arm.runs)))
         rows.append([arm.label, str(len(arm.runs)), steps, *values, time])
-    names = [metric_name(key, evaluated(all_runs(arms))) for key in keys]
+    names = [metric_name(key, _evaluated(all_runs(arms))) for key in keys]
     return ["arm", "runs", "steps", *names, "time"], rows
 
 
-def final_values_table(arms: Sequence[Arm]) -> Table:
+def _final_values_table(arms: Sequence[Arm]) -> Table:
     """Every metric, also those of a user's own reward or estimator, which have no chart."""
     keys: set[str] = set()
     for run in all_runs(arms):
@@ -277,7 +294,7 @@ def final_values_table(arms: Sequence[Arm]) -> Table:
     return ["metric", *(arm.label for arm in arms)], rows
 
 
-def settings_tables(arms: Sequence[Arm]) -> tuple[Table, Table]:
+def _settings_tables(arms: Sequence[Arm]) -> tuple[Table, Table]:
     """The settings in which the arms differ, and those that they share."""
     differing, shared = [], []
     for key in dict.fromkeys(key for arm in arms for key in arm.settings):
@@ -313,44 +330,16 @@ def _final_value(runs: Sequence[RunHistory], key: str) -> float | None:
     return fmean(ends) if ends else None
 
 
-def evaluated(runs: Sequence[RunHistory]) -> set[str]:
+def _evaluated(runs: Sequence[RunHistory]) -> set[str]:
     """The names of the metrics in these runs' last evaluations."""
     return {key for run in runs if run.evals for key in run.evals[-1]}
 
 
-def held_out_headlines(run: RunHistory) -> list[str]:
+def _held_out_headlines(run: RunHistory) -> list[str]:
     return for_each_set(HELD_OUT_HEADLINES[run.kind], held_out_sets(run.evals[-1] if run.evals else ()))
 
 
 def _headline_keys(runs: Sequence[RunHistory]) -> list[str]:
-    keys = dict.fromkeys(key for run in runs for key in (*held_out_headlines(run), *HEADLINES[run.kind]))
+    keys = dict.fromkeys(key for run in runs for key in (*_held_out_headlines(run), *HEADLINES[run.kind]))
     logged = [key for key in keys if any(run.series(key) for run in runs)]
     return [key for key in logged if not key.endswith("grad_norm")]
-
-
-GRADIENT_CHARTS = {
-    "noise": "noise, in completions (lower is better)",
-    "relative_noise": "noise over that of the unbiased gradient",
-    "alignment": "alignment of the mean gradient (1 is no bias)",
-    "batch_alignment": "alignment of one batch's gradient",
-}
-
-
-def write_gradient_report(output: Path, results: Record, table: Table) -> None:
-    """`results` is as in results.json."""
-    from rlhf.tracking.report.plots import colour, gradient_chart
-
-    arms = {name: arm["group_sizes"] for name, arm in results["arms"].items() if "group_sizes" in arm}
-    sizes = list(results["group_sizes"])
-    write_page(
-        output,
-        "gradients.html",
-        title=output.parent.resolve().name,
-        about=[results["model"], f"{results['batches']} batches of {results['completions']} completions"],
-        verdict=results["verdict"],
-        table=table,
-        colours={name: colour(index) for index, name in enumerate(arms)},
-        charts=[
-            (title, gradient_chart(arms, sizes, figure, MAIN_CHART_INCHES)) for figure, title in GRADIENT_CHARTS.items()
-        ],
-    )

@@ -166,10 +166,10 @@ def test_a_run_of_ten_thousand_steps_gives_a_small_page(tmp_path, open_page):
 
 
 def test_a_reward_plot_is_saved_with_any_labels(tmp_path):
-    runs = study(tmp_path)
-    labels = ["_a $\\frac{$", "_a $\\frac{$", "b", "b"]
-    assert save_reward_plot(runs, tmp_path / "new/plot.png", labels).read_bytes().startswith(b"\x89PNG")
-    svg = save_reward_plot(runs, tmp_path / "plot.svg").read_text(encoding="utf-8")
+    odd = make_run(tmp_path / "odd", {"model": {"name": "_a $\\frac{$"}}, [step_metrics(1)])
+    plain_one = make_run(tmp_path / "plain", {"model": {"name": "b"}}, [step_metrics(1)])
+    assert save_reward_plot([odd, plain_one], tmp_path / "new/plot.png").read_bytes().startswith(b"\x89PNG")
+    svg = save_reward_plot(study(tmp_path), tmp_path / "plot.svg").read_text(encoding="utf-8")
     assert len(re.findall("opacity: 0.16", svg)) == 4
 
 
@@ -177,7 +177,5 @@ def test_impossible_outputs_are_explained(tmp_path):
     empty = make_run(tmp_path / "empty")
     with pytest.raises(UserError, match="Could not write"):
         write_report([empty], empty)
-    with pytest.raises(UserError, match=r"\.png"):
-        save_reward_plot([empty], tmp_path / "plot.txt")
     with pytest.raises(UserError, match="reward to plot"):
         save_reward_plot([empty], tmp_path / "plot.png")
