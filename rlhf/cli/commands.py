@@ -1,10 +1,9 @@
-"""What a command is, and its arguments and help."""
+"""The commands: their arguments, and the way from those to a checked config and a function in `rlhf.commands`."""
 
 import argparse
 import io
 import os
 import pkgutil
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -13,17 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rlhf.cli import commands
+from rlhf.cli.multirun import HYDRA_ARGUMENT, Multirun
 from rlhf.config.checks import require_inputs, resolve
 from rlhf.config.files import read_file
 from rlhf.config.help import keys_help
 from rlhf.config.layers import only_known
 from rlhf.config.load import Request, compose, note_demo
-from rlhf.config.overrides import expand_sweeps, parse_overrides
-from rlhf.config.presets import options
+from rlhf.config.overrides import parse_overrides
 from rlhf.config.schema.inference import ChatConfig, EvalConfig, GenerateConfig, GenerateOrTrainConfig
 from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, StageConfig, TrainConfig
-from rlhf.config.secrets import hide_arguments
 from rlhf.config.study import CompareConfig, GradientsConfig, plan_gradients, plan_study
 from rlhf.config.validation import Config, to_dict
 from rlhf.errors import TrainingError, UserError
@@ -59,7 +56,12 @@ CONFIG_ARGUMENTS: Arguments = OVERRIDES | {
 TRUST: Arguments = {
     "--trust": {"action": "store_true", "help": "run the code and the commands that someone else's run names"}
 }
-MULTIRUN: Arguments = {"-m --multirun": {"action": "store_true", "help": "one run for each value in key=a,b"}}
+STAGE: Arguments = CONFIG_ARGUMENTS | {
+    "-m --multirun": {
+        "action": "store_true",
+        "help": "one run for each value in key=a,b; also takes hydra/launcher=... and hydra/sweeper=optuna",
+    }
+}
 
 
 @dataclass(frozen=True)
@@ -94,20 +96,25 @@ def command_parser(command: Command) -> argparse.ArgumentParser:
     return parser
 
 
-MOST_NAME_BYTES = 100
-
-
-def with_config(command: Command, args: Namespace) -> None:
+def stage(command: Command, args: Namespace) -> None:
     """For `train`, `sft`, `rm` and `dpo`."""
     assert command.config_class
-    if getattr(args, "multirun", False):
-        _sweep(command, command.config_class, args)
-        return
-    request = _request(command.config_class, args, args.overrides)
-    config: StageConfig = _checked(command.config_class, request)[0]
-    if isinstance(config, TrainConfig):
-        note_demo(request)
-    _start(command, args, config)
+    sweep = Multirun(args.overrides, args.config_dir) if args.multirun else None
+    if not sweep and (for_hydra := list(filter(HYDRA_ARGUMENT.match, args.overrides))):
+        raise UserError(f"{for_hydra[0]} is about a sweep, so it needs --multirun.")
+    points = sweep.points if sweep else [args.overrides]
+    requests = [_request(command.config_class, args, point) for point in points]
+    configs: list[StageConfig] = _checked(command.config_class, *requests)
+    if len({config.run.dir for config in configs}) > 1:
+        raise UserError("run.dir cannot be swept: it is the folder that holds all of a sweep's runs.")
+    if command.config_class is TrainConfig:
+        note_demo(requests[0])
+    if args.cfg:
+        _print_configs(*configs)
+    elif sweep:
+        sweep.run(command.function, command.name, requests[0], configs)
+    else:
+        command.function(configs[0])
 
 
 def check(command: Command, args: Namespace) -> None:
@@ -210,32 +217,6 @@ def _print_configs(*configs: object) -> None:
     print("---\n".join(to_yaml(to_dict(config)) for config in configs), end="")
 
 
-def _sweep(command: Command, config_class: type[StageConfig], args: Namespace) -> None:
-    presets = {group: options(group, args.config_dir) for group in ("algo", "task")}
-    points = expand_sweeps(args.overrides, presets)
-    requests = [_request(config_class, args, point) for point in points]
-    configs = _checked(config_class, *requests)
-    if len({config.run.dir for config in configs}) > 1:
-        raise UserError("run.dir cannot be swept: it is the folder that holds all of a sweep's runs.")
-    if config_class is TrainConfig:
-        note_demo(requests[0])
-    if args.cfg:
-        _print_configs(*configs)
-        return
-
-    from rlhf.commands.sweep import sweep  # It loads torch.
-
-    sweep(command.function, {_folder_name(index, points): config for index, config in enumerate(configs)})
-
-
-def _folder_name(index: int, points: list[list[str]]) -> str:
-    """A run's number and its swept values."""
-    digits = len(str(len(points) - 1))
-    swept = [argument for argument in points[index] if any(argument not in point for point in points)]
-    name = re.sub(r"[^\w.-]+", "-", "_".join([f"{index:0{digits}}", *hide_arguments(swept)]))
-    return name.encode()[:MOST_NAME_BYTES].decode(errors="ignore").rstrip(".-")
-
-
 def _split_off_model(arguments: list[str]) -> tuple[str | None, list[str]]:
     if arguments and _names_a_model(arguments[0]):
         return arguments[0], arguments[1:]
@@ -248,24 +229,13 @@ def _names_a_model(argument: str) -> bool:
 
 
 _COMMANDS = [
-    Command(
-        "train",
-        "reinforcement learning with PPO, RLOO, GRPO or REINFORCE++",
-        commands.with_config,
-        CONFIG_ARGUMENTS | MULTIRUN,
-        TrainConfig,
-    ),
-    Command("check", "try train's arguments without training", commands.check, CONFIG_ARGUMENTS, TrainConfig),
-    Command(
-        "resume",
-        "continue a run or a study",
-        commands.resume,
-        {"run": {"type": user_path, "metavar": "RUN"}} | OVERRIDES,
-    ),
+    Command("train", "reinforcement learning with PPO, RLOO, GRPO or REINFORCE++", stage, STAGE, TrainConfig),
+    Command("check", "try train's arguments without training", check, CONFIG_ARGUMENTS, TrainConfig),
+    Command("resume", "continue a run or a study", resume, {"run": {"type": user_path, "metavar": "RUN"}} | OVERRIDES),
     Command(
         "fork",
         "start a new run from a run's checkpoint, with other keys",
-        commands.fork,
+        fork,
         {
             "run": {"type": user_path, "metavar": "RUN"},
             "new": {"type": user_path, "metavar": "NEW", "help": "the new run's folder"},
@@ -273,46 +243,34 @@ _COMMANDS = [
         }
         | {names: keywords for names, keywords in CONFIG_ARGUMENTS.items() if "--cfg" not in names},
     ),
-    Command("sft", "supervised fine-tuning", commands.with_config, CONFIG_ARGUMENTS | MULTIRUN, SftConfig),
-    Command(
-        "rm",
-        "train a reward model on preference pairs",
-        commands.with_config,
-        CONFIG_ARGUMENTS | MULTIRUN,
-        RmConfig,
-    ),
-    Command(
-        "dpo",
-        "train a model on preferences directly, with DPO, IPO or KTO",
-        commands.with_config,
-        CONFIG_ARGUMENTS | MULTIRUN,
-        DpoConfig,
-    ),
+    Command("sft", "supervised fine-tuning", stage, STAGE, SftConfig),
+    Command("rm", "train a reward model on preference pairs", stage, STAGE, RmConfig),
+    Command("dpo", "train a model on preferences directly, with DPO, IPO or KTO", stage, STAGE, DpoConfig),
     Command(
         "eval",
         "score a run or a model: rlhf eval RUN_OR_MODEL [key=value ...]",
-        commands.with_a_model,
+        with_a_model,
         CONFIG_ARGUMENTS | TRUST,
         EvalConfig,
     ),
     Command(
         "generate",
         "write a model's answers as training data: rlhf generate RUN_OR_MODEL [key=value ...]",
-        commands.with_a_model,
+        with_a_model,
         CONFIG_ARGUMENTS | TRUST,
         GenerateConfig,
     ),
     Command(
         "chat",
         "talk to a run or a model: rlhf chat RUN_OR_MODEL [key=value ...]",
-        commands.with_a_model,
+        with_a_model,
         CONFIG_ARGUMENTS | TRUST,
         ChatConfig,
     ),
     Command(
         "export",
         "write a run's model as a plain transformers folder",
-        commands.export,
+        export,
         {
             "source": {"type": user_path, "metavar": "RUN_OR_CHECKPOINT"},
             "output": {"type": user_path, "metavar": "OUTPUT"},
@@ -326,21 +284,21 @@ _COMMANDS = [
     Command(
         "compare",
         "train estimators or settings against each other over seeds",
-        commands.compare,
+        compare,
         CONFIG_ARGUMENTS,
         CompareConfig,
     ),
     Command(
         "gradients",
         "measure each estimator's noise and bias: rlhf gradients [RUN_OR_MODEL] [key=value ...]",
-        commands.gradients,
+        gradients,
         CONFIG_ARGUMENTS | TRUST,
         GradientsConfig,
     ),
     Command(
         "report",
         "write one HTML page about runs",
-        commands.report,
+        report,
         {
             "runs": {"type": user_path, "nargs": "+", "metavar": "RUN", "help": "a run, or a folder of runs"},
             "-o --output": {"type": user_path, "metavar": "FILE", "help": "the page, or a .png, .svg or .pdf plot"},

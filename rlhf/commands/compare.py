@@ -3,11 +3,10 @@
 import logging
 from pathlib import Path
 
-from rlhf.commands.sweep import Failures, common_folder, raise_failures, run_all
+from rlhf.commands.sweep import RunQueue, common_folder
 from rlhf.commands.train import train
 from rlhf.config.diff import changed_keys
 from rlhf.config.schema.stages import TrainConfig
-from rlhf.config.secrets import redact_message
 from rlhf.config.study import Study
 from rlhf.config.validation import to_dict
 from rlhf.errors import UserError
@@ -36,9 +35,10 @@ def compare(study: Study) -> None:
         set_values(study.arms[arm], values)
     runs = study.runs(folder.path)
     Processes().on_main(lambda: _begin(study, runs, folder))
-    failures = run_all(train, [config for _, config in runs])
-    Processes().on_main(lambda: _conclude(study, runs, failures, folder))
-    raise_failures(failures, len(runs))
+    queue = RunQueue(train, folder.path, len(runs))
+    queue.run_all([config for _, config in runs])
+    Processes().on_main(lambda: _conclude(study, runs, queue.failures, folder))
+    queue.raise_failures()
 
 
 def _pinned_values(study: Study, folder: StudyFolder) -> dict[str, Record]:
@@ -73,14 +73,14 @@ def _point_out_other_draws(study: Study) -> None:
             )
 
 
-def _conclude(study: Study, runs: Runs, failures: Failures, folder: StudyFolder) -> None:
+def _conclude(study: Study, runs: Runs, failures: dict[str, Exception], folder: StudyFolder) -> None:
     finished: dict[str, list[RunHistory]] = {arm: [] for arm in study.arms}
     for arm, config in runs:
-        if config.run.dir not in failures:
-            finished[arm].append(read_run(Path(str(config.run.dir))))
+        run = Path(str(config.run.dir))
+        if run.name not in failures:
+            finished[arm].append(read_run(run))
     results = StudyResults(finished, study.seeds)
-    errors = {Path(run).name: redact_message(str(error)) for run, error in failures.items()}
-    folder.write_results(results.record() | {"failures": errors})
+    folder.write_results(results.record() | {"failures": {name: str(error) for name, error in failures.items()}})
     if not any(finished.values()):
         return
     print_table(results.verdict(), *results.table())

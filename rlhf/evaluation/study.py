@@ -1,13 +1,14 @@
-"""A study's results: each arm's figures over its seeds, and the verdict."""
+"""Ranking runs: a study's arms over their seeds, and a sweep's single runs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import pairwise
 
 from rlhf.config.diff import changed_keys
+from rlhf.config.schema.stages import StageConfig, TrainConfig
 from rlhf.evaluation.intervals import CONFIDENCE, Difference, interval, mean_or_none, paired_differences, winner
 from rlhf.runs.logs import RunHistory
-from rlhf.tracking.formatting import duration, held_out_sets, number
+from rlhf.tracking.formatting import Table, duration, held_out_sets, metric_name, number
 from rlhf.types import Record
 
 LAST_STEPS = 5
@@ -16,13 +17,105 @@ MEASURE_KEYS = (
     "data.holdout",
     "data.overlap",
     "data.answer_column",
-    "eval.max_prompts",
-    "eval.temperature",
+    "eval.",
     "env.name",
     "env.path",
 )
 # Refills leave the groups of equal rewards out of the training reward.
 TRAINING_REWARD_KEYS = ("rollout.max_refills", "data.weights")
+LOWER_IS_BETTER = ("loss", "teacher/kl")
+
+
+def ranking_metric(kind: str, configs: Sequence[StageConfig]) -> str:
+    """Its name after `eval/`. DPO's loss changes its scale with beta, so preferences are ranked by accuracy."""
+    if kind != "train":
+        return "loss" if kind == "sft" else "accuracy"
+    has_no_reward = all(isinstance(config, TrainConfig) and config.only_follows_teacher for config in configs)
+    return "teacher/kl" if has_no_reward else "reward/mean"
+
+
+class Measure:
+    """One figure for each of these runs, as fair to all as their configs allow."""
+
+    def __init__(self, runs: Sequence[RunHistory], metric: str = "reward/mean") -> None:
+        self.held_out = all(run.series(f"eval/{metric}") for run in runs)
+        self.is_training_data = not self.held_out or any(run.series("eval/is_training_data") for run in runs)
+        self.key = f"eval/{metric}" if self.held_out else metric if "/" in metric else f"train/{metric}"
+        changed = _changed_keys(runs)
+        is_reward = metric == "reward/mean"
+        # A penalty that only some runs pay, such as DAPO's for length, would decide the ranking by itself.
+        groups = ("score", "reward") if is_reward else ()
+        self.by_sources = [group for group in groups if any(key.startswith(group) for key in changed)]
+        self._sources = _shared_sources(runs) if is_reward else {}
+
+        deciding: tuple[str, ...] = MEASURE_KEYS if self.held_out else (*MEASURE_KEYS, *TRAINING_REWARD_KEYS)
+        if self.is_training_data or any(run.series("eval/left_out") or not run.config["data"]["eval"] for run in runs):
+            deciding += ("data.train", "data.split", "data.config")
+        if not self._sources:
+            deciding += ("reward",) if is_reward else ("teacher.",)
+        self.uneven = [key for key in changed if key.startswith(deciding)]
+        """The keys by which the runs are measured on other prompts, or on another scale."""
+
+    def of(self, run: RunHistory, key: str | None = None) -> float | None:
+        """`key` is that of a further held-out set."""
+        key = key or self.key
+        if not (self.by_sources and self._sources):
+            return _final(run, key)
+        means = {name: _final(run, key.removesuffix("mean") + name) for name in self._sources}
+        parts = [self._sources[name] * mean for name, mean in means.items() if mean is not None]
+        return sum(parts) if parts else None
+
+    def notes(self, what: str) -> list[str]:
+        """`what` is `arms` or `runs`."""
+        notes = []
+        if "reward" in self.by_sources and self._sources:
+            notes.append(f"The {what} differ in `reward`, so only what they share counts: {', '.join(self._sources)}.")
+        if "score" in self.by_sources:
+            notes.append(f"The {what} differ in `score`, so the reward is the sources' weighted sum before it.")
+        if not self.held_out:
+            name = metric_name(self.key)
+            notes.append(f"Without evaluation data, the {name} is the training {name} of the last {LAST_STEPS} steps.")
+            if self.uneven:
+                notes.append(f"Held-out data, as from data.holdout, would measure all {what} alike.")
+        return notes
+
+
+class SweepResults:
+    """`runs` holds each run by its name, and None for one that failed."""
+
+    def __init__(self, runs: Mapping[str, RunHistory | None], metric: str) -> None:
+        self._runs = runs
+        self.measure = measure = Measure([run for run in runs.values() if run], metric)
+        self.figures = {name: measure.of(run) if run else None for name, run in runs.items()}
+        self.name = metric_name(measure.key, ["eval/is_training_data"] if measure.is_training_data else [])
+        known = {name: figure for name, figure in self.figures.items() if figure is not None}
+        self._ranked = sorted(known, key=known.__getitem__, reverse=metric not in LOWER_IS_BETTER)
+
+    def table(self) -> Table:
+        rows = []
+        for name in dict.fromkeys([*self._ranked, *self._runs]):
+            if run := self._runs[name]:
+                seconds = run.summary.get("seconds")
+                rows.append([name, number(self.figures[name]), "-" if seconds is None else duration(seconds)])
+            else:
+                rows.append([name, "failed", "-"])
+        return ["run", self.name, "time"], rows
+
+    def verdict(self) -> str:
+        return " ".join([self._finding(), *self.measure.notes("runs")])
+
+    def _finding(self) -> str:
+        if uneven := self.measure.uneven:
+            return f"No run is best: they differ in {', '.join(uneven)}, so their figures measure different things."
+        if not self._ranked or not (best := self._runs[self._ranked[0]]):
+            return f"No run is best: none ended with a {self.name}."
+        figure = self.figures[self._ranked[0]]
+        ties = [name for name in self._ranked[1:] if self.figures[name] == figure]
+        return (
+            f"The best run is {best.folder}, with a {self.name} of {number(figure)}. "
+            + (f"It ties with {', '.join(ties)}. " if ties else "")
+            + "One run of each cannot tell a lead from luck."
+        )
 
 
 class StudyResults:
@@ -31,28 +124,21 @@ class StudyResults:
     def __init__(self, runs: Mapping[str, Sequence[RunHistory]], seeds: int) -> None:
         self.seeds = seeds
         every = [run for arm in runs.values() for run in arm]
-        self.held_out = all(run.series("eval/reward/mean") for run in every)
-        self.is_training_data = not self.held_out or any(run.series("eval/is_training_data") for run in every)
+        self.measure = Measure(every)
         self.sets = list(dict.fromkeys(name for run in every if run.evals for name in held_out_sets(run.evals[-1])))
         self._trained_sets = {
             name for name in self.sets for run in every if run.series(f"eval/{name}/is_training_data")
         }
-        # A penalty that only some arms pay, such as DAPO's for length, would decide the ranking by itself.
-        changed = _changed_keys(every)
-        self.by_sources = [group for group in ("score", "reward") if any(key.startswith(group) for key in changed)]
-        self._sources = _shared_sources(every)
-        self.uneven = self._uneven_measures(every, changed)
-        self._prefix, self._steps = ("eval/reward/", 1) if self.held_out else ("reward/", LAST_STEPS)
         self.arms = {arm: self._arm_results(arm_runs) for arm, arm_runs in runs.items()}
         # An arm that lost a seed is not ranked: the runs that survive are likely its better ones.
         rewards = {arm: list(results["rewards"].values()) for arm, results in self.arms.items()}
         self.ranked = {arm: values for arm, values in rewards.items() if len(values) == seeds}
-        self.differences = [] if self.uneven else paired_differences(self.ranked)
+        self.differences = [] if self.measure.uneven else paired_differences(self.ranked)
 
     def record(self) -> Record:
         return {
-            "metric": self._prefix + ("<source>" if self.by_sources else "mean"),
-            "is_training_data": self.is_training_data,
+            "metric": self.measure.key.replace("mean", "<source>") if self.measure.by_sources else self.measure.key,
+            "is_training_data": self.measure.is_training_data,
             "confidence": CONFIDENCE,
             "winner": winner(self.differences),
             "verdict": self.verdict(),
@@ -60,9 +146,9 @@ class StudyResults:
             "differences": [asdict(difference) for difference in self.differences],
         }
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
-        reward = "held-out reward" if self.held_out else "final training reward"
-        if self.held_out and self.is_training_data:
+    def table(self) -> Table:
+        reward = "held-out reward" if self.measure.held_out else "final training reward"
+        if self.measure.held_out and self.measure.is_training_data:
             reward = "reward on training data"
         elif self.sets:
             reward = f"reward on {self.sets[0]}"
@@ -85,28 +171,16 @@ class StudyResults:
 
     def verdict(self) -> str:
         finding = self._finding()
-        sentences = [f"On training data only: {finding}" if self.is_training_data else finding]
+        sentences = [f"On training data only: {finding}" if self.measure.is_training_data else finding]
         if unranked := [arm for arm in self.arms if arm not in self.ranked]:
             sentences.append(f"Not ranked, for lack of a result on every seed: {', '.join(unranked)}.")
-        if len(self.sets) > 1 and not self.is_training_data:
+        if len(self.sets) > 1 and not self.measure.is_training_data:
             sentences.append(f"The ranking is by the first held-out set, {self.sets[0]}.")
-        if "reward" in self.by_sources and self._sources:
-            sentences.append(
-                f"The arms differ in `reward`, so only what they share counts: {', '.join(self._sources)}."
-            )
-        if "score" in self.by_sources:
-            sentences.append("The arms differ in `score`, so the reward is the sources' weighted sum before it.")
-        if not self.held_out:
-            sentences.append(
-                f"Without evaluation data, the reward is the training reward of the last {LAST_STEPS} steps."
-            )
-            if self.uneven:
-                sentences.append("Held-out data, as from data.holdout, would measure all arms alike.")
-        return " ".join(sentences)
+        return " ".join([*sentences, *self.measure.notes("arms")])
 
     def _finding(self) -> str:
-        if self.uneven:
-            return f"No winner: the arms differ in {', '.join(self.uneven)}, so their rewards measure different things."
+        if uneven := self.measure.uneven:
+            return f"No winner: the arms differ in {', '.join(uneven)}, so their rewards measure different things."
         if not self.differences:
             return "No winner: that takes two arms with results."
         if self.seeds == 1:
@@ -121,29 +195,11 @@ class StudyResults:
         clear = [f"{pair.higher} is above {pair.lower}" for pair in self.differences if pair.is_clear]
         return finding + (f" They do show that {', '.join(clear)}." if clear else "")
 
-    def _uneven_measures(self, runs: Sequence[RunHistory], changed: Iterable[str]) -> list[str]:
-        """The keys by which the arms are measured on other prompts, or on another scale."""
-        deciding: tuple[str, ...] = MEASURE_KEYS if self.held_out else (*MEASURE_KEYS, *TRAINING_REWARD_KEYS)
-        follows_training_data = not self.held_out or any(
-            run.series("eval/left_out") or run.series("eval/is_training_data") or not run.config["data"]["eval"]
-            for run in runs
-        )
-        if follows_training_data:
-            deciding += ("data.train", "data.split", "data.config")
-        if not self._sources:
-            deciding += ("reward",)
-        return [key for key in changed if key.startswith(deciding)]
-
-    def _reward(self, run: RunHistory, prefix: str) -> float | None:
-        weights = self._sources if self.by_sources and self._sources else {"mean": 1.0}
-        means = {name: _final(run, prefix + name, self._steps) for name in weights}
-        parts = [weights[name] * mean for name, mean in means.items() if mean is not None]
-        return sum(parts) if parts else None
-
     def _arm_results(self, runs: Sequence[RunHistory]) -> Record:
-        by_seed = {run.config["seed"]: self._reward(run, self._prefix) for run in runs}
+        by_seed = {run.config["seed"]: self.measure.of(run) for run in runs}
         rewards = {seed: reward for seed, reward in by_seed.items() if reward is not None}
-        sets = {name: mean_or_none(self._reward(run, f"eval/{name}/reward/") for run in runs) for name in self.sets}
+        keys = {name: f"eval/{name}/reward/mean" for name in self.sets}
+        sets = {name: mean_or_none(self.measure.of(run, key) for run in runs) for name, key in keys.items()}
         return {
             "reward": mean_or_none(rewards.values()),
             "interval": interval(list(rewards.values())),
@@ -159,7 +215,7 @@ def _changed_keys(runs: Sequence[RunHistory]) -> list[str]:
     for first, other in pairwise(run.config for run in runs):
         changed += changed_keys(first, other)
         changed += [f"eval.{name}" for name, value in other["eval"].items() if first["eval"][name] != value]
-    return list(dict.fromkeys(changed))
+    return [key for key in dict.fromkeys(changed) if key != "eval.every"]
 
 
 def _shared_sources(runs: Sequence[RunHistory]) -> dict[str, float]:
@@ -174,8 +230,10 @@ def _shared_sources(runs: Sequence[RunHistory]) -> dict[str, float]:
     return shared
 
 
-def _final(run: RunHistory, key: str, steps: int = LAST_STEPS) -> float | None:
-    return mean_or_none(list(run.series(key).values())[-steps:])
+def _final(run: RunHistory, key: str) -> float | None:
+    """A run whose last figures are not finite has none, since its earlier ones were another model's."""
+    rows = run.evals[-1:] if key.startswith("eval/") else run.metrics[-LAST_STEPS:]
+    return mean_or_none(row.get(key) for row in rows)
 
 
 def _span(bounds: tuple[float, float] | None) -> str:

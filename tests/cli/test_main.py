@@ -78,8 +78,6 @@ def test_version(capsys):
         (["train", "--config-dir", "none"], "no folder none"),
         (["train", "data.train=d.csv"], "model.name is required"),
         (["train", "\x1b[2J=1"], r"\x1b[2J"),
-        (["train", "-m", *OWN, "algo=ppo,grpo", "rollout.group_size=1"], "algo=grpo compares"),
-        (["train", "-m", *OWN, "run.dir=a,b"], "run.dir cannot be swept"),
         (["train", "reward=r.py:f"], "reward.mine.path=r.py:f"),
         (["train", "reward.path=r.py:f"], "reward.mine.path=r.py:f"),
         (["train", "reward.units=r.py:f"], "reward.units.path=r.py:f"),
@@ -124,17 +122,6 @@ def test_the_printed_config_is_valid_input(calls, capsys):
     Path("exp.yaml").write_text(capsys.readouterr().out, encoding="utf-8")
     assert main(["train", "--config", "exp.yaml"]) == main(["train", *arguments]) == 0
     assert len(calls) == 2 and calls[0] == calls[1]
-
-
-def test_a_sweep_gives_each_run_its_own_folder_in_one_group(calls):
-    assert main(["train", "-m", *OWN, "algo=ppo,rloo", "seed=range(2)", "run.dir=my sweep"]) == 0
-    assert [(config.algo.name, config.seed, config.run.dir) for _, config in calls] == [
-        ("ppo", 0, "my sweep/0_algo-ppo_seed-0"),
-        ("ppo", 1, "my sweep/1_algo-ppo_seed-1"),
-        ("rloo", 0, "my sweep/2_algo-rloo_seed-0"),
-        ("rloo", 1, "my sweep/3_algo-rloo_seed-1"),
-    ]
-    assert {config.log.wandb.group for _, config in calls} == {"my sweep"}
 
 
 def test_resume_takes_the_stored_config_wherever_the_run_has_moved(calls):

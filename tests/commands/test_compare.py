@@ -178,6 +178,24 @@ def test_further_arms_are_named_sets_of_overrides(trainer, capsys):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "arms"),
+    [
+        (["compare.arms.slow.train.lr=1e-7", "compare.arms.fast.train.lr=1e-4"], ["slow", "fast"]),
+        (["compare.arms.ppo.train.lr=1e-4"], ["ppo", "rloo", "grpo", "reinforce_pp"]),
+    ],
+)
+def test_arms_of_your_own_replace_the_default_ones(trainer, arguments, arms):
+    assert main([*STUDY, *arguments, "compare.seeds=1"]) == 0
+    assert trainer.names == [f"{arm}-seed0" for arm in arms]
+
+
+def test_a_run_that_ends_without_a_figure_is_not_ranked_by_an_earlier_one(trainer):
+    trainer.further = lambda config: {"eval/reward/mean": None} if config.algo.name == "grpo" else {}
+    assert main(TWO) == 0
+    assert results()["winner"] is None and "every seed: grpo" in results()["verdict"]
+
+
+@pytest.mark.parametrize(
     ("argument", "message"),
     [
         ("compare.algos=[grpo,rlo]", "Did you mean algo=rloo?"),
