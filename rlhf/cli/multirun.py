@@ -21,11 +21,10 @@ from rlhf.config.presets import options
 from rlhf.config.schema.stages import StageConfig
 from rlhf.config.secrets import hide_arguments, interpolated_variables, restore
 from rlhf.errors import TrainingError, UserError
-from rlhf.plugins import with_held_files
 from rlhf.runtime.distributed.failures import has_other_ranks
 from rlhf.runtime.environment import tune_process
 from rlhf.tracking.console import show_notes
-from rlhf.workers.user_code import import_extra
+from rlhf.workers.user_code import for_worker, import_extra
 
 if TYPE_CHECKING:
     from rlhf.commands.sweep import Job, Sweep
@@ -176,7 +175,7 @@ class HydraPlugins:
         pickles = folder / ".submitit"
         if "submitit_folder" in self.settings.launcher:
             pickles.mkdir(mode=0o700, exist_ok=True)
-        task = with_held_files(partial(_in_a_job, jobs, sys.argv, set(interpolated_variables())))
+        task = for_worker(partial(_in_a_job, jobs, sys.argv, set(interpolated_variables())))
         try:
             launcher = Plugins.instance().instantiate_launcher(**self._setup(folder, lambda _: task()))
             outcomes = [result.return_value for result in launcher.launch([[] for _ in jobs], initial_job_idx=0)]

@@ -27,7 +27,9 @@ def weights(folder):
     return (folder / "model/model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("kind", ["sft", "rm", "dpo"])
+@pytest.mark.parametrize(
+    "kind", ["sft", pytest.param("rm", marks=pytest.mark.slow), pytest.param("dpo", marks=pytest.mark.slow)]
+)
 def test_objects_train_as_files_do_and_stay_as_they_were(kind, tiny_llama, tmp_path):
     rows, model, steps = ANSWERS if kind == "sft" else PAIRS, tiny_model(), []
     before = copy.deepcopy(model)

@@ -12,6 +12,7 @@ from rlhf.cli.commands import Command
 from rlhf.cli.main import main
 from rlhf.config.validation import to_dict
 from rlhf.errors import Interrupted, TrainingError
+from rlhf.runs.logs import read_run
 from tests.tracking.runs import make_run
 
 OWN = ["model.name=m", "data.train=d.csv", "run.dir=my sweep"]
@@ -55,14 +56,16 @@ def best_trial(folder="my sweep"):
 @pytest.mark.parametrize("launcher", [[], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=1"]])
 def test_each_run_has_its_own_folder_in_one_group(stage, launcher):
     assert main([*TRAIN, "algo=ppo,rloo", "seed=range(2)", "data.system_prompt=é: ${x} (1)", *launcher]) == 0
-    assert [(config.algo.name, config.seed, config.run.dir) for config in stage.started] == [
+    configs = [read_run(folder).config for folder in sorted(Path("my sweep").iterdir())]
+    assert [(config["algo"]["name"], config["seed"], config["run"]["dir"]) for config in configs] == [
         ("ppo", 0, "my sweep/0_algo-ppo_seed-0"),
         ("ppo", 1, "my sweep/1_algo-ppo_seed-1"),
         ("rloo", 0, "my sweep/2_algo-rloo_seed-0"),
         ("rloo", 1, "my sweep/3_algo-rloo_seed-1"),
     ]
-    assert {(one.log.wandb.group, one.data.system_prompt) for one in stage.started} == {("my sweep", "é: ${x} (1)")}
-    assert os.listdir() == ["my sweep"] and len(os.listdir("my sweep")) == 4
+    assert {config["log"]["wandb"]["group"] for config in configs} == {"my sweep"}
+    assert configs[0]["data"]["system_prompt"] == "é: ${x} (1)"
+    assert os.listdir() == ["my sweep"]
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,9 @@ def test_with_no_change_it_ends_in_its_parents_bits(ppo, tmp_path):
     assert [row["step"] for row in untimed(child)] == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("kind", ["sft", "rm", "dpo"])
+@pytest.mark.parametrize(
+    "kind", ["sft", pytest.param("rm", marks=pytest.mark.slow), pytest.param("dpo", marks=pytest.mark.slow)]
+)
 def test_so_does_any_other_kind_of_run(kind, tiny_llama, tmp_path):
     rows = None if kind == "sft" else PAIRS
     parent = supervised.run(kind, tiny_llama, tmp_path / "parent", rows, train__batch_size=2, **EVERY_STEP)
@@ -80,6 +82,7 @@ def test_so_does_any_other_kind_of_run(kind, tiny_llama, tmp_path):
     assert [row["step"] for row in read_run(other).evals] == [3]
 
 
+@pytest.mark.slow
 def test_from_ppo_to_another_estimator_and_back(ppo, tmp_path):
     with optimizer_steps() as steps:
         grpo = fork(ppo, tmp_path / "grpo", "algo=grpo")
@@ -118,6 +121,7 @@ def test_other_data_rewards_and_coefficient_start_anew_from_another_directory(ti
     assert main(["export", "child/checkpoints/step-000001", "exported"]) == 0
 
 
+@pytest.mark.slow
 def test_a_fork_of_a_forks_first_checkpoint_goes_on_as_that_fork_did(ppo, tmp_path):
     data = write_rows(tmp_path / "new.jsonl", list("stuvwxyz"))
     child = fork(ppo, tmp_path / "child", f"data.train={data}", "algo.kl.coef=0.5")
@@ -125,6 +129,7 @@ def test_a_fork_of_a_forks_first_checkpoint_goes_on_as_that_fork_did(ppo, tmp_pa
     assert untimed(grandchild) == untimed(child) and tensors(grandchild) == tensors(child)
 
 
+@pytest.mark.slow
 def test_another_first_set_is_another_experiment(tiny_llama, tmp_path, caplog):
     """The first set's figures have the plain names, and pick the best checkpoint."""
     one, two = (write_rows(tmp_path / f"{name}.jsonl", [name]) for name in ("one", "two"))

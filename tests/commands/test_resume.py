@@ -31,7 +31,7 @@ def project(tiny_llama, tmp_path, monkeypatch):
     return project
 
 
-@pytest.mark.parametrize("run_dir", ["runs/a", "../outside"])
+@pytest.mark.parametrize("run_dir", ["runs/a", pytest.param("../outside", marks=pytest.mark.slow)])
 def test_resume_export_and_eval_work_from_elsewhere(run_dir, project, tmp_path, monkeypatch):
     assert main(["train", *SETTINGS, f"run.dir={run_dir}"]) == 0
     run = Path(run_dir).resolve()
@@ -44,7 +44,7 @@ def test_resume_export_and_eval_work_from_elsewhere(run_dir, project, tmp_path, 
     assert (tmp_path / "out/model.safetensors").exists() and (tmp_path / "scores/eval.json").exists()
 
 
-@pytest.mark.parametrize("path", ["reward.py:score", "reward:score"])
+@pytest.mark.parametrize("path", ["reward.py:score", pytest.param("reward:score", marks=pytest.mark.slow)])
 def test_another_project_s_files_of_the_same_names_are_not_taken(path, project, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(sys, "path", [*sys.path])
     sys.modules.pop("reward", None)  # Another test's.
@@ -57,6 +57,7 @@ def test_another_project_s_files_of_the_same_names_are_not_taken(path, project, 
     assert "has changed" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_project_that_has_moved_is_found_without_a_record(project, tmp_path, monkeypatch):
     assert main(["train", *SETTINGS, "run.dir=runs/a"]) == 0
     record = json.loads(Path("runs/a/run.json").read_text())

@@ -17,15 +17,12 @@ pytestmark = pytest.mark.usefixtures("no_report")
 BOTH = {"log": {"tensorboard": True, "mlflow": True}}
 
 
-@pytest.fixture(scope="module")
-def database(tmp_path_factory):
-    return tmp_path_factory.mktemp("mlflow") / "mlflow.db"
-
-
 @pytest.fixture(autouse=True)
-def client(database, tmp_path, monkeypatch):
+def client(request, tmp_path, monkeypatch):
+    """Of the file store, unless a test asks for SQLite, whose tables take seconds to make."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{database}")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"{getattr(request, 'param', 'file://')}{tmp_path}/store")
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", tmp_path.name)
     return MlflowClient()
 
@@ -56,6 +53,7 @@ def test_a_run_that_turns_them_on_later_has_all_its_metrics_there(tiny_llama, tm
     assert (run.info.run_name, run.info.status, run.data.params["train.lr"]) == ("my-run", "FINISHED", "0.001")
 
 
+@pytest.mark.parametrize("client", ["file://", pytest.param("sqlite:///", marks=pytest.mark.slow)], indirect=True)
 def test_steps_that_are_taken_again_are_there_once(tmp_path, client, caplog):
     folder = tmp_path / "run"
     for attempt, (start, end) in enumerate([(0, 3), (1, 2), (0, 1), (1, 4)]):
@@ -74,8 +72,6 @@ def test_steps_that_are_taken_again_are_there_once(tmp_path, client, caplog):
 
 def test_the_file_store_takes_a_metric_and_one_under_it(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "mlruns")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     for step in (1, 2):
         metrics = {"reward/a/failed": 0, "reward/a": step, "reward/b": 3 if step > 1 else None, "reward/b/failed": 1}
         tracker = make_tracker(tmp_path / "run", step - 1, config={"log": {"mlflow": True}})

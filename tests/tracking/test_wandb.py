@@ -148,6 +148,7 @@ def test_a_resume_sends_what_follows_the_checkpoint_and_what_a_kill_may_have_los
     assert [call.args[0]["step"] for call in client.log.call_args_list] == list(range(first, 4))
 
 
+@pytest.mark.slow
 def test_a_reward_model_s_held_out_pairs_reach_a_table(tiny_llama, tmp_path, caplog):
     folder = supervised.run("rm", tiny_llama, tmp_path / "run", log__wandb__mode="offline", log__wandb__samples=True)
     assert "wandb failed" not in caplog.text
