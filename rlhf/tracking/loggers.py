@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Ending = Literal["finished", "stopped", "failed"]
+WandbMode = Literal["online", "offline", "disabled"]
 Tables = Mapping[str, Sequence[Record]]
 """Records of completions, by the name of their table."""
 
@@ -113,7 +114,7 @@ class Loggers:
 class WandbLogger:
     """wandb cannot delete a point, so it shows both figures of a step that a resumed run takes again."""
 
-    def __init__(self, run: TrackedRun, mode: str) -> None:
+    def __init__(self, run: TrackedRun, mode: WandbMode) -> None:
         import wandb
 
         settings, own = run.settings.wandb, _users_wandb_settings()
@@ -205,7 +206,7 @@ def _users_wandb_settings() -> "wandb.Settings":
     return settings
 
 
-def wandb_mode(mode: str) -> Literal["online", "offline", "disabled"]:
+def wandb_mode(mode: str) -> WandbMode:
     if mode == "auto" and os.environ.get("WANDB_DISABLED", "").lower() in ("1", "true", "yes", "on"):
         return "disabled"
     wanted = os.environ.get("WANDB_MODE") if mode == "auto" else mode
