@@ -32,7 +32,7 @@ def measure(args: argparse.Namespace, trainer: str, workload: str, variant: str 
     output = args.results / f"{'-'.join(filter(None, [trainer, workload, variant]))}.json"
     if not output.exists():
         print(f"Running {output.stem}", file=sys.stderr)
-        command = [sys.executable, "-m", f"{__package__}.one", trainer, workload, str(output)]
+        command = [sys.executable, "-m", f"{__package__}.comparison.one", trainer, workload, str(output)]
         command += ["--steps", str(args.steps or default_steps(trainer, WORKLOADS[workload], variant, args.quick))]
         command += ["--scale", "10" if variant == "x10" else "1", *(["--gsm8k", args.gsm8k] if args.gsm8k else [])]
         command += ["--mkl"] if variant == "mkl" else []
