@@ -11,10 +11,9 @@ from statistics import fmean, median
 from typing import Any
 
 from rlhf.kernels.products import prefers_onednn
+from scripts.bench.comparison.workloads import WORKLOADS, Workload
+from scripts.bench.training import estimators
 from scripts.markdown import markdown_table
-
-from . import estimators
-from .workloads import WORKLOADS, Workload
 
 Result = dict[str, Any]
 

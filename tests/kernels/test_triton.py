@@ -19,6 +19,7 @@ from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
 from rlhf.sampling.engine.kernel_proof import LONG_ROW_BLOCKS, kernel_problem
 from rlhf.sampling.engine.scheduler import Prefill
 from rlhf.sampling.stopping import StopRule
+from tests.sampling.helpers import slow
 from tests.support import oracle
 
 pytest.importorskip("triton")
@@ -64,7 +65,7 @@ def test_the_softmax_has_autograd_s_gradient(kind, scaling, needs_entropy, dtype
     assert oracle.relative_error([gradient], torch.autograd.grad(expected, products, slopes)) < LIMITS[dtype]
 
 
-@pytest.mark.parametrize(("vocabulary", "scaling"), [(261, Scaling(2.0, 5.0)), (4500, Scaling())])
+@pytest.mark.parametrize(("vocabulary", "scaling"), [(261, Scaling(2.0, 5.0)), slow(4500, Scaling())])
 def test_drawing_takes_the_same_tokens(vocabulary, scaling):
     params = partial(SamplingParams, StopRule(1))
     kinds = [params(), params(0.0), params(0.7, top_k=1), params(top_k=7), params(top_k=9000), params(top_p=0.3)]
@@ -83,8 +84,8 @@ def test_drawing_takes_the_same_tokens(vocabulary, scaling):
     ("shape", "window", "softcap", "rotated", "dtype"),
     [
         (AttentionShape(6, 2, 16, 16), None, None, 16, torch.float16),
-        (AttentionShape(3, 1, 24, 8), 40, 2.0, 12, torch.float32),
-        (AttentionShape(1, 1, 8, 8), 150, None, 0, torch.float16),
+        slow(AttentionShape(3, 1, 24, 8), 40, 2.0, 12, torch.float32),
+        slow(AttentionShape(1, 1, 8, 8), 150, None, 0, torch.float16),
     ],
 )
 @pytest.mark.parametrize("kind", [PagedAttention, triton_kernels().attention])
@@ -138,7 +139,7 @@ def test_paged_attention_is_causal_attention_over_each_whole_sequence(kind, shap
         check_pass(attention, step, list(enumerate(newest)))
 
 
-@pytest.mark.parametrize(("window", "dtype"), [(None, torch.float32), (50, torch.float16)])
+@pytest.mark.parametrize(("window", "dtype"), [slow(None, torch.float32), (50, torch.float16)])
 def test_a_long_row_in_many_parts_beside_a_short_one_and_filler(window, dtype, monkeypatch):
     """Parts that no span writes hold NaN. With the window, whole rounds of the merge see nothing."""
     shape, positions = AttentionShape(2, 1, 8, 136), [70 * BLOCK_SIZE - 5, 2]
@@ -170,6 +171,7 @@ def test_a_long_row_in_many_parts_beside_a_short_one_and_filler(window, dtype, m
         assert oracle.relative_error([found[row]], [weights @ values[0, slots].float()]) < LIMITS[dtype]
 
 
+@pytest.mark.slow
 def test_the_proof_at_the_start_passes_these_kernels_and_finds_a_wrong_one():
     like, kernels = [AttentionCall(0, *torch.empty(3, 1, 1, 8), 1.0, None, None)], triton_kernels()
     assert kernel_problem(kernels, like, torch.float32, CPU) is None
@@ -181,12 +183,13 @@ def test_the_proof_has_more_parts_than_are_merged_at_a_time():
     assert LONG_ROW_BLOCKS > PART_BLOCK
 
 
-def test_every_kernel_compiles_for_four_generations_of_gpu_with_vector_loads_and_no_spills():
+@pytest.mark.parametrize("capabilities", [["90"], slow(["75", "80", "89", "90"])])
+def test_every_kernel_compiles_with_vector_loads_and_no_spills(capabilities):
     """`make kernels` compiles every variant for every generation, and more shapes. Gemma 3's has one key head."""
     compiling = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "scripts.kernel_resources", "--quick", "qwen3", "gemma3"]
+    command = [sys.executable, "-m", "scripts.kernel_resources", "--quick", "qwen3", "gemma3", "--sm", *capabilities]
     result = subprocess.run(command, env=compiling, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     names = ["_rms_norm", "_gated", "_draw", "_statistics", "_gradient", "_convolve", "_scan"]
     names += ["_rotate_and_store", "_attend_spans", "_merge_parts"]
-    assert all(f"sm{capability} | `{name}`" in result.stdout for capability in (75, 80, 89, 90) for name in names)
+    assert all(f"sm{capability} | `{name}`" in result.stdout for capability in capabilities for name in names)

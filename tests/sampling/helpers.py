@@ -19,6 +19,11 @@ RELATED = [[*START, 1, 2, 3], START, [*START, 9], [*START, 4, 5, 6, 7, 8], [*STA
 SAMPLING = SamplingParams(StopRule(12, range(0, 261, 8)), temperature=0.5)
 
 
+def slow(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def generate(sampler, prompts, sampling=SAMPLING, samples=3):
     groups = [
         [SamplingRequest(ModelInput(prompt), derive_seed(index, sample), sampling) for sample in range(samples)]

@@ -3,12 +3,13 @@
 import pytest
 
 from scripts.shapes import shape
+from tests.sampling.helpers import slow
 
 pytest.importorskip("triton")
 from scripts.bench.engine import counts
 
 
-@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("lora_rank", [slow(0), 4])
 def test_a_decoding_step_launches_little_waits_seldom_and_reads_what_it_must(lora_rank):
     qwen = shape("qwen3", 256, 1024, 16, 4, 2, vocab_size=1024, head_dim=64)
     found = counts.count(qwen, lora_rank, prompts=2, prompt_tokens=128, new_tokens=256)

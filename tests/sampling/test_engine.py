@@ -13,7 +13,7 @@ from rlhf.sampling.engine.scheduler import Prefill
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import ModelInput
 from tests.models.packed.test_fast_path import build
-from tests.sampling.helpers import RELATED, SAMPLING, START, UNRELATED, assert_as_if_alone, engine_for, generate
+from tests.sampling.helpers import RELATED, SAMPLING, START, UNRELATED, assert_as_if_alone, engine_for, generate, slow
 
 SETTINGS = [
     {},
@@ -49,9 +49,11 @@ def random_request(rng, earlier):
 
 
 FAMILIES = ["llama", "gemma2", "gpt2", "qwen2", "qwen3_5_text", "granitemoehybrid"]
+QUICK_SEEDS = (1, 9)
+"""In bursts, with attention alone and with recurrent layers."""
 
 
-@pytest.mark.parametrize("seed", range(2 * len(FAMILIES)))
+@pytest.mark.parametrize("seed", [seed if seed in QUICK_SEEDS else slow(seed) for seed in range(2 * len(FAMILIES))])
 def test_requests_at_random_times_with_few_blocks_get_what_they_get_alone(seed, monkeypatch):
     rng, model_type = random.Random(seed), FAMILIES[seed // 2]
     monkeypatch.setattr(engine_module, "CPU_MAX_ROWS", rng.choice([6, 16]))
@@ -84,8 +86,8 @@ def test_requests_at_random_times_with_few_blocks_get_what_they_get_alone(seed, 
     assert_as_if_alone(results, build(model_type))
 
 
-@pytest.mark.parametrize("prompts", [UNRELATED, RELATED, [[3]], [START], [START[: BLOCK_SIZE + 1]]])
-@pytest.mark.parametrize("cache_tokens", [1, 100, 170])
+@pytest.mark.parametrize("prompts", [RELATED, *map(slow, [UNRELATED, [[3]], [START], [START[: BLOCK_SIZE + 1]]])])
+@pytest.mark.parametrize("cache_tokens", [1, 100, slow(170)])
 def test_a_small_cache_is_refilled_and_changes_nothing(prompts, cache_tokens):
     engine = engine_for(build("qwen2"), cache_tokens=cache_tokens, prefill_tokens=2)
     assert_as_if_alone(generate(engine, prompts), build("qwen2"))

@@ -14,12 +14,14 @@ from rlhf.sampling.weights import SamplerWeights
 from rlhf.types import Prompt
 from tests.kernels.test_drawing import assert_follows
 from tests.models.packed.test_fast_path import FAST, PLAIN, build
-from tests.sampling.helpers import RELATED, SAMPLING, UNRELATED, assert_as_if_alone, generate, sampler_for
+from tests.sampling.helpers import RELATED, SAMPLING, UNRELATED, assert_as_if_alone, generate, sampler_for, slow
 from tests.support import oracle
 from tests.support.tiny import END, tiny_model, tiny_tokenizer
 
+QUICK = ("llama", "gemma2", "gpt2", "qwen3_5_text", "bloom")
 
-@pytest.mark.parametrize("model_type", FAST | PLAIN)
+
+@pytest.mark.parametrize("model_type", [name if name in QUICK else slow(name) for name in FAST | PLAIN])
 def test_each_completion_is_what_the_model_gives_for_it_alone(model_type, caplog):
     sampler = sampler_for(build(model_type))
     assert isinstance(sampler, PlainSampler if model_type in PLAIN else Engine)

@@ -9,6 +9,7 @@ from rlhf.sampling.base import SamplingParams, SamplingRequest
 from rlhf.sampling.engine.scheduler import SPARE_BLOCKS, HybridScheduler, Scheduler
 from rlhf.sampling.stopping import PartialCompletion, StopRule
 from rlhf.types import ModelInput
+from tests.sampling.helpers import slow
 
 
 def blocks_wanted_by_scanning(scheduler):
@@ -34,7 +35,7 @@ def next_request(rng, histories):
 
 
 @pytest.mark.parametrize("kind", [Scheduler, HybridScheduler])
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 5))])
 def test_the_counts_are_what_a_scan_finds(kind, seed):
     rng, scheduler, histories = random.Random(seed), kind(max_rows=5, burst=4), [[1]]
     if kind is HybridScheduler:

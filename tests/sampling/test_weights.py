@@ -10,7 +10,7 @@ from rlhf.models.peft.lora import add_lora
 from rlhf.sampling.engine.fused.decoder_layer import FusedLayer
 from rlhf.sampling.weights import SamplerWeights
 from tests.models.packed.test_fast_path import build, perturbed
-from tests.sampling.helpers import RELATED, assert_as_if_alone, engine_for, generate
+from tests.sampling.helpers import RELATED, assert_as_if_alone, engine_for, generate, slow
 from tests.support import oracle
 from tests.support.tiny import tiny_model
 
@@ -25,16 +25,16 @@ def fused(weights):
     ("model_type", "settings", "is_fused"),
     [
         ("llama", {"attention_bias": True, "mlp_bias": True}, True),
-        ("llama", {"hidden_act": "relu"}, True),
-        ("gemma", {}, True),
+        slow("llama", {"hidden_act": "relu"}, True),
+        slow("gemma", {}, True),
         ("gemma3_text", {}, True),
         ("phi3", {"partial_rotary_factor": 0.5}, True),
-        ("smollm3", {"no_rope_layers": [1, 0]}, True),
+        slow("smollm3", {"no_rope_layers": [1, 0]}, True),
         ("qwen3_moe", EXPERTS, True),
         ("granite", {"residual_multiplier": 0.99}, False),
         ("helium", {}, False),  # It rotates neighbouring values.
-        ("hunyuan_v1_dense", {}, False),  # Its heads' norms come after the rotation.
-        ("olmo2", {}, False),
+        slow("hunyuan_v1_dense", {}, False),  # Its heads' norms come after the rotation.
+        slow("olmo2", {}, False),
     ],
 )
 def test_a_layer_is_fused_only_if_that_gives_the_same_numbers(model_type, settings, is_fused):
@@ -53,7 +53,9 @@ def test_a_clamp_that_small_inputs_never_reach_is_found():
 
 
 @pytest.mark.parametrize("is_fused", [True, False])
-@pytest.mark.parametrize(("model_type", "targets"), [("qwen2", None), ("qwen2", ["v_proj", "o_proj"]), ("gpt2", None)])
+@pytest.mark.parametrize(
+    ("model_type", "targets"), [("qwen2", None), slow("qwen2", ["v_proj", "o_proj"]), ("gpt2", None)]
+)
 def test_lora_counts_at_its_present_weights_and_the_model_is_left_as_it_was(model_type, targets, is_fused):
     model = build(model_type)
     add_lora(model, LoraConfig(rank=2, alpha=3, targets=targets), seed=0)

@@ -109,7 +109,7 @@ def measure_here(args: argparse.Namespace) -> dict[str, Any]:
             "".join(json.dumps(row) + "\n" for row in sample_pairs(args.pairs, args.steps * args.batch_size))
         )
         losses = (run_trl if args.trainer in TRL_SETTINGS else run_ours)(args, data, steps, reference)
-    from .measure import peak_memory_gb  # It imports torch, which must follow `tune_process`.
+    from scripts.bench.measure import peak_memory_gb  # It imports torch, which must follow `tune_process`.
 
     def per_step(clock: int) -> tuple[float, float]:
         """A pass of the reference that runs ahead is spread over the steps."""

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
-from .workloads import WORKLOADS, build_rows, read_gsm8k
+from scripts.bench.comparison.workloads import WORKLOADS, build_rows, read_gsm8k
 
 WORKLOAD = WORKLOADS["ragged"]
 STEP_COMPLETIONS = WORKLOAD.prompts * WORKLOAD.group_size
@@ -27,11 +27,11 @@ def ours(prompts: Path) -> tuple[float, int]:
     from rlhf.commands import generate
     from rlhf.types import Group, Record
 
-    run, kept_lines = generate.Generation.run, generate.kept_lines
+    run, kept_lines = generate.DataGenerator.run, generate.kept_lines
     seconds: list[float] = []
     lengths: list[int] = []
 
-    def timed_run(generation: generate.Generation) -> None:
+    def timed_run(generation: generate.DataGenerator) -> None:
         start = time.perf_counter()
         run(generation)
         seconds.append(time.perf_counter() - start)
@@ -48,7 +48,7 @@ def ours(prompts: Path) -> tuple[float, int]:
         "rollout.stop_ids": list(WORKLOAD.extra_stop_ids),
         "train.precision": "fp32",
     }
-    with patch.object(generate.Generation, "run", timed_run), patch.object(generate, "kept_lines", counted_lines):
+    with patch.object(generate.DataGenerator, "run", timed_run), patch.object(generate, "kept_lines", counted_lines):
         if main(["generate", WORKLOAD.model, *(f"{key}={value}" for key, value in settings.items())]):
             sys.exit(1)
     return seconds[0], sum(lengths)

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
-from .measure import matmul_gflops, peak_memory_gb
-from .workloads import WORKLOADS, build_rows, read_gsm8k
+from scripts.bench.comparison.workloads import WORKLOADS, build_rows, read_gsm8k
+from scripts.bench.measure import matmul_gflops, peak_memory_gb
 
 
 def main() -> None:

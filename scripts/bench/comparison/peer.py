@@ -11,9 +11,10 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from scripts.bench.comparison.workloads import LEARNING_RATE, Workload, checksum
+from scripts.bench.measure import seconds_since_launch
+
 from . import tools
-from .measure import seconds_since_launch
-from .workloads import LEARNING_RATE, Workload, checksum
 
 
 class StepClock(TrainerCallback):

@@ -8,9 +8,8 @@ from tempfile import TemporaryDirectory
 
 import rlhf
 from rlhf.types import Metrics
-
-from .measure import peak_memory_gb
-from .workloads import LEARNING_RATE, SMOLLM2, WORKLOADS, build_rows, checksum, read_gsm8k
+from scripts.bench.comparison.workloads import LEARNING_RATE, SMOLLM2, WORKLOADS, build_rows, checksum, read_gsm8k
+from scripts.bench.measure import peak_memory_gb
 
 # The widths of Qwen3.5-0.8B, which has 24 layers. Three in every four are recurrent.
 QWEN = {

@@ -8,9 +8,8 @@ import tempfile
 
 import rlhf
 from rlhf.runtime.environment import tune_process
+from scripts.bench.measure import peak_memory_gb
 from tests.support.tiny import save_tiny
-
-from .measure import peak_memory_gb
 
 
 def length(completions: list[str], **_: object) -> list[float]:

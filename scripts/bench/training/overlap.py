@@ -15,9 +15,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+from scripts.bench.comparison.workloads import LEARNING_RATE, WORKLOADS, Workload, build_rows, checksum, read_gsm8k
 from scripts.markdown import markdown_table
-
-from .workloads import LEARNING_RATE, WORKLOADS, Workload, build_rows, checksum, read_gsm8k
 
 Metrics = dict[str, float]
 

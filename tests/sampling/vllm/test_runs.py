@@ -58,6 +58,7 @@ def test_check_and_eval(serve, tiny_llama, tmp_path, capsys):
     assert answers[0] == answers[1]  # Both are greedy.
 
 
+@pytest.mark.slow
 def test_two_processes_share_one_server(serve, tiny_llama, tmp_path):
     server = serve(max_lora_rank=8)
     cases = {"weights": {}, "adapter": {"model__lora__rank": 2}}
