@@ -112,10 +112,11 @@ class EnvironmentPool:
 
         for schemas in self._tool_sets():
             names = [name_of(schema) for schema in schemas]
-            if twice := next((name for name in names if names.count(name) > 1), None):
-                raise UserError(
-                    f"Two of the tools in env.tools, env.path and env.mcp are called `{twice}`. Rename one."
-                )
+            for name in names:
+                if names.count(name) > 1:
+                    raise UserError(
+                        f"Two of the tools in env.tools, env.path and env.mcp are called `{name}`. Rename one."
+                    )
 
     def _tool_sets(self) -> list[list[Record]]:
         """An episode's schemas, for each class that it may get."""
@@ -205,14 +206,14 @@ class CombinedEnvironment:
         self._is_whole = False
         if self._tools and (action.calls or action.malformed):
             at_once = self._pool.config.concurrency
-            outcome = await answer(action, self._tools, self._max_chars, self._pool.faults, at_once)
+            result = await answer(action, self._tools, self._max_chars, self._pool.faults, at_once)
         elif self._class and self._class.is_gym:
             read = functools.partial(gym.read_gym_step, max_chars=self._max_chars)
-            outcome = await self._call_method("step", read, (action.text,))
+            result = await self._call_method("step", read, (action.text,))
         else:
-            outcome = StepResult([], terminated=True)
-        self._is_whole, self._has_terminated = True, outcome.terminated
-        return outcome
+            result = StepResult([], terminated=True)
+        self._is_whole, self._has_terminated = True, result.terminated
+        return result
 
     async def close(self) -> float | None:
         async with self._borrowed:

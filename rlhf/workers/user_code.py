@@ -29,32 +29,17 @@ _MESSAGE_TYPE = re.compile(r"dict|mapping|message|conversation", re.IGNORECASE)
 _TEXT_TYPE = re.compile(r"(?:list|sequence|iterable)\[(?:union\[)?str\b|\| str\]", re.IGNORECASE)
 
 
-def split_path(path: str, key: str, what: str = "function") -> tuple[str, str]:
-    """The file or module, and the name in it. Checks what can be checked without running the user's code."""
-    location, _, name = path.rpartition(":")
-    if not location or not all(part.isidentifier() for part in name.split(".")):
-        raise UserError(f"{key}={path} names no {what}. Write it as file.py:name or package.module:name.")
-    if _is_file(location):
-        require_file(location, key)
-    return location, name
-
-
-def require_file(location: str, key: str) -> None:
-    if not os.path.isfile(os.path.expanduser(location)):
-        raise UserError(f"{key}: there is no file {location}. Relative paths start at {Path.cwd()}.")
-
-
 def load_module(location: str, key: str) -> ModuleType:
     """`location` is `file.py` or `package.module`."""
     try:
-        return _import_file(Path(location)) if _is_file(location) else _import_module(location)
+        return _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}: importing {location} failed with {_describe(error)}") from error
 
 
 def load_object(path: str, key: str) -> Any:
-    """`key` is the config key that holds `path`, for the messages."""
-    location, name = split_path(path, key)
+    """`key` is the config key that holds `path`, for the messages. The config has checked its form."""
+    location, _, name = path.rpartition(":")
     found = load_module(location, key)
     for part in name.split("."):
         if not hasattr(found, part):
@@ -143,10 +128,6 @@ def strings_in(function: Callable[..., object]) -> set[str]:
         if isinstance(constant, CodeType):
             constants.extend(constant.co_consts)
     return {constant for constant in constants if isinstance(constant, str)}
-
-
-def _is_file(location: str) -> bool:
-    return location.endswith(".py")
 
 
 def _import_module(name: str) -> ModuleType:

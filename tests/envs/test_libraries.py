@@ -72,6 +72,7 @@ def test_a_missing_library_is_named_with_the_command_that_installs_it(monkeypatc
         library_factory(f"textarena:{ARENA_GAME}", {})
 
 
+@pytest.mark.slow
 def test_a_game_for_two_is_refused():
     with pytest.raises(UserError, match="number of players has to be 2"):
         environments(name="textarena:TicTacToe-v0")

@@ -53,6 +53,14 @@ def test_a_shared_server_is_sent_no_call_twice_and_only_a_known_culprit_is_blame
     assert "\\x1b[2Jfrom the server" in capfd.readouterr().err
 
 
+def test_each_episode_can_have_a_server_of_its_own():
+    with environments(mcp={"a": {"command": COMMAND, "per_episode": True}}) as pool:
+        steps = [Player(pool).start(call("note", text=text)) for text in ("mine", "theirs")]
+        assert [contents(step.result()) for step in steps] == [["mine"], ["theirs"]]
+    assert servers_left() == []
+
+
+@pytest.mark.slow
 def test_a_server_for_each_episode_keeps_its_state_through_a_slow_call_and_is_ended_if_it_freezes():
     with environments(mcp={"a": {"command": COMMAND, "per_episode": True}}, timeout=1, workers=2) as pool:
         player, other = Player(pool), Player(pool)

@@ -80,7 +80,11 @@ def test_an_mcp_server_trains_and_its_script_is_kept_and_found_again(train, tmp_
 
 
 @pytest.mark.parametrize(
-    ("name", "form"), [("gem:game:GuessTheNumber-v0-easy", "\\boxed{{{}}}"), ("textarena:GuessTheNumber-v0", "[{}]")]
+    ("name", "form"),
+    [
+        ("gem:game:GuessTheNumber-v0-easy", "\\boxed{{{}}}"),
+        pytest.param("textarena:GuessTheNumber-v0", "[{}]", marks=pytest.mark.slow),
+    ],
 )
 def test_a_librarys_game_trains(name, form, train):
     winning = [form.format(guess) for guess in (9, 1, 2)]
@@ -89,6 +93,7 @@ def test_a_librarys_game_trains(name, form, train):
     assert "range" in observations(better)[0] and better["finish_reason"] == "stop"
 
 
+@pytest.mark.slow
 def test_a_librarys_game_is_played_to_its_own_end(train):
     misses = [f"\\boxed{{{guess}}}" for guess in range(1, 11)]
     game = {"env__name": "gem:game:GuessTheNumber-v0-hard", "env__kwargs": {"max_number": 10**6, "max_turns": 10}}
@@ -109,7 +114,8 @@ def test_a_reasoning_gym_set_trains(train):
     assert (better["rewards"], worse["rewards"]) == ({"reasoning_gym": 1}, {"reasoning_gym": 0})
 
 
-def test_a_run_keeps_its_files_and_goes_on_from_any_directory(model, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("isolate", [False, pytest.param(None, marks=pytest.mark.slow)])
+def test_a_run_keeps_its_files_and_goes_on_from_any_directory(isolate, model, tmp_path, monkeypatch, caplog):
     game = """
         class Game:
             def reset(self):
@@ -124,6 +130,7 @@ def test_a_run_keeps_its_files_and_goes_on_from_any_directory(model, tmp_path, m
     write(project / "tools.py", 'def wait():\n    """Waits."""\n')
     monkeypatch.chdir(project)
     keys = {"env__path": "game.py:Game", "env__tools": "tools.py", "env__max_turns": 2, "rollout__prompts_per_step": 1}
+    keys["env__isolate"] = isolate
     whole = rlhf.train(episode_settings(model, tmp_path / "whole", **keys))
     rlhf.train(episode_settings(model, tmp_path / "run", **keys, train__steps=1))
     with (project / "tools.py").open("a") as file:

@@ -35,10 +35,13 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def quick_and_direct(monkeypatch):
+def quick_and_direct(monkeypatch, tmp_path):
     monkeypatch.setattr(server_module, "FIRST_PAUSE", 0.001)
     monkeypatch.setattr(server_module, "LONGEST_PAUSE", 0.01)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    # Each client would otherwise read every root certificate.
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
 
 
 @pytest.fixture

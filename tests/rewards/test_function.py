@@ -69,7 +69,7 @@ def test_a_whole_batch_failing_stops_the_run(source):
     [
         ("9**9**9**9", "ran past its timeout of 0.5 s"),
         ("os._exit(3)", "exit status 3"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", "Killed"),
+        pytest.param("os.kill(os.getpid(), signal.SIGKILL)", "Killed", marks=pytest.mark.slow),
         ("sys.exit()", "raised SystemExit"),
     ],
 )

@@ -26,6 +26,7 @@ def test_rows_are_the_librarys_and_held_out_ones_are_others():
     assert score([f"<think>Is it <answer>{row['answer']}</answer>?"], [row["reasoning_gym"]]) == [0]
 
 
+@pytest.mark.slow
 def test_every_process_gets_the_same_problems(monkeypatch):
     """This set iterates over a Python set of strings."""
     rows = []

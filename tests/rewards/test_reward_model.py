@@ -79,7 +79,7 @@ def test_a_model_with_no_trained_head_is_refused(tiny_llama):
 
 
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("chat", [True, False])
+@pytest.mark.parametrize("chat", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_model_from_rm_sees_text_as_in_its_training_whatever_the_policys_form(chat, tmp_path):
     rows = [
         {"question": pair["prompt"], "topic": "T"} | {side: pair[side] for side in list(pair)[1:]} for pair in PAIRS

@@ -90,12 +90,12 @@ def test_subprocesses_end_with_their_episode_even_if_they_left_the_group(tools):
     wait_for(lambda: all(map(has_ended, left)))
 
 
-def test_tools_that_wait_overlap_beyond_the_number_of_cores(tmp_path, monkeypatch, capfd):
+def test_calls_that_wait_overlap_beyond_the_number_of_cores(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr("rlhf.workers.pool.COMPUTING_AT_ONCE", 2)
-    with environments([f"{UNRULY}:run"]) as pool:
-        steps = [Player(pool).start(call("run", code=f"meet('{tmp_path}', 12)")) for _ in range(12)]
+    with environments(path=f"{UNRULY}:Game") as pool:
+        steps = [Player(pool).start(text=f"meet('{tmp_path}', 12)") for _ in range(12)]
         assert [contents(step.result()) for step in steps] == [["met"]] * 12
-        Player(pool).ask("run", code=r"print('\x1b[2Ja'), os.system('printf \"\\033]0;b\"')")
+        Player(pool).say(r"print('\x1b[2Ja'), os.system('printf \"\\033]0;b\"')")
     assert capfd.readouterr() == ("", "\\x1b[2Ja\n\\x1b]0;b")
 
 
@@ -114,7 +114,10 @@ def test_many_episodes_share_few_workers_and_each_plays_as_it_would_alone(classe
         assert (opening, drawn, moves) == (f"{random.Random(0).random()} {alone.random()}", alone.random(), 1)
 
 
-@pytest.mark.parametrize(("fault", "message"), [("os._exit(9)", "exit status 9"), ("swallow()", "env.timeout of 1 s")])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("os._exit(9)", "exit status 9"), pytest.param("swallow()", "env.timeout of 1 s", marks=pytest.mark.slow)],
+)
 def test_an_instance_that_dies_or_hangs_is_blamed_and_its_neighbour_keeps_its_state(classes, fault, message):
     player, neighbour = Player(classes, columns=GAME), Player(classes, columns=GAME)
     neighbour.say("signal.signal(signal.SIGALRM, signal.SIG_IGN)")  # It has the main thread.

@@ -70,8 +70,7 @@ def test_a_file_runs_once_until_it_is_edited(tmp_path):
 @pytest.mark.parametrize(
     ("path", "message"),
     [
-        ("r.py", "names no function"),
-        ("gone.py:f", "there is no file gone.py"),
+        ("gone.py:f", r"FileNotFoundError.*gone\.py"),
         ("r.py:f", r"ZeroDivisionError.*r\.py, line 2"),
         ("no_such_module:f", "ModuleNotFoundError"),
         ("json:nothing", "has no `nothing`"),

@@ -62,6 +62,10 @@ _MARK_IN_A_VALUE = re.compile(
     r"|\\text\{ ?(?P<text>[a-zA-Z ]{1,30})\}|(?P<word>[a-zA-Z]{2,20}\b(?!-))))?"
 )
 
+_FACTOR_AFTER_A_BOX = re.compile(
+    r"\\boxed\{((?:[^{}]|\{[^{}]{0,20}\}){1,40}+)\}(?: |\\,)?(\\pi\b|\u03c0|\\sqrt\{[^{}]{1,20}\})"
+)
+
 
 class TextSpan(NamedTuple):
     start: int
@@ -234,7 +238,7 @@ def marked_answer(text: str) -> str | None:
 
 
 def with_whole_values(text: str) -> str:
-    """Moves into a mark the sign, scale or measure of its number, as in `\\boxed{3} million`."""
+    """Moves into a mark the sign, factor, scale or measure of its number, as in `\\boxed{3} million`."""
 
     def widen(match: re.Match[str]) -> str:
         if not (match["minus"] or match["rest"]) or not plain_number(match["number"]):
@@ -246,6 +250,7 @@ def with_whole_values(text: str) -> str:
         value = f"{match['minus'] or ''}{match['number']}{inside}"
         return match["opening"] + value + match["closing"] + outside if plain_number(value) else match[0]
 
+    text = _FACTOR_AFTER_A_BOX.sub(lambda box: f"\\boxed{{{box[1]}{box[2]}}}" if plain_number(box[1]) else box[0], text)
     return _MARK_IN_A_VALUE.sub(widen, text)
 
 

@@ -22,6 +22,12 @@ from rlhf.workers.process import FunctionWorker
 
 _ASKS_FOR_A_SCALE = re.compile(rf"\b(?:how many|number of|in) ({SCALE})", re.IGNORECASE)
 _ASKS_FOR_A_BASE = re.compile(r"\bbase[ -]\$?(\d+)")
+_ASKS_FOR_A_BOUND = re.compile(
+    r"\b(?:least|most|minim|maxim|fewest|smallest|largest|greatest|lowest|highest|shortest|longest"
+    r"|need|must|should|requir|necessar|enough|ha(?:ve|s) to|can\b|could)",
+    re.IGNORECASE,
+)
+_BOUND = re.compile(r"\b[Aa]t (?:least|most)\b")
 
 
 class MathReward(Reward):
@@ -58,6 +64,8 @@ class MathReward(Reward):
         references = [reading for text in accepted for reading in reference_answers(text)]
         if all(map(plain_number, references)):
             reply = with_scale_words(reply, " ".join([question, *references]))
+            if not _ASKS_FOR_A_BOUND.search(question):  # "At least 3" does answer "How many buses are needed?".
+                reply = _BOUND.sub("more than", reply)  # A number that follows these words is no answer.
         reply = with_whole_values(reply)
         if was_cut:
             reply = _before_the_cut(reply)

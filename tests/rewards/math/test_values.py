@@ -194,6 +194,19 @@ def test_a_value_in_a_sentence(maths, reference, right, wrong):
     assert misjudged(maths, reference, right, wrong) == []
 
 
+def test_a_factor_after_a_box_belongs_to_its_number(maths):
+    with_factors = [r"$\boxed{3}\pi$", "\\boxed{3} \u03c0", r"$\boxed{3}\,\sqrt{2}$"]
+    assert misjudged(maths, "3", [r"It is $\boxed{3}$. $\pi$ cancels."], with_factors) == []
+    assert misjudged(maths, r"3\pi", with_factors[:2], with_factors[2:]) == []
+
+
+def test_a_bound_is_an_answer_only_where_one_is_asked_for(maths):
+    bounds = ["at least 3", "The answer is at most $3$.", r"\boxed{\text{at least } 3}", "#### At least 3 cats"]
+    assert misjudged(maths, "3", ["She has at least 2, and in fact 3."], bounds, raw="How many cats has she?") == []
+    assert misjudged(maths, "3", ["They need at least 3 buses."], [], raw="How many buses are needed?") == []
+    assert misjudged(maths, "at least 3", ["at least 3"], []) == []
+
+
 def test_the_question_may_make_a_scale_or_a_base_the_unit(maths):
     assert misjudged(maths, "7", ["She eats 7 dozen eggs."], ["7 million"], raw="How many dozens of eggs?") == []
     assert misjudged(maths, "101", boxed(["101_2"]), boxed(["101_3"]), raw="Write 5 in base $2$.") == []
@@ -260,7 +273,13 @@ def test_exact_takes_an_accented_letter_in_either_form():
 
 
 @pytest.mark.parametrize("source", ["math", "exact"])
-@pytest.mark.parametrize("answer", [{"target": 24, "numbers": [4, 6]}, {"x": 1}, [[1, 2], [3, 4]], b"\xff", {1, 2}])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"target": 24, "numbers": [4, 6]},
+        *(pytest.param(one, marks=pytest.mark.slow) for one in ({"x": 1}, [[1, 2], [3, 4]], b"\xff", {1, 2})),
+    ],
+)
 def test_an_answer_with_no_clear_reading_is_refused_before_the_first_step(tiny_llama, tmp_path, source, answer):
     rows = [{"prompt": f"Question {index}", "answer": "24"} for index in range(40)]
     rows.append({"prompt": "The last", "answer": answer})
@@ -270,7 +289,7 @@ def test_an_answer_with_no_clear_reading_is_refused_before_the_first_step(tiny_l
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
-@pytest.mark.parametrize("source", [MathSource(), ExactSource()])
+@pytest.mark.parametrize("source", [pytest.param(MathSource(), marks=pytest.mark.slow), ExactSource()])
 def test_a_stored_run_that_has_such_an_answer_scores_it_as_it_did(source):
     with rewards({"source": source}, columns=["answer"]) as built:
         assert totals(built, group(0, ["25"], answer={"target": 24, "numbers": [4, 6]})) == [0]
