@@ -177,11 +177,10 @@ class Scoring:
         """`environments` has each episode's instance of the user's class, if there is one."""
         assert not self._is_closed and group.draw not in self._groups
         self._episodes[group.draw] = group.episodes
-        self._groups[group.draw] = self._manager.samples(
-            self._step, group, environments or [None] * len(group.episodes)
-        )
-        if self._groups[group.draw]:
-            self._submit("each_group", self._groups[group.draw])
+        samples = self._manager.samples(self._step, group, environments or [None] * len(group.episodes))
+        self._groups[group.draw] = samples
+        if samples:
+            self._submit("each_group", samples)
 
     def close(self) -> None:
         if not self._is_closed:
@@ -304,7 +303,7 @@ def _clip(value: float, bounds: tuple[float, float] | None) -> float:
 
 
 def worst(scores: Iterable[Score]) -> Score | None:
-    """The lowest of those that were really earned."""
+    """The lowest of those that were really earned. `score.failed=worst` gives it to those that failed."""
     earned = [score for score in scores if score.total is not None and not score.failed]
     return min(earned, key=_earned, default=None)
 

@@ -34,7 +34,7 @@ class ModelReward(Reward):
 
         self._tokenizer = tokenizer = load_tokenizer(source)
         self._recorded = ScoringFormat.recorded_in(tokenizer)
-        self._framing: PromptFormat | None = None
+        self._format: PromptFormat | None = None
         if self._recorded and source.base() is not source:  # Its base knows neither its one label nor its pad token.
             model = load_classifier(source, runtime.dtype, new_head_seed=0, mapped=runtime.sharded)
             model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
@@ -81,10 +81,10 @@ class ModelReward(Reward):
         if not self._recorded:
             return split_started_reply(prompt.content)[0]
         column = self._recorded.prompt_column or "prompt"
-        if not self._framing:
+        if not self._format:
             table = Table(f"the prompts for {self._key}", [(1, dict.fromkeys([*prompt.columns, column], ""))])
-            self._framing = self._recorded.framing(table, column)
-        return self._framing.apply(split_started_reply(prompt.raw)[0], prompt.columns)
+            self._format = self._recorded.prompt_format(table, column)
+        return self._format.apply(split_started_reply(prompt.raw)[0], prompt.columns)
 
     def _value(self, logits: Tensor) -> float:
         if self.config.output == "logit" or (self.config.output == "auto" and len(logits) == 1):
