@@ -108,11 +108,11 @@ class SweepResults:
         if uneven := self.measure.uneven:
             return f"No run is best: they differ in {', '.join(uneven)}, so their figures measure different things."
         if not self._ranked or not (best := self._runs[self._ranked[0]]):
-            return f"No run is best: none ended with a {self.name}."
+            return f"No run is best: none has any {self.name} at its end."
         figure = self.figures[self._ranked[0]]
         ties = [name for name in self._ranked[1:] if self.figures[name] == figure]
         return (
-            f"The best run is {best.folder}, with a {self.name} of {number(figure)}. "
+            f"The best run is {best.folder}, whose {self.name} is {number(figure)}. "
             + (f"It ties with {', '.join(ties)}. " if ties else "")
             + "One run of each cannot tell a lead from luck."
         )

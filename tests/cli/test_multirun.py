@@ -13,6 +13,7 @@ from rlhf.cli.main import main
 from rlhf.config.validation import to_dict
 from rlhf.errors import Interrupted, TrainingError
 from rlhf.runs.logs import read_run
+from tests.support import supervised
 from tests.tracking.runs import make_run
 
 OWN = ["model.name=m", "data.train=d.csv", "run.dir=my sweep"]
@@ -76,7 +77,7 @@ def test_a_sweep_ends_with_a_table_that_names_the_best_run(stage, capsys, comman
     stage.error = lambda config: TrainingError("it broke") if config.train.lr == 1 else None
     assert main([*command, "train.lr=1,1e-6,1e-4,1e-3"]) == 1
     out, err = capsys.readouterr()
-    assert f"The best run is my sweep/2_train.lr-1e-4, with a {figure} of" in out
+    assert f"The best run is my sweep/2_train.lr-1e-4, whose {figure} is" in out
     assert re.findall(r"^(\d)_train\S+ +-?(\w+)", out, re.MULTILINE) == [
         ("2", "0"),
         ("3", "1"),
@@ -223,3 +224,14 @@ def test_real_runs_in_other_processes(plugins, tiny_llama, tmp_path, monkeypatch
     assert f"The best run is {runs[rewards.index(max(rewards))]}," in capsys.readouterr().out
     assert RATES not in plugins or best_trial(sweep)["best_value"] == max(rewards)
     assert [file for file in sweep.rglob("*") if file.is_file() and b"kumquat" in file.read_bytes()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "metric", "best"), [("sft", "loss", min), ("rm", "accuracy", max), ("dpo", "accuracy", max)]
+)
+def test_optuna_gets_a_real_supervised_run_s_own_metric(kind, metric, best, tiny_llama, tmp_path, no_report):
+    command = supervised.command(kind, tiny_llama, tmp_path / "sweep")
+    assert main([*command, "-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", RATES]) == 0
+    figures = [read_run(run).evals[-1][f"eval/{metric}"] for run in tmp_path.glob("sweep/[01]_*")]
+    assert len(figures) == 2 and best_trial(tmp_path / "sweep")["best_value"] == best(figures)
