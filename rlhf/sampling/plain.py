@@ -74,10 +74,9 @@ class PlainSampler:
         if not self.use_cache:
             ids = prompts
             while not finished().all():
+                examples = [Example(ModelInput(row), [], read=()) for row in ids.tolist()]
                 with torch.no_grad():
-                    logits = policy.run_padded(model, [Example(ModelInput(row), [], read=()) for row in ids.tolist()])[
-                        :, -1
-                    ]
+                    logits = policy.run_padded(model, examples)[:, -1]
                 ids = torch.cat([ids, force_our_draw(ids, logits).argmax(1, keepdim=True)], dim=1)
             return outputs
 

@@ -11,10 +11,9 @@ import rlhf
 from rlhf.chat.chat_format import ChatFormat
 from rlhf.chat.renderer import ParsedTurn
 from rlhf.sampling.stopping import StopRule
+from scripts.bench.comparison import tools
 from scripts.bench.comparison.workloads import LEARNING_RATE, WEIGHTS, Workload, checksum
 from scripts.bench.measure import seconds_since_launch
-
-from . import tools
 
 
 def run(workload: Workload, rows: list[dict[str, Any]], steps: int, algo: str) -> dict[str, Any]:

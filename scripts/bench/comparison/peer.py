@@ -11,10 +11,9 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from scripts.bench.comparison import tools
 from scripts.bench.comparison.workloads import LEARNING_RATE, Workload, checksum
 from scripts.bench.measure import seconds_since_launch
-
-from . import tools
 
 
 class StepClock(TrainerCallback):

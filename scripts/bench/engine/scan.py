@@ -17,8 +17,7 @@ from triton.runtime.jit import KernelInterface
 
 from rlhf.kernels.recurrence import Branch, Tree, fla_scan, recur_from_nothing
 from rlhf.kernels.types import Scan
-
-from .counts import META, Tally
+from scripts.bench.engine.counts import META, Tally
 
 HEADS, DIM = 16, 128  # Qwen3.5-0.8B's.
 TREES = {

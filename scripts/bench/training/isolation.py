@@ -16,8 +16,7 @@ import psutil
 from rlhf.config.schema.env import EnvConfig
 from rlhf.envs.base import Action, Environment
 from rlhf.envs.pool import EnvironmentPool
-
-from .__main__ import print_table
+from scripts.bench.__main__ import print_table
 
 EPISODES = 16
 """The task's 4 prompts, with 4 episodes each. Each makes one call."""

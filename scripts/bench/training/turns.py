@@ -18,9 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlhf
 from rlhf.training.rl.loop import PolicyTraining
+from scripts.bench.__main__ import print_table
 from tests.support.tiny import save_tiny, tiny_config
-
-from .__main__ import print_table
 
 TURNS = (4, 40)
 PASSES = 3
