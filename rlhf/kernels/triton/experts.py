@@ -23,6 +23,10 @@ class MatmulTile(NamedTuple):
     warps: int
     stages: int
 
+    def launch_options(self) -> dict[str, int]:
+        sizes = {"TILE_HEIGHT": self.height, "TILE_WIDTH": self.width, "TILE_DEPTH": self.depth}
+        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
+
 
 def _tile_for(inputs: Tensor, has_few_rows: bool) -> MatmulTile:
     if Gpu.of(inputs.device).capability < 80 or inputs.dtype == torch.float32:  # No tensor cores.
@@ -40,20 +44,8 @@ def product(inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     tile = _tile_for(inputs, has_few_rows=rows <= FEW_ROWS * experts)
     most_tiles = rows // tile.height + min(experts, rows)  # Each expert's last tile may be part empty.
     grid = (TILES_TOGETHER, triton.cdiv(width, tile.width), triton.cdiv(most_tiles, TILES_TOGETHER))
-    _expert_product[grid](
-        inputs,
-        weights,
-        ends,
-        outputs,
-        *weights.shape,
-        *weights.stride(),
-        triton.next_power_of_2(experts),
-        tile.height,
-        tile.width,
-        tile.depth,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+    layout = (*weights.shape, *weights.stride(), triton.next_power_of_2(experts))
+    _expert_product[grid](inputs, weights, ends, outputs, *layout, **tile.launch_options())
     return outputs
 
 
@@ -107,19 +99,7 @@ def weight_gradient(upstream: Tensor, inputs: Tensor, ends: Tensor) -> Tensor:
     gradient = inputs.new_empty(len(ends), height, width)
     tile = _tile_for(inputs, has_few_rows=False)
     grid = (triton.cdiv(width, tile.width), triton.cdiv(height, tile.height), len(ends))
-    _expert_gradient[grid](
-        upstream,
-        inputs,
-        ends,
-        gradient,
-        height,
-        width,
-        tile.height,
-        tile.width,
-        tile.depth,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+    _expert_gradient[grid](upstream, inputs, ends, gradient, height, width, **tile.launch_options())
     return gradient
 
 
