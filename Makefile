@@ -72,12 +72,12 @@ gpu-pack: .venv/.installed
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q $(INSTALL_FLAGS) "$(TORCH)"
-	$(BIN)/pip install -q $(INSTALL_FLAGS) -e ".[dev,bench,8bit,mlflow,tensorboard]"
+	$(BIN)/pip install -q $(INSTALL_FLAGS) -e ".[dev,bench,8bit,mlflow,tensorboard,joblib,submitit,optuna]"
 	touch $@
 
 .venv-oldest/.installed: pyproject.toml
 	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q $(OLDEST) -e ".[dev,bench,8bit,mlflow,tensorboard]"
+	.venv-oldest/bin/pip install -q $(OLDEST) -e ".[dev,bench,8bit,mlflow,tensorboard,joblib,submitit,optuna]"
 	touch $@
 
 # The extras that only tests/envs needs. reasoning-gym compiles a C module, which is quick without optimising.

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rlhf.config.checks import missing_inputs, resolve
-from rlhf.config.diff import CONFIG_CLASSES, Changes, describe_changes
+from rlhf.config.diff import Changes, describe_changes
 from rlhf.config.load import Request, fork_config
 from rlhf.config.schema.keys import dotted
-from rlhf.config.schema.stages import StageConfig
+from rlhf.config.schema.stages import STAGE_CONFIGS, StageConfig
 from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
 from rlhf.runs import atomic
@@ -37,7 +37,7 @@ def fork(path: Path, target: Path, step: int | None, request_for: Callable[[type
     parent = RunFolder(path)
     stored = from_first_rank(lambda: _read(parent))  # Other machines may not see the folder.
     kind = stored["kind"]
-    config_class: type[StageConfig] = pkgutil.resolve_name(CONFIG_CLASSES[kind])
+    config_class = STAGE_CONFIGS[kind]
     request = request_for(config_class)
     if any(("run", "dir") in layer for layer in request.overrides):
         raise UserError(f"The fork's folder is its second argument, {target}. Leave run.dir out.")

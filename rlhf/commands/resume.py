@@ -7,10 +7,10 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 
 from rlhf.config.checks import missing_inputs, resolve
-from rlhf.config.diff import CONFIG_CLASSES
 from rlhf.config.interpolation import configure
 from rlhf.config.layers import to_layer
 from rlhf.config.overrides import parse_overrides
+from rlhf.config.schema.stages import STAGE_CONFIGS
 from rlhf.config.study import CompareConfig, stored_study
 from rlhf.errors import UserError
 from rlhf.runs.folder import RunFolder
@@ -39,7 +39,7 @@ def _read(folder: Path) -> Record:
 
 def _resume_run(folder: Path, run: Record, overrides: Sequence[str]) -> None:
     kind, stored = run["kind"], run["config"]
-    config_class = pkgutil.resolve_name(CONFIG_CLASSES[kind])
+    config_class = STAGE_CONFIGS[kind]
     changes = parse_overrides(config_class, overrides)
     if ("run", "dir") in changes:
         raise UserError(f"A run goes on in its own folder. To move it, move {folder} and resume it there.")

@@ -14,7 +14,8 @@ from itertools import count
 from pathlib import Path
 
 import rlhf
-from rlhf.config.diff import CONFIG_CLASSES, differences
+from rlhf.config.diff import differences
+from rlhf.config.schema.stages import STAGE_CONFIGS
 from rlhf.config.secrets import hide_arguments
 from rlhf.errors import UserError
 from rlhf.runs import atomic
@@ -146,7 +147,7 @@ class RunFolder:
         record, stored = self._read()
         if record["kind"] != kind:
             return [f"it is a run of `rlhf {record['kind']}`"]
-        return differences(stored, given, free=record.get("unset", ()))
+        return differences(stored, given, free=record.get("unset", ()), kind=kind)
 
     def _read(self) -> tuple[Record, Record]:
         """run.json and config.yaml, in today's format."""
@@ -155,7 +156,7 @@ class RunFolder:
             advice = " Name one of the runs in it, or repeat a sweep's command." if holds_runs else ""
             raise UserError(f"{self.path} is not a run's folder: it has no run.json.{advice}")
         record = self.record()
-        if record["kind"] not in CONFIG_CLASSES:
+        if record["kind"] not in STAGE_CONFIGS:
             raise UserError(f"{self.record_file} has the kind {record['kind']!r}, which this release does not know.")
         return upgrade_run(record, read_mapping(self.config_file))
 

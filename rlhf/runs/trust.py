@@ -8,14 +8,13 @@ import hashlib
 import json
 import logging
 import os
-import pkgutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from rlhf.config.diff import CONFIG_CLASSES
 from rlhf.config.layers import Layer, to_layer
 from rlhf.config.schema.fields import FROM_PYTHON
 from rlhf.config.schema.keys import matches
+from rlhf.config.schema.stages import STAGE_CONFIGS
 from rlhf.config.secrets import PLACEHOLDER, hide
 from rlhf.errors import UserError
 from rlhf.runs.checkpoint.manifest import is_checkpoint, read_state
@@ -105,7 +104,7 @@ def _marks(run: RunFolder) -> list[Path]:
     No archive or download can set a file's inode or its time of change.
     """
     kind, config = run.experiment()
-    named = needing_trust(to_layer(pkgutil.resolve_name(CONFIG_CLASSES[kind]), config))
+    named = needing_trust(to_layer(STAGE_CONFIGS[kind], config))
     record, file = run.record(), run.record_file.lstat()
     contents = [record.get("id"), record.get("directory"), sorted(map(repr, named.items()))]
     places = [str(run.path.resolve()), [file.st_ino, file.st_ctime_ns]]

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlhf.config.study import CompareSettings
+from rlhf.config.study import DEFAULT_ALGOS
 from rlhf.runs.folder import RunFolder
 
 from .commands import Command, measure_gradients, warm_up_critic
 
-ESTIMATORS = CompareSettings().algos
+ESTIMATORS = list(DEFAULT_ALGOS)
 SEEDS = 3
 CRITIC_LR = "critic.lr=1e-4"  # At the default rate, so short a run would leave the critic near its first guess of 0.
 
@@ -25,7 +25,8 @@ class Task:
 
     def training(self, folder: Path) -> list[Command]:
         keys = [*self.keys, CRITIC_LR, "eval.every=0", "checkpoint.every=0"]
-        study = ["compare", *keys, f"train.steps={self.steps}", f"run.dir={folder / 'study'}"]
+        algos = f"compare.algos=[{','.join(ESTIMATORS)}]"
+        study = ["compare", *keys, algos, f"train.steps={self.steps}", f"run.dir={folder / 'study'}"]
         return [
             warm_up_critic(keys, self.middle, folder / "critic"),
             # Only PPO's first seed needs checkpoints. The next command goes on with the same study.

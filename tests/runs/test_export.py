@@ -12,13 +12,12 @@ from rlhf.config.schema.rewards import ModelSource
 from rlhf.config.schema.train import ComputeConfig
 from rlhf.models.loading.source import Source
 from rlhf.models.loading.weights import load_value_model
-from rlhf.rewards.reward_model import ModelReward
 from rlhf.runs.checkpoint.store import read_checkpoint
 from rlhf.runs.export.model import write_model
 from rlhf.runtime.precision import rounded
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import Prompt
-from tests.rewards.helpers import answered, completion
+from tests.rewards.helpers import answered, completion, rewards, totals
 from tests.support import oracle
 from tests.support.exports import assert_sampled_by, export, load_as_the_card_says
 from tests.support.small_runs import dump, train
@@ -89,12 +88,12 @@ def test_a_lora_reward_model_keeps_its_head_and_scores_as_in_training(save_base,
     if save_base is save_tiny:
         critics = [load_value_model(Source("critic.name", str(one)), torch.float32) for one in (adapter, merged)]
         torch.testing.assert_close(critics[0].state_dict(), critics[1].state_dict())
-    source = ModelReward("model", ModelSource(name=str(adapter)), Runtime(ComputeConfig()))
     groups = [
         answered(0, Prompt(pair["prompt"], "", "", []), [completion(pair["chosen"]), completion(pair["rejected"])])
         for pair in PAIRS
     ]
-    assert [score for score, _ in source.score(groups)] == pytest.approx(expected.tolist(), abs=1e-4)
+    with rewards({"model": ModelSource(name=str(adapter))}, runtime=Runtime(ComputeConfig())) as built:
+        assert totals(built, *groups) == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """An earlier release's folders keep the values that they had. Nothing here trains: tests/test_stored*.py do that."""
 
 import json
-import pkgutil
 import shutil
 from pathlib import Path
 
@@ -43,7 +42,7 @@ def same_command(run, *more):
 
 @pytest.mark.parametrize("default", [one for listed in DEFAULTS.values() for one in listed], ids=lambda one: one.key)
 def test_each_line_of_the_table_names_a_key(default):
-    classes = map(pkgutil.resolve_name, migrations.CONFIG_CLASSES_WITH_GENERATE.values())
+    classes = migrations.STORED_CONFIGS.values()
     assert any(find_type(cls, tuple(default.key.split("."))) for cls in classes)
     assert default.was != default.now
 

@@ -3,15 +3,15 @@
 Opening a folder changes nothing in it. A run that goes on writes today's format from then on.
 """
 
-import pkgutil
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import filter as matching
 from typing import TypeVar
 
-from rlhf.config.diff import CONFIG_CLASSES
+from rlhf.config.schema.inference import GenerateConfig
 from rlhf.config.schema.keys import dotted
+from rlhf.config.schema.stages import STAGE_CONFIGS
 from rlhf.config.validation import build, to_dict
 from rlhf.runs.migrations.pins import Pins, with_values
 from rlhf.types import Record
@@ -104,7 +104,7 @@ DEFAULTS = {
 }
 # Data is read more strictly than it was, so a run from before these keys may need them to read its data as it did.
 READING_KEYS = ("data.encoding", "data.ignore_columns", "data.control_tokens", "data.decimal_mark")
-CONFIG_CLASSES_WITH_GENERATE = CONFIG_CLASSES | {"generate": "rlhf.config.schema.inference:GenerateConfig"}
+STORED_CONFIGS: dict[str, type] = {**STAGE_CONFIGS, "generate": GenerateConfig}
 TOWER = re.compile(r"model\.model\.(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio)\.")
 
 
@@ -113,7 +113,7 @@ def upgrade_config(kind: str, stored: Record, stored_format: int) -> tuple[Recor
     defaults = [default for last, listed in DEFAULTS.items() if stored_format <= last for default in listed]
     if not defaults:
         return stored, {}
-    config = to_dict(build(pkgutil.resolve_name(CONFIG_CLASSES_WITH_GENERATE[kind]), stored))
+    config = to_dict(build(STORED_CONFIGS[kind], stored))
     stored_keys, values = dotted(stored), dotted(config)
 
     old_values, pins = {}, {}
