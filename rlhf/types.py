@@ -5,9 +5,13 @@ values, because they cross processes.
 """
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
+
+if TYPE_CHECKING:
+    from rlhf.algo.estimation import Estimator
+    from rlhf.algo.losses import Loss
 
 Kind = Literal["train", "sft", "rm", "dpo"]
 """The command that made a run."""
@@ -27,6 +31,22 @@ RewardFunction = Callable[..., object]
 
 CHARS_PER_TOKEN = 32
 """Far more than text has, so that a cut by tokens, which follows one by characters, is the one that counts."""
+
+
+@dataclass(frozen=True)
+class UserObjects:
+    """What `rlhf.train` and the other Python functions were given in place of paths."""
+
+    rows: object = None
+    eval_rows: Mapping[str, object] | None = None
+    functions: Mapping[str, RewardFunction] | None = None
+    estimator: "Estimator | None" = None
+    loss: "Loss | None" = None
+    tools: Sequence[Callable[..., object]] = ()
+    env: object = None
+
+
+NO_OBJECTS = UserObjects()
 
 
 class Message(TypedDict):

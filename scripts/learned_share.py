@@ -26,6 +26,7 @@ from rlhf.models.packed.attention import causal_attention
 from rlhf.models.packed.batching import Example
 from rlhf.models.peft.lora import add_lora
 from rlhf.models.policy import Policy
+from rlhf.rollout.worker import TrainingWorker
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.engine.fused.modules import Projection
@@ -80,8 +81,9 @@ class _Meter:
         self._plain.device = self._models.runtime.device
         self._plain.to(self._plain.device)
 
-        prompts = training.prompts.draw(0, sequences)
-        rollout = training.collector.sample(prompts, 1, training.sampling, stream="share", step=0, is_scored=False)
+        worker = training.worker
+        assert isinstance(worker, TrainingWorker)
+        rollout = worker.sample(training.train_set.draw(0, sequences), 1, stream="share", is_scored=False)
         # Each gets a first token of its own. A shared start has one rounding error, which no mean would take out.
         vocabulary = len(self._plain.model.get_input_embeddings().weight)
         self._examples = [
@@ -89,8 +91,8 @@ class _Meter:
             for number, group in enumerate(rollout.groups)
         ]
 
-        assert isinstance(self._models.sampler, Engine)
-        self._sampler = self._models.sampler
+        assert isinstance(worker.sampler, Engine)
+        self._sampler = worker.sampler
         modules = self._sampler.weights.policy.modules()
         self._projections = [part for part in modules if isinstance(part, Projection) and part.is_trained]
         names = {layer: name for name, layer in self._models.policy.named_modules()}

@@ -134,6 +134,6 @@ def _run(kind: Kind, arguments: Arguments, callbacks: Callback | Iterable[Callba
         resolved = arguments.config()
         if kind == "train":
             note_demo(arguments.request())
-        run = pkgutil.resolve_name(f"rlhf.commands.{kind}:{kind}")  # It loads torch.
+        run = pkgutil.resolve_name(f"rlhf.commands.train:{kind}")  # It loads torch.
         with in_a_run(resolved, kind, arguments.model, arguments.tokenizer):
             return run(resolved, callbacks=listeners, **arguments.objects)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from rlhf.cli.multirun import HYDRA_ARGUMENT, Multirun
 from rlhf.config.checks import require_inputs, resolve
@@ -28,6 +28,7 @@ from rlhf.runs.defaults import with_model
 from rlhf.runs.records import to_yaml
 from rlhf.runs.trust import remote_code_in, require_trust
 from rlhf.runs.unread import require_read
+from rlhf.types import Kind
 
 
 def user_path(text: str) -> Path:
@@ -75,7 +76,8 @@ class Command:
     @property
     def function(self) -> Callable[..., object]:
         """It is imported only now, because nothing may load torch before the config is valid."""
-        return pkgutil.resolve_name(f"rlhf.commands.{self.name}:{self.name}")
+        module = "train" if self.name in get_args(Kind) else self.name
+        return pkgutil.resolve_name(f"rlhf.commands.{module}:{self.name}")
 
 
 class _Parser(argparse.ArgumentParser):

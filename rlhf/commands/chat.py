@@ -10,27 +10,23 @@ from dataclasses import replace
 from io import TextIOWrapper
 from typing import cast
 
-from rlhf.chat.chat_format import ChatFormat
 from rlhf.chat.messages import as_question
 from rlhf.chat.renderer import Renderer
-from rlhf.config.schema.data import DataConfig
-from rlhf.config.schema.env import EnvConfig
 from rlhf.config.schema.inference import ChatConfig
 from rlhf.data.prompt_format import PromptTemplate, placeholder_names
 from rlhf.data.table import Table
 from rlhf.envs.base import Action, EnvironmentFailure, ResetResult, StepResult
 from rlhf.envs.pool import EnvironmentPool
 from rlhf.errors import UserError
-from rlhf.rollout.episode import Conversation, OneTurn, Rules
+from rlhf.rollout.episode import Conversation, ConversationRunner, EpisodeRunner
 from rlhf.rollout.named_model import NamedModel
 from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.scheduler import EpisodeScheduler, Steps
-from rlhf.rollout.worker import sampling_settings
+from rlhf.rollout.worker import RolloutWorker
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import SamplingParams
-from rlhf.sampling.selection import build_sampler
 from rlhf.tracking.console import plain, say
 from rlhf.types import Episode, Messages, Prompt, Record, Row
 
@@ -44,14 +40,15 @@ def chat(config: ChatConfig) -> None:
     runtime = Runtime(config.train)
     if runtime.processes.count > 1:
         raise UserError("rlhf chat reads one terminal, so it runs in one process. Start it without a launcher.")
-    model = NamedModel("model.name", config.model, DataConfig(), config)
-    model.prompts = replace(model.prompts, episode_tokens=model.prompts.context)  # It may fill the whole context.
+    model = NamedModel.of("model.name", config.model)
+    prompts = model.read_prompts(config)
+    prompts = replace(prompts, episode_tokens=prompts.context)  # It may fill the whole context.
     wrap = _wrapping(config.data.prompt_template)
     with Phases()("rollout"), runtime.tf32(), ExitStack() as stack:
-        partner = _partner(config, model.prompts, stack)
-        policy = model.load(runtime, config.rollout.temperature, ())
-        interleaver = EpisodeScheduler(build_sampler(policy, runtime, config.rollout))
-        sampling = sampling_settings(config.rollout, config.rollout.temperature, policy.model, model.tokenizer)
+        worker = RolloutWorker(config, prompts, runtime, stack)
+        partner = _partner(config, worker, stack)
+        worker.load_sampler(model.load(runtime, config.rollout, prompts, ()))
+        scheduler = EpisodeScheduler(worker.sampler)
         logger.info("Type a line, and press Enter. %s starts again, and %s or Ctrl-D ends.", START_AGAIN, QUIT)
         for number, line in enumerate(_typed_lines()):
             if line.strip() == START_AGAIN:
@@ -59,7 +56,7 @@ def chat(config: ChatConfig) -> None:
                 continue
             key = derive_seed(config.seed, "chat", number)
             try:
-                ((_, episode),) = interleaver.play([partner.reply(wrap(line), key, sampling)])
+                ((_, episode),) = scheduler.play([partner.reply(wrap(line), key, worker.sampling)])
             except UserError as error:  # One bad line need not end the conversation.
                 logger.warning("%s", error)
             else:
@@ -76,16 +73,16 @@ def _wrapping(template: str | None) -> Callable[[str], str]:
     return lambda text: wrapper.fill({}, text)
 
 
-def _partner(config: ChatConfig, prompts: Prompts, stack: ExitStack) -> "Dialogue | Continuations":
-    if not config.env.is_set and not Renderer(prompts.tokenizer).uses_chat(config.data.chat):
-        logger.info("No chat template is used, so the model continues each line by itself.")
-        return Continuations(prompts, config.data.system_prompt)
-    environments = EnvironmentPool(config.env)
-    stack.callback(environments.close)
-    if environments.tools:
-        logger.info("Tools: %s.", ", ".join(tool["function"]["name"] for tool in environments.tools))
-    chat_format = ChatFormat(prompts.tokenizer, config.model.chat_template_kwargs)
-    dialogue = Dialogue(environments, chat_format, config.env, prompts, config.data.system_prompt)
+def _partner(config: ChatConfig, worker: RolloutWorker, stack: ExitStack) -> "Dialogue | Continuations":
+    runner, prompts = worker.runner, worker.prompts
+    if not isinstance(runner, ConversationRunner):
+        if not Renderer(prompts.tokenizer).uses_chat(config.data.chat):
+            logger.info("No chat template is used, so the model continues each line by itself.")
+            return Continuations(prompts, config.data.system_prompt)
+        runner = ConversationRunner(config, prompts, worker.processes, stack)
+    if runner.environments.tools:
+        logger.info("Tools: %s.", ", ".join(tool["function"]["name"] for tool in runner.environments.tools))
+    dialogue = Dialogue(runner, config.data.system_prompt)
     stack.callback(dialogue.forget)
     return dialogue
 
@@ -135,8 +132,7 @@ class Continuations:
         prompt = Prompt(text, content, *self._renderer.prompt(content))
         if not 0 < len(prompt.ids) <= self._max_tokens:
             raise _does_not_fit(len(prompt.ids), self._max_tokens)
-        (attempt,) = OneTurn().attempts(prompt, [key], 0, sampling)
-        return (yield from attempt.steps)
+        return (yield from EpisodeRunner().start(prompt, key, sampling).steps)
 
     def forget(self) -> None:
         pass
@@ -145,23 +141,16 @@ class Continuations:
 class Dialogue:
     """Each reply is an episode whose prompt is the conversation so far."""
 
-    def __init__(
-        self,
-        environments: EnvironmentPool,
-        chat: ChatFormat,
-        env: EnvConfig,
-        prompts: Prompts,
-        system_prompt: str | None,
-    ) -> None:
-        self._environments, self._rules = environments, Rules(chat, env, prompts)
+    def __init__(self, runner: ConversationRunner, system_prompt: str | None) -> None:
+        self._runner, self._environments = runner, runner.environments
         self._system: Messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._exchanges: list[Messages] = []
-        self._tools = _Tools(environments)
+        self._tools = _Tools(self._environments)
 
     def reply(self, text: str, key: int, sampling: SamplingParams) -> Steps[Episode]:
         question = as_question(text)
         messages = self._what_fits(question)
-        conversation = Conversation(self._tools, self._environments.run, self._rules, Prompt(text, messages, "", []))
+        conversation = Conversation(self._runner, self._tools, Prompt(text, messages, "", []))
         episode = yield from conversation.play(key, key, sampling)
         if episode.failure:
             self.forget()
@@ -175,16 +164,17 @@ class Dialogue:
 
     def _what_fits(self, question: Messages) -> Messages:
         """The conversation, without as many of its oldest exchanges as the context has no room for."""
+        limit = self._runner.prompts.max_prompt_tokens
         for dropped in range(len(self._exchanges) + 1):
             history = [message for exchange in self._exchanges[dropped:] for message in exchange]
             messages = [*self._system, *history, *question]
-            _, ids = self._rules.chat.prompt(messages, self._environments.tools)
-            if len(ids) <= self._rules.max_prompt_tokens:
+            _, ids = self._runner.renderer.episode_prompt(messages, self._environments.tools)
+            if len(ids) <= limit:
                 if dropped:
                     logger.info("The context is full, so the model no longer sees the start of the conversation.")
                 del self._exchanges[:dropped]
                 return messages
-        raise _does_not_fit(len(ids), self._rules.max_prompt_tokens)
+        raise _does_not_fit(len(ids), limit)
 
 
 class _Tools:

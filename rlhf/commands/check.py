@@ -13,61 +13,65 @@ from rlhf.errors import UserError
 from rlhf.memory.advice import gigabytes, shortage
 from rlhf.memory.estimate import RunShape
 from rlhf.memory.plan import choices, describe_run, first_prompts, may_refuse
-from rlhf.models.backbone import infer
-from rlhf.rollout.episode import open_player
-from rlhf.rollout.prompts import BlankPrompts, Prompts, read_training_prompts
+from rlhf.rollout.prompts import BlankPrompts, Prompts, read_prompts
 from rlhf.rollout.records import rollout_metrics, scores_differ
+from rlhf.rollout.worker import TrainingWorker
+from rlhf.runs.paths import absolute_paths
 from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.console import print_table
-from rlhf.tracking.diagnostics import RunSettings, diagnose
+from rlhf.tracking.diagnostics import find_troubles
 from rlhf.tracking.formatting import number, prompt_text, shorten
-from rlhf.training.rl.advantages import estimate, load_estimator, shape_rewards
-from rlhf.training.rl.batch import Batch, Experience
-from rlhf.training.rl.loop import PolicyTraining
-from rlhf.training.rl.replay_buffer import ReplayBuffer
+from rlhf.training.rl.batch import Experience
+from rlhf.training.rl.loop import Algorithm, PolicyTraining
 from rlhf.training.rl.teacher import kl_to_teacher
 from rlhf.types import Metrics, Prompt, ScoredGroups
 
 logger = logging.getLogger(__name__)
 
+SHOWN_GROUPS = 3
+SHOWN_COMPLETIONS = 4
+SHOWN_CHARACTERS = 300
+ENDINGS = {"stop": "ended", "length": "cut", "max_turns": "out of turns", "env_error": "failed"}
+
 
 def check(config: TrainConfig) -> dict[str, str]:
     """Returns the troubles that it found, by kind. Writes no file and changes no weight."""
-    runtime, estimator = Runtime(config.train), load_estimator(config.algo.estimator)
-    prompts = read_training_prompts(config)
+    runtime = Runtime(config.train)
     groups = _groups_to_sample(config.rollout, runtime)
-    with reused_memory(runtime.device), ExitStack() as stack:
-        player = open_player(config, prompts, runtime.processes, stack)
-        shape = describe_run(config, runtime, prompts.training, player.tool_tokens)
+    with reused_memory(runtime.device), absolute_paths(config), ExitStack() as stack:
+        prompts = read_prompts(config)
+        algorithm = Algorithm(config.algo)
+        worker = TrainingWorker(config, prompts, runtime, stack)
+        shape = describe_run(config, runtime, prompts.training, worker.runner.tool_tokens)
         if runtime.processes.is_main:
             if not config.env.is_set:  # An episode's prompt is known only once it is played.
-                show_first_prompt(prompts)
-            show_prompt_lengths(prompts)
+                _show_first_prompt(prompts)
+            _show_prompt_lengths(prompts)
             if shape:
-                show_memory(shape)
+                _show_memory(shape)
         if shape and config.train.check_memory:
             _require_room_to_sample(shape, runtime)
 
         with Phases()("loading"):
-            training = PolicyTraining(config, runtime, stack, prompts, player, estimator)
+            training = PolicyTraining(config, runtime, prompts, worker, algorithm)
         runtime.announce(training.sampler_name)
         stack.enter_context(runtime.tf32())
-        scored, found, experience = _try_a_batch(training, groups)
+        scored, found, experience = _try_a_batch(training, worker, groups)
         if runtime.processes.is_main:
             if config.env.is_set:
-                show_episode(scored, prompts.tokenizer)
-            show_groups(scored)
-            show_metrics(f"Over {len(scored)} groups of {config.rollout.group_size}", scored, found)
-        training.try_loss(experience)
+                _show_episode(scored, prompts.tokenizer)
+            _show_groups(scored)
+            _show_metrics(f"Over {len(scored)} groups of {config.rollout.group_size}", scored, found)
+        algorithm.check_loss(experience, runtime)
         held_out_trouble = None
-        for name, held_out in prompts.data.eval.by_set().items() if prompts.data.eval else ():
-            held_out_trouble = _try_held_out(training, name, held_out.first(groups)) or held_out_trouble
-        del training
+        for name, held_out in training.held_out.items():
+            held_out_trouble = _try_held_out(worker, name, held_out.first(groups)) or held_out_trouble
+        del training, worker
 
     metrics = rollout_metrics(scored) | found
-    troubles = diagnose(RunSettings.of(config, runtime.is_exact), metrics, metrics)
+    troubles = find_troubles(config, runtime.is_exact, metrics, metrics)
     if shape and (message := shortage(shape)):
         troubles["memory"] = message
     if held_out_trouble and "unscored" not in troubles:
@@ -95,37 +99,36 @@ def _groups_to_sample(rollout: RolloutConfig, runtime: Runtime) -> int:
     return 8 if rollout.group_size * rollout.max_new_tokens <= 512 else 4
 
 
-def _try_a_batch(training: PolicyTraining, groups: int) -> tuple[ScoredGroups, Metrics, Experience]:
+def _try_a_batch(
+    training: PolicyTraining, worker: TrainingWorker, groups: int
+) -> tuple[ScoredGroups, Metrics, Experience]:
     """The first step of the run up to where its update would begin."""
-    algo, group_size = training.config.algo, training.config.rollout.group_size
-    models, phases = training.models, Phases()
-    prompts = training.prompts.draw(0, groups)
-    logger.info("Sampling %d groups of %d.", len(prompts), group_size)
+    models, group_size, phases = training.models, training.config.rollout.group_size, Phases()
+    logger.info("Sampling %d groups of %d.", groups, group_size)
     with phases("rollout"):
-        rollout = training.collector.sample(prompts, group_size, training.sampling, stream="train", step=1)
+        rollout = worker.sample(worker.curriculum.choose(0, groups), group_size, stream="train", step=1)
     with phases("reward"):
         scored = rollout.await_scores()
     with phases("forward"):
-        batch = models.add_reference_and_values(Batch.of(rollout.groups))
-        by_trainer = batch.spread(infer(models.policy, batch.all_examples, models.runtime))
-    shaped = shape_rewards(batch, scored, algo, algo.kl.coef)
-    experience, metrics = estimate(training.estimator, batch, shaped, algo.estimator)
-    metrics["policy/logprob_gap"] = (by_trainer - batch.sampled).abs().max().item()
+        batch = training.annotate(rollout.groups)
+        gaps = (batch.infer(models.policy, models.runtime) - batch.sampled).abs()
+    experience = training.advantages(training.algorithm, batch, scored, training.state["kl_coef"])
+    metrics = experience.estimator_metrics | {"policy/logprob_gap": gaps.max().item()}
     if models.teacher:
         metrics["teacher/kl"] = kl_to_teacher(models.policy, models.teacher, scored, models.runtime)
-    return scored, metrics, ReplayBuffer(experience, algo).experience
+    return scored, metrics, experience
 
 
-def _try_held_out(training: PolicyTraining, name: str, prompts: list[Prompt]) -> str | None:
+def _try_held_out(worker: TrainingWorker, name: str, prompts: list[Prompt]) -> str | None:
     key = f"data.eval.{name}" if name else "data.eval"
     advice = f"Check that the rows of {key} have the columns that the reward reads."
     try:
         with Phases()("eval"):
-            scored = training.score_held_out(prompts)
+            scored = worker.evaluate(prompts)
     except UserError as error:
         raise UserError(f"On held-out rows: {error} {advice}") from None
-    if training.processes.is_main:
-        show_metrics(f"Over {len(scored)} held-out prompts{name and ' of '}{name}", scored)
+    if worker.processes.is_main:
+        _show_metrics(f"Over {len(scored)} held-out prompts{name and ' of '}{name}", scored)
     share = rollout_metrics(scored)["batch/unscored"]
     return f"{share:.0%} of held-out completions have no score. {advice}" if share >= 0.25 else None
 
@@ -139,13 +142,7 @@ def _conclude(troubles: dict[str, str], metrics: Metrics) -> None:
         logger.info("Nothing here should stop this run from learning. `rlhf train` takes the same arguments.")
 
 
-SHOWN_GROUPS = 3
-SHOWN_COMPLETIONS = 4
-SHOWN_CHARACTERS = 300
-ENDINGS = {"stop": "ended", "length": "cut", "max_turns": "out of turns", "env_error": "failed"}
-
-
-def show_first_prompt(prompts: Prompts) -> None:
+def _show_first_prompt(prompts: Prompts) -> None:
     first = prompts.training.draw(0, 1)[0]
     last_tokens = " ".join(repr(prompts.tokenizer.decode([token])) for token in first.ids[-6:])
     print_table(None, ["The first prompt, exactly as the model will see it"], [[first.text]])
@@ -153,7 +150,7 @@ def show_first_prompt(prompts: Prompts) -> None:
     print_table(None, ["About that prompt", ""], [("last tokens", last_tokens), *columns])
 
 
-def show_prompt_lengths(prompts: Prompts) -> None:
+def _show_prompt_lengths(prompts: Prompts) -> None:
     rows = []
     for name, data in (("training", prompts.data.train), ("held out", prompts.data.eval)):
         if data and not isinstance(data, BlankPrompts):
@@ -166,7 +163,7 @@ def show_prompt_lengths(prompts: Prompts) -> None:
         print_table(title, ["prompts", "kept", "dropped", "measured", "shortest", "median", "longest"], rows)
 
 
-def show_memory(run: RunShape) -> None:
+def _show_memory(run: RunShape) -> None:
     needs = run.estimate()
     rows = [
         (when, gigabytes(sum(parts.values())), _listed(parts))
@@ -184,7 +181,7 @@ def _listed(parts: dict[str, float]) -> str:
     return ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items() if size >= 5e7)
 
 
-def show_episode(scored: ScoredGroups, tokenizer: PreTrainedTokenizerBase) -> None:
+def _show_episode(scored: ScoredGroups, tokenizer: PreTrainedTokenizerBase) -> None:
     """The one that did most, token for token, with what is trained and what is only read."""
     played = [episode for group, _ in scored for episode in group.episodes if episode.turns]
     if not played:
@@ -206,7 +203,7 @@ def show_episode(scored: ScoredGroups, tokenizer: PreTrainedTokenizerBase) -> No
     print_table(title, ["part", "tokens", "", "reward", "text"], rows)
 
 
-def show_groups(scored: ScoredGroups) -> None:
+def _show_groups(scored: ScoredGroups) -> None:
     """Groups whose rewards differ come first: they show what the model will be pushed towards."""
     for group, scores in sorted(scored, key=lambda group: not scores_differ(group[1]))[:SHOWN_GROUPS]:
         ranked = sorted(
@@ -229,7 +226,7 @@ def show_groups(scored: ScoredGroups) -> None:
         print_table(title, ["best and worst completions", "", "score", *scores[0].by_source], rows)
 
 
-def show_metrics(title: str, scored: ScoredGroups, further: Metrics | None = None) -> None:
+def _show_metrics(title: str, scored: ScoredGroups, further: Metrics | None = None) -> None:
     metrics, sources = rollout_metrics(scored) | (further or {}), scored[0][1][0].by_source
     shares = {
         "batch/equal_groups": "groups whose rewards are all equal",

@@ -2,33 +2,31 @@
 
 import gc
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from rlhf.config.schema.fields import FROM_PYTHON
 from rlhf.config.schema.inference import EvalConfig
-from rlhf.config.schema.model import ModelConfig
 from rlhf.config.validation import to_dict
 from rlhf.data.prompts import PromptSet
-from rlhf.data.splits import EvalRows, TrainedPrompts, as_training_data, leave_out_trained
-from rlhf.envs.tools import Function
+from rlhf.data.splits import TrainedPrompts, as_training_data, leave_out_trained
 from rlhf.errors import UserError
 from rlhf.evaluation.intervals import CONFIDENCE
-from rlhf.evaluation.scorecard import scorecard, show_examples, show_scorecard
+from rlhf.evaluation.scorecard import sampling_summary, scorecard, show_examples, show_scorecard
 from rlhf.models.backbone import infer
 from rlhf.models.compiling import compile_layers
 from rlhf.models.placement import freeze
 from rlhf.models.policy import Policy
-from rlhf.rewards.manager import RewardManager
-from rlhf.rollout.episode import EpisodeRunner, episode_examples, open_player
+from rlhf.rollout.episode import episode_examples
 from rlhf.rollout.named_model import NamedModel
 from rlhf.rollout.prompts import BlankPrompts
 from rlhf.rollout.records import completion_records, join_records
-from rlhf.rollout.worker import Collector, sampling_settings
+from rlhf.rollout.worker import RolloutWorker
 from rlhf.runs.folder import RunFolder, make_dated_folder
 from rlhf.runs.paths import absolute_paths
 from rlhf.runs.results import EvaluationFolder, require_unused
@@ -37,24 +35,20 @@ from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.distributed.failures import ending_together
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.selection import build_sampler
-from rlhf.types import Prompt, Record, RewardFunction, ScoredGroups
+from rlhf.types import Prompt, Record, ScoredGroups, UserObjects
 
 logger = logging.getLogger(__name__)
 
+PROMPTS_AT_ONCE = 256  # Per process, between two notes of progress.
+EPISODES_WITHOUT_DATA = 256
+
+PromptsBySet = dict[str, list[Prompt]]
+
 
 @ending_together()
-def eval(
-    config: EvalConfig,
-    *,
-    rows: object = None,
-    eval_rows: EvalRows | None = None,
-    functions: Mapping[str, RewardFunction] | None = None,
-    tools: Sequence[Function] = (),
-    env: object = None,
-) -> Record:
-    """Every process calls this, and gets what eval.json holds. The keywords are the objects of `rlhf.evaluate`."""
-    runtime = Runtime(config.train)
+def eval(config: EvalConfig, **given: Any) -> Record:
+    """Every process calls this, and gets what eval.json holds. The keywords are `UserObjects`'."""
+    runtime, objects = Runtime(config.train), UserObjects(**given)
     runtime.processes.on_main(lambda: require_unused(config.run.dir))
 
     results: list[dict[str, ScoredGroups]] = []  # For each model, by held-out set.
@@ -63,39 +57,43 @@ def eval(
         named = {"model.name": config.model}
         if config.against:
             named["against"] = replace(config.model, name=config.against, revision=None)
-        models = [EvaluatedModel(key, model, config, rows, eval_rows, functions) for key, model in named.items()]
+        models = [EvaluatedModel(NamedModel.of(key, model), config, objects) for key, model in named.items()]
         # One model at a time, so that only one need fit.
         for model, sets in zip(models, common_prompts(models, config.eval.max_prompts), strict=True):
-            with model.rewards(config, model.held_out.columns, runtime, functions) as rewards, ExitStack() as stack:
-                player = open_player(config, model.prompts, runtime.processes, stack, tools, env)
-                policy = model.load(runtime, config.eval.temperature, model.held_out)
-                results.append(sample_and_score(policy, model, sets, player, rewards, runtime))
-            if len(results) == 2 and model.tokenizer.get_vocab() == models[0].tokenizer.get_vocab():
+            with ExitStack() as stack:
+                # Each model has its own rewards, since a reward function may decode `completion_ids`.
+                worker = RolloutWorker(config, model.prompts, runtime, stack, objects)
+                worker.load_rewards(model.held_out.columns)
+                policy = model.named.load(runtime, config.eval_rollout, model.prompts, model.held_out)
+                _start_sampling(worker, policy)
+                with runtime.tf32():
+                    results.append({name: _answer(worker, own, config, model.named.name) for name, own in sets.items()})
+            if len(results) == 2 and model.prompts.tokenizer.get_vocab() == models[0].prompts.tokenizer.get_vocab():
                 with runtime.tf32():
                     kl = {name: kl_by_prompt(results[0][name], policy, sets[name], runtime) for name in sets}
-            del policy
+            del policy, worker
             gc.collect()
-    return runtime.processes.on_main(lambda: _publish(config, models[0].held_out.by_set(), results, kl))
+    return runtime.processes.on_main(lambda: _publish(config, models, results, kl))
 
 
 def _publish(
     config: EvalConfig,
-    held_out: dict[str, PromptSet],
+    models: list["EvaluatedModel"],
     results: list[dict[str, ScoredGroups]],
     kl: dict[str, list[float]],
 ) -> Record:
-    rollout = config.rollout
-    settings = {
+    settings: Record = {
         "names": {"model": config.model.name, "against": config.against},
         "samples": config.eval.samples,
-        "temperature": config.eval.temperature,
         "pass_score": config.eval.pass_score,
-        "is_narrowed": bool(not config.eval.temperature or rollout.top_p < 1 or rollout.top_k or rollout.min_p),
+        **sampling_summary(config.eval_rollout),
     }
+    if any(model.is_overlap_unchecked for model in models):
+        settings["is_overlap_unchecked"] = True
     sets = {}
     for name in results[0]:
         scored = [by_set[name] for by_set in results]
-        own = held_out[name]
+        own = models[0].held_out.by_set()[name]
         sets[name] = {"prompts": len(scored[0]), "left_out": own.left_out, "is_training_data": own.is_training_data}
         sets[name] |= scorecard(scored, kl.get(name), config.eval.pass_score)
         show_examples(scored)
@@ -109,42 +107,30 @@ def _publish(
     return folder.scorecard()
 
 
-PROMPTS_AT_ONCE = 256  # Per process, between two notes of progress.
-EPISODES_WITHOUT_DATA = 256
-
-PromptsBySet = dict[str, list[Prompt]]
-
-
-class EvaluatedModel(NamedModel):
+class EvaluatedModel:
     """With the held-out prompts as it sees them."""
 
-    config: EvalConfig
-
-    def __init__(
-        self,
-        key: str,
-        named: ModelConfig,
-        config: EvalConfig,
-        rows: object,
-        eval_rows: EvalRows | None,
-        functions: Mapping[str, RewardFunction] | None,
-    ) -> None:
+    def __init__(self, named: NamedModel, config: EvalConfig, objects: UserObjects) -> None:
+        self.named, self._keeps_overlap = named, config.data.overlap == "keep"
         run = RunFolder.holding(Path(named.name).expanduser())
         self.recorded_run = run if run and run.trained_prompts_file.exists() else None
         """The model's run, if that says what it was trained on. Otherwise `data.train` is taken to."""
-        read = partial(super().__init__, key, named, config=config, eval_rows=eval_rows, functions=functions)
         held_out_alone = replace(config.data, train=None, weights=None)
-        is_from_python = config.data.train == FROM_PYTHON and rows is None
-        if config.data.held_out_sets and (self.recorded_run or is_from_python):
-            read(held_out_alone)
+        read_held_out = partial(named.read_prompts, config, replace(objects, rows=None), held_out_alone)
+        lacks_training_data = config.data.train == FROM_PYTHON and objects.rows is None
+        if config.data.held_out_sets and (self.recorded_run or lacks_training_data):
+            self.prompts = read_held_out()
         else:
             try:
-                read(config.data, rows=rows)
+                self.prompts = named.read_prompts(config, objects)
             except UserError as error:
                 if not (config.data.held_out_sets and config.data.train):
                     raise
-                read(held_out_alone)  # The training data need not be at hand.
+                self.prompts, lacks_training_data = read_held_out(), True  # It need not be at hand.
                 logger.warning("The prompts could not be compared with data.train. %s", error)
+        # `data.train` says nothing of a second model that no run made.
+        was_trained = named.key == "model.name" or run is not None
+        self.is_overlap_unchecked = was_trained and lacks_training_data and not self.recorded_run
 
         held_out = self.prompts.data.eval or self.prompts.training
         if isinstance(held_out, BlankPrompts):
@@ -157,7 +143,7 @@ class EvaluatedModel(NamedModel):
         if not parts:  # The environment sets new tasks.
             return
         if self.prompts.data.eval:
-            parts = leave_out_trained(parts, trained, keep=self.config.data.overlap == "keep")
+            parts = leave_out_trained(parts, trained, keep=self._keeps_overlap)
         elif not self.recorded_run or any(trained.holds(part).any() for part in parts):
             parts = as_training_data(parts)
         self.held_out = self.held_out.with_parts(parts)
@@ -174,7 +160,7 @@ def common_prompts(models: Sequence[EvaluatedModel], most: int | None) -> list[P
         return [drawn]
     theirs, their_sets = {}, models[1].held_out.by_set()
     for name in drawn:
-        drawn[name], theirs[name] = _in_both(drawn[name], their_sets[name], models[1].name)
+        drawn[name], theirs[name] = _in_both(drawn[name], their_sets[name], models[1].named.name)
     return [drawn, theirs]
 
 
@@ -191,35 +177,22 @@ def _in_both(drawn: list[Prompt], theirs: PromptSet, their_name: str) -> tuple[l
     return common, [others[identity(prompt)] for prompt in common]
 
 
-def sample_and_score(
-    policy: Policy,
-    model: EvaluatedModel,
-    sets: PromptsBySet,
-    player: EpisodeRunner,
-    rewards: RewardManager,
-    runtime: Runtime,
-) -> dict[str, ScoredGroups]:
-    """With the random numbers of `train`'s own evaluation, and the same ones for both models."""
-    config = model.config
-    sampler = build_sampler(policy, runtime, config.rollout)
-    runtime.announce(sampler.name)
-    if config.model.compile:  # Only if asked: it serves the one pass for the KL, which seldom repays compiling.
+def _start_sampling(worker: RolloutWorker, policy: Policy) -> None:
+    worker.load_sampler(policy)
+    worker.runtime.announce(worker.sampler.name)
+    if worker.config.model.compile:  # Only if asked: it serves the one pass for the KL, which seldom repays compiling.
         compile_layers(policy)
-    if runtime.sharded:
-        freeze(policy, runtime)
-    collector = Collector(sampler, player, rewards, runtime.processes, config.seed)
-    sampling = sampling_settings(config.rollout, config.eval.temperature or 0.0, policy.model, model.tokenizer)
+    if worker.runtime.sharded:
+        freeze(policy, worker.runtime)
 
-    def answer(prompts: list[Prompt]) -> ScoredGroups:
-        scored: ScoredGroups = []
-        while chunk := prompts[len(scored) : len(scored) + PROMPTS_AT_ONCE * runtime.processes.count]:
-            samples, first = config.eval.samples, len(scored)
-            scored += collector.sample(chunk, samples, sampling, stream="eval", step=0, first_draw=first).await_scores()
-            logger.info("%s: %d of %d prompts.", model.name, len(scored), len(prompts))
-        return scored
 
-    with runtime.tf32():
-        return {name: answer(prompts) for name, prompts in sets.items()}
+def _answer(worker: RolloutWorker, prompts: list[Prompt], config: EvalConfig, model_name: str) -> ScoredGroups:
+    """With the random numbers of `train`'s own evaluation, and the same ones for both models."""
+    scored: ScoredGroups = []
+    while chunk := prompts[len(scored) : len(scored) + PROMPTS_AT_ONCE * worker.processes.count]:
+        scored += worker.sample(chunk, config.eval.samples, stream="eval", first_draw=len(scored)).await_scores()
+        logger.info("%s: %d of %d prompts.", model_name, len(scored), len(prompts))
+    return scored
 
 
 def kl_by_prompt(scored: ScoredGroups, other: Policy, prompts: list[Prompt], runtime: Runtime) -> list[float]:

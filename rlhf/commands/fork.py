@@ -66,7 +66,7 @@ def fork(path: Path, target: Path, step: int | None, request_for: Callable[[type
     processes = Processes(config.train.device)
     first_step = processes.on_main(lambda: _make_folder(parent, step, target, changes))
     try:
-        pkgutil.resolve_name(f"rlhf.commands.{kind}:{kind}")(config)
+        pkgutil.resolve_name(f"rlhf.commands.train:{kind}")(config)
     except UserError:
         if processes.is_main and first_step is not None and not _has_trained(target, first_step):
             atomic.remove_folder(target.resolve())  # It holds only copies, and would refuse the corrected command.

@@ -21,9 +21,8 @@ from rlhf.data.prompt_format import CONTEXT_COLUMNS, split_started_reply
 from rlhf.data.prompts import CONVERSATION_COLUMNS
 from rlhf.models.loading.weights import weights_fingerprint
 from rlhf.models.placement import freeze
-from rlhf.rollout.episode import open_player
 from rlhf.rollout.named_model import NamedModel
-from rlhf.rollout.worker import Collector, sampling_settings
+from rlhf.rollout.worker import RolloutWorker
 from rlhf.runs.code import code_files, code_fingerprint
 from rlhf.runs.generation import GenerationFile, open_generation
 from rlhf.runs.migrations.pins import set_values
@@ -32,13 +31,26 @@ from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.hub import holding_commits
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.selection import build_sampler
 from rlhf.types import Episode, Group, Messages, Prompt, Record, Row, Score
 
 logger = logging.getLogger(__name__)
 
 # For each process, between two writes. More keep the sampler busier, and a kill loses them.
 COMPLETIONS_AT_ONCE = {"cuda": 4096, "other": 256}
+RENAMED = "source_"
+"""Goes before the name of a row's column that would clash with the line's own, or that training would misread."""
+MISREAD_COLUMNS = {
+    plain_name(name)
+    for names in (
+        *(CONTEXT_COLUMNS[part] for part in ("system", "history", "tools")),  # They are in the prompt already.
+        CONVERSATION_COLUMNS,
+        REASONING_FIELDS,
+        WEIGHT_COLUMNS,
+        MEDIA_NAMES,
+        ("completion", "chosen", "rejected", "sample", "score", "rewards"),
+    )
+    for name in names
+}
 
 
 def generate(config: GenerateConfig) -> None:
@@ -53,7 +65,7 @@ class DataGenerator:
 
     def __init__(self, config: GenerateConfig, runtime: Runtime, stack: ExitStack) -> None:
         """What is quick to check comes first."""
-        self.settings, self.runtime, self.on_main = config.generate, runtime, runtime.processes.on_main
+        self.config, self.runtime, self.on_main = config, runtime, runtime.processes.on_main
 
         def open_file() -> tuple[Record, dict[str, str]]:
             path = Path(config.generate.output).expanduser().absolute()
@@ -65,48 +77,46 @@ class DataGenerator:
         stack.enter_context(holding_commits(commits))
         stack.enter_context(absolute_paths(config))
         fingerprints = {key: code_fingerprint(file) for key, file in code_files(config).items()}
-        model = NamedModel("model.name", config.model, config.data, config)
+        model = NamedModel.of("model.name", config.model)
+        prompts = model.read_prompts(config)
         # Held-out rows stay out, so that a model trained on the file can still be measured on them.
-        self.prompts = model.prompts.training
-        rewards = stack.enter_context(model.rewards(config, self.prompts.columns, runtime))
-        player = open_player(config, model.prompts, runtime.processes, stack)
-        if config.env.is_set and not model.tokenizer.chat_template:
+        self.prompts, template = prompts.training, prompts.tokenizer.chat_template
+        self.worker = worker = RolloutWorker(config, prompts, runtime, stack)
+        worker.load_rewards(self.prompts.columns)
+        if config.env.is_set and not template:
             logger.info("To train on these episodes, add model.chat_template=%s", shlex.quote(PLAIN_TEMPLATE))
-        policy = model.load(runtime, config.rollout.temperature, self.prompts)
+        policy = model.load(runtime, config.rollout, prompts, self.prompts)
 
         fingerprints |= {"data.train": self.prompts.fingerprint, "model.name": weights_fingerprint(policy.model)}
-        fingerprints["model.chat_template"] = hashlib.sha256(str(model.tokenizer.chat_template).encode()).hexdigest()
-        self.first_prompt = self.on_main(lambda: self.file.begin(fingerprints | rewards.fingerprints))
-        sampler = build_sampler(policy, runtime, config.rollout)
-        runtime.announce(sampler.name)
+        fingerprints["model.chat_template"] = hashlib.sha256(str(template).encode()).hexdigest()
+        self.first_prompt = self.on_main(lambda: self.file.begin(fingerprints | worker.rewards.fingerprints))
+        worker.load_sampler(policy)
+        runtime.announce(worker.sampler.name)
         if runtime.sharded:
             freeze(policy, runtime)
         stack.enter_context(runtime.tf32())
-        self.history = config.env.history
-        self.collector = Collector(sampler, player, rewards, runtime.processes, config.seed)
-        self.sampling = sampling_settings(config.rollout, config.rollout.temperature, policy.model, model.tokenizer)
 
     def run(self) -> None:
-        samples = self.settings.samples or 1
-        total = min(len(self.prompts), self.settings.max_prompts or len(self.prompts))
+        settings = self.config.generate
+        samples = settings.samples or 1
+        total = min(len(self.prompts), settings.max_prompts or len(self.prompts))
         completions = COMPLETIONS_AT_ONCE["cuda" if self.runtime.device.type == "cuda" else "other"]
         at_once = math.ceil(completions / samples) * self.runtime.processes.count
         if self.first_prompt:
-            logger.info("%s has the first %d prompts already.", self.settings.output, self.first_prompt)
+            logger.info("%s has the first %d prompts already.", settings.output, self.first_prompt)
         for first in range(self.first_prompt, total, at_once):
             end = min(first + at_once, total)
             self._add_prompts(first, end, samples)
             logger.info("%d of %d prompts.", end, total)
-        self.on_main(lambda: _summarise(self.file, self.settings.keep, max(total, self.first_prompt)))
+        self.on_main(lambda: _summarise(self.file, settings.keep, max(total, self.first_prompt)))
 
     def _add_prompts(self, first: int, end: int, samples: int) -> None:
         """A prompt's number picks its random numbers, so where a batch begins changes nothing."""
-        prompts = [self.prompts[index] for index in range(first, end)]
-        rollout = self.collector.sample(prompts, samples, self.sampling, stream="generate", step=0, first_draw=first)
+        settings, prompts = self.config.generate, [self.prompts[index] for index in range(first, end)]
         lines = []
-        for group, scores in rollout.await_scores():
+        for group, scores in self.worker.sample(prompts, samples, stream="generate", first_draw=first).await_scores():
             row = self.prompts.row(group.draw)
-            lines += kept_lines(group, scores, row, self.settings.keep, self.settings.min_score, self.history)
+            lines += kept_lines(group, scores, row, settings.keep, settings.min_score, self.config.env.history)
         self.on_main(lambda: self.file.add(lines, end))
 
 
@@ -130,22 +140,6 @@ def _summarise(file: GenerationFile, keep: Keep, prompts: int) -> None:
         logger.info("%d of the %d kept completions were cut at rollout.max_new_tokens.", cut, lines)
 
 
-RENAMED = "source_"
-"""Goes before the name of a row's column that would clash with the line's own, or that training would misread."""
-MISREAD_COLUMNS = {
-    plain_name(name)
-    for names in (
-        *(CONTEXT_COLUMNS[part] for part in ("system", "history", "tools")),  # They are in the prompt already.
-        CONVERSATION_COLUMNS,
-        REASONING_FIELDS,
-        WEIGHT_COLUMNS,
-        MEDIA_NAMES,
-        ("completion", "chosen", "rejected", "sample", "score", "rewards"),
-    )
-    for name in names
-}
-
-
 class Candidate(NamedTuple):
     sample: int
     episode: Episode
@@ -155,7 +149,7 @@ class Candidate(NamedTuple):
 def kept_lines(
     group: Group, scores: list[Score], row: Row, keep: Keep, min_score: float | None, history: str = "append"
 ) -> list[Record]:
-    """Of equal scores, the earlier sample wins. `history` is `env.history`."""
+    """A line for each episode or pair that is kept. Of equal scores, the earlier wins. `history` is `env.history`."""
     candidates = [
         Candidate(sample, episode, score)
         for sample, (episode, score) in enumerate(zip(group.episodes, scores, strict=True))

@@ -6,18 +6,19 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.schema.model import CriticConfig, ModelConfig
 from rlhf.config.study import GradientPlan
-from rlhf.config.validation import to_dict
+from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
 from rlhf.evaluation.gradient_noise import GradientResults, SizeResults, measure
 from rlhf.evaluation.intervals import mean_or_none
-from rlhf.memory.plan import plan_memory
-from rlhf.rollout.episode import open_player
-from rlhf.rollout.prompts import read_training_prompts
-from rlhf.runs.checkpoint.rebuild import StartingPoint
+from rlhf.rollout.named_model import NamedModel
+from rlhf.runs.checkpoint.manifest import CheckpointState
+from rlhf.runs.checkpoint.rebuild import model_config
+from rlhf.runs.checkpoint.store import restore_weights
 from rlhf.runs.folder import make_dated_folder
-from rlhf.runs.paths import absolute_paths, working_in
+from rlhf.runs.migrations import is_same_fingerprint
+from rlhf.runs.paths import absolute_paths, directory_of_checkpoint, seen_from_here, working_in
 from rlhf.runs.records import to_json
 from rlhf.runs.results import StudyFolder, require_unused
 from rlhf.runtime.allocator import reused_memory
@@ -25,8 +26,8 @@ from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.console import print_table
 from rlhf.tracking.report.page import write_gradient_report
-from rlhf.training.rl.gradients import GradientArm, GradientMeter, Sketches
-from rlhf.training.rl.loop import PolicyTraining
+from rlhf.training.rl.gradients import GradientMeter, Sketches
+from rlhf.training.rl.loop import Algorithm, PolicyTraining, load_training
 
 logger = logging.getLogger(__name__)
 
@@ -40,50 +41,73 @@ def gradients(plan: GradientPlan) -> None:
     runtime = Runtime(plan.shared.train)
     on_main = runtime.processes.on_main
     on_main(lambda: require_unused(plan.shared.run.dir))
-    start = on_main(lambda: StartingPoint.of(plan.shared.model, plan.shared.critic))
+    start = on_main(lambda: NamedModel.of("model.name", plan.shared.model, prefers_checkpoint=True))
+    model, critic, roles = _starting_point(start, plan.shared.critic)
+    has_critic = "critic" in roles or bool(critic.name)
     wants_critic = [name for name, algo in plan.arms.items() if algo.estimator.needs_critic]
-    unmeasured = {} if start.has_critic else dict.fromkeys(wants_critic, NO_CRITIC)
+    unmeasured = {} if has_critic else dict.fromkeys(wants_critic, NO_CRITIC)
     directory = Path.cwd()
     arms = {}
     for name in (name for name in plan.arms if name not in unmeasured):
         with working_in(directory):
-            arms[name] = GradientArm.of(plan.arms[name])
+            arms[name] = Algorithm(plan.arms[name])
     if not arms:
         raise UserError(f"{wants_critic[0]} cannot be measured: {NO_CRITIC}")
 
     by_size = {}
     with reused_memory(runtime.device), ExitStack() as stack:
-        config = _with_models(plan.shared, start, has_critic=bool(wants_critic) and start.has_critic)
+        estimator = replace(plan.shared.algo.estimator, needs_critic=bool(wants_critic) and has_critic)
+        config = replace(plan.shared, model=model, critic=critic, algo=replace(plan.shared.algo, estimator=estimator))
         stack.enter_context(absolute_paths(config))
-        meter = GradientMeter(_load(config, start, next(iter(arms.values())), runtime, stack))
+        with Phases()("loading"):
+            training = load_training(config, runtime, stack, algorithm=next(iter(arms.values())))
+            if start.checkpoint:
+                _restore(training, *start.checkpoint, roles)
+        runtime.announce(training.sampler_name)
+        meter = GradientMeter(training)
         stack.enter_context(runtime.tf32())
         for size in plan.group_sizes:
-            able = {name: arm for name, arm in arms.items() if size > 1 or not arm.algo.estimator.needs_groups}
+            able = {name: arm for name, arm in arms.items() if size > 1 or not arm.config.estimator.needs_groups}
             sketches = meter.measure(able, plan.batches, plan.completions // size, size)
             by_size[size] = _analyse(sketches, plan.completions)
-        del meter
+        del meter, training
 
     group_size = plan.shared.rollout.group_size
     results = GradientResults(list(plan.arms), by_size, group_size, plan.completions, plan.batches, unmeasured)
     on_main(lambda: _publish(plan, results))
 
 
-def _with_models(config: TrainConfig, start: StartingPoint, has_critic: bool) -> TrainConfig:
-    algo = replace(config.algo, estimator=replace(config.algo.estimator, needs_critic=has_critic))
-    return replace(config, model=start.model, critic=start.critic, algo=algo)
+def _starting_point(start: NamedModel, critic: CriticConfig) -> tuple[ModelConfig, CriticConfig, list[str]]:
+    """The models to load, and the roles whose weights then come from the checkpoint."""
+    if not start.checkpoint:
+        return start.config, critic, []
+    (folder, state), named = start.checkpoint, start.config
+    if state["kind"] == "rm":
+        raise UserError(f"model.name: {start.name!r} scores text and cannot write any. Use it as critic.name.")
+    stored = model_config(state)
+    model = replace(
+        stored,
+        name=named.name,
+        chat_template=named.chat_template,
+        lora=replace(stored.lora, dropout=0.0),
+        fast_path=named.fast_path,
+        compile=named.compile,
+    )
+    if "critic" not in state.get("learners", {}) or (critic.name and critic.name != state["config"]["critic"]["name"]):
+        return model, critic, ["model"]
+    critic = build(CriticConfig, state["config"]["critic"])
+    critic.name = critic.name and seen_from_here(critic.name, directory_of_checkpoint(folder, state))
+    return model, critic, ["model", "critic"]
 
 
-def _load(
-    config: TrainConfig, start: StartingPoint, arm: GradientArm, runtime: Runtime, stack: ExitStack
-) -> PolicyTraining:
-    prompts = read_training_prompts(config)
-    player = open_player(config, prompts, runtime.processes, stack)
-    plan_memory(config, runtime, prompts.training, player.tool_tokens)
-    with Phases()("loading"):
-        training = PolicyTraining(config, runtime, stack, prompts, player, arm.estimator, loss=arm.loss)
-        start.restore(training.learners, training.models.fingerprints, runtime.processes)
-    runtime.announce(training.sampler_name)
-    return training
+def _restore(training: PolicyTraining, folder: Path, state: CheckpointState, roles: list[str]) -> None:
+    for role in roles:
+        key = f"{role}.name"
+        current = training.fingerprints.get(key)
+        if current and not is_same_fingerprint(state["fingerprints"].get(key, current), current):
+            raise UserError(f"{key}: the model that {folder} started from has changed since. Restore it.")
+        if role in training.learners:
+            restore_weights(folder, role, training.learners[role], training.runtime.processes)
 
 
 def _analyse(sketches: Sketches, completions: int) -> SizeResults:

@@ -52,7 +52,7 @@ def _resume_run(folder: Path, run: Record, overrides: Sequence[str]) -> None:
                 f"{path} got its data, rewards, tools, environment or estimator from Python. "
                 f"To continue it, call rlhf.{kind} again with the same arguments and this folder as run.dir."
             )
-        pkgutil.resolve_name(f"rlhf.commands.{kind}:{kind}")(config)
+        pkgutil.resolve_name(f"rlhf.commands.train:{kind}")(config)
 
 
 def _resume_study(folder: Path, plan: Record, overrides: Sequence[str]) -> None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from statistics import fmean
 
+from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.evaluation.intervals import mean_interval, mean_or_none, pass_at, rate_interval
 from rlhf.rollout.records import episode_metrics
 from rlhf.tracking.console import print_table
@@ -97,6 +98,11 @@ def _estimate(
     return {"mean": mean_or_none(values), "low": low, "high": high}
 
 
+def sampling_summary(rollout: SamplingConfig) -> Record:
+    is_narrowed = rollout.is_greedy or rollout.top_p < 1 or rollout.top_k or rollout.min_p
+    return {"temperature": rollout.temperature, "is_narrowed": bool(is_narrowed)}
+
+
 def show_examples(results: Sequence[ScoredGroups]) -> None:
     """The first few prompts, so that nothing is picked for looking good."""
     rows = []
@@ -137,6 +143,8 @@ def _title(summary: Record, confidence: float, held_out_set: str) -> str:
         prompts += " of the training data (for held-out figures, give other prompts in data.eval)"
     elif summary["left_out"]:
         prompts += f" (and {summary['left_out']} left out, which were trained on)"
+    if summary.get("is_overlap_unchecked"):
+        prompts += " (not checked for overlap with the training data)"
     return (
         f"{models}\n{prompts}, {sampling}; "
         f"{confidence:.0%} intervals over prompts; a score of {summary['pass_score']:g} or more passes"

@@ -1,1 +1,1 @@
-"""Collects scored groups of completions for a list of prompts."""
+"""From prompts to scored groups of episodes. `RolloutWorker`, in worker.py, is the way in."""

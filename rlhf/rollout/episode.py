@@ -1,28 +1,23 @@
-"""One episode with an environment: the turns that it takes, and the limits that end it."""
+"""How a prompt becomes an episode, of one turn or with an environment, and an episode a model's input."""
 
 from array import array
-from collections.abc import Coroutine, Sequence
-from concurrent.futures import Future
-from contextlib import ExitStack
+from collections.abc import Coroutine
+from contextlib import ExitStack, closing
 from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from rlhf.chat.chat_format import THOUGHT_TAG_TOKENS, ChatFormat
 from rlhf.chat.messages import as_question
-from rlhf.chat.reasoning import open_thought
-from rlhf.chat.renderer import opening
+from rlhf.chat.renderer import Renderer, opening
 from rlhf.chat.turns import with_variables_of
-from rlhf.config.schema.env import EnvConfig
-from rlhf.config.schema.inference import ScoredInferenceConfig
+from rlhf.config.schema.inference import InferenceConfig
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.prompt_format import split_started_reply
 from rlhf.envs.base import Action, Environment, EnvironmentFailure, ResetResult, StepResult
 from rlhf.envs.pool import EnvironmentPool
-from rlhf.envs.tools import Function
 from rlhf.errors import UserError
 from rlhf.models.packed.batching import Example
 from rlhf.rollout.prompts import Prompts
@@ -31,53 +26,131 @@ from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import SamplingParams, SamplingRequest
 from rlhf.sampling.stopping import StopRule
-from rlhf.types import Completion, Episode, FinishReason, Messages, ModelInput, Prompt, Record, Turn
+from rlhf.types import (
+    NO_OBJECTS,
+    Completion,
+    Episode,
+    FinishReason,
+    Messages,
+    ModelInput,
+    Prompt,
+    Record,
+    Turn,
+    UserObjects,
+)
 
 T = TypeVar("T")
 
 REMEMBERED_OPENINGS = 64
 
 
-class RunCoroutine(Protocol):
-    def __call__(self, coroutine: Coroutine[object, object, T], /) -> Future[T]: ...
+@dataclass(frozen=True)
+class PendingEpisode:
+    steps: Steps[Episode]
+    environment: Environment | None = None
+    """It is released once the rewards have seen its instance."""
+
+    @property
+    def instance(self) -> object:
+        return self.environment.instance if self.environment else None
 
 
-class Rules:
-    """What all of a run's conversations share."""
+class EpisodeRunner:
+    """Answers a prompt in one turn."""
 
-    def __init__(self, chat: ChatFormat, config: EnvConfig, prompts: Prompts) -> None:
-        self.chat, self.config, self.tokenizer = chat, config, prompts.tokenizer
-        self.max_prompt_tokens, self.context = prompts.max_prompt_tokens, prompts.context
-        self._vocabulary = prompts.vocabulary
+    tool_tokens = 0
+    """What describing the tools adds to a prompt."""
+    gives_rewards = False
+
+    def start(
+        self,
+        prompt: Prompt,
+        key: int,
+        sampling: SamplingParams,
+        seed: int = 0,
+        keeps_instance: bool = False,
+        is_held_out: bool = False,
+    ) -> PendingEpisode:
+        """`key` picks the sampler's random numbers. The arguments after `sampling` are for an environment."""
+
+        def play() -> Steps[Episode]:
+            completion = yield from sampled(SamplingRequest(prompt.input, key, sampling))
+            text = sampling.stop.text(prompt, list(completion.ids))
+            return Episode.of(prompt, replace(completion, text=text))
+
+        return PendingEpisode(play())
+
+
+class ConversationRunner(EpisodeRunner):
+    """Plays a prompt as a conversation with an environment. It holds what all of a run's conversations share."""
+
+    def __init__(
+        self,
+        config: TrainConfig | InferenceConfig,
+        prompts: Prompts,
+        processes: Processes,
+        stack: ExitStack,
+        objects: UserObjects = NO_OBJECTS,
+    ) -> None:
+        """Every process makes it together."""
+        self.config, self.prompts = config.env, prompts
+        self.renderer = Renderer.for_episodes(
+            prompts.tokenizer,
+            config.model.chat_template_kwargs,
+            control_tokens=prompts.config.control_tokens,
+            ignored=prompts.config.ignore_columns,
+        )
+        self.environments = processes.on_each(
+            lambda: stack.enter_context(closing(EnvironmentPool(config.env, objects.tools, objects.env)))
+        )
+        self.gives_rewards = self.environments.gives_rewards
         # A group's episodes mostly open alike, and then hold one list of ids between them.
         self._openings: dict[str, tuple[str, list[int]]] = {}
         self.limited = lru_cache(maxsize=None)(self._limited)
+        if tools := self.environments.tools:
+            _, with_tools = self.renderer.episode_prompt(as_question("Hi"), tools)
+            _, without_tools = self.renderer.episode_prompt(as_question("Hi"), [])
+            self.tool_tokens = len(with_tools) - len(without_tools)
+
+    def start(
+        self,
+        prompt: Prompt,
+        key: int,
+        sampling: SamplingParams,
+        seed: int = 0,
+        keeps_instance: bool = False,
+        is_held_out: bool = False,
+    ) -> PendingEpisode:
+        environment = self.environments.new(keeps_instance, is_held_out)
+        return PendingEpisode(Conversation(self, environment, prompt).play(seed, key, sampling), environment)
 
     def render(self, start: ResetResult) -> tuple[str, list[int]]:
         key = repr(start)
         if key not in self._openings:
             if len(self._openings) == REMEMBERED_OPENINGS:
                 del self._openings[next(iter(self._openings))]
-            self._openings[key] = self.chat.prompt(start.messages, start.tools)
+            self._openings[key] = self.renderer.episode_prompt(start.messages, start.tools)
         return self._openings[key]
 
     def require_embeddings(self, ids: list[int]) -> None:
         token = max(ids, default=0)
-        if token >= self._vocabulary:
-            name = self.tokenizer.convert_ids_to_tokens(token)
+        if token >= self.prompts.vocabulary:
+            name = self.prompts.tokenizer.convert_ids_to_tokens(token)
             raise UserError(f"The conversation holds the token {name!r}, which the model has no embedding for.")
 
     def _limited(self, sampling: SamplingParams, max_new_tokens: int) -> SamplingParams:
         """The same object for the same limit, because a sampler may batch requests by it."""
         stop = copy(sampling.stop)
-        stop.max_new_tokens, stop.ids = max_new_tokens, stop.ids | self.chat.stop_ids
+        stop.max_new_tokens, stop.ids = max_new_tokens, stop.ids | self.renderer.stop_ids
         return replace(sampling, stop=stop)
 
 
 class Conversation:
-    def __init__(self, environment: Environment, run: RunCoroutine, rules: Rules, prompt: Prompt) -> None:
-        self._environment, self._run, self._rules = environment, run, rules
-        self._chat, self._config = rules.chat, rules.config
+    """One episode with an environment: the turns that it takes, and the limits that end it."""
+
+    def __init__(self, runner: ConversationRunner, environment: Environment, prompt: Prompt) -> None:
+        self._runner, self._environment = runner, environment
+        self._renderer, self._config = runner.renderer, runner.config
         self._prompt = replace(prompt, content=as_question(prompt.content))
         self._tools: list[Record] = []
         self._turns: list[Turn] = []
@@ -118,23 +191,24 @@ class Conversation:
         asked = as_question(row.content)
         start = yield from self._call(self._environment.reset(deepcopy(asked), deepcopy(row.columns), seed))
         start = replace(start, messages=with_variables_of(asked, start.messages))
-        text, ids = self._rules.render(start)
+        text, ids = self._runner.render(start)
         raw = row.raw if start.messages == asked else start.messages
         self._prompt = Prompt(raw, start.messages, text, ids, row.columns, opening(start.messages, text))
         self._tools = start.tools
-        if len(ids) > self._rules.max_prompt_tokens:
+        limit = self._runner.prompts.max_prompt_tokens
+        if len(ids) > limit:
             raise UserError(
                 f"With its tools and first observation the prompt has {len(ids)} tokens, and the limit from "
-                f"data.max_prompt_tokens, rollout.max_new_tokens and the model is {self._rules.max_prompt_tokens}."
+                f"data.max_prompt_tokens, rollout.max_new_tokens and the model is {limit}."
             )
 
     def _take_turns(self, key: int, sampling: SamplingParams) -> Steps[FinishReason]:
         context = self._prompt.ids
         observation: list[int] = []
         while (room := self._room(context)) > 0:
-            self._rules.require_embeddings(observation or context)
+            self._runner.require_embeddings(observation or context)
             number = len(self._turns)
-            limited = self._rules.limited(sampling, min(sampling.stop.max_new_tokens, room))
+            limited = self._runner.limited(sampling, min(sampling.stop.max_new_tokens, room))
             turn_key = derive_seed(key, number) if number else key
             completion = yield from sampled(SamplingRequest(self._prompt.input.with_ids(context), turn_key, limited))
             action = self._add_turn(completion, context, observation, limited.stop)
@@ -148,15 +222,15 @@ class Conversation:
                 return "max_turns"
 
             if self._config.history == "template":
-                context = self._chat.with_history(self._asked, self._messages, self._tools)
+                context = self._renderer.with_history(self._asked, self._messages, self._tools)
             else:
-                observation = self._chat.observation(history, list(completion.ids), replies, self._tools)
+                observation = self._renderer.observation(history, list(completion.ids), replies, self._tools)
                 context = [*context, *completion.ids, *observation]
         return "length"
 
     def _room(self, context: list[int]) -> int:
         """The tokens that the next turn may write. What a template has dropped from the history still counts."""
-        room = self._rules.context - len(context)
+        room = self._runner.prompts.context - len(context)
         if self._config.max_tokens is None:
             return room
         written = sum(len(turn.completion.ids) for turn in self._turns)
@@ -166,12 +240,12 @@ class Conversation:
     def _add_turn(self, completion: Completion, context: list[int], observation: list[int], stop: StopRule) -> Action:
         prompt, is_first = self._prompt, not self._turns
         if not is_first:
-            prompt = replace(prompt, opening=open_thought(self._rules.tokenizer.decode(context[-THOUGHT_TAG_TOKENS:])))
+            prompt = replace(prompt, opening=self._renderer.open_thought(context))
         completion = replace(completion, text=stop.text(prompt, list(completion.ids)))
         is_rendered = self._config.history == "template"
         self._turns.append(Turn(completion, observation, context if is_rendered else None))
 
-        parsed = self._chat.parse(context, list(completion.ids), completion.finish_reason, self._tools)
+        parsed = self._renderer.parse(context, list(completion.ids), completion.finish_reason, self._tools)
         started = split_started_reply(prompt.content)[1] if is_first else ""
         self._messages.append(parsed.message | {"content": started + parsed.message["content"]})
         return Action(started + parsed.text, deepcopy(parsed.calls), parsed.malformed)
@@ -181,7 +255,7 @@ class Conversation:
         self._tool_calls += outcome.tool_calls
         self._tool_errors += outcome.tool_errors
         self._tool_fault = self._tool_fault or outcome.tool_fault
-        replies = self._chat.shortened(outcome.messages, self._config.max_observation_tokens)
+        replies = self._renderer.shortened(outcome.messages, self._config.max_observation_tokens)
         self._tool_lists += [(len(self._messages) + place, items) for place, items in outcome.lists.items()]
         self._messages += replies
         return replies
@@ -197,121 +271,7 @@ class Conversation:
         return as_question(split_started_reply(self._prompt.content)[0])
 
     def _call(self, coroutine: Coroutine[object, object, T]) -> Steps[T]:
-        return awaited(self._run(coroutine))
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """An episode that is yet to be played."""
-
-    steps: Steps[Episode]
-    environment: Environment | None = None
-
-    @property
-    def instance(self) -> object:
-        return self.environment.instance if self.environment else None
-
-    def release(self) -> None:
-        """Once the rewards have seen the instance."""
-        if self.environment:
-            self.environment.release()
-
-
-class EpisodeRunner(Protocol):
-    is_seeded: bool
-    """Whether the environment's seed can change the task."""
-    tool_tokens: int
-    """What describing the tools adds to a prompt."""
-
-    def attempts(
-        self,
-        prompt: Prompt,
-        keys: Sequence[int],
-        seed: int,
-        sampling: SamplingParams,
-        keeps_instances: bool = False,
-        is_held_out: bool = False,
-    ) -> list[Attempt]:
-        """A group: one attempt for each of the sampler's keys."""
-
-
-class OneTurn:
-    is_seeded = False
-    tool_tokens = 0
-
-    def attempts(
-        self,
-        prompt: Prompt,
-        keys: Sequence[int],
-        seed: int,
-        sampling: SamplingParams,
-        keeps_instances: bool = False,
-        is_held_out: bool = False,
-    ) -> list[Attempt]:
-        def play(key: int) -> Steps[Episode]:
-            completion = yield from sampled(SamplingRequest(prompt.input, key, sampling))
-            text = sampling.stop.text(prompt, list(completion.ids))
-            return Episode.of(prompt, replace(completion, text=text))
-
-        return [Attempt(play(key)) for key in keys]
-
-
-class WithEnvironment:
-    def __init__(self, environments: EnvironmentPool, chat: ChatFormat, config: EnvConfig, prompts: Prompts) -> None:
-        self._environments = environments
-        self._rules = Rules(chat, config, prompts)
-        self.is_seeded = config.has_class
-        question: Messages = [{"role": "user", "content": "Hi"}]
-        self.tool_tokens = len(chat.prompt(question, environments.tools)[1]) - len(chat.prompt(question, [])[1])
-
-    def attempts(
-        self,
-        prompt: Prompt,
-        keys: Sequence[int],
-        seed: int,
-        sampling: SamplingParams,
-        keeps_instances: bool = False,
-        is_held_out: bool = False,
-    ) -> list[Attempt]:
-        attempts = []
-        for key in keys:
-            environment = self._environments.new(keeps_instances, is_held_out)
-            conversation = Conversation(environment, self._environments.run, self._rules, prompt)
-            attempts.append(Attempt(conversation.play(seed, key, sampling), environment))
-        return attempts
-
-
-def open_player(
-    config: TrainConfig | ScoredInferenceConfig,
-    prompts: Prompts,
-    processes: Processes,
-    stack: ExitStack,
-    tools: Sequence[Function] = (),
-    env: object = None,
-) -> EpisodeRunner:
-    """Every process calls this together. `tools` and `env` are the arguments of `rlhf.train`."""
-    if not config.env.is_set:
-        return OneTurn()
-    chat = ChatFormat(
-        prompts.tokenizer,
-        config.model.chat_template_kwargs,
-        control_tokens=config.data.control_tokens,
-        ignored=config.data.ignore_columns,
-    )
-
-    def start() -> EnvironmentPool:
-        environments = EnvironmentPool(config.env, tools, env)
-        stack.callback(environments.close)
-        return environments
-
-    environments = processes.on_each(start)
-    needs_reward = isinstance(config, TrainConfig) or config.needs_reward
-    if needs_reward and not environments.gives_rewards and list(config.reward) == ["env"]:
-        raise UserError(
-            "reward is required, because the environment gives none. Give its class a get_reward method, "
-            "or add a source such as reward.mine.path=file.py:function."
-        )
-    return WithEnvironment(environments, chat, config.env, prompts)
+        return awaited(self._runner.environments.run(coroutine))
 
 
 def episode_examples(episode: Episode) -> list[Example]:

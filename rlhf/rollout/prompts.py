@@ -1,9 +1,9 @@
-"""A run's prompts, as its model's tokenizer and context allow them."""
+"""A run's prompts, as its model's tokenizer and context allow them, and the columns that its code may read."""
 
 import functools
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,25 +13,22 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from rlhf.chat.template import is_for_episodes_only
 from rlhf.config.schema.data import DataConfig
-from rlhf.config.schema.env import EnvConfig
 from rlhf.config.schema.fields import FROM_PYTHON
 from rlhf.config.schema.inference import InferenceConfig, ScoredInferenceConfig
 from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.rewards import ExactSource, FunctionSource, JudgeSource, MathSource, ModelSource
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.columns.names import plain_name
-from rlhf.data.columns.unread import NamesInCode
 from rlhf.data.prompt_format import placeholder_names
-from rlhf.data.prompts import AnswerReader, PromptData, PromptSet, load_prompts
+from rlhf.data.prompts import PromptData, PromptSet, load_prompts
 from rlhf.data.reward_model import ScoringFormat
-from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
 from rlhf.models.loading.source import Source, context_length
 from rlhf.models.loading.tokenizer import load_tokenizer
 from rlhf.models.packed.batching import max_packable_length
 from rlhf.rewards.math.references import accepted_answers
 from rlhf.runs.code import code_files, own_sources
-from rlhf.types import Messages, Prompt, Row
+from rlhf.types import NO_OBJECTS, Messages, Prompt, Row, UserObjects
 
 NO_LIMIT = 2**20  # For a model that names no context length.
 ENDLESS = 2**62
@@ -42,6 +39,7 @@ MOST_EVALUATED = 100_000
 @dataclass(frozen=True)
 class Prompts:
     tokenizer: PreTrainedTokenizerBase
+    config: DataConfig
     data: PromptData
     max_prompt_tokens: int
     max_new_tokens: int
@@ -104,16 +102,16 @@ class BlankPrompts(PromptSet):
 
 
 def read_prompts(
-    model: ModelConfig,
-    data: DataConfig,
-    max_new_tokens: int,
-    seed: int,
-    rows: object = None,
-    env: EnvConfig | None = None,
-    eval_rows: EvalRows | None = None,
-    names_in_code: NamesInCode = tuple,
-    read_answer: AnswerReader | None = None,
+    config: TrainConfig | InferenceConfig,
+    objects: UserObjects = NO_OBJECTS,
+    model: ModelConfig | None = None,
+    data: DataConfig | None = None,
 ) -> Prompts:
+    """`model` and `data` take the place of the config's."""
+    scored = config if isinstance(config, TrainConfig | ScoredInferenceConfig) else None
+    model = model or config.model
+    data = data or (scored.data if scored else DataConfig())
+    env, max_new_tokens = config.env, config.rollout.max_new_tokens
     source = Source.of(model)
     model_config = source.config()
     context = context_length(model_config) or NO_LIMIT
@@ -124,42 +122,34 @@ def read_prompts(
     limit = min(data.max_prompt_tokens or context, context - max_new_tokens)
     tokenizer = load_tokenizer(source, model.chat_template)
     episode_tokens = None
-    if env and env.is_set:
+    if env.is_set:
         episode_tokens = env.max_tokens or context
         if tokenizer.chat_template:  # An episode is a conversation.
             data = replace(data, chat=not is_for_episodes_only(tokenizer.chat_template))
 
-    has_training_data = data.train or rows is not None
+    has_training_data = data.train or objects.rows is not None
     if has_training_data or data.held_out_sets:
+        rewards = scored.reward.values() if scored else ()
+        checks_answers = any(isinstance(reward, MathSource | ExactSource) for reward in rewards)
+        functions = [*(objects.functions or {}).values(), objects.estimator, objects.loss]
         loaded = load_prompts(
             data,
             tokenizer,
             max_tokens=limit,
-            seed=seed,
+            seed=config.seed,
             template_kwargs=model.chat_template_kwargs,
-            rows=rows,
-            eval_rows=eval_rows,
-            columns_set_the_task=bool(env and env.has_class),
-            names_in_code=names_in_code,
-            read_answer=read_answer,
+            rows=objects.rows,
+            eval_rows=objects.eval_rows,
+            columns_set_the_task=env.has_class,
+            names_in_code=partial(names_in_code, config, functions),
+            read_answer=accepted_answers if checks_answers else None,
         )
     else:
         loaded = PromptData(None, _blank_held_out(data), longest=lambda: 0)
     if episode_tokens and not has_training_data:
         loaded = replace(loaded, train=BlankPrompts(ENDLESS, data.system_prompt))
     vocabulary = getattr(model_config.get_text_config(), "vocab_size", len(tokenizer))
-    return Prompts(tokenizer, loaded, limit, max_new_tokens, context, vocabulary, episode_tokens)
-
-
-def read_training_prompts(
-    config: TrainConfig, rows: object = None, eval_rows: EvalRows | None = None, objects: Sequence[object] = ()
-) -> Prompts:
-    """`objects` are the rewards, the estimator and the loss that were given from Python."""
-    max_new_tokens, in_code = config.rollout.max_new_tokens, partial(names_in_code, config, objects)
-    read_answer = answer_reader(config)
-    return read_prompts(
-        config.model, config.data, max_new_tokens, config.seed, rows, config.env, eval_rows, in_code, read_answer
-    )
+    return Prompts(tokenizer, data, loaded, limit, max_new_tokens, context, vocabulary, episode_tokens)
 
 
 def _blank_held_out(data: DataConfig) -> PromptSet | None:
@@ -169,7 +159,10 @@ def _blank_held_out(data: DataConfig) -> PromptSet | None:
 
 
 def names_in_code(config: TrainConfig | InferenceConfig, objects: Iterable[object] = ()) -> set[str] | None:
-    """As plain names, or None if any column may be read. `objects` are the functions that were given from Python."""
+    """The columns that a run's code may read, as plain names, or None for any. None of that code is run to find out.
+
+    `objects` are the functions that were given from Python.
+    """
     if not isinstance(config, TrainConfig | ScoredInferenceConfig) or config.env.has_class:
         return None
     files = code_files(config)
@@ -189,11 +182,6 @@ def names_in_code(config: TrainConfig | InferenceConfig, objects: Iterable[objec
         elif isinstance(reward, ModelSource):
             texts += _read_by_reward_model(name, reward)
     return {plain_name(name) for text in texts for name in (text, *placeholder_names(text))}
-
-
-def answer_reader(config: TrainConfig | InferenceConfig) -> AnswerReader | None:
-    rewards = config.reward.values() if isinstance(config, TrainConfig | ScoredInferenceConfig) else ()
-    return accepted_answers if any(isinstance(reward, MathSource | ExactSource) for reward in rewards) else None
 
 
 def _read_by_reward_model(name: str, reward: ModelSource) -> list[str]:

@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from rlhf.data.prompts import PromptSet
+from rlhf.config.schema.rollout import RolloutConfig
 from rlhf.errors import TrainingError, UserError
-from rlhf.rollout.worker import Producer, RolloutBatch, RolloutRequest
+from rlhf.rollout.curriculum import Curriculum
+from rlhf.rollout.remote import RemoteWorker
+from rlhf.rollout.worker import RolloutBatch, RolloutRequest, TrainingWorker
 from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.types import Completion, Episode, Group, Prompt, Record, Score, ScoredGroups, Turn
@@ -24,9 +26,16 @@ logger = logging.getLogger(__name__)
 class RolloutQueue:
     """Every trainer calls its methods together."""
 
-    def __init__(self, producer: Producer, lag: int, last_step: int, prompts: PromptSet, processes: Processes) -> None:
-        self._producer, self._lag, self._last_step = producer, lag, last_step
-        self._prompts, self._processes = prompts, processes
+    def __init__(
+        self,
+        worker: TrainingWorker | RemoteWorker,
+        curriculum: Curriculum,
+        config: RolloutConfig,
+        last_step: int,
+        processes: Processes,
+    ) -> None:
+        self._worker, self._curriculum, self._processes = worker, curriculum, processes
+        self._lag, self._prompts_per_step, self._last_step = config.lag, config.prompts_per_step, last_step
         self._batches: deque[RolloutBatch] = deque()
         """Of consecutive steps. A step's own stays until the next begins, since a step that fails is taken again."""
         self._under_way: tuple[RolloutRequest, Callable[[], RolloutBatch]] | None = None
@@ -35,11 +44,11 @@ class RolloutQueue:
         self._failure: Exception | None = None
         """Of such a batch, if it showed while a checkpoint was written. The next step raises it."""
 
-    def take(self, step: int, cursor: int, phases: Phases) -> RolloutBatch:
-        """The step's batch, once that of step + lag has been ordered. The step's prompts start at `cursor`."""
+    def collect(self, step: int, cursor: int, curriculum: Record, phases: Phases) -> RolloutBatch:
+        """The step's batch, once that of step + lag has been requested. The step's prompts start at `cursor`."""
         if self._failure:
             self._processes.raise_on_all(self._failure)
-        while self._batches and self._batches[0].order.step < step:
+        while self._batches and self._batches[0].request.step < step:
             self._batches.popleft()
         start = time.perf_counter()
         self._receive()
@@ -48,9 +57,9 @@ class RolloutQueue:
         while len(self._batches) <= self._lag and not self._lost_step:
             ahead = step + len(self._batches)
             first_prompt = self._batches[-1].next_cursor if self._batches else cursor
-            order = RolloutRequest(ahead, step - 1, first_prompt, is_scored=ahead <= self._last_step)
-            with self._forgiving_past_the_end(order):
-                self._under_way = order, self._producer.start(order)
+            request = RolloutRequest(ahead, step - 1, first_prompt, ahead <= self._last_step, curriculum)
+            with self._forgiving_past_the_end(request):
+                self._under_way = request, self._worker.start(request)
             if self._lag and ahead == step + self._lag:
                 break  # This one is sampled while the step trains.
             start = time.perf_counter()
@@ -65,11 +74,11 @@ class RolloutQueue:
         if batch.scores is not None:
             return list(zip(batch.groups, batch.scores, strict=True))
         with phases("wait"), phases("reward"):
-            return self._producer.await_scores(batch)
+            return self._worker.await_scores(batch)
 
     def evaluate(self, prompts: Sequence[Prompt]) -> ScoredGroups:
         self._receive()
-        return self._producer.evaluate(prompts)
+        return self._worker.evaluate(prompts)
 
     def in_flight(self, step: int) -> list[Record]:
         """What a checkpoint after this step has to hold: the batches that earlier weights sampled for later steps.
@@ -82,57 +91,65 @@ class RolloutQueue:
                 self._receive()
             except (UserError, TrainingError) as error:
                 self._failure = error
-        return [to_record(batch) for batch in self._batches if batch.order.step in wanted]
+        return [_batch_record(batch) for batch in self._batches if batch.request.step in wanted]
 
     def restore(self, records: list[Record]) -> None:
         for record in records:
-            batch = from_record(record, self._prompts)
-            batch = replace(batch, order=replace(batch.order, is_scored=batch.order.step <= self._last_step))
+            request = RolloutRequest(**record["order"] | {"is_scored": record["order"]["step"] <= self._last_step})
+            groups = self._groups(record, request)
+            scores = record["scores"] and [[Score(**score) for score in scores] for scores in record["scores"]]
+            batch = RolloutBatch(request, record["next_cursor"], groups, scores, record["metrics"], record["seconds"])
             self._batches.append(batch)
             if batch.is_being_scored:
-                self._producer.start_scoring(batch)
+                self._worker.start_scoring(batch)
+
+    def _groups(self, record: Record, request: RolloutRequest) -> list[Group]:
+        """A row's columns may be of any type, so prompts are chosen again and not stored."""
+        curriculum, count = self._curriculum.at(request.curriculum), self._prompts_per_step
+        cursors = range(request.cursor, record["next_cursor"], count)
+        prompts = [prompt for cursor in cursors for prompt in curriculum.choose(cursor, count)]
+        groups = []
+        for group in record["groups"]:
+            prompt = prompts[group["draw"]]
+            groups.append(
+                Group(group["draw"], prompt, [_episode(one, prompt) for one in group["episodes"]], group["seed"])
+            )
+        return groups
 
     def _receive(self) -> None:
         if not self._under_way:
             return
-        (order, wait), self._under_way = self._under_way, None
-        with self._forgiving_past_the_end(order):
+        (request, wait), self._under_way = self._under_way, None
+        with self._forgiving_past_the_end(request):
             try:
                 self._batches.append(wait())
             except Exception:
-                self._lost_step = order.step
+                self._lost_step = request.step
                 raise
 
     @contextmanager
-    def _forgiving_past_the_end(self, order: RolloutRequest) -> Iterator[None]:
+    def _forgiving_past_the_end(self, request: RolloutRequest) -> Iterator[None]:
         """A batch that no step will train on must not keep the run from finishing."""
         try:
             yield
         except (UserError, TrainingError) as error:
-            if order.step <= self._last_step or not self._processes.all_raised(error):
+            if request.step <= self._last_step or not self._processes.all_raised(error):
                 raise
-            self._lost_step = order.step
-            logger.warning("If this run is continued, step %d will be sampled by newer weights. %s", order.step, error)
+            self._lost_step = request.step
+            logger.warning(
+                "If this run is continued, step %d will be sampled by newer weights. %s", request.step, error
+            )
 
 
-def to_record(batch: RolloutBatch) -> Record:
+def _batch_record(batch: RolloutBatch) -> Record:
+    record = dict(vars(batch))
+    order = {name: value for name, value in vars(record.pop("request")).items() if value != {}}
     groups = [
         {"draw": group.draw, "seed": group.seed, "episodes": [_episode_record(one) for one in group.episodes]}
         for group in batch.groups
     ]
     scores = None if batch.scores is None else [[vars(score) for score in scores] for scores in batch.scores]
-    return vars(batch) | {"order": vars(batch.order), "groups": groups, "scores": scores}
-
-
-def from_record(record: Record, prompts: PromptSet) -> RolloutBatch:
-    order = RolloutRequest(**record["order"])
-    groups = []
-    for group in record["groups"]:
-        [prompt] = prompts.draw(order.cursor + group["draw"], 1)
-        episodes = [_episode(episode, prompt) for episode in group["episodes"]]
-        groups.append(Group(group["draw"], prompt, episodes, group["seed"]))
-    scores = record["scores"] and [[Score(**score) for score in scores] for scores in record["scores"]]
-    return RolloutBatch(order, record["next_cursor"], groups, scores, record["metrics"], record["seconds"])
+    return {"order": order} | record | {"groups": groups, "scores": scores}
 
 
 def _episode_record(episode: Episode) -> Record:

@@ -1,7 +1,7 @@
-"""The record of each episode, as a run's files hold it."""
+"""What a run's files hold about scored groups: a record of each episode, and their metrics."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean, pstdev
 
 import numpy as np
@@ -121,14 +121,3 @@ def _tokens_after_prompt(episode: Episode) -> int:
     if not episode.turns or (last := episode.turns[-1]).context is None:
         return episode.length + sum(len(turn.observation) for turn in episode.turns)
     return len(last.context) - len(episode.prompt.ids) + len(last.completion.ids)
-
-
-Evaluation = tuple[Metrics, list[Record]]
-
-
-def join_evaluations(by_set: Mapping[str, Evaluation]) -> Evaluation:
-    """The first set's metrics also keep their plain names. Those pick the best checkpoint, and rank a study's arms."""
-    metrics = dict(next(iter(by_set.values()))[0])
-    for name in filter(None, by_set):
-        metrics |= {key.replace("eval/", f"eval/{name}/", 1): value for key, value in by_set[name][0].items()}
-    return metrics, join_records({name: records for name, (_, records) in by_set.items()})

@@ -1,23 +1,25 @@
-"""Plays and scores groups of episodes, spread over the processes. Every process ends up with all of them."""
+"""Assembles a policy's sampler, the environments and the rewards, and gives scored groups of episodes."""
 
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from itertools import product
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
+from rlhf.config.schema.inference import EvalConfig, InferenceConfig, ScoredInferenceConfig
 from rlhf.config.schema.limits import MAX_FRUITLESS_REFILLS, check_evaluation_size
-from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.config.schema.stages import TrainConfig
+from rlhf.config.secrets import plain
 from rlhf.data.prompts import PromptSet
+from rlhf.envs.base import Environment
 from rlhf.errors import UserError
-from rlhf.rewards.base import printable
+from rlhf.models.policy import Policy
 from rlhf.rewards.manager import RewardManager, Scoring, fill_from_batch
-from rlhf.rollout.episode import Attempt, EpisodeRunner
+from rlhf.rollout.curriculum import build_curriculum
+from rlhf.rollout.episode import ConversationRunner, EpisodeRunner, PendingEpisode
 from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.records import rollout_metrics, scores_differ
 from rlhf.rollout.scheduler import EpisodeScheduler
@@ -26,15 +28,27 @@ from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import Sampler, SamplingParams
-from rlhf.types import Episode, Group, Metrics, Prompt, RewardFunction, Score, ScoredGroups
+from rlhf.sampling.selection import build_sampler
+from rlhf.types import (
+    NO_OBJECTS,
+    Episode,
+    Group,
+    Metrics,
+    Prompt,
+    Record,
+    Score,
+    ScoredGroups,
+    UserObjects,
+)
+
+logger = logging.getLogger(__name__)
 
 SEEDS = 2**31  # Any library takes a seed below this.
-
-
-def sampling_settings(
-    config: SamplingConfig, temperature: float, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
-) -> SamplingParams:
-    return replace(SamplingParams.from_config(config, model, tokenizer), temperature=temperature)
+FAULT_METRICS = ("episode/env_errors", "tools/calls", "tools/errors")
+HOPELESS_SHARE = 0.9
+FEWEST_JUDGED = 32
+"""A smaller batch is judged along with the episodes before it, since one bad seed fails a whole group."""
+MOST_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -44,87 +58,122 @@ class Rollout:
     groups: list[Group]
     await_scores: Callable[[], ScoredGroups]
     """Every process must call this together, once."""
-    metrics: Metrics = field(default_factory=dict)
-    scoring: Scoring | None = None
+    scoring: Scoring
     """This process's share of it."""
+    metrics: Metrics = field(default_factory=dict)
 
 
-class Collector:
+class RolloutWorker:
+    """Every process calls its methods together. Each plays a share of the episodes, and ends up with all of them.
+
+    Making one starts the environments. `load_rewards` and `load_sampler` follow, when memory has been planned.
+    """
+
+    rewards: RewardManager
+    sampler: Sampler
+
     def __init__(
-        self, sampler: Sampler, player: EpisodeRunner, rewards: RewardManager, processes: Processes, seed: int
+        self,
+        config: TrainConfig | InferenceConfig,
+        prompts: Prompts,
+        runtime: Runtime,
+        stack: ExitStack,
+        objects: UserObjects = NO_OBJECTS,
     ) -> None:
-        self.sampler = sampler
-        self.player, self.rewards = player, rewards
-        self.processes, self.seed = processes, seed
-        self._failures = FailureMonitor(processes)
+        """What it starts is closed with `stack`."""
+        self.config, self.prompts, self.runtime, self.processes = config, prompts, runtime, runtime.processes
+        self._stack, self._functions = stack, objects.functions
+        self._failures = FailureMonitor(self.processes)
+        self.runner = EpisodeRunner()
+        if config.env.is_set:
+            self.runner = ConversationRunner(config, prompts, self.processes, stack, objects)
+
+    def load_rewards(self, columns: list[str], total_steps: int = 1) -> None:
+        config = self.config
+        assert isinstance(config, TrainConfig | ScoredInferenceConfig)
+        needs_reward = isinstance(config, TrainConfig) or config.needs_reward
+        if needs_reward and config.env.is_set and not self.runner.gives_rewards and list(config.reward) == ["env"]:
+            raise UserError(
+                "reward is required, because the environment gives none. Give its class a get_reward method, "
+                "or add a source such as reward.mine.path=file.py:function."
+            )
+        rewards = RewardManager(
+            config.reward,
+            config.score,
+            max_new_tokens=config.rollout.max_new_tokens,
+            total_steps=total_steps,
+            columns=columns,
+            tokenizer=self.prompts.tokenizer,
+            runtime=self.runtime,
+            functions=self._functions,
+        )
+        self.rewards = self._stack.enter_context(rewards)
+
+    def load_sampler(self, policy: Policy) -> None:
+        """Before the policy is sharded or compiled."""
+        config, tokenizer = self.config, self.prompts.tokenizer
+        self.sampler = build_sampler(policy, self.runtime, config.rollout)
+        self.sampling = self._eval_sampling = SamplingParams.from_config(config.rollout, policy.model, tokenizer)
+        if isinstance(config, TrainConfig | EvalConfig):
+            self._eval_sampling = SamplingParams.from_config(config.eval_rollout, policy.model, tokenizer)
 
     def sample(
         self,
         prompts: Sequence[Prompt],
-        samples: int,
-        sampling: SamplingParams,
+        group_size: int,
         *,
         stream: str,
-        step: int,
+        step: int = 0,
         first_draw: int = 0,
         is_scored: bool = True,
     ) -> Rollout:
         """`stream` and `step` pick the random numbers. Nothing about the processes does, nor any tool's speed."""
+        is_held_out, processes = stream == "eval", self.processes
+        sampling = self._eval_sampling if is_held_out else self.sampling
         by_draw = dict(enumerate(prompts, start=first_draw))
-        seeds = {draw: self._environment_seed(stream, step, draw) for draw in by_draw}
+        task_seed = 0 if is_held_out else self.config.seed  # Every seed is evaluated on the same tasks.
+        seeds = {draw: derive_seed(task_seed, "env", stream, step, draw) % SEEDS for draw in by_draw}
         keeps_instances = is_scored and self.rewards.reads_environments
-        attempts: dict[int, list[Attempt]] = {}
-        for draw in list(by_draw)[self.processes.rank :: self.processes.count]:
-            keys = [derive_seed(self.seed, stream, step, draw, sample) for sample in range(samples)]
-            attempts[draw] = self.player.attempts(
-                by_draw[draw], keys, seeds[draw], sampling, keeps_instances, is_held_out=stream == "eval"
-            )
+
+        def start(draw: int, sample: int) -> PendingEpisode:
+            key = derive_seed(self.config.seed, stream, step, draw, sample)
+            return self.runner.start(by_draw[draw], key, sampling, seeds[draw], keeps_instances, is_held_out)
 
         def group_of(draw: int) -> Group:
-            episodes = [played[draw][sample] for sample in range(samples)]
-            return Group(draw, by_draw[draw], episodes, seeds[draw] if self.player.is_seeded else None)
+            episodes = [played[draw][sample] for sample in range(group_size)]
+            return Group(draw, by_draw[draw], episodes, seeds[draw] if self.config.env.has_class else None)
 
-        scoring, interleaver = self.rewards.begin(step), EpisodeScheduler(self.sampler)
-        places = [(draw, sample) for draw in attempts for sample in range(samples)]
+        own_draws = list(by_draw)[processes.rank :: processes.count]
+        places = list(product(own_draws, range(group_size)))
+        pending = {place: start(*place) for place in places}
         played: dict[int, dict[int, Episode]] = defaultdict(dict)
+        scoring, scheduler = self.rewards.begin(step), EpisodeScheduler(self.sampler)
 
         def play() -> None:
-            for index, episode in interleaver.play([attempts[draw][sample].steps for draw, sample in places]):
+            for index, episode in scheduler.play([one.steps for one in pending.values()]):
                 draw, sample = places[index]
                 played[draw][sample] = episode
-                if is_scored and len(played[draw]) == samples:
-                    scoring.add(group_of(draw), [attempt.instance for attempt in attempts[draw]])
+                if is_scored and len(played[draw]) == group_size:
+                    scoring.add(group_of(draw), [pending[draw, member].instance for member in range(group_size)])
             if is_scored:
                 scoring.close()
 
-        self.processes.on_each(play)
+        processes.on_each(play)
 
         own = {draw: {sample: one.with_arrays() for sample, one in group.items()} for draw, group in played.items()}
-        shares, env_seconds = zip(*self.processes.gather((own, interleaver.env_seconds)), strict=True)
+        shares, env_seconds = zip(*processes.gather((own, scheduler.env_seconds)), strict=True)
         for share in shares:
             played |= share
         groups = [group_of(draw) for draw in by_draw]
         self._failures.observe([episode for group in groups for episode in group.episodes], step)
         metrics = {"time/env": max(env_seconds)} if any(env_seconds) else {}
-        held = [attempts[draw][sample] for draw, sample in places]
-        return Rollout(groups, partial(self._await_scores, groups, scoring, held), metrics, scoring)
+        environments = [one.environment for one in pending.values() if one.environment]
+        return Rollout(groups, partial(self._await_scores, groups, scoring, environments), scoring, metrics)
 
-    def score(self, groups: list[Group], step: int) -> Rollout:
-        """Starts to score groups that were sampled earlier."""
-        scoring = self.rewards.begin(step)
-        for group in groups[self.processes.rank :: self.processes.count]:
-            scoring.add(group)
-        scoring.close()
-        return Rollout(groups, partial(self._await_scores, groups, scoring, []), scoring=scoring)
-
-    def _environment_seed(self, stream: str, step: int, draw: int) -> int:
-        run_seed = 0 if stream == "eval" else self.seed  # Every seed is evaluated on the same tasks.
-        return derive_seed(run_seed, "env", stream, step, draw) % SEEDS
-
-    def _await_scores(self, groups: list[Group], scoring: Scoring, attempts: list[Attempt]) -> ScoredGroups:
+    def _await_scores(self, groups: list[Group], scoring: Scoring, environments: list[Environment]) -> ScoredGroups:
         by_draw = gather_scores(scoring.result, self.rewards.check_batch, self.processes)
-        for attempt in attempts:
-            attempt.release()
+        for environment in environments:
+            environment.release()
         return [(group, by_draw[group.draw]) for group in groups]
 
 
@@ -139,15 +188,140 @@ def gather_scores(
     return fill_from_batch(by_draw)
 
 
-logger = logging.getLogger(__name__)
+@dataclass(frozen=True)
+class RolloutRequest:
+    """Asks for the batch that a step trains on."""
 
-HOPELESS_SHARE = 0.9
-FEWEST_JUDGED = 32
-"""A smaller batch is judged along with the episodes before it, since one bad seed fails a whole group."""
-MOST_SHOWN = 3
+    step: int
+    """It picks the random numbers, and is the step that rewards are told."""
+    version: int
+    """The weights that sample it are those after this step."""
+    cursor: int
+    """The prompts that the run has drawn before it."""
+    is_scored: bool
+    """False past the run's last step, where the batch is only kept in case the run is continued."""
+    curriculum: Record = field(default_factory=dict)
+    """The state that chooses its prompts."""
+
+
+@dataclass(frozen=True)
+class RolloutBatch:
+    """A batch that waits for its step."""
+
+    request: RolloutRequest
+    next_cursor: int
+    groups: list[Group]
+    scores: list[list[Score]] | None
+    """For each group, if they had to be known at once: for dynamic sampling, or while the environments were alive."""
+    metrics: Metrics
+    seconds: Metrics
+    """How long its phases took."""
+
+    @property
+    def is_being_scored(self) -> bool:
+        return self.scores is None and self.request.is_scored
+
+
+class TrainingWorker(RolloutWorker):
+    """Makes the batches that steps train on, one at a time. `RemoteWorker` stands for one in other processes."""
+
+    config: TrainConfig
+
+    def prepare(self) -> None:
+        """Loads the rewards and the curriculum."""
+        prompts = self.prompts.training
+        self.curriculum = build_curriculum(self.config, prompts)
+        self.being_scored: dict[int, Rollout] = {}
+        """By step."""
+        self.load_rewards(prompts.columns, planned_steps(self.config, prompts))
+
+    def start(self, request: RolloutRequest) -> Callable[[], RolloutBatch]:
+        """Takes the current weights. The result waits for the episodes, and must be called before the next `start`."""
+        batch = self._sample_dynamically(request) if self.config.rollout.max_refills else self._sample_once(request)
+        return lambda: batch
+
+    def start_scoring(self, batch: RolloutBatch) -> None:
+        """For a batch from a checkpoint."""
+        scoring = self.rewards.begin(batch.request.step)
+        for group in batch.groups[self.processes.rank :: self.processes.count]:
+            scoring.add(group)
+        scoring.close()
+        await_scores = partial(self._await_scores, batch.groups, scoring, [])
+        self.being_scored[batch.request.step] = Rollout(batch.groups, await_scores, scoring)
+
+    def await_scores(self, batch: RolloutBatch) -> ScoredGroups:
+        """Once for each batch that is being scored, in the order of their steps."""
+        return self.being_scored.pop(batch.request.step).await_scores()
+
+    def evaluate(self, prompts: Sequence[Prompt]) -> ScoredGroups:
+        """Every evaluation uses the same random numbers, so that a change in its figure is the model's."""
+        check_evaluation_size(len(prompts), self.config.eval.samples)
+        return self.sample(prompts, self.config.eval.samples, stream="eval").await_scores()
+
+    def _sample_once(self, request: RolloutRequest) -> RolloutBatch:
+        phases, needs_scores_now = Phases(), self.rewards.reads_environments
+        with phases("rollout"):
+            rollout = self._sample_from(request, 0, is_scored=request.is_scored or needs_scores_now)
+        scores = None
+        if needs_scores_now:
+            with phases("reward"):
+                scores = [group_scores for _, group_scores in rollout.await_scores()]
+        elif request.is_scored:
+            self.being_scored[request.step] = rollout
+        groups, metrics = rollout.groups, rollout.metrics | _speed(rollout.groups, phases)
+        return RolloutBatch(request, request.cursor + len(groups), groups, scores, metrics, dict(phases.seconds))
+
+    def _sample_dynamically(self, request: RolloutRequest) -> RolloutBatch:
+        """A group whose scores are all equal teaches nothing, so further draws replace such groups."""
+        phases, wanted = Phases(), self.config.rollout.prompts_per_step
+        drawn: ScoredGroups = []
+        seconds: Counter[str] = Counter()
+        while len(drawn) <= self.config.rollout.max_refills * wanted and _wants_more(drawn, wanted):
+            with phases("rollout"):
+                rollout = self._sample_from(request, len(drawn), is_scored=True)
+            seconds.update(rollout.metrics)
+            with phases("reward"):
+                drawn += rollout.await_scores()
+
+        metrics = dict(seconds) | _speed([group for group, _ in drawn], phases)
+        metrics["batch/refills"] = len(drawn) // wanted - 1
+        of_all = rollout_metrics(drawn)
+        if "reward/mean" in of_all:
+            metrics["batch/drawn_reward"] = of_all["reward/mean"]
+        # A group that fails is one that gets replaced, so the kept ones would hide the faults.
+        metrics |= {name: of_all[name] for name in FAULT_METRICS if name in of_all}
+        kept = sorted(drawn, key=lambda pair: not scores_differ(pair[1]))[:wanted]
+        groups, scores = [group for group, _ in kept], [scores for _, scores in kept]
+        return RolloutBatch(request, request.cursor + len(drawn), groups, scores, metrics, dict(phases.seconds))
+
+    def _sample_from(self, request: RolloutRequest, first_draw: int, is_scored: bool) -> Rollout:
+        """One step's worth of prompts."""
+        settings = self.config.rollout
+        prompts = self.curriculum.at(request.curriculum).choose(request.cursor + first_draw, settings.prompts_per_step)
+        return self.sample(
+            prompts, settings.group_size, stream="train", step=request.step, first_draw=first_draw, is_scored=is_scored
+        )
+
+
+def planned_steps(config: TrainConfig, prompts: PromptSet) -> int:
+    return config.train.steps or math.ceil(len(prompts) / config.rollout.prompts_per_step)
+
+
+def _wants_more(drawn: ScoredGroups, wanted: int) -> bool:
+    """Where no group's scores ever differ, a `max_refills` that stands for no limit must not keep the step going."""
+    is_mixed = [scores_differ(scores) for _, scores in drawn]
+    is_hopeless = len(drawn) > MAX_FRUITLESS_REFILLS * wanted and not any(is_mixed[-MAX_FRUITLESS_REFILLS * wanted :])
+    return sum(is_mixed) < wanted and not is_hopeless
+
+
+def _speed(groups: list[Group], phases: Phases) -> Metrics:
+    tokens = sum(episode.length for group in groups for episode in group.episodes)
+    return {"speed/sampled_tokens_per_second": tokens / phases.seconds["time/rollout"]}
 
 
 class FailureMonitor:
+    """Shows the first failures of environments, and stops a run in which nearly all episodes fail."""
+
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
         self._recent: list[str | None] = []
@@ -171,170 +345,11 @@ class FailureMonitor:
             self._processes.raise_on_all(
                 UserError(
                     f"Every call failed in {len(faults)} of the last {judged} episodes. If the model is to learn from "
-                    f"an error, have the tool return it as text. The first: {printable(faults[0])}"
+                    f"an error, have the tool return it as text. The first: {plain(faults[0])}"
                 )
             )
 
         for failure in failures if self._processes.is_main else ():
             if failure not in self._shown and len(self._shown) < MOST_SHOWN:
                 self._shown.add(failure)
-                logger.warning("An episode failed, and episode/env_errors counts it: %s", printable(failure))
-
-
-@dataclass(frozen=True)
-class RolloutRequest:
-    """Asks for the batch that a step trains on."""
-
-    step: int
-    """It picks the random numbers, and is the step that rewards are told."""
-    version: int
-    """The weights that sample it are those after this step."""
-    cursor: int
-    """The place of its first prompt in the data."""
-    is_scored: bool
-    """False past the run's last step, where the batch is only kept in case the run is continued."""
-
-
-@dataclass(frozen=True)
-class RolloutBatch:
-    """A batch that waits for its step."""
-
-    order: RolloutRequest
-    next_cursor: int
-    groups: list[Group]
-    scores: list[list[Score]] | None
-    """For each group, if they had to be known at once: to choose refills, or while the environments were alive."""
-    metrics: Metrics
-    seconds: Metrics
-    """How long its phases took."""
-
-    @property
-    def is_being_scored(self) -> bool:
-        return self.scores is None and self.order.is_scored
-
-
-class Producer(Protocol):
-    """Here or in other processes. It samples one batch at a time, and every trainer calls it together."""
-
-    def start(self, order: RolloutRequest) -> Callable[[], RolloutBatch]:
-        """Takes the current weights. The result waits for the episodes, and must be called before the next `start`."""
-
-    def start_scoring(self, batch: RolloutBatch) -> None:
-        """For a batch from a checkpoint."""
-
-    def await_scores(self, batch: RolloutBatch) -> ScoredGroups:
-        """Once for each batch that is being scored, in the order of their steps."""
-
-    def evaluate(self, prompts: Sequence[Prompt]) -> ScoredGroups:
-        """With the current weights. It too samples, so no batch may be under way."""
-
-
-def planned_steps(config: TrainConfig, prompts: PromptSet) -> int:
-    return config.train.steps or math.ceil(len(prompts) / config.rollout.prompts_per_step)
-
-
-def open_rewards(
-    config: TrainConfig, prompts: Prompts, runtime: Runtime, functions: Mapping[str, RewardFunction] | None
-) -> RewardManager:
-    return RewardManager(
-        config.reward,
-        config.score,
-        max_new_tokens=config.rollout.max_new_tokens,
-        total_steps=planned_steps(config, prompts.training),
-        columns=prompts.training.columns,
-        tokenizer=prompts.tokenizer,
-        runtime=runtime,
-        functions=dict(functions or {}),
-    )
-
-
-class LocalProducer:
-    def __init__(self, config: TrainConfig, collector: Collector, sampling: SamplingParams, prompts: PromptSet) -> None:
-        self._config, self._collector, self._sampling, self._prompts = config, collector, sampling, prompts
-        self.being_scored: dict[int, Rollout] = {}
-        """By step."""
-
-    def start(self, order: RolloutRequest) -> Callable[[], RolloutBatch]:
-        settings, phases, cursor = self._config.rollout, Phases(), order.cursor
-        needs_scores_now = settings.max_refills > 0 or self._collector.rewards.reads_environments
-
-        def sample_next_prompts(first_draw: int) -> Rollout:
-            nonlocal cursor
-            prompts = self._prompts.draw(cursor, settings.prompts_per_step)
-            cursor += len(prompts)
-            return self._collector.sample(
-                prompts,
-                settings.group_size,
-                self._sampling,
-                stream="train",
-                step=order.step,
-                first_draw=first_draw,
-                is_scored=order.is_scored or needs_scores_now,
-            )
-
-        rollout = sample_with_refills(sample_next_prompts, settings.max_refills, phases)
-        scores = None
-        if needs_scores_now:
-            with phases("reward"):
-                scores = [group_scores for _, group_scores in rollout.await_scores()]
-        batch = RolloutBatch(order, cursor, rollout.groups, scores, rollout.metrics, dict(phases.seconds))
-        if batch.is_being_scored:
-            self.being_scored[order.step] = rollout
-        return lambda: batch
-
-    def start_scoring(self, batch: RolloutBatch) -> None:
-        self.being_scored[batch.order.step] = self._collector.score(batch.groups, batch.order.step)
-
-    def await_scores(self, batch: RolloutBatch) -> ScoredGroups:
-        return self.being_scored.pop(batch.order.step).await_scores()
-
-    def evaluate(self, prompts: Sequence[Prompt]) -> ScoredGroups:
-        """Every evaluation uses the same random numbers, so that a change in its figure is the model's."""
-        settings, sampling = self._config.eval, self._sampling
-        check_evaluation_size(len(prompts), settings.samples)
-        if settings.temperature is not None:
-            sampling = replace(sampling, temperature=settings.temperature)
-        return self._collector.sample(prompts, settings.samples, sampling, stream="eval", step=0).await_scores()
-
-
-FAULT_METRICS = ("episode/env_errors", "tools/calls", "tools/errors")
-
-
-def sample_with_refills(sample: Callable[[int], Rollout], max_refills: int, phases: Phases) -> Rollout:
-    """`sample` takes the number of its first draw, and samples one step's worth of prompts."""
-    with phases("rollout"):
-        first = sample(0)
-    if not max_refills:
-        return replace(first, metrics=first.metrics | _speed(first.groups, phases))
-
-    wanted, refills, seconds = len(first.groups), 0, Counter(first.metrics)
-    with phases("reward"):
-        drawn: ScoredGroups = first.await_scores()
-    while refills < max_refills and _wants_more(drawn, wanted):
-        refills += 1
-        with phases("rollout"):
-            more = sample(refills * wanted)
-        seconds.update(more.metrics)
-        with phases("reward"):
-            drawn += more.await_scores()
-
-    metrics = dict(seconds) | _speed([group for group, _ in drawn], phases) | {"batch/refills": refills}
-    of_all = rollout_metrics(drawn)
-    if "reward/mean" in of_all:
-        metrics["batch/drawn_reward"] = of_all["reward/mean"]
-    # A group that fails is one that gets replaced, so the kept ones would hide the faults.
-    metrics |= {name: of_all[name] for name in FAULT_METRICS if name in of_all}
-    kept = sorted(drawn, key=lambda pair: not scores_differ(pair[1]))[:wanted]
-    return Rollout([group for group, _ in kept], lambda: kept, metrics)
-
-
-def _wants_more(drawn: ScoredGroups, wanted: int) -> bool:
-    """Where no group's scores ever differ, a `max_refills` that stands for no limit must not keep the step going."""
-    is_mixed = [scores_differ(scores) for _, scores in drawn]
-    is_hopeless = len(drawn) > MAX_FRUITLESS_REFILLS * wanted and not any(is_mixed[-MAX_FRUITLESS_REFILLS * wanted :])
-    return sum(is_mixed) < wanted and not is_hopeless
-
-
-def _speed(groups: list[Group], phases: Phases) -> Metrics:
-    tokens = sum(episode.length for group in groups for episode in group.episodes)
-    return {"speed/sampled_tokens_per_second": tokens / phases.seconds["time/rollout"]}
+                logger.warning("An episode failed, and episode/env_errors counts it: %s", plain(failure))

@@ -58,16 +58,6 @@ def find_troubles(config: TrainConfig, is_exact: bool, now: Metrics, first: Metr
     return {kind: message for kind, message in messages.items() if message}
 
 
-class RunSettings:
-    @staticmethod
-    def of(config: TrainConfig, is_exact: bool) -> tuple[TrainConfig, bool]:
-        return config, is_exact
-
-
-def diagnose(run: tuple[TrainConfig, bool], now: Metrics, first: Metrics) -> dict[str, str]:
-    return find_troubles(*run, now, first)
-
-
 def _means(steps: Sequence[Metrics]) -> dict[str, float]:
     names = {name for step in steps for name, value in step.items() if isinstance(value, int | float)}
     return {name: fmean(step[name] for step in steps if name in step) for name in names}

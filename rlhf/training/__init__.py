@@ -1,1 +1,1 @@
-"""The driver that runs any training, and the objectives that it runs: `train`, `sft`, `rm` and `dpo`."""
+"""The trainer, which evaluates, saves and stops, and the objectives that it runs: RL, SFT, reward models and DPO."""

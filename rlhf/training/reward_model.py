@@ -12,20 +12,20 @@ from torch import Tensor, nn
 from rlhf.config.schema.stages import RmConfig
 from rlhf.data.preferences import common_length
 from rlhf.data.reward_model import Pair, RewardModelData
-from rlhf.data.splits import EvalRows
 from rlhf.evaluation.preferences import preference_metrics, wins
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.backbone import infer
 from rlhf.models.loading.source import Source
-from rlhf.models.loading.tokenizer import load_tokenizer, require_embeddings
-from rlhf.models.loading.weights import load_classifier, weights_fingerprint
+from rlhf.models.loading.tokenizer import require_embeddings
+from rlhf.models.loading.weights import load_classifier
 from rlhf.models.packed.batching import Example, MicroBatch
 from rlhf.models.value_model import PairScorer, add_scorer_lora, centring_shift, choose_pad_id, shifted_parameter
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.setup import place, weight_dtype
-from rlhf.training.supervised import SupervisedTraining, token_limit
-from rlhf.types import Metrics, Record
+from rlhf.training.objective import Logs
+from rlhf.training.setup import make_trainable, weight_dtype
+from rlhf.training.supervised import SupervisedTraining, read_data
+from rlhf.types import UserObjects
 
 logger = logging.getLogger(__name__)
 
@@ -36,42 +36,27 @@ FEWEST_CENTRING_PAIRS, MOST_CENTRING_PAIRS = 256, 1024
 class RewardModelTraining(SupervisedTraining[Pair]):
     model: PairScorer
 
-    def __init__(
-        self, config: RmConfig, runtime: Runtime, rows: object = None, eval_rows: EvalRows | None = None
-    ) -> None:
-        source = Source.of(config.model)
-        tokenizer = load_tokenizer(source, config.model.chat_template)
-        data = RewardModelData(
-            config.data,
-            tokenizer,
-            max_tokens=token_limit(config.model, config.data.max_tokens, tokenizer.model_max_length),
-            seed=config.seed,
-            template_kwargs=config.model.chat_template_kwargs,
-            rows=rows,
-            eval_rows=eval_rows,
-        )
+    def __init__(self, config: RmConfig, objects: UserObjects, runtime: Runtime) -> None:
+        data = read_data(RewardModelData, config, objects, is_scored=True)
         plan_supervised_memory(config, runtime, data.longest, scorer=True)
-        model = load_classifier(
-            source, weight_dtype(config.model, runtime), new_head_seed=config.seed, mapped=runtime.sharded
-        )
+        source, tokenizer = Source.of(config.model), data.tokenizer
+        dtype = weight_dtype(config.model, runtime)
+        model = load_classifier(source, dtype, new_head_seed=config.seed, mapped=runtime.sharded)
         pairs = chain(data.train, data.eval or ())
         require_embeddings(model, tokenizer, (ids for pair in pairs for ids in pair.ids), source.key)
         last_token = data.train[0].ids[0][-1]
         pad_id = choose_pad_id(model, tokenizer, last_token)
         model.config.get_text_config().pad_token_id = pad_id
-        scorer, fingerprint = PairScorer(model), weights_fingerprint(model)
+        scorer = PairScorer(model)
         self.can_centre = shifted_parameter(model) is not None
         if not self.can_centre:
             logger.warning("%s has a head that cannot be shifted, so its scores are not centred.", type(model).__name__)
-        if config.model.lora.rank:
-            add_scorer_lora(model, config.model.lora, config.seed)
-        place(scorer, config.model, runtime, data.longest)
-        super().__init__(config, runtime, scorer, fingerprint, data.train, data.eval)
+        fingerprint = make_trainable(scorer, config, runtime, data.longest, add_scorer_lora)
+        super().__init__(config, runtime, data, scorer, fingerprint)
         # Export applies these. The shift never enters the trained weights, so saving changes nothing about a run.
         self.state |= {"format": asdict(data.text.format), "pad_id": pad_id, "shift": None, "centred_at": 0}
-        self.state["tool_format"] = data.text.renderer.template.has_used_our_format
 
-    def step(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
+    def step(self, step: int, phases: Phases) -> Logs:
         pairs = self.next_batch()
         examples = self._examples(pairs)
 
@@ -86,7 +71,7 @@ class RewardModelTraining(SupervisedTraining[Pair]):
         tokens = sum(len(ids) for pair in pairs for ids in pair.ids)
         return metrics | {"speed/trained_tokens_per_second": tokens / phases.seconds["time/update"]}, []
 
-    def evaluate_on(self, rows: list[Pair]) -> tuple[Metrics, list[Record]]:
+    def evaluate_on(self, rows: list[Pair]) -> Logs:
         """Of the model as it would be saved now."""
         self.prepare_to_save()
         scores, features = self._scores(rows)
@@ -102,10 +87,10 @@ class RewardModelTraining(SupervisedTraining[Pair]):
 
     def prepare_to_save(self) -> None:
         """Finds the shift that centres the current weights' scores on training pairs, spread evenly over the data."""
-        trained, available = self.state["cursor"], len(self.rows)
+        trained, available = self.state["cursor"], len(self.train_set)
         if self.can_centre and self.state["centred_at"] != trained:
             count = min(max(trained, FEWEST_CENTRING_PAIRS), MOST_CENTRING_PAIRS, available)
-            sample = [self.rows[index * available // count] for index in range(count)]
+            sample = [self.train_set[index * available // count] for index in range(count)]
             self.state |= {"shift": centring_shift(*self._scores(sample)).tolist(), "centred_at": trained}
 
     def _scores(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:

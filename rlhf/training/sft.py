@@ -8,48 +8,32 @@ from torch import Tensor, nn
 
 from rlhf.config.schema.stages import SftConfig
 from rlhf.data.sft import Demonstration, SFTData
-from rlhf.data.splits import EvalRows
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.backbone import infer
 from rlhf.models.lm_head import TokenLoss
-from rlhf.models.loading.source import Source
-from rlhf.models.loading.tokenizer import load_tokenizer, require_embeddings
-from rlhf.models.loading.weights import load_language_model, weights_fingerprint
+from rlhf.models.loading.tokenizer import require_embeddings
 from rlhf.models.packed.batching import Example, MicroBatch
-from rlhf.models.policy import Policy
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.setup import make_trainable, weight_dtype
-from rlhf.training.supervised import SupervisedTraining, token_limit
-from rlhf.types import Metrics, ModelInput, Record
+from rlhf.training.objective import Logs
+from rlhf.training.setup import make_trainable
+from rlhf.training.supervised import SupervisedTraining, load_policy, read_data
+from rlhf.types import ModelInput, UserObjects
 
 
 class SftTraining(SupervisedTraining[Demonstration]):
-    def __init__(
-        self, config: SftConfig, runtime: Runtime, rows: object = None, eval_rows: EvalRows | None = None
-    ) -> None:
-        source = Source.of(config.model)
-        tokenizer = load_tokenizer(source, config.model.chat_template)
-        data = SFTData(
-            config.data,
-            tokenizer,
-            max_tokens=token_limit(config.model, config.data.max_tokens),
-            seed=config.seed,
-            template_kwargs=config.model.chat_template_kwargs,
-            rows=rows,
-            eval_rows=eval_rows,
-        )
+    def __init__(self, config: SftConfig, objects: UserObjects, runtime: Runtime) -> None:
+        data = read_data(SFTData, config, objects)
         plan_supervised_memory(config, runtime, data.longest, scorer=False)
-        policy = Policy(load_language_model(source, weight_dtype(config.model, runtime), mapped=runtime.sharded))
+        policy = load_policy(config.model, runtime)
         sequences = chain.from_iterable(chain(data.train, data.eval or ()))
-        require_embeddings(policy.model, tokenizer, (one.ids + one.targets for one in sequences), source.key)
-        fingerprint = weights_fingerprint(policy.model)
-        make_trainable(policy, config.model, config.seed, runtime, data.longest)
-        super().__init__(config, runtime, policy, fingerprint, data.train, data.eval)
+        tokens = (one.ids + one.targets for one in sequences)
+        require_embeddings(policy.model, data.tokenizer, tokens, "model.name")
+        fingerprint = make_trainable(policy, config, runtime, data.longest)
+        super().__init__(config, runtime, data, policy, fingerprint)
         self.state["stop_ids"] = data.stop_ids  # The exported model must stop where it was taught to.
-        self.state["tool_format"] = data.renderer.template.has_used_our_format
 
-    def step(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
+    def step(self, step: int, phases: Phases) -> Logs:
         examples = _examples(self.next_batch())
         tokens = sum(len(example.targets) for example in examples)
         loss = TokenLoss(lambda logprobs, _entropy, _span: -logprobs.sum() / tokens)
@@ -62,12 +46,9 @@ class SftTraining(SupervisedTraining[Demonstration]):
         speed = tokens / phases.seconds["time/update"]
         return metrics | {"train/tokens": tokens, "speed/trained_tokens_per_second": speed}, []
 
-    def evaluate_on(self, rows: list[Demonstration]) -> tuple[Metrics, list[Record]]:
+    def evaluate_on(self, rows: list[Demonstration]) -> Logs:
         logprobs = torch.cat(infer(self.model, _examples(rows), self.runtime))
         return {"eval/loss": -logprobs.double().mean().item()}, []
-
-    def prepare_to_save(self) -> None:
-        pass
 
 
 def _examples(demonstrations: Sequence[Demonstration]) -> list[Example]:

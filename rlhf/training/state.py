@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -29,7 +29,7 @@ from rlhf.runtime.allocator import return_kept_memory
 from rlhf.runtime.device import peak_memory_gb
 from rlhf.runtime.hub import held_commits
 from rlhf.runtime.runtime import Runtime
-from rlhf.training.objective import Objective, ReadsReference, SamplesAhead
+from rlhf.training.objective import Objective
 from rlhf.types import Kind, Record
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class TrainingState:
 
     def __init__(
         self,
-        objective: Objective,
+        objective: Objective[Any],
         folder: RunFolder,
         kind: Kind,
         config: Record,
@@ -86,10 +86,10 @@ class TrainingState:
         self.saved_at = time.monotonic()
         self._probe_rows = probe_rows(build(ModelConfig, config["model"]))
 
-    def note_merit(self, merit: float | None) -> None:
-        """Of the evaluation after the current step. The starting model is never the best checkpoint."""
-        if self.step and merit is not None and (self.best is None or merit > self.best["merit"]):
-            self.best = {"step": self.step, "merit": merit}
+    def note_evaluation(self, best_metric: float | None) -> None:
+        """The one after the current step. The starting model is never the best checkpoint."""
+        if self.step and best_metric is not None and (self.best is None or best_metric > self.best["merit"]):
+            self.best = {"step": self.step, "merit": best_metric}
 
     def checkpoint_is_due(self) -> bool:
         every, minutes = self.schedule.every, self.schedule.minutes
@@ -111,11 +111,10 @@ class TrainingState:
             raise UserError(
                 f"train.steps is {objective.total_steps}, but {self.folder.path} is already at step {stored['step']}."
             )
-        self.read_reference(stored["step"], stored["stage"])
+        objective.read_reference(self.folder.reference_file, stored["step"], stored["stage"])
         store.restore(source, objective.learners, stored["learners"], processes)
         objective.state = stored["stage"]
-        if isinstance(objective, SamplesAhead):
-            objective.restore_in_flight(processes.on_main(lambda: read_in_flight(source)))
+        objective.restore_in_flight(processes.on_main(lambda: read_in_flight(source)))
         self.step = self.saved_step = stored["step"]
         self.seconds, self.best = stored["seconds"], stored["best"]
         self.earlier_bests = stored["earlier_bests"]
@@ -133,10 +132,6 @@ class TrainingState:
             )
             self.earlier_bests.append(self.best["step"])
             self.best = None
-
-    def read_reference(self, step: int, state: Record) -> None:
-        if isinstance(self.objective, ReadsReference):
-            self.objective.read_reference(self.folder.reference_file, step, state)
 
     def save(self) -> None:
         self._require_finite_weights()
@@ -192,8 +187,7 @@ class TrainingState:
     def _write_checkpoint(self) -> None:
         processes = self.runtime.processes
         state = self._state_to_save()
-        if isinstance(self.objective, SamplesAhead):
-            state["in_flight"] = self.objective.in_flight(self.step)
+        state["in_flight"] = self.objective.in_flight(self.step)
         store.save(self.folder.checkpoint(self.step), self.objective.learners, state, processes)
         self.saved_step, self.saved_at = self.step, time.monotonic()
         processes.on_main(lambda: self.folder.prune(self.schedule.keep, [self._best_step, *self.earlier_bests]))

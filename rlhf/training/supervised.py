@@ -2,74 +2,84 @@
 
 import logging
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Generic
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.stages import SupervisedConfig
-from rlhf.data.mixture import Mixture, T
-from rlhf.data.splits import overlap_metrics
+from rlhf.data.mixture import T
+from rlhf.data.supervised import SupervisedData
 from rlhf.models.backbone import Backbone, local_micro_batches
 from rlhf.models.loading.source import Source, context_length
+from rlhf.models.loading.tokenizer import load_tokenizer
+from rlhf.models.loading.weights import load_language_model
 from rlhf.models.packed.batching import Example, MicroBatch
 from rlhf.models.peft.lora import lora_dropout, seed_dropout
+from rlhf.models.policy import Policy
 from rlhf.rollout.prompts import NO_LIMIT
-from rlhf.rollout.records import Evaluation, join_evaluations
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
-from rlhf.training.setup import make_learner
-from rlhf.types import Metrics, Record
+from rlhf.training.objective import Objective
+from rlhf.training.setup import make_learner, weight_dtype
+from rlhf.types import Metrics, UserObjects
 
 logger = logging.getLogger(__name__)
 
 
-def token_limit(model: ModelConfig, *limits: int | None) -> int:
-    context = context_length(Source.of(model).config())
-    return min(filter(None, (context, NO_LIMIT, *limits)))
+Data = TypeVar("Data", bound=SupervisedData[Any])
 
 
-class SupervisedTraining(ABC, Generic[T]):
-    sampler_name: str | None = None
+def read_data(
+    data_class: type[Data], config: SupervisedConfig, objects: UserObjects, is_scored: bool = False, **options: Any
+) -> Data:
+    """A text that `is_scored` must also keep to its tokenizer's limit."""
+    source = Source.of(config.model)
+    tokenizer = load_tokenizer(source, config.model.chat_template)
+    limits = [context_length(source.config()), NO_LIMIT, config.data.max_tokens]
+    if is_scored:
+        limits.append(tokenizer.model_max_length)
+    return data_class(
+        config.data,
+        tokenizer,
+        max_tokens=min(filter(None, limits)),
+        seed=config.seed,
+        template_kwargs=config.model.chat_template_kwargs,
+        rows=objects.rows,
+        eval_rows=objects.eval_rows,
+        **options,
+    )
 
+
+def load_policy(config: ModelConfig, runtime: Runtime) -> Policy:
+    return Policy(load_language_model(Source.of(config), weight_dtype(config, runtime), mapped=runtime.sharded))
+
+
+class SupervisedTraining(Objective[T]):
     def __init__(
-        self,
-        config: SupervisedConfig,
-        runtime: Runtime,
-        model: Backbone,
-        fingerprint: str,
-        rows: Mixture[T],
-        held_out: Mixture[T] | None,
+        self, config: SupervisedConfig, runtime: Runtime, data: SupervisedData[T], model: Backbone, fingerprint: str
     ) -> None:
-        self.runtime, self.model, self.rows = runtime, model, rows
-        self.seed, self.has_dropout = config.seed, config.model.lora.dropout > 0
-        self.training_data = rows
-        self.has_held_out = held_out is not None
-        self.held_out: dict[str, list[T]] = {}
-        """The rows to evaluate on, by their set's name."""
-        self._overlaps: dict[str, Metrics] = {}
-        for name, own in held_out.by_set().items() if held_out else ():
-            self.held_out[name] = own.first(config.eval.max_prompts)
-            self._overlaps[name] = overlap_metrics(own)
-            if (taken := len(self.held_out[name])) < len(own):
-                logger.info("Evaluating on %d of %d rows. eval.max_prompts=null takes all.", taken, len(own))
-        self.batch_size = min(config.train.batch_size, len(rows))
+        """`model` has been made trainable."""
+        super().__init__(runtime, data.train, data.eval, config.eval.max_prompts)
+        self.model, self.seed, self.has_dropout = model, config.seed, config.model.lora.dropout > 0
+        for held_out in self.held_out.values():
+            if (most := self.max_eval_rows) and most < len(held_out):
+                logger.info("Evaluating on %d of %d rows. eval.max_prompts=null takes all.", most, len(held_out))
+        rows = len(data.train)
+        self.batch_size = min(config.train.batch_size, rows)
         if self.batch_size < config.train.batch_size:
-            logger.info("The data has fewer rows than train.batch_size, so each step takes all %d.", len(rows))
-        self.total_steps = config.train.steps or math.ceil(config.train.epochs * len(rows) / self.batch_size)
-        lr = config.train.lr or 0.0
-        learner = make_learner(model, config.model, config.train, runtime, lr=lr, total_updates=self.total_steps)
-        self.learners = {"model": learner}
-        self.state: Record = {"cursor": 0}
-        self.fingerprints = {"data.train": rows.fingerprint, "model.name": fingerprint}
+            logger.info("The data has fewer rows than train.batch_size, so each step takes all %d.", rows)
+        self.total_steps = config.train.steps or math.ceil(config.train.epochs * rows / self.batch_size)
+        self.learners = {"model": make_learner(model, config, runtime, config.train.lr, self.total_steps)}
+        self.state = {"cursor": 0, "tool_format": data.renderer.template.has_used_our_format}
+        self.fingerprints["model.name"] = fingerprint
 
     def next_batch(self) -> list[T]:
-        batch = self.rows.draw(self.state["cursor"], self.batch_size)
+        batch = self.train_set.draw(self.state["cursor"], self.batch_size)
         self.state["cursor"] += len(batch)
         return batch
 
@@ -99,19 +109,9 @@ class SupervisedTraining(ABC, Generic[T]):
         return {name: sum(share[name] for share in shares) for name in totals} | {
             "train/grad_norm": norm,
             "train/lr": learner.lr,
-            "train/epoch": self.state["cursor"] / len(self.rows),
+            "train/epoch": self.state["cursor"] / len(self.train_set),
             "train/skipped_updates": learner.counts["skipped"],
         }
 
-    def evaluate(self) -> Evaluation:
-        by_set = {}
-        for name, rows in self.held_out.items():
-            metrics, records = self.evaluate_on(rows)
-            by_set[name] = metrics | self._overlaps[name], records
-        return join_evaluations(by_set)
-
-    @abstractmethod
-    def evaluate_on(self, rows: list[T]) -> Evaluation: ...
-
-    def merit(self, evaluation: Metrics) -> float | None:
+    def best_metric(self, evaluation: Metrics) -> float | None:
         return -evaluation["eval/loss"] if math.isfinite(evaluation["eval/loss"]) else None

@@ -5,8 +5,8 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rlhf.config.schema.stages import StageConfig
 from rlhf.config.validation import to_dict
@@ -30,29 +30,24 @@ from rlhf.runtime.precision import choose_dtype
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.signals import StopRequest
 from rlhf.tracking.tracker import Tracker
-from rlhf.training.objective import Objective, require_same_inputs
+from rlhf.training.objective import Logs, Objective, require_same_inputs
 from rlhf.training.state import TrainingState, is_evaluated, is_finished, starting_checkpoint
 from rlhf.types import Callback, Kind, Metrics, Record
 
 logger = logging.getLogger(__name__)
 
-Build = Callable[[Runtime, ExitStack], Objective]
-"""Loads an objective's data and models. What it puts on the stack is closed when the run ends."""
-
-
-def drive(config: StageConfig, kind: Kind, label: str, build: Build, callbacks: Sequence[Callback] = ()) -> Run:
-    """Starts the run, continues it, or returns at once if it is finished. Every process calls this."""
-    return take_part(config, partial(open_and_run, config, kind, label, build, callbacks))
+Build = Callable[[Runtime], Objective[Any]]
+"""Loads an objective's data and models."""
 
 
 @ending_together()
 def take_part(config: StageConfig, part: Callable[[ExitStack], Run]) -> Run:
-    """Goes around one process's part in a run, whether it trains or only samples."""
+    """Goes around one process's part in a run, whether it trains or only samples. The stack closes at its end."""
     require_device(config.train.device)
     everyone = Processes(config.train.device)
     device = choose_device(config.train.device, everyone)
-    set_values(config, everyone.on_main(lambda: _pinned_values(config)))
-    commits = everyone.on_main(lambda: _stored_commits(config))
+    pinned_values, commits = everyone.on_main(lambda: _stored_settings(config))
+    set_values(config, pinned_values)
     try:
         with reused_memory(device), holding_commits(commits), ExitStack() as stack, ending_together():
             # In a function of its own, so that the models are freed before the memory is given back.
@@ -62,17 +57,14 @@ def take_part(config: StageConfig, part: Callable[[ExitStack], Run]) -> Run:
         raise
 
 
-def _pinned_values(config: StageConfig) -> Record:
-    if not config.run.dir or config.is_resumed:
-        return {}
+def _stored_settings(config: StageConfig) -> tuple[Record, dict[str, str]]:
+    """The values and the hub's commits that the run's folder holds it to."""
+    if not config.run.dir:
+        return {}, {}
     folder = RunFolder(Path(config.run.dir).expanduser())
-    values = folder.pinned_values(to_dict(config)) if folder.is_run else {}
+    values = folder.pinned_values(to_dict(config)) if folder.is_run and not config.is_resumed else {}
     announce(values, folder.path)
-    return values
-
-
-def _stored_commits(config: StageConfig) -> dict[str, str]:
-    return RunFolder(Path(config.run.dir).expanduser()).commits() if config.run.dir else {}
+    return values, folder.commits()
 
 
 def open_and_run(
@@ -84,7 +76,10 @@ def open_and_run(
     stack: ExitStack,
     trainers: Processes | None = None,
 ) -> Run:
-    """A trainer's part. Without `trainers`, every process is one."""
+    """A trainer's part: starts the run, continues it, or returns at once if it is finished.
+
+    Without `trainers`, every process is one.
+    """
     began = time.monotonic()
     runtime = Runtime(config.train, trainers)
     on_main = runtime.processes.on_main
@@ -104,88 +99,86 @@ def open_and_run(
     reset_peak_memory(runtime.device)
     directory = stack.enter_context(absolute_paths(config))
     with Phases()("loading"):
-        objective = build(runtime, stack)
+        objective = build(runtime)
         require_same_inputs(runtime.processes.gather(objective.fingerprints))
         with working_in(directory):
-            progress = TrainingState(objective, folder, kind, values, config.checkpoint, runtime)
+            state = TrainingState(objective, folder, kind, values, config.checkpoint, runtime)
             if checkpoint:
-                progress.restore(checkpoint)
+                state.restore(checkpoint)
                 logger.info("Going on from %s.", checkpoint)
             else:
-                progress.read_reference(0, objective.state)
+                objective.read_reference(state.folder.reference_file, 0, objective.state)
     runtime.announce(objective.sampler_name)
 
     stack.enter_context(runtime.tf32())
     stack.enter_context(spare_small_blocks())  # Only now, or loading would use them up.
     deadline = began + config.train.max_time if config.train.max_time else None
-    driver = Trainer(progress, stack.enter_context(StopRequest(deadline)), config.eval.every, callbacks)
+    trainer = Trainer(state, stack.enter_context(StopRequest(deadline)), config.eval.every, callbacks)
 
     def begin() -> list[str]:
         what_runs = {"device": runtime.device.type, "precision": runtime.precision, "sampler": objective.sampler_name}
         run_id = folder.begin(kind, values, what_runs | {"commits": held_commits()}, pins={})
         mark_as_own(folder)
-        record_trained_prompts(folder, TrainedPrompts.of(objective.training_data.parts))
-        changed_code = keep_code(folder, code_files(config), progress.step)
+        record_trained_prompts(folder, TrainedPrompts.of(objective.train_set.parts))
+        changed_code = keep_code(folder, code_files(config), state.step)
         tracker = Tracker(
-            progress.folder.path,
+            state.folder.path,
             values,
             config.log,
             kind=kind,
             run_id=run_id,
             total_steps=objective.total_steps,
-            start_step=progress.step,
+            start_step=state.step,
         )
-        driver.tracker = stack.enter_context(tracker)
+        trainer.tracker = stack.enter_context(tracker)
         return changed_code
 
     with working_in(directory):
         changed_code = on_main(begin)
     if any(key.startswith(("reward.", "env.")) for key in changed_code):
-        progress.restart_search_for_best()
-    driver.run()
+        state.restart_search_for_best()
+    trainer.run()
     return Run(folder.path)
 
 
 class Trainer:
     tracker: Tracker  # On the main process only.
 
-    def __init__(
-        self, progress: TrainingState, stop: StopRequest, eval_every: int, callbacks: Sequence[Callback]
-    ) -> None:
-        self.progress, self.stop, self.eval_every, self.callbacks = progress, stop, eval_every, callbacks
-        self.objective = progress.objective
-        self.processes = progress.runtime.processes
+    def __init__(self, state: TrainingState, stop: StopRequest, eval_every: int, callbacks: Sequence[Callback]) -> None:
+        self.state, self.stop, self.eval_every, self.callbacks = state, stop, eval_every, callbacks
+        self.objective = state.objective
+        self.processes = state.runtime.processes
         self.on_main = self.processes.on_main
 
     def run(self) -> None:
-        progress, last_step = self.progress, self.objective.total_steps
+        state, last_step = self.state, self.objective.total_steps
         # The starting model's evaluation, or one that failed before the run was resumed.
-        if self._evaluation_is_due() and not self.on_main(lambda: is_evaluated(progress.folder, progress.step)):
+        if self._evaluation_is_due() and not self.on_main(lambda: is_evaluated(state.folder, state.step)):
             self._evaluate(Phases())
 
-        while progress.step < last_step:
+        while state.step < last_step:
             metrics = self._step()
-            is_last = self._callbacks_end_the_run(metrics) or progress.step == last_step
+            is_last = self._callbacks_end_the_run(metrics) or state.step == last_step
             reason = None if is_last else self._reason_to_stop()
-            if reason or self.on_main(progress.checkpoint_is_due):
+            if reason or self.on_main(state.checkpoint_is_due):
                 self._save()
             if reason:
-                resume = f"`rlhf resume {progress.folder.path}`"
-                raise Interrupted(f"Stopped by {reason} after step {progress.step}. Go on with {resume}.")
+                resume = f"`rlhf resume {state.folder.path}`"
+                raise Interrupted(f"Stopped by {reason} after step {state.step}. Go on with {resume}.")
             if is_last:
                 break
 
         self._write(lambda: self.tracker.sync())
-        progress.finish()
-        self.on_main(lambda: self.tracker.finish(progress.folder.model))
+        state.finish()
+        self.on_main(lambda: self.tracker.finish(state.folder.model))
 
     def _step(self) -> Metrics:
-        progress, phases = self.progress, Phases()
+        state, phases = self.state, Phases()
         start = time.perf_counter()
-        metrics, records = self._train(progress.step + 1, phases)
-        progress.step += 1
-        metrics = {"step": progress.step, **metrics, "time/step": time.perf_counter() - start}
-        progress.seconds += metrics["time/step"]
+        metrics, records = self._train(state.step + 1, phases)
+        state.step += 1
+        metrics = {"step": state.step, **metrics, "time/step": time.perf_counter() - start}
+        state.seconds += metrics["time/step"]
 
         try:
             if self._evaluation_is_due():
@@ -199,16 +192,16 @@ class Trainer:
         self._log(metrics, records)
         return metrics
 
-    def _train(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
+    def _train(self, step: int, phases: Phases) -> Logs:
         """If the step fails before it has changed a weight, as when a judge is down, the steps before it are saved."""
-        state = copy.deepcopy(self.objective.state)
+        before = copy.deepcopy(self.objective.state)
         learner_states = {learner: learner.state() for learner in self.objective.learners.values()}
         try:
             return self.objective.step(step, phases)
         except Exception as error:
             is_unchanged = all(one.counts["updates"] == was["updates"] for one, was in learner_states.items())
             if is_unchanged and self.processes.all_raised(error):
-                self.objective.state = state
+                self.objective.state = before
                 for learner, was in learner_states.items():
                     learner.load_state(was)
                 self._save_before_failing()
@@ -217,28 +210,28 @@ class Trainer:
             raise
 
     def _evaluation_is_due(self) -> bool:
-        step = self.progress.step
+        step = self.state.step
         is_regular = step == 0 or (self.eval_every > 0 and step % self.eval_every == 0)
-        return self.objective.has_held_out and (is_regular or step == self.objective.total_steps)
+        return bool(self.objective.held_out) and (is_regular or step == self.objective.total_steps)
 
     def _evaluate(self, phases: Phases) -> Metrics:
         with phases("eval"):
             metrics, records = self.objective.evaluate()
         if "eval/is_training_data" not in metrics:  # On those, the best checkpoint would be the most overfitted.
-            self.progress.note_merit(self.objective.merit(metrics))
-        self.on_main(lambda: self.tracker.evaluation(self.progress.step, metrics, records))
+            self.state.note_evaluation(self.objective.best_metric(metrics))
+        self.on_main(lambda: self.tracker.evaluation(self.state.step, metrics, records))
         return metrics
 
     def _log(self, metrics: Metrics, records: list[Record]) -> None:
-        self._write(lambda: self.tracker.step(self.progress.step, metrics, records))
+        self._write(lambda: self.tracker.step(self.state.step, metrics, records))
 
     def _write(self, action: Callable[[], None]) -> None:
-        with self.progress.rescuing_weights():
+        with self.state.rescuing_weights():
             self.on_main(action)
 
     def _callbacks_end_the_run(self, metrics: Metrics) -> bool:
         def call_all() -> bool:
-            answers = [callback(self.progress.step, dict(metrics)) for callback in self.callbacks]
+            answers = [callback(self.state.step, dict(metrics)) for callback in self.callbacks]
             return any(answer is True for answer in answers)
 
         try:
@@ -254,16 +247,14 @@ class Trainer:
 
     def _save(self) -> None:
         self._write(lambda: self.tracker.sync())
-        self.progress.save()
+        self.state.save()
 
     def _save_before_failing(self) -> None:
-        if self.progress.step == self.progress.saved_step:
+        if self.state.step == self.state.saved_step:
             return
         try:
             self._save()
         except Exception as error:  # The first failure is the one to report.
-            logger.warning("Step %d was not saved. %s", self.progress.step, error)
+            logger.warning("Step %d was not saved. %s", self.state.step, error)
         else:
-            logger.info(
-                "Saved step %d. `rlhf resume %s` goes on from it.", self.progress.step, self.progress.folder.path
-            )
+            logger.info("Saved step %d. `rlhf resume %s` goes on from it.", self.state.step, self.state.folder.path)

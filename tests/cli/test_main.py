@@ -26,7 +26,8 @@ def calls(monkeypatch, tmp_path):
         def record(*arguments, name=name, **keywords):
             calls.append((name, *arguments, *keywords.items()))
 
-        monkeypatch.setattr(f"rlhf.commands.{name}.{name}", record)
+        module = "train" if name in ("sft", "rm", "dpo") else name
+        monkeypatch.setattr(f"rlhf.commands.{module}.{name}", record)
     return calls
 
 

@@ -29,7 +29,7 @@ def talk(monkeypatch, capsys):
 
         talk.prompts = []
         if script:
-            monkeypatch.setattr("rlhf.commands.chat.build_sampler", lambda *_: Listening(script))
+            monkeypatch.setattr("rlhf.rollout.worker.build_sampler", lambda *_: Listening(script))
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed.encode(encoding)), newline="\n"))
         capsys.readouterr()
         assert main(["chat", str(model), *arguments]) == code

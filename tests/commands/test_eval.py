@@ -181,3 +181,12 @@ def test_mistakes_exit_with_2_and_leave_nothing(tiny_llama, tmp_path, caplog):
         caplog.clear()
         assert main(arguments(model, folder, **changes)) == 2
         assert message in caplog.text and not folder.exists()
+
+
+def test_figures_that_could_not_be_checked_for_overlap_say_so(tiny_llama, tmp_path, capsys):
+    for name, is_unchecked in (("missing.jsonl", True), ("trained.jsonl", False)):
+        write_rows(tmp_path / "trained.jsonl", ["another prompt"])
+        assert main(arguments(tiny_llama, tmp_path / name[0], data__train=str(tmp_path / name))) == 0
+        summary = json.loads((tmp_path / name[0] / "eval.json").read_text())
+        printed = " ".join("".join(capsys.readouterr()).split())
+        assert summary.get("is_overlap_unchecked", False) == ("not checked for overlap" in printed) == is_unchecked

@@ -61,7 +61,7 @@ def whole(tiny_llama, tmp_path_factory):
 
 @pytest.fixture
 def says(monkeypatch):
-    return lambda *script: monkeypatch.setattr(command, "build_sampler", lambda *_: ScriptedSampler(script))
+    return lambda *script: monkeypatch.setattr("rlhf.rollout.worker.build_sampler", lambda *_: ScriptedSampler(script))
 
 
 def test_greedy_answers_need_no_reward_and_are_those_of_transformers(tiny_llama, tmp_path, caplog):

@@ -6,17 +6,17 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from rlhf.cli.main import main
-from rlhf.config.schema.model import CriticConfig, ModelConfig
 from rlhf.config.schema.train import ComputeConfig
 from rlhf.evaluation.gradient_noise import measure
-from rlhf.runs.checkpoint.rebuild import StartingPoint
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.rl.gradients import CountSketch, GradientMeter
 from tests.commands.enumerable import ESTIMATORS, PROMPTS, Enumeration
 from tests.support import small_runs
 from tests.support.launch import overrides
+from tests.support.tiny import save_tiny
 
 
 @pytest.fixture(scope="module")
@@ -107,8 +107,8 @@ def test_a_checkpoint_gives_the_gradient_that_its_run_took_next(rank, tiny_llama
     class SameBatch(GradientMeter):
         def __init__(self, training):
             super().__init__(training)
-            sample, prompts = training.collector.sample, training.prompts.draw(4, 4)
-            training.collector.sample = lambda _, *rest, **__: sample(prompts, *rest, stream="train", step=2)
+            sample, prompts = training.worker.sample, training.train_set.draw(4, 4)
+            training.worker.sample = lambda _, size, **__: sample(prompts, size, stream="train", step=2)
 
     arguments = [tmp_path / "run/checkpoints/step-000001", "compare.algos=[ppo]", "gradients.batches=4"]
     with (
@@ -121,8 +121,16 @@ def test_a_checkpoint_gives_the_gradient_that_its_run_took_next(rank, tiny_llama
         assert all(map(torch.equal, weights, steps[2][0]))
     torch.testing.assert_close(measured[0][1], expected)
 
-    named = StartingPoint.of(ModelConfig(name=str(tmp_path / "run")), CriticConfig(name="another"))
-    assert named.critic.name == "another" and list(named.checkpoint[1]["learners"]) == ["model"]
+    if not rank:  # A critic that is named takes the place of the run's.
+        other = save_tiny(tmp_path / "critic", seed=1, auto_class=AutoModelForSequenceClassification, num_labels=1)
+        with (
+            patch("rlhf.commands.gradients.GradientMeter", SameBatch),
+            patch("rlhf.commands.gradients.write_gradient_report"),
+            small_runs.optimizer_steps() as with_other,
+        ):
+            gradients(*arguments, "gradients.group_sizes=[]", f"critic.name={other}", folder=tmp_path / "other")
+        assert all(map(torch.equal, with_other[0][0], steps[2][0]))
+        assert not all(map(torch.allclose, with_other[0][1], expected))
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def train(model, tmp_path, monkeypatch):
     """One step, in which a group's two episodes write one script each. A random model would earn no reward."""
 
     def run(*scripts, **changes):
-        monkeypatch.setattr("rlhf.training.rl.models.build_sampler", lambda *_: TwoScripts(scripts))
+        monkeypatch.setattr("rlhf.rollout.worker.build_sampler", lambda *_: TwoScripts(scripts))
         limits = {"rollout__max_new_tokens": 100, "rollout__stop_ids": [], "algo__kl__coef": 0}
         finished = play(model, tmp_path / "run", **ONE_GROUP | limits | changes)
         assert finished.metrics[0]["policy/grad_norm"] > 0

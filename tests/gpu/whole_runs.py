@@ -112,7 +112,7 @@ def _first_step_on_cpu(kind, model, original, settings, precision):
     stored = yaml.safe_load((original / "config.yaml").read_text())
     if kind == "train" and stored["algo"]["correction"]["kind"] == "auto":
         alone["algo.correction.kind"] = "truncate"  # What `auto` is on a GPU.
-    replaying = patch("rlhf.training.rl.models.build_sampler", lambda *_: Replay(_first_records(original)))
+    replaying = patch("rlhf.rollout.worker.build_sampler", lambda *_: Replay(_first_records(original)))
     with replaying, patch("rlhf.tracking.tracker.write_report"):
         assert main(command(kind, model, folder, alone)) == 0
     return folder

@@ -12,6 +12,7 @@ from rlhf.config.validation import build
 from rlhf.memory import plan
 from rlhf.rollout.prompts import read_prompts
 from rlhf.runtime.runtime import Runtime
+from rlhf.types import UserObjects
 from tests.support.tiny import tiny_tokenizer
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -40,4 +41,4 @@ def pretend(monkeypatch, model, *overrides, capacity, gpus=0, ram=1e12, dtype=to
         runtime.processes = SimpleNamespace(count=gpus, is_main=True, gather=lambda own: [own * 2] * (gpus - 1) + [own])
     monkeypatch.setattr(plan, "memory_capacity", lambda device: ram if gpus and device.type == "cpu" else capacity)
     rows = ["a" * 50, "b" * 150]
-    return config, runtime, read_prompts(config.model, config.data, config.rollout.max_new_tokens, 0, rows).training
+    return config, runtime, read_prompts(config, UserObjects(rows=rows)).training

@@ -10,9 +10,8 @@ from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig, KlConfig
 from rlhf.config.schema.rewards import FunctionSource, HttpSource, JudgeSource
 from rlhf.evaluation.scorecard import scorecard
 from rlhf.rewards.manager import fill_from_batch
-from rlhf.training.rl.advantages import estimate, load_estimator, shape_rewards
+from rlhf.training.rl.advantages import compute_advantages, load_estimator
 from rlhf.training.rl.batch import Batch
-from rlhf.training.rl.replay_buffer import ReplayBuffer
 from tests.rewards.helpers import group, rewards, says, score, totals
 
 
@@ -39,8 +38,7 @@ def advantages(groups, name, **settings):
     algo = AlgoConfig(estimator=estimator, kl=KlConfig(coef=0), **settings)
     batch = Batch.of([one for one, _ in groups])
     batch = replace(batch, values=torch.zeros_like(batch.old))
-    experience, _ = estimate(load_estimator(estimator), batch, shape_rewards(batch, groups, algo, 0), estimator)
-    return ReplayBuffer(experience, algo).experience.advantages
+    return compute_advantages(load_estimator(estimator), batch, groups, algo, 0).advantages
 
 
 def test_it_gets_the_lowest_score_of_its_own_group():

@@ -87,7 +87,7 @@ def test_on_a_card_without_bf16_a_run_keeps_the_precision_that_it_began_in(tiny_
     (unrecorded / "run.json").write_text(json.dumps(earlier))
 
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
-    for module in ("runtime.runtime", "training.driver"):
+    for module in ("runtime.runtime", "training.trainer"):
         monkeypatch.setattr(f"rlhf.{module}.choose_dtype", as_on_a_t4)
     new = supervised.run("sft", tiny_llama, tmp_path / "new", model__lora__rank=2)
     for folder, expected in ((old, "fp32"), (unrecorded, "fp32"), (new, "fp16")):

@@ -1,4 +1,4 @@
-"""The log-probabilities of whole answers, with the tokens that answers have in common computed once."""
+"""The log-probabilities of whole answers: the policy's, with common tokens computed once, and the reference's."""
 
 import hashlib
 import json
@@ -18,6 +18,10 @@ from rlhf.models.packed.batching import Example
 from rlhf.runs import atomic
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import ModelInput, Record
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_NOTES = 30
 
 
 def answers_of(rows: Sequence[Preference]) -> list[Answer]:
@@ -98,13 +102,12 @@ def _behind(prompt: list[int], sequence: LabelledSequence, max_tokens: int) -> L
     return LabelledSequence(ids, len(prompt), read, sequence.targets[: len(read)])
 
 
-logger = logging.getLogger(__name__)
-
-SECONDS_BETWEEN_NOTES = 30
-
-
 class ReferenceLogprobs:
-    """Every process holds all of them, and calls every method together with the others."""
+    """They are computed before training and kept in the run's folder. Every process calls each method together.
+
+    The reference is the model that training starts from. So no copy of it is needed, and a resumed run, which loads
+    that model before its checkpoint, can add the answers that its further steps will draw.
+    """
 
     def __init__(self, identity: Record, runtime: Runtime) -> None:
         """`identity` tells the reference from other models. A file with another one is not used."""

@@ -11,23 +11,20 @@ from torch import Tensor, nn
 from rlhf.algo.dpo import reference_point
 from rlhf.config.schema.stages import DpoConfig
 from rlhf.data.preferences import Answer, DPOData, Preference
-from rlhf.data.splits import EvalRows
 from rlhf.errors import UserError
 from rlhf.evaluation.preferences import accuracy_interval, wins
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.lm_head import TokenLoss
-from rlhf.models.loading.source import Source
-from rlhf.models.loading.tokenizer import load_tokenizer, require_embeddings
-from rlhf.models.loading.weights import load_language_model, weights_fingerprint
+from rlhf.models.loading.tokenizer import require_embeddings
 from rlhf.models.packed.batching import MicroBatch
-from rlhf.models.policy import Policy
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.dpo.logprobs import PackedRow, ReferenceLogprobs, answers_of, infer_logprobs, mismatched
 from rlhf.training.dpo.loss import PreferenceLoss
-from rlhf.training.setup import make_trainable, weight_dtype
-from rlhf.training.supervised import SupervisedTraining, token_limit
-from rlhf.types import Metrics, Record
+from rlhf.training.objective import Logs
+from rlhf.training.setup import make_trainable
+from rlhf.training.supervised import SupervisedTraining, load_policy, read_data
+from rlhf.types import Metrics, Record, UserObjects
 
 logger = logging.getLogger(__name__)
 
@@ -36,41 +33,22 @@ KTO_BALANCE = (0.75, 1.5)
 
 
 class DpoTraining(SupervisedTraining[Preference]):
-    def __init__(
-        self,
-        config: DpoConfig,
-        runtime: Runtime,
-        rows: object = None,
-        eval_rows: EvalRows | None = None,
-    ) -> None:
+    def __init__(self, config: DpoConfig, objects: UserObjects, runtime: Runtime) -> None:
         self.settings, self.is_kto = config.dpo, config.dpo.loss == "kto"
-        source = Source.of(config.model)
-        tokenizer = load_tokenizer(source, config.model.chat_template)
-        data = DPOData(
-            config.data,
-            tokenizer,
-            takes_labels=self.is_kto,
-            max_tokens=token_limit(config.model, config.data.max_tokens),
-            seed=config.seed,
-            template_kwargs=config.model.chat_template_kwargs,
-            rows=rows,
-            eval_rows=eval_rows,
-        )
+        data = read_data(DPOData, config, objects, takes_labels=self.is_kto)
         self.max_tokens, longest = data.max_tokens, data.longest
         if self.is_kto:
             self._check_labels(data)
             longest = min(data.longest_prompt + data.longest_answer, data.max_tokens)  # Any prompt meets any answer.
         row_tokens = data.longest_packed_row if config.model.fast_path else data.longest_row
         plan_supervised_memory(config, runtime, row_tokens, scorer=False)
-        policy = Policy(load_language_model(source, weight_dtype(config.model, runtime), mapped=runtime.sharded))
+        policy = load_policy(config.model, runtime)
         answers = (answer for row in chain(data.train, data.eval or ()) for answer in row.answers)
         tokens = (one.ids + one.targets for answer in answers for one in answer.sequences)
-        require_embeddings(policy.model, tokenizer, tokens, source.key)
-        fingerprint = weights_fingerprint(policy.model)
-        make_trainable(policy, config.model, config.seed, runtime, longest)
-        super().__init__(config, runtime, policy, fingerprint, data.train, data.eval)
+        require_embeddings(policy.model, data.tokenizer, tokens, "model.name")
+        fingerprint = make_trainable(policy, config, runtime, longest)
+        super().__init__(config, runtime, data, policy, fingerprint)
         self.state["stop_ids"] = data.stop_ids  # The exported model must stop where it was taught to.
-        self.state["tool_format"] = data.renderer.template.has_used_our_format
 
         identity = {"weights": fingerprint, "quantize": config.model.quantize, "precision": config.train.precision}
         if runtime.dtype != torch.float32:  # The reference must round as the policy does.
@@ -80,17 +58,17 @@ class DpoTraining(SupervisedTraining[Preference]):
     def read_reference(self, file: Path, step: int, state: Record) -> None:
         self.reference.read(self._all_batches(state["cursor"], self.total_steps - step), self.model, file)
 
-    def step(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
-        strangers = self._mismatched_in_training(self.rows.indices(self.state["cursor"], self.batch_size))
+    def step(self, step: int, phases: Phases) -> Logs:
+        mismatches = self._mismatched_in_training(self.train_set.indices(self.state["cursor"], self.batch_size))
         rows = self.next_batch()
         with phases("update"):
-            loss = self._loss(rows, strangers)
+            loss = self._loss(rows, mismatches)
             logprobs, metrics = self._update_on(rows, loss)
         speed = int(loss.lengths.sum()) / phases.seconds["time/update"]
         own = {f"train/{name}": value for name, value in loss.metrics(logprobs, rows).items()}
         return metrics | own | {"speed/trained_tokens_per_second": speed}, []
 
-    def evaluate_on(self, rows: list[Preference]) -> tuple[Metrics, list[Record]]:
+    def evaluate_on(self, rows: list[Preference]) -> Logs:
         loss = self._loss(rows, self._mismatched_held_out(rows))
         logprobs = self._logprobs(answers_of(rows))
         metrics = loss.metrics(logprobs, rows)
@@ -113,20 +91,17 @@ class DpoTraining(SupervisedTraining[Preference]):
         ]
         return {f"eval/{name}": value for name, value in metrics.items()}, records
 
-    def prepare_to_save(self) -> None:
-        pass
-
     def _logprobs(self, answers: Sequence[Answer]) -> Tensor:
         """Until its first update the model is the reference, which has read these already."""
         if not self.learners["model"].counts["updates"]:
             return self.reference.of(answers)
         return infer_logprobs(self.model, answers, self.runtime)
 
-    def _loss(self, rows: Sequence[Preference], strangers: Sequence[Answer]) -> PreferenceLoss:
+    def _loss(self, rows: Sequence[Preference], mismatches: Sequence[Answer]) -> PreferenceLoss:
         """KTO's reference point is taken over the whole batch first, so no way of splitting the batch can move it."""
         point = 0.0
-        if strangers:
-            point = reference_point(self._logprobs(strangers) - self.reference.of(strangers))
+        if mismatches:
+            point = reference_point(self._logprobs(mismatches) - self.reference.of(mismatches))
         return PreferenceLoss.of(rows, self.settings, self.reference.of(answers_of(rows)), point)
 
     def _update_on(self, rows: Sequence[Preference], loss: PreferenceLoss) -> tuple[Tensor, Metrics]:
@@ -160,23 +135,24 @@ class DpoTraining(SupervisedTraining[Preference]):
 
     def _all_batches(self, cursor: int, steps: int) -> Iterator[list[Answer]]:
         """Every answer that the run will need: the held-out ones, and then each step's that no earlier step had."""
-        for rows in self.held_out.values():
+        for held_out in self.held_out.values():
+            rows = held_out.first(self.max_eval_rows)
             yield answers_of(rows)
             yield self._mismatched_held_out(rows)
         drawn: set[int] = set()
         for start in range(cursor, cursor + steps * self.batch_size, self.batch_size):
-            if len(drawn) == len(self.rows):
+            if len(drawn) == len(self.train_set):
                 return
-            indices = [index for index in self.rows.indices(start, self.batch_size) if index not in drawn]
+            indices = [index for index in self.train_set.indices(start, self.batch_size) if index not in drawn]
             drawn.update(indices)
-            yield answers_of([self.rows[index] for index in indices])
+            yield answers_of([self.train_set[index] for index in indices])
             yield self._mismatched_in_training(indices)
 
     def _mismatched_in_training(self, indices: Sequence[int]) -> list[Answer]:
         """A row borrows from the same row on every pass, so the reference reads these once too."""
         if not self.is_kto:
             return []
-        partners = [(self.rows[index], self.rows[self.rows.neighbour(index)]) for index in indices]
+        partners = [(self.train_set[index], self.train_set[self.train_set.neighbour(index)]) for index in indices]
         return [answer for row, other in partners for answer in mismatched(row, other, self.max_tokens)]
 
     def _mismatched_held_out(self, rows: Sequence[Preference]) -> list[Answer]:

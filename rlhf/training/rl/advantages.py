@@ -1,4 +1,4 @@
-"""From scores to advantages: KL shaping, then whichever estimator the run has."""
+"""From scores to advantages: KL shaping, the run's estimator, whitening, and the teacher's term."""
 
 import math
 from collections.abc import Sequence
@@ -7,14 +7,15 @@ from dataclasses import replace
 import torch
 
 from rlhf.algo import kl
-from rlhf.algo.estimation import Estimator, run_estimator
+from rlhf.algo.distillation import teacher_advantages
+from rlhf.algo.estimation import Estimator, run_estimator, whiten
 from rlhf.algo.groups import usable
 from rlhf.algo.types import EstimatorInput
 from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig
 from rlhf.errors import UserError
 from rlhf.rewards.manager import worst
 from rlhf.training.rl.batch import Batch, Experience
-from rlhf.types import Metrics, Score, ScoredGroups
+from rlhf.types import Score, ScoredGroups
 from rlhf.workers.user_code import load_object
 
 
@@ -22,6 +23,27 @@ def load_estimator(config: EstimatorConfig) -> Estimator:
     if config.path:
         return load_object(config.path, "algo.estimator.path")
     return load_object(f"rlhf.algo.estimators.{config.name}:estimate", "algo.estimator.name")
+
+
+def compute_advantages(
+    estimator: Estimator, batch: Batch, groups: ScoredGroups, algo: AlgoConfig, kl_coef: float
+) -> Experience:
+    shaped, settings = shape_rewards(batch, groups, algo, kl_coef), algo.estimator
+    try:
+        estimate = run_estimator(estimator, shaped, settings)
+    except ValueError as error:
+        raise UserError(f"algo.estimator ({settings.path or settings.name}): {error}.") from error
+
+    advantages, trained = estimate.advantages, batch.mask & shaped.scored[:, None]
+    if algo.whiten:  # An estimator's baseline compares answers to one prompt. This compares across prompts.
+        advantages = whiten(advantages, trained, algo.whiten_std_correction)
+    if batch.teacher is not None:  # After whitening, which would keep the teacher's term from fading to 0.
+        advantages = advantages + algo.distill.coef * teacher_advantages(batch.teacher, batch.old, trained)
+    if shaped.failed is not None:  # Last, since a critic, a batch's baseline or whitening can each lift them.
+        advantages = advantages.masked_fill(shaped.failed[:, None] & (advantages > 0), 0)
+
+    metrics = {name if "/" in name else f"estimator/{name}": value for name, value in estimate.metrics.items()}
+    return Experience(batch, shaped.scored, advantages, estimate.returns, metrics)
 
 
 def shape_rewards(batch: Batch, groups: ScoredGroups, algo: AlgoConfig, kl_coef: float) -> EstimatorInput:
@@ -76,14 +98,3 @@ def _turn_rewards(batch: Batch, scores: Sequence[Score], scored: torch.Tensor) -
 def _rewards_of(source: str, scores: Sequence[Score]) -> torch.Tensor:
     values = [score.by_source[source] for score in scores]
     return torch.tensor([math.nan if value is None else value for value in values])
-
-
-def estimate(
-    estimator: Estimator, batch: Batch, shaped: EstimatorInput, config: EstimatorConfig
-) -> tuple[Experience, Metrics]:
-    try:
-        result = run_estimator(estimator, shaped, config)
-    except ValueError as error:
-        raise UserError(f"algo.estimator ({config.path or config.name}): {error}.") from error
-    metrics = {name if "/" in name else f"estimator/{name}": value for name, value in result.metrics.items()}
-    return Experience(batch, shaped.scored, result.advantages, result.returns, shaped.failed), metrics

@@ -5,7 +5,7 @@ observation.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -15,8 +15,10 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.algo.correction import Correction, CorrectionSettings, correct
 from rlhf.algo.estimation import explained_variance
+from rlhf.models.backbone import Backbone, infer
 from rlhf.models.packed.batching import Example
 from rlhf.rollout.episode import episode_examples
+from rlhf.runtime.runtime import Runtime
 from rlhf.types import Episode, Group, Metrics, Record
 
 
@@ -68,9 +70,9 @@ class Batch:
         correction = correct(old, self.sampled, self.mask, settings) if settings else None
         return replace(self, old=old, correction=correction, pending_correction=None)
 
-    def spread(self, parts: Sequence[Tensor]) -> Tensor:
-        """[N, T] from each episode's or each example's values, one for every token under the mask."""
-        return _spread(parts, self.mask)
+    def infer(self, model: Backbone, runtime: Runtime) -> Tensor:
+        """[N, T] the model's output for each token. Every process calls this together."""
+        return _spread(infer(model, self.all_examples, runtime), self.mask)
 
 
 def _spread(parts: Sequence[Tensor], mask: Tensor) -> Tensor:
@@ -85,8 +87,7 @@ class Experience:
     """[N] bool. The others are in no statistic and add no gradient."""
     advantages: Tensor
     returns: Tensor | None
-    failed: Tensor | None = None
-    """[N] bool: those that made their reward or environment fail."""
+    estimator_metrics: Metrics = field(default_factory=dict)
 
     @property
     def trained(self) -> Tensor:

@@ -10,38 +10,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlhf.algo.estimation import Estimator
-from rlhf.algo.losses import Loss
 from rlhf.algo.true_gradient import unbiased_estimate
 from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig, KlConfig, LossConfig
 from rlhf.errors import TrainingError
 from rlhf.rollout.records import rollout_metrics
+from rlhf.rollout.worker import TrainingWorker
 from rlhf.runtime.distributed.parallel import local
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
 from rlhf.tracking.display import is_milestone
-from rlhf.training.rl.advantages import estimate, load_estimator, shape_rewards
 from rlhf.training.rl.batch import Batch
-from rlhf.training.rl.loop import PolicyTraining
-from rlhf.training.rl.loss import load_loss, require_separate_rows
+from rlhf.training.rl.loop import Algorithm, PolicyTraining
 from rlhf.training.rl.replay_buffer import ReplayBuffer
-from rlhf.training.rl.update import Updates
 from rlhf.types import Metrics, ScoredGroups
 
 logger = logging.getLogger(__name__)
 
 NOTES_OF_PROGRESS = 4
-
-
-@dataclass(frozen=True)
-class GradientArm:
-    algo: AlgoConfig
-    estimator: Estimator
-    loss: Loss
-
-    @classmethod
-    def of(cls, algo: AlgoConfig) -> "GradientArm":
-        return cls(algo, load_estimator(algo.estimator), load_loss(algo.loss))
+SKETCH_SIZE = 65_537
+"""A squared length is off by about the root of 2 over this, or 0.6%. A prime keeps a matrix's columns apart."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +45,16 @@ class GradientMeter:
     """Takes the place of the policy's optimiser, so that each gradient is the very one that training would step on."""
 
     def __init__(self, training: PolicyTraining) -> None:
-        self._training, self._models = training, training.models
-        learner = self._models.learners["model"]
-        learner.optimizer = self._sketcher = CountSketch(learner.parameters.values(), self._models.runtime)
+        assert isinstance(training.worker, TrainingWorker)
+        self._training, self._worker = training, training.worker
+        learner = training.learners["model"]
+        learner.optimizer = self._sketcher = CountSketch(learner.parameters.values(), training.runtime)
         plain_sum = AlgoConfig(
             estimator=EstimatorConfig(needs_groups=False), kl=KlConfig(coef=0), loss=LossConfig(aggregation="constant")
         )
-        self._true = GradientArm(plain_sum, unbiased_estimate, load_loss(plain_sum.loss))
+        self._true = Algorithm(plain_sum, unbiased_estimate)
 
-    def measure(self, arms: Mapping[str, GradientArm], batches: int, prompts: int, group_size: int) -> Sketches:
+    def measure(self, arms: Mapping[str, Algorithm], batches: int, prompts: int, group_size: int) -> Sketches:
         """Every process must call this together."""
         by_arm: dict[str, list[Tensor]] = defaultdict(list)
         true, metrics = [], []
@@ -84,28 +72,19 @@ class GradientMeter:
         """Prompts are drawn with replacement. In a pass over the data, the batches would not be independent."""
         training, stream = self._training, f"gradients in groups of {group_size}"
         positions = [derive_seed(training.config.seed, stream, number, draw) for draw in range(prompts)]
-        drawn = [training.prompts.draw(position, 1)[0] for position in positions]
-        rollout = training.collector.sample(drawn, group_size, training.sampling, stream=stream, step=number)
-        return self._models.add_reference_and_values(Batch.of(rollout.groups)), rollout.await_scores()
+        drawn = [training.train_set.draw(position, 1)[0] for position in positions]
+        rollout = self._worker.sample(drawn, group_size, stream=stream, step=number)
+        return training.annotate(rollout.groups), rollout.await_scores()
 
-    def _gradient(self, arm: GradientArm, batch: Batch, scored_groups: ScoredGroups) -> Tensor:
-        shaped = shape_rewards(batch, scored_groups, arm.algo, kl_coef=0.0)
-        processes, learner = self._models.runtime.processes, self._models.learners["model"]
-        experience, _ = processes.on_each(lambda: estimate(arm.estimator, batch, shaped, arm.algo.estimator))
-        buffer = ReplayBuffer(experience, arm.algo)
-        device = self._models.runtime.device
-        processes.on_each(lambda: require_separate_rows(arm.loss, buffer.experience, arm.algo.loss, device))
-        max_new_tokens = self._training.config.rollout.max_new_tokens
-        updates = Updates(self._models, buffer.experience, arm.loss, arm.algo, 0.0, max_new_tokens)
-        for rows in buffer.minibatches(epochs=1, count=1, seed=0, step=0):
-            updates.update_policy(rows)
-        if learner.counts["skipped_in_a_row"]:  # Counted as zero, it would bias every figure.
-            processes.raise_on_all(TrainingError("A gradient was not finite. Try train.precision=fp32."))
+    def _gradient(self, arm: Algorithm, batch: Batch, scored_groups: ScoredGroups) -> Tensor:
+        training = self._training
+        experience = training.advantages(arm, batch, scored_groups, kl_coef=0.0)
+        whole_batch = ReplayBuffer(experience).minibatches(epochs=1, count=1, seed=0, step=0)
+        training.update(arm, experience, 0.0, whole_batch, trains_policy=True, trains_critic=False)
+        if training.learners["model"].counts["skipped_in_a_row"]:  # Counted as zero, it would bias every figure.
+            error = TrainingError("A gradient was not finite. Try train.precision=fp32.")
+            training.runtime.processes.raise_on_all(error)
         return self._sketcher.take()
-
-
-SKETCH_SIZE = 65_537
-"""A squared length is off by about the root of 2 over this, or 0.6%. A prime keeps a matrix's columns apart."""
 
 
 class CountSketch(torch.optim.Optimizer):

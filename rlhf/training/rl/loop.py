@@ -1,186 +1,223 @@
-"""The loop of reinforcement learning: prompts -> episodes -> score -> shape -> estimate -> replay buffer -> update."""
+"""The loop of reinforcement learning: collect -> annotate -> advantages -> update -> log."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
 
 from rlhf.algo import kl
 from rlhf.algo.estimation import Estimator
 from rlhf.algo.losses import Loss
+from rlhf.config.schema.algo import AlgoConfig
 from rlhf.config.schema.rollout import RolloutConfig
 from rlhf.config.schema.stages import TrainConfig
-from rlhf.data.mixture import Mixture
-from rlhf.data.prompts import PromptSet
-from rlhf.data.splits import overlap_metrics
-from rlhf.rollout.episode import EpisodeRunner
-from rlhf.rollout.prompts import Prompts
+from rlhf.memory.plan import plan_memory
+from rlhf.rollout.curriculum import build_curriculum
+from rlhf.rollout.prompts import Prompts, read_prompts
 from rlhf.rollout.queue import RolloutQueue
-from rlhf.rollout.records import completion_records, join_evaluations, rollout_metrics
-from rlhf.rollout.worker import Collector, LocalProducer, Producer, open_rewards, planned_steps, sampling_settings
+from rlhf.rollout.records import completion_records, rollout_metrics
+from rlhf.rollout.remote import RemoteWorker
+from rlhf.rollout.worker import (
+    RolloutBatch,
+    TrainingWorker,
+    planned_steps,
+)
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.diagnostics import Watchdog
-from rlhf.training.remote import RemoteWorker
-from rlhf.training.rl.advantages import estimate, shape_rewards
+from rlhf.training.objective import Logs, Objective, require_same_inputs
+from rlhf.training.rl.advantages import compute_advantages, load_estimator
 from rlhf.training.rl.batch import Batch, Experience, experience_metrics, token_details
 from rlhf.training.rl.loss import load_loss, require_separate_rows
 from rlhf.training.rl.models import Models
 from rlhf.training.rl.replay_buffer import ReplayBuffer
 from rlhf.training.rl.teacher import kl_to_teacher
-from rlhf.training.rl.update import Updates
-from rlhf.types import Metrics, Prompt, Record, RewardFunction, ScoredGroups
+from rlhf.training.rl.update import Update, UpdateResult
+from rlhf.types import NO_OBJECTS, Group, Metrics, Prompt, Record, ScoredGroups, UserObjects
 
 logger = logging.getLogger(__name__)
 
 
-class PolicyTraining:
-    """The objective of `rlhf train`. `step` comes first, because it is the part to read."""
+class Algorithm:
+    """An estimator and a loss, with their settings. Those that are not given are the ones that the settings name."""
 
+    def __init__(self, config: AlgoConfig, estimator: Estimator | None = None, loss: Loss | None = None) -> None:
+        self.config = config
+        self.estimator = estimator or load_estimator(config.estimator)
+        self.loss = loss or load_loss(config.loss)
+        self._is_loss_checked = not config.loss.path or config.loss.mixes_rows
+
+    def check_loss(self, experience: Experience, runtime: Runtime) -> None:
+        """A user's own, once, on the first batch that can show whether it mixes completions."""
+        if not self._is_loss_checked:
+            check = partial(require_separate_rows, self.loss, experience, self.config.loss, runtime.device)
+            self._is_loss_checked = runtime.processes.on_each(check)
+
+
+class PolicyTraining(Objective[Prompt]):
+    """The objective of `rlhf train`. `step` and its stages come first, because they are the part to read."""
+
+    config: TrainConfig
+    algorithm: Algorithm
     models: Models
-    """The policy, which is the model being trained, with its sampler, the reference and the critic."""
     rollouts: RolloutQueue
-    """Samples and scores each step's episodes, here or in other processes."""
-    estimator: Estimator
-    loss: Loss
-    state: Record
-    """The place in the data, the KL coefficient, and whether the data needs our format for tools."""
+    """Has each step's episodes sampled and scored, here or in other processes."""
 
-    def step(self, step: int, phases: Phases) -> tuple[Metrics, list[Record]]:
-        algo, train, kl_coef = self.config.algo, self.config.train, self.state["kl_coef"]
+    def step(self, step: int, phases: Phases) -> Logs:
+        algorithm, train, kl_coef = self.algorithm, self.config.train, self.state["kl_coef"]
 
-        # Play a group of episodes for each prompt: one turn each, or many with an environment.
+        # Collect a group of episodes for each prompt: one turn each, or many with an environment.
         # Scoring starts in the background. With `rollout.lag`, both began that many steps ago.
-        rollout = self.rollouts.take(step, self.state["cursor"], phases)
-        self.state["cursor"] = rollout.next_cursor
+        rollout = self.rollouts.collect(step, self.state["cursor"], self.state.get("curriculum", {}), phases)
 
-        # Ask the reference model and the critic about each token, and then wait for the scores.
+        # Annotate each token with what the other models say of it, and then wait for the scores.
         with phases("forward"):
-            batch = self.models.add_reference_and_values(Batch.of(rollout.groups))
-        scored_groups = self.rollouts.await_scores(rollout, phases)
+            batch = self.annotate(rollout.groups)
+        scored = self.rollouts.await_scores(rollout, phases)
 
         # Take the KL penalty off the scores, and turn them into an advantage for each token.
-        estimator_input = shape_rewards(batch, scored_groups, algo, kl_coef)
-        experience, estimator_metrics = self.processes.on_each(
-            lambda: estimate(self.estimator, batch, estimator_input, algo.estimator)
-        )
+        experience = self.advantages(algorithm, batch, scored, kl_coef)
 
-        # Take an optimiser step on each minibatch. With `algo.whiten`, the buffer first normalises the advantages.
-        buffer = ReplayBuffer(experience, algo)
-        self.try_loss(buffer.experience)
-        updates = Updates(self.models, buffer.experience, self.loss, algo, kl_coef, self.config.rollout.max_new_tokens)
+        # Update the models, with an optimiser step on each minibatch.
+        minibatches = ReplayBuffer(experience).minibatches(train.epochs, train.minibatches, self.config.seed, step)
+        is_warm, has_critic = step > self.models.critic_warmup_steps, self.models.critic is not None
         with phases("update"):
-            for rows in buffer.minibatches(train.epochs, train.minibatches, self.config.seed, step):
-                if step > self.models.critic_warmup_steps:
-                    updates.update_policy(rows)
-                if self.models.critic:
-                    updates.update_critic(rows)
+            update = self.update(algorithm, experience, kl_coef, minibatches, is_warm, has_critic)
 
-        # Only the main process logs, so only it describes the episodes.
-        is_main = self.processes.is_main
-        metrics = estimator_metrics | (rollout_metrics(scored_groups) if is_main else {}) | rollout.metrics
-        metrics |= experience_metrics(updates.experience, is_stale=self.config.rollout.lag > 0)
-        metrics |= {"kl/coef": kl_coef, "policy/staleness": step - 1 - rollout.order.version} | updates.metrics()
-        metrics["speed/trained_tokens_per_second"] = updates.trained_tokens / phases.seconds["time/update"]
-        if algo.kl.target and "kl/mean" in metrics:
-            completions = len(batch.rows)
-            self.state["kl_coef"] = kl.adapt(kl_coef, metrics["kl/mean"], algo.kl.target, completions, algo.kl.horizon)
+        # Log the step, and let the curriculum and the KL coefficient learn from it.
+        metrics, records = self.log(rollout, scored, experience, update, phases)
+        self._advance(rollout, scored, metrics)
+        return metrics, records
+
+    def annotate(self, groups: list[Group]) -> Batch:
+        batch = self.models.old_logprobs.add_to(Batch.of(groups))
+        return self.models.annotate(batch)
+
+    def advantages(self, algorithm: Algorithm, batch: Batch, scored: ScoredGroups, kl_coef: float) -> Experience:
+        compute = partial(compute_advantages, algorithm.estimator, batch, scored, algorithm.config, kl_coef)
+        return self.runtime.processes.on_each(compute)
+
+    def update(
+        self,
+        algorithm: Algorithm,
+        experience: Experience,
+        kl_coef: float,
+        minibatches: Iterable[Tensor],
+        trains_policy: bool,
+        trains_critic: bool,
+    ) -> UpdateResult:
+        algorithm.check_loss(experience, self.runtime)
+        update = Update(self.models, experience, algorithm.loss, algorithm.config, kl_coef)
+        return update.run(minibatches, trains_policy, trains_critic)
+
+    def log(
+        self, rollout: RolloutBatch, scored: ScoredGroups, experience: Experience, update: UpdateResult, phases: Phases
+    ) -> Logs:
+        """Only the main process writes logs, so only it describes the episodes."""
+        is_main, step = self.runtime.processes.is_main, rollout.request.step
+        if update.corrected_batch:
+            experience = replace(experience, batch=update.corrected_batch)
+        metrics = experience.estimator_metrics | (rollout_metrics(scored) if is_main else {}) | rollout.metrics
+        metrics |= experience_metrics(experience, is_stale=self.config.rollout.lag > 0)
+        metrics |= {"kl/coef": self.state["kl_coef"], "policy/staleness": step - 1 - rollout.request.version}
+        metrics |= update.metrics
+        metrics["speed/trained_tokens_per_second"] = update.trained_tokens / phases.seconds["time/update"]
         if not is_main:
             return metrics, []
 
-        self.watchdog.observe(step, metrics)
-        records = completion_records(scored_groups)
+        self._watchdog.observe(step, metrics)
+        records = completion_records(scored)
         if self.config.log.tokens:
-            for record, details in zip(records, token_details(updates.experience, self.tokenizer), strict=True):
+            for record, details in zip(records, token_details(experience, self._tokenizer), strict=True):
                 record |= details
         return metrics, records
+
+    def _advance(self, rollout: RolloutBatch, scored: ScoredGroups, metrics: Metrics) -> None:
+        state, settings = self.state, self.config.algo.kl
+        state["cursor"] = rollout.next_cursor
+        curriculum = self._curriculum.at(state.get("curriculum", {}))
+        curriculum.observe(scored)
+        if curriculum.state:
+            state["curriculum"] = curriculum.state
+        if settings.target and "kl/mean" in metrics:
+            episodes = sum(len(group.episodes) for group in rollout.groups)
+            state["kl_coef"] = kl.adapt(
+                state["kl_coef"], metrics["kl/mean"], settings.target, episodes, settings.horizon
+            )
 
     def __init__(
         self,
         config: TrainConfig,
         runtime: Runtime,
-        stack: ExitStack,
         prompts: Prompts,
-        player: EpisodeRunner | RemoteWorker,
-        estimator: Estimator,
-        functions: Mapping[str, RewardFunction] | None = None,
-        loss: Loss | None = None,
+        worker: TrainingWorker | RemoteWorker,
+        algorithm: Algorithm,
     ) -> None:
-        """`player` plays the episodes in this process, or stands for the sampling processes that do."""
-        self.config, self.estimator, self.processes = config, estimator, runtime.processes
-        self.loss = loss or load_loss(config.algo.loss)
-        self._loss_was_tried = not config.algo.loss.path
-        rollout = config.rollout
-        self.tokenizer, self.prompts, self.held_out = prompts.tokenizer, prompts.training, prompts.data.eval
-        self.training_data: Mixture[Prompt] = self.prompts
-        self.has_held_out = self.held_out is not None
-        self.total_steps = planned_steps(config, self.prompts)
-        _point_out_surprises(rollout, len(self.prompts))
+        super().__init__(runtime, prompts.training, prompts.data.eval, config.eval.max_prompts)
+        self.config, self.worker, self.algorithm = config, worker, algorithm
+        self.total_steps = planned_steps(config, prompts.training)
+        _point_out_surprises(config.rollout, len(prompts.training))
 
-        producer: Producer
-        self.sampler_name: str | None
-        self.fingerprints = {"data.train": self.prompts.fingerprint}
-        if isinstance(player, RemoteWorker):
-            producer = player
-            player.start_loading()
-            self.models = Models(config, runtime, prompts, self.total_steps, samples=False)
+        if isinstance(worker, RemoteWorker):
+            worker.start_loading()
+            self.models = Models(config, runtime, prompts, self.total_steps, worker=None)
             self.fingerprints |= self.models.fingerprints
-            self.sampler_name, theirs = player.follow(self.models.learners["model"], self.fingerprints)
-            self.fingerprints |= theirs
+            self.sampler_name, theirs = worker.follow(self.models.learners["model"])
+            require_same_inputs([self.fingerprints, *theirs])
+            self.fingerprints |= theirs[0]
         else:
-            # The rewards come before the models, because a mistake in them shows sooner.
-            rewards = stack.enter_context(open_rewards(config, prompts, runtime, functions))
-            self.models = Models(config, runtime, prompts, self.total_steps)
-            self.fingerprints |= self.models.fingerprints | rewards.fingerprints
-            assert self.models.sampler is not None
-            self.sampler_name = self.models.sampler.name
-            self.collector = Collector(self.models.sampler, player, rewards, runtime.processes, config.seed)
-            self.sampling = sampling_settings(rollout, rollout.temperature, self.models.policy.model, self.tokenizer)
-            producer = LocalProducer(config, self.collector, self.sampling, self.prompts)
+            worker.prepare()  # The rewards come before the models, because a mistake in them shows sooner.
+            self.models = Models(config, runtime, prompts, self.total_steps, worker)
+            self.fingerprints |= self.models.fingerprints | worker.rewards.fingerprints
+            self.sampler_name = worker.sampler.name
 
-        self.rollouts = RolloutQueue(producer, rollout.lag, self.total_steps, self.prompts, runtime.processes)
-        self.watchdog = Watchdog(config, runtime.is_exact)
+        self._tokenizer, self._watchdog = prompts.tokenizer, Watchdog(config, runtime.is_exact)
+        self._curriculum = build_curriculum(config, prompts.training)
+        self.rollouts = RolloutQueue(worker, self._curriculum, config.rollout, self.total_steps, runtime.processes)
         self.learners = self.models.learners
         self.state = {"cursor": 0, "kl_coef": config.algo.kl.coef, "tool_format": prompts.data.uses_tool_format}
 
-    def try_loss(self, experience: Experience) -> None:
-        """A user's own, once, on the first batch that can show whether it mixes completions."""
-        if not self._loss_was_tried:
-            arguments = self.loss, experience, self.config.algo.loss, self.models.runtime.device
-            self._loss_was_tried = self.processes.on_each(lambda: require_separate_rows(*arguments))
-
-    def evaluate(self) -> tuple[Metrics, list[Record]]:
-        assert self.held_out is not None
-        return join_evaluations({name: self._evaluate_on(prompts) for name, prompts in self.held_out.by_set().items()})
-
-    def _evaluate_on(self, held_out: PromptSet) -> tuple[Metrics, list[Record]]:
-        scored = self.score_held_out(held_out.first(self.config.eval.max_prompts))
+    def evaluate_on(self, rows: list[Prompt]) -> Logs:
+        scored = self.rollouts.evaluate(rows)
         metrics = {
             f"eval/{name}": value
             for name, value in rollout_metrics(scored).items()
             if name.startswith(("reward/", "completion/", "episode/", "tools/"))
         }
-        # A mean over samples estimates a KL only at the temperature that drew them. At another it can be negative.
-        teacher, config = self.models.teacher, self.config
-        if teacher and config.eval.temperature in (None, config.rollout.temperature):
-            metrics["eval/teacher/kl"] = kl_to_teacher(self.models.policy, teacher, scored, self.models.runtime)
-        return metrics | overlap_metrics(held_out), completion_records(scored)
+        # A mean over samples estimates a KL only under the settings that drew them. Under others it can be negative.
+        if self.models.teacher and self.config.eval_rollout == self.config.rollout:
+            metrics["eval/teacher/kl"] = kl_to_teacher(self.models.policy, self.models.teacher, scored, self.runtime)
+        return metrics, completion_records(scored)
 
-    def score_held_out(self, prompts: list[Prompt]) -> ScoredGroups:
-        return self.rollouts.evaluate(prompts)
-
-    def merit(self, evaluation: Metrics) -> float | None:
+    def best_metric(self, evaluation: Metrics) -> float | None:
         if self.config.only_follows_teacher:
             return -evaluation["eval/teacher/kl"] if "eval/teacher/kl" in evaluation else None
         return evaluation.get("eval/reward/mean")
-
-    def prepare_to_save(self) -> None:
-        pass
 
     def in_flight(self, step: int) -> list[Record]:
         return self.rollouts.in_flight(step)
 
     def restore_in_flight(self, batches: list[Record]) -> None:
         self.rollouts.restore(batches)
+
+
+def load_training(
+    config: TrainConfig,
+    runtime: Runtime,
+    stack: ExitStack,
+    objects: UserObjects = NO_OBJECTS,
+    algorithm: Algorithm | None = None,
+    remote: RemoteWorker | None = None,
+) -> PolicyTraining:
+    prompts = read_prompts(config, objects)  # Before any of the user's code, which may change the working directory.
+    algorithm = algorithm or Algorithm(config.algo, objects.estimator, objects.loss)
+    worker = remote or TrainingWorker(config, prompts, runtime, stack, objects)
+    tool_tokens = worker.open(runtime) if isinstance(worker, RemoteWorker) else worker.runner.tool_tokens
+    plan_memory(config, runtime, prompts.training, tool_tokens)
+    return PolicyTraining(config, runtime, prompts, worker, algorithm)
 
 
 def _point_out_surprises(rollout: RolloutConfig, prompts: int) -> None:

@@ -20,6 +20,13 @@ from rlhf.training.rl.batch import Experience
 from rlhf.training.rl.replay_buffer import MicroBatchTokens
 from rlhf.workers.user_code import load_object
 
+KEYS_OF_FIELDS = {
+    "entropy": "algo.loss.needs_entropy=true",
+    "ref_logprobs": "algo.kl.coef above 0 (with algo.kl.placement=none it charges nothing)",
+}
+TRIED_ROWS = 32
+TRAINERS_GROUPS = ("batch", "completion", "critic", "episode", "eval", "kl", "policy", "reward", "teacher", "tools")
+
 
 class PolicyLoss:
     def __init__(
@@ -128,14 +135,6 @@ def _one_row(flat: Tensor) -> Tensor:
     return flat[None]
 
 
-KEYS_OF_FIELDS = {
-    "entropy": "algo.loss.needs_entropy=true",
-    "ref_logprobs": "algo.kl.coef above 0 (with algo.kl.placement=none it charges nothing)",
-}
-TRIED_ROWS = 32
-TRAINERS_GROUPS = ("batch", "completion", "critic", "episode", "eval", "kl", "policy", "reward", "teacher", "tools")
-
-
 def load_loss(config: LossConfig) -> Loss:
     if not config.path:
         return load_object(f"rlhf.algo.policy_losses.{config.name}:loss", "algo.loss.name")
@@ -146,6 +145,7 @@ def load_loss(config: LossConfig) -> Loss:
 
 
 def run_own_loss(loss: Loss, batch: LossInput, config: LossConfig) -> LossOutput:
+    """Says what is wrong with a user's loss, if it fails."""
     try:
         losses, metrics = run_loss(loss, batch, config)
     except BadLoss as error:
@@ -178,8 +178,6 @@ def _explain(error: Exception, batch: LossInput, config: LossConfig) -> str:
 
 def require_separate_rows(loss: Loss, experience: Experience, config: LossConfig, device: torch.device) -> bool:
     """Refuses a user's loss that mixes completions. False if this batch is too small to tell."""
-    if not config.path or config.mixes_rows:
-        return True
     scored = experience.scored.nonzero().squeeze(1)
     if len(scored) < 2:
         return False

@@ -1,15 +1,11 @@
-"""The replay buffer: one step's experience, dealt out in minibatches."""
+"""One step's experience, dealt out in minibatches, which are cut into each process's micro-batches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from rlhf.algo.distillation import teacher_advantages
-from rlhf.algo.estimation import whiten
-from rlhf.config.schema.algo import AlgoConfig
 from rlhf.kernels.transfer import to_device
 from rlhf.models.backbone import Backbone, local_micro_batches
 from rlhf.models.packed.batching import Example, MicroBatch
@@ -19,17 +15,7 @@ from rlhf.training.rl.batch import Batch, Experience
 
 
 class ReplayBuffer:
-    def __init__(self, experience: Experience, algo: AlgoConfig) -> None:
-        if algo.whiten:  # An estimator's baseline compares answers to one prompt. This compares across prompts.
-            whitened = whiten(experience.advantages, experience.trained, algo.whiten_std_correction)
-            experience = replace(experience, advantages=whitened)
-        batch = experience.batch
-        if batch.teacher is not None:  # After whitening, which would keep the teacher's term from fading to 0.
-            from_teacher = teacher_advantages(batch.teacher, batch.old, experience.trained)
-            experience = replace(experience, advantages=experience.advantages + algo.distill.coef * from_teacher)
-        if experience.failed is not None:  # Last, since a critic, a batch's baseline or whitening can each lift them.
-            is_lifted = experience.failed[:, None] & (experience.advantages > 0)
-            experience = replace(experience, advantages=experience.advantages.masked_fill(is_lifted, 0))
+    def __init__(self, experience: Experience) -> None:
         self.experience = experience
 
     def minibatches(self, epochs: int, count: int, seed: int, step: int) -> Iterator[Tensor]:
@@ -45,6 +31,8 @@ class ReplayBuffer:
 
 
 class MicroBatchTokens:
+    """A micro-batch's policy tokens: flat, in the order in which a model returns them, or a completion to a row."""
+
     def __init__(
         self, examples: list[Example], places: Tensor, width: int, device: torch.device, plan: MicroBatch
     ) -> None:

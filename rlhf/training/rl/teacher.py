@@ -9,7 +9,6 @@ import transformers
 from rlhf.chat.turns import turn_end_id
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import UserError
-from rlhf.models.backbone import infer
 from rlhf.models.compiling import compile_layers
 from rlhf.models.loading.source import Source, context_length
 from rlhf.models.loading.tokenizer import load_tokenizer
@@ -39,7 +38,7 @@ def load_teacher(config: TrainConfig, runtime: Runtime, prompts: Prompts, studen
     _require_same_tokens(tokenizer.get_vocab(), prompts.tokenizer.get_vocab())
     _require_room(source.config(), Source.of(config.model).config(), max_length)
 
-    teacher = Teacher(load_language_model(source, runtime.dtype, mapped=runtime.sharded), config.rollout.temperature)
+    teacher = Teacher.for_rollout(load_language_model(source, runtime.dtype, mapped=runtime.sharded), config.rollout)
     chat = config.env.is_set or config.data.chat is not False
     endings = _Ending.of(teacher.model, tokenizer, chat), _Ending.of(student.model, prompts.tokenizer, chat)
     if problem := _ending_problem(*endings, tokenizer, config.rollout.stop_ids):
@@ -61,8 +60,8 @@ def load_teacher(config: TrainConfig, runtime: Runtime, prompts: Prompts, studen
 def kl_to_teacher(policy: Policy, teacher: Teacher, scored: ScoredGroups, runtime: Runtime) -> float:
     """For a completion, estimated from the policy's samples. Every process calls this together."""
     batch = Batch.of([group for group, _ in scored])
-    students, teachers = (batch.spread(infer(model, batch.all_examples, runtime)) for model in (policy, teacher))
-    return float((students - teachers).double().sum() / len(batch.rows))
+    log_ratios = batch.infer(policy, runtime) - batch.infer(teacher, runtime)
+    return float(log_ratios.double().sum() / len(batch.rows))
 
 
 def _require_same_tokens(teacher: Mapping[str, int], student: Mapping[str, int]) -> None:

@@ -1,8 +1,9 @@
 """The optimiser steps on one step's experience: the run's loss for the policy, and a regression for the critic."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from rlhf.algo.losses import Loss, aggregation_weights, value_loss
 from rlhf.config.schema.algo import AlgoConfig
 from rlhf.models.backbone import on_device
-from rlhf.training.rl.batch import Experience
+from rlhf.training.rl.batch import Batch, Experience
 from rlhf.training.rl.loss import PolicyLoss
 from rlhf.training.rl.models import Models
 from rlhf.training.rl.old_logprobs import OldFromUpdate
@@ -20,20 +21,35 @@ from rlhf.training.rl.replay_buffer import MicroBatches, MicroBatchTokens
 from rlhf.types import Metrics
 
 
-class Updates:
-    def __init__(
-        self, models: Models, experience: Experience, loss: Loss, algo: AlgoConfig, kl_coef: float, max_new_tokens: int
-    ) -> None:
-        self.models, self.experience, self.batch = models, experience, experience.batch
-        self.runtime, self.algo, self.max_new_tokens = models.runtime, algo, max_new_tokens
+@dataclass(frozen=True)
+class UpdateResult:
+    metrics: Metrics
+    trained_tokens: int
+    corrected_batch: Batch | None
+    """For a batch with a `pending_correction`: it, with the old log-probabilities that this update's pass found."""
+
+
+class Update:
+    def __init__(self, models: Models, experience: Experience, loss: Loss, algo: AlgoConfig, kl_coef: float) -> None:
+        self.models, self.runtime, self.algo = models, models.runtime, algo
+        self.experience, self.batch = experience, experience.batch
         self._loss = PolicyLoss(loss, experience, algo, kl_coef, models.teacher, models.old_logprobs.has_one_update)
         self._micro_batches = MicroBatches(self.batch, self.runtime)
         self._series: dict[str, list[float]] = defaultdict(list)
         self._gaps: Metrics = {}
         """Between the sampler's and the trainer's log-probabilities, in the step's first update."""
-        self.trained_tokens = 0
+        self._trained_tokens = 0
+        self._corrected_batch: Batch | None = None
 
-    def update_policy(self, rows: Tensor) -> None:
+    def run(self, minibatches: Iterable[Tensor], trains_policy: bool, trains_critic: bool) -> UpdateResult:
+        for rows in minibatches:
+            if trains_policy:
+                self._step_policy(rows)
+            if trains_critic:
+                self._step_critic(rows)
+        return UpdateResult(self._metrics(), self._trained_tokens, self._corrected_batch)
+
+    def _step_policy(self, rows: Tensor) -> None:
         processes, policy, teacher = self.runtime.processes, self.models.policy, self._loss.teacher
         weights = self._weights(rows)
         total, largest_gap, summed_gap = torch.zeros(3, device=self.runtime.device)
@@ -57,13 +73,13 @@ class Updates:
 
         trained_rows = self._with_gradient(rows)
         trained_tokens = int(self.batch.mask[trained_rows].sum())
-        self.trained_tokens += trained_tokens
+        self._trained_tokens += trained_tokens
         # The teacher runs on the same micro-batches, so they must suit it if it is the one that cannot pack them.
         limiting = teacher if teacher and policy.uses_packing else policy
         cut = partial(self._micro_batches.cut, limiting, trained_rows, self._loss.needs_whole_completions)
         old = None
         if self.batch.pending_correction:
-            old = OldFromUpdate(self.batch, trained_rows, policy, self.runtime, self.models.old_logprobs.are_all_read)
+            old = OldFromUpdate(self.models.old_logprobs, self.batch, trained_rows)
         start_again()
         with on_device(teacher, self.runtime) if teacher else nullcontext():
             norm = self.models.learners["model"].update(cut, loss_of, start_again)
@@ -74,14 +90,14 @@ class Updates:
         for failure in filter(None, failures):
             processes.raise_on_all(failure)
         if old:
-            self.experience = replace(self.experience, batch=old.batch())
+            self._corrected_batch = old.batch()
         if not self._gaps:
             mean_gap = sum(summed_gaps) / trained_tokens
             self._gaps = {"policy/logprob_gap": max(largest_gaps), "policy/logprob_gap_mean": mean_gap}
         self._record_means(all_sums, rows)
         self._record("policy", sum(losses), norm)
 
-    def update_critic(self, rows: Tensor) -> None:
+    def _step_critic(self, rows: Tensor) -> None:
         critic, old_values, returns = self.models.critic, self.batch.values, self.experience.returns
         assert critic and old_values is not None and returns is not None
         weights, total = self._weights(rows), torch.zeros((), device=self.runtime.device)
@@ -98,7 +114,7 @@ class Updates:
         norm = learner.update(partial(self._micro_batches.cut, critic, rows.tolist()), loss_of, total.zero_)
         self._record("critic", sum(self.runtime.processes.gather(total.item())), norm)
 
-    def metrics(self) -> Metrics:
+    def _metrics(self) -> Metrics:
         """Means over the minibatches."""
         metrics = {name: fmean(values) for name, values in self._series.items()}
         for role, learner in self.models.learners.items():
@@ -118,8 +134,8 @@ class Updates:
 
     def _weights(self, rows: Tensor) -> Tensor:
         """[N, T], with the whole minibatch's denominator: skipped completions and other processes' count too."""
-        weights = torch.zeros_like(self.batch.old)
-        weights[rows] = aggregation_weights(self.batch.mask[rows], self.algo.loss.aggregation, self.max_new_tokens)
+        weights, max_new_tokens = torch.zeros_like(self.batch.old), self.models.config.rollout.max_new_tokens
+        weights[rows] = aggregation_weights(self.batch.mask[rows], self.algo.loss.aggregation, max_new_tokens)
         return weights
 
     def _record_means(self, sums_by_process: tuple[Metrics, ...], rows: Tensor) -> None:

@@ -16,7 +16,7 @@ import torch
 
 from rlhf.config.schema.algo import AlgoConfig
 from rlhf.rollout.records import completion_records, rollout_metrics
-from rlhf.training.rl.advantages import estimate, load_estimator, shape_rewards
+from rlhf.training.rl.advantages import compute_advantages, load_estimator
 from rlhf.training.rl.batch import Batch
 from rlhf.training.rl.replay_buffer import MicroBatches
 from rlhf.types import Completion, Episode, Group, Prompt, Score
@@ -66,8 +66,9 @@ def time_a_step(groups: list[Group], processes: int) -> dict[str, float]:
     received = timed("unpickling the episodes", lambda: pickle.loads(sent))
     scored = [(group, [Score(float(index), {}) for index in range(GROUP_SIZE)]) for group in received]
     batch = timed("Batch.of", lambda: Batch.of(received))
-    shaped = timed("shape_rewards", lambda: shape_rewards(batch, scored, algo, algo.kl.coef))
-    timed("the estimator", lambda: estimate(load_estimator(algo.estimator), batch, shaped, algo.estimator))
+    timed(
+        "the advantages", lambda: compute_advantages(load_estimator(algo.estimator), batch, scored, algo, algo.kl.coef)
+    )
     timed("cutting micro-batches", lambda: MicroBatches(batch, runtime).cut(model, range(len(batch.rows))))
     seconds["all that every process does"] = sum(seconds.values())
     timed("the main process's metrics and records", lambda: (rollout_metrics(scored), completion_records(scored)))

@@ -15,7 +15,7 @@ def scripted(chat_model, tmp_path, monkeypatch, no_report):
     """Trains for a step in which the policy writes `script`. Returns the first episode's record, and the metrics."""
 
     def run(script, **arguments):
-        monkeypatch.setattr("rlhf.training.rl.models.build_sampler", lambda *_: ScriptedSampler(script))
+        monkeypatch.setattr("rlhf.rollout.worker.build_sampler", lambda *_: ScriptedSampler(script))
         usual = {
             "data": ["Go."],
             "rewards": {"one": lambda completions, **_: [1.0] * len(completions)},

@@ -19,7 +19,7 @@ def arguments(model, folder, **changes):
 
 
 def test_check_shows_which_tokens_are_trained(chat_model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("rlhf.training.rl.models.build_sampler", lambda *_: ScriptedSampler([call("up"), "[red]One"]))
+    monkeypatch.setattr("rlhf.rollout.worker.build_sampler", lambda *_: ScriptedSampler([call("up"), "[red]One"]))
     changes = {"env__path": f"{WORLDS}:Counter", "rollout__max_new_tokens": 99, "rollout__stop_ids": []}
     assert main(["check", *arguments(chat_model, tmp_path / "run", **changes)]) == 1
     output = capsys.readouterr().out

@@ -11,11 +11,11 @@ import rlhf
 from rlhf.cli.main import main
 from rlhf.errors import TrainingError
 from rlhf.rewards.base import Reward, RewardResult
-from rlhf.rollout.worker import LocalProducer
+from rlhf.rollout.remote import LoadedWorker, RemoteCall, RemoteReply, RemoteWorker
+from rlhf.rollout.worker import TrainingWorker
 from rlhf.runs.checkpoint.manifest import damage
 from rlhf.runtime.distributed import groups
 from rlhf.runtime.out_of_memory import Phases
-from rlhf.training.remote import LoadedWorker, RemoteCall, RemoteReply, RemoteWorker
 from tests.support.lagged import STEPS, Lab, samples
 from tests.support.launch import finish, launch_ranks
 from tests.support.small_runs import dump, train, untimed
@@ -112,7 +112,7 @@ def test_samplers_that_wait_for_weights_get_no_message_which_would_hang_their_tr
     wire.messages.broadcast.return_value = RemoteReply(LoadedWorker("engine", [{}], []))
     samplers = RemoteWorker(wire)
     samplers.start_loading()
-    samplers.follow(Mock(counts={"updates": 1}), {})
+    samplers.follow(Mock(counts={"updates": 1}))
     with pytest.raises(TrainingError, match="Out of memory"):
         samplers.direct(Phases()("eval")(lambda: samplers.evaluate([])))
     assert isinstance(wire.messages.broadcast.call_args.args[0], RemoteCall)
@@ -137,7 +137,7 @@ def test_the_next_batch_is_being_scored_while_a_step_trains(tiny_llama, tmp_path
             events.append(f"start {samples[0].step}")
             return lambda: events.append(f"wait {samples[0].step}") or [RewardResult(one.index) for one in samples]
 
-    monkeypatch.setattr("rlhf.rewards.manager.build_scorer", lambda *_: Background())
+    monkeypatch.setattr("rlhf.rewards.manager.reward_class", lambda _: Background)
     train(tiny_llama, tmp_path, rollout__lag=1, train__steps=3, callbacks=lambda step, _: events.append(f"end {step}"))
     assert ", ".join(events) == "start 1, start 2, wait 1, end 1, start 3, wait 2, end 2, wait 3, end 3"
 
@@ -202,10 +202,10 @@ def test_a_samplers_error_is_every_ranks_and_a_sweep_goes_on_after_it(lab, two):
 @pytest.mark.parametrize("every", [2, 9])
 def test_a_batch_that_fails_while_a_step_trains_loses_no_step(lab, monkeypatch, every):
     """As in a sampling process, the failure shows only later: in a checkpoint, or in the next step."""
-    start = LocalProducer.start
+    start = TrainingWorker.start
     failing = Mock(side_effect=TrainingError("The sampler broke."))
     with monkeypatch.context() as patched:
-        patched.setattr(LocalProducer, "start", lambda self, order: failing if order.step == 3 else start(self, order))
+        patched.setattr(TrainingWorker, "start", lambda self, one: failing if one.step == 3 else start(self, one))
         assert main(["train", *lab.arguments("lag1", f"broke-{every}", checkpoint__every=every, eval__every=0)]) == 1
     run = lab.root / f"broke-{every}"
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-000002"]

@@ -173,7 +173,7 @@ def test_skipping_zero_advantages_changes_no_gradient(tiny_llama, tmp_path, monk
         with optimizer_steps() as seen:
             train(tiny_llama, tmp_path / name, sparse, algo__kl__coef=0, rollout__prompts_per_step=5, train__steps=1)
         gradients.append(seen[0][1])
-        monkeypatch.setattr("rlhf.training.rl.update.Updates._with_gradient", lambda _, rows: rows.tolist())
+        monkeypatch.setattr("rlhf.training.rl.update.Update._with_gradient", lambda _, rows: rows.tolist())
     assert fed[0] <= 3 and fed[1] == 15
     assert oracle.relative_error(*gradients) < 1e-5
 
@@ -359,9 +359,7 @@ def test_a_critic_must_share_the_tokenizer(tiny_llama, tmp_path):
 
 
 def test_running_out_of_memory_names_the_phase_and_the_keys(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "rlhf.training.rl.update.Updates.update_policy", lambda *_: torch.empty(2**60, dtype=torch.uint8)
-    )
+    monkeypatch.setattr("rlhf.training.rl.update.Update.run", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(rlhf.TrainingError, match=r"memory in the update phase.*train\.micro_batch_tokens"):
         train(tiny_llama, tmp_path)
 

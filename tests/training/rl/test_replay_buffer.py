@@ -1,14 +1,13 @@
 import torch
 
-from rlhf.config.schema.algo import AlgoConfig
 from rlhf.training.rl.batch import Batch, Experience
 from rlhf.training.rl.replay_buffer import ReplayBuffer
 
 
-def buffer_of(groups, scored, whiten=False):
-    scored, values = torch.tensor(scored, dtype=torch.bool), torch.arange(2.0 * len(groups)).view(-1, 2)
-    batch = Batch([], [], torch.tensor(groups), torch.ones_like(values, dtype=torch.bool), values, values)
-    return ReplayBuffer(Experience(batch, scored, values * scored[:, None], values), AlgoConfig(whiten=whiten))
+def buffer_of(groups, scored):
+    values = torch.ones(len(groups), 2)
+    batch = Batch([], [], torch.tensor(groups), values.bool(), values, values)
+    return ReplayBuffer(Experience(batch, torch.tensor(scored, dtype=torch.bool), values, values))
 
 
 def dealt(groups, scored, step=1):
@@ -28,10 +27,3 @@ def test_each_pass_deals_whole_groups_in_near_equal_minibatches_wherever_their_r
 
 def test_a_minibatch_with_nothing_scored_is_not_dealt():
     assert dealt([0, 0, 1, 2], [1, 0, 0, 0]) == [[0], [0]]
-
-
-def test_whitening_leaves_returns_and_unscored_completions_alone():
-    experience = buffer_of([0, 1, 2], [1, 0, 1], whiten=True).experience
-    counted = torch.tensor([[0.0, 1], [4, 5]])
-    torch.testing.assert_close(experience.advantages[[0, 2]], (counted - counted.mean()) / counted.std())
-    assert not experience.advantages[1].any() and experience.returns.flatten().tolist() == [0, 1, 2, 3, 4, 5]

@@ -1,34 +1,26 @@
-"""A process that only samples and scores, under `rollout.processes`. It answers the trainers' calls one at a time."""
+"""`rollout.processes`: a worker in processes that only sample and score, and the trainers' proxy for it."""
 
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import torch
-from torch import nn
 
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import Interrupted, TrainingError, UserError
-from rlhf.memory.plan import plan_sampler_memory
-from rlhf.models.layers import norm_formula
-from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy
 from rlhf.rewards.manager import Scoring
-from rlhf.rollout.episode import EpisodeRunner
 from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.worker import (
-    Collector,
-    LocalProducer,
     RolloutBatch,
     RolloutRequest,
+    TrainingWorker,
     gather_scores,
-    open_rewards,
-    sampling_settings,
 )
 from rlhf.runs.logs import Run
 from rlhf.runtime.allocator import spare_small_blocks
@@ -38,16 +30,15 @@ from rlhf.runtime.optimizer import Learner
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.signals import StopRequest, pass_on
-from rlhf.sampling.selection import build_sampler
-from rlhf.training.objective import require_same_inputs
-from rlhf.training.rl.models import load_policy
-from rlhf.training.setup import make_trainable, weight_dtype
-from rlhf.types import Prompt, RewardFunction, Score, ScoredGroups
+from rlhf.types import Prompt, Score, ScoredGroups
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class RemoteCall:
-    """Of one of `SamplerProcess`'s methods."""
+    """Of one of `WorkerServer`'s methods."""
 
     method: Callable[..., object]
     arguments: tuple[object, ...]
@@ -79,36 +70,36 @@ class EndOfRun:
     outcome: Run | Exception
 
 
-class SamplerProcess:
+class WorkerServer:
+    """The sampling processes' side. It answers the trainers' calls one at a time."""
+
     def __init__(
         self,
         config: TrainConfig,
-        link: ProcessGroups,
+        groups: ProcessGroups,
         stack: ExitStack,
-        read_prompts: Callable[[], Prompts],
-        open_player: Callable[[Prompts, Runtime, ExitStack], EpisodeRunner],
-        functions: Mapping[str, RewardFunction] | None,
+        open_worker: Callable[[Runtime], TrainingWorker],
+        load_policy: Callable[[TrainConfig, Runtime, Prompts], tuple[Policy, dict[str, str]]],
     ) -> None:
-        self._config, self._link, self._functions = config, link, functions
-        self._read_prompts, self._open_player = read_prompts, open_player
-        self._stack = stack
+        self._config, self._groups, self._stack = config, groups, stack
+        self._open_worker, self._load_policy = open_worker, load_policy
         self._stop = StopRequest()
         self._undelivered: SimpleQueue[Scoring | None] = SimpleQueue()
 
     def serve(self) -> Run:
         """Until the trainers end the run. Then it returns or raises as they do."""
-        link = self._link
+        groups = self._groups
         # A daemon, so that it cannot keep a process alive that has failed.
         courier = threading.Thread(target=self._deliver_scores, name="rlhf-scores", daemon=True)
         courier.start()
-        while isinstance(message := link.messages.broadcast(None), RemoteCall):
-            link.messages.broadcast(self._answer(message), source=link.first_sampler)
+        while isinstance(message := groups.messages.broadcast(None), RemoteCall):
+            groups.messages.broadcast(self._answer(message), source=groups.first_sampler)
 
         assert isinstance(message, EndOfRun)
         self._stack.close()  # It ends the scoring that no step will wait for.
         self._undelivered.put(None)
         courier.join()
-        link.messages.gather(None)
+        groups.messages.gather(None)
         outlive(())
         if isinstance(message.outcome, Exception):
             raise message.outcome
@@ -116,88 +107,65 @@ class SamplerProcess:
 
     def open(self, dtype: torch.dtype) -> int:
         """Starts the environment and the rewards. Returns the tokens that the tools add to a prompt."""
-        self._runtime = runtime = Runtime(self._config.train, self._link.team)
+        self._runtime = runtime = Runtime(self._config.train, self._groups.team)
         runtime.dtype, runtime.sharded = dtype, False
-        self._prompts = self._read_prompts()
-        self._player = self._open_player(self._prompts, runtime, self._stack)
-        plan_sampler_memory(self._config, runtime, self._prompts.training, self._player.tool_tokens)
+        self._worker = self._open_worker(runtime)
         with Phases()("loading"):
-            rewards = open_rewards(self._config, self._prompts, runtime, self._functions)
-        self._rewards = self._stack.enter_context(rewards)
-        return self._player.tool_tokens
+            self._worker.prepare()
+        return self._worker.runner.tool_tokens
 
     def load(self) -> LoadedWorker:
-        """Loads the policy, in the precision that the run computes in."""
-        config, runtime, prompts = self._config, self._runtime, self._prompts
+        worker, runtime = self._worker, self._runtime
         with Phases()("loading"):
-            policy, fingerprint = load_policy(config, runtime.dtype, prompts)
-            model = policy.model
-            make_trainable(policy, config.model, config.seed, runtime, prompts.max_length(model.config))
-            self._weights = _trained_weights(policy)
+            policy, fingerprints = self._load_policy(self._config, runtime, worker.prompts)
+            self._weights = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
             self._buckets = plan_buckets(self._weights)
-            sampler = build_sampler(policy, runtime, config.rollout)
-        collector = Collector(sampler, self._player, self._rewards, runtime.processes, config.seed)
-        sampling = sampling_settings(config.rollout, config.rollout.temperature, model, prompts.tokenizer)
-        self._producer = LocalProducer(config, collector, sampling, prompts.training)
+            worker.load_sampler(policy)
         for context in (runtime.tf32(), spare_small_blocks(), self._stop):
             self._stack.enter_context(context)
-        fingerprints, source = {"data.train": prompts.training.fingerprint}, Source.of(config.model)
-        # A starting adapter merges to other bits in another dtype. The trainers then send every weight anyway.
-        if source.base() is source or weight_dtype(config.model, runtime) == runtime.dtype:
-            fingerprints["model.name"] = fingerprint
-        return LoadedWorker(
-            sampler.name, runtime.processes.gather(fingerprints | self._rewards.fingerprints), self._buckets
-        )
+        fingerprints |= {"data.train": worker.prompts.training.fingerprint} | worker.rewards.fingerprints
+        return LoadedWorker(worker.sampler.name, runtime.processes.gather(fingerprints), self._buckets)
 
-    def sample(self, order: RolloutRequest) -> RolloutBatch:
-        batch = self._producer.start(order)()
+    def sample(self, request: RolloutRequest) -> RolloutBatch:
+        batch = self._worker.start(request)()
         if batch.is_being_scored:
-            self._hand_to_courier(order.step)
+            self._hand_to_courier(request.step)
         return batch
 
     def start_scoring(self, batch: RolloutBatch) -> None:
-        self._producer.start_scoring(batch)
-        self._hand_to_courier(batch.order.step)
+        self._worker.start_scoring(batch)
+        self._hand_to_courier(batch.request.step)
 
     def evaluate(self, prompts: Sequence[Prompt]) -> ScoredGroups:
         with Phases()("eval"):
-            return self._producer.evaluate(prompts)
+            return self._worker.evaluate(prompts)
 
     def _answer(self, call: RemoteCall) -> RemoteReply:
-        link = self._link
+        groups = self._groups
         if call.has_weights:
-            link.receive_weights(self._weights, self._buckets, self._runtime.device)
+            groups.receive_weights(self._weights, self._buckets, self._runtime.device)
         try:
             value = call.method(self, *call.arguments)
         except (UserError, TrainingError) as error:
-            if not link.team.all_raised(error) and not link.whole_team_failed():
+            if not groups.team.all_raised(error) and not groups.whole_team_failed():
                 raise
             return RemoteReply(error=error)
-        return RemoteReply(value, stop_reason=next(filter(None, link.team.gather(self._stop.reason)), None))
+        return RemoteReply(value, stop_reason=next(filter(None, groups.team.gather(self._stop.reason)), None))
 
     def _hand_to_courier(self, step: int) -> None:
         """A reward model runs first, on this thread, which alone uses the device."""
-        scoring = self._producer.being_scored.pop(step).scoring
-        assert scoring is not None
+        scoring = self._worker.being_scored.pop(step).scoring
         with Phases()("reward"):
-            self._link.team.on_each(scoring.run_foreground)
+            self._groups.team.on_each(scoring.run_foreground)
         self._undelivered.put(scoring)
 
     def _deliver_scores(self) -> None:
         """The trainers make the same call for each batch, when they need its scores."""
         while scoring := self._undelivered.get():
             try:
-                gather_scores(partial(_scores_of, scoring), self._rewards.check_batch, self._link.scores)
+                gather_scores(partial(_scores_of, scoring), self._worker.rewards.check_batch, self._groups.scores)
             except (UserError, TrainingError):
                 continue  # The trainers have it too, and it is theirs to end the run.
-
-
-def _trained_weights(policy: Policy) -> dict[str, nn.Parameter]:
-    """A fused norm reads its trained weight in float32. Rounded, it would sample otherwise than in a trainer."""
-    for module in policy.modules():
-        if norm_formula(module) and module.get_parameter("weight").requires_grad:
-            module.float()
-    return {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
 
 
 def _scores_of(scoring: Scoring) -> dict[int, list[Score]]:
@@ -210,15 +178,11 @@ def _scores_of(scoring: Scoring) -> dict[int, list[Score]]:
         raise TrainingError(f"Scoring failed in a sampling process:\n{traceback.format_exc().rstrip()}") from error
 
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
 class RemoteWorker:
-    """Every trainer calls its methods together. At most one call to the samplers is open at a time."""
+    """The trainers' side, which stands for a `TrainingWorker`. They call it together, and one call is open at most."""
 
-    def __init__(self, link: ProcessGroups) -> None:
-        self._link = link
+    def __init__(self, groups: ProcessGroups) -> None:
+        self._groups = groups
         self._open_call: Callable[[], object] | None = None
         self._undelivered = 0
         """The batches whose scores the samplers will send."""
@@ -235,31 +199,29 @@ class RemoteWorker:
         except (UserError, TrainingError, Interrupted) as error:
             if self._owes_weights:
                 raise  # As any error of some ranks alone, it ends them all.
-            team = self._link.team
-            if isinstance(error, Interrupted) or team.all_raised(error) or self._link.whole_team_failed():
+            team = self._groups.team
+            if isinstance(error, Interrupted) or team.all_raised(error) or self._groups.whole_team_failed():
                 self._end(error)
             raise
         self._end(run)
         return run
 
-    def open(self, runtime: Runtime) -> Self:
-        """Has the samplers start the environment and the rewards."""
-        self.tool_tokens = self._call(SamplerProcess.open, runtime.dtype)()
-        return self
+    def open(self, runtime: Runtime) -> int:
+        """Has the samplers start the environment and the rewards. Returns the tokens that the tools add to a prompt."""
+        return self._call(WorkerServer.open, runtime.dtype)()
 
     def start_loading(self) -> None:
         """The samplers load their policy while the trainers load theirs."""
-        self._loaded = self._call(SamplerProcess.load)
+        self._loaded = self._call(WorkerServer.load)
 
-    def follow(self, learner: Learner, fingerprints: dict[str, str]) -> tuple[str, dict[str, str]]:
+    def follow(self, learner: Learner) -> tuple[str, list[dict[str, str]]]:
         """From now on the samplers get this learner's weights. Returns their sampler's name and their fingerprints."""
         loaded = self._loaded()
-        require_same_inputs([fingerprints, *loaded.fingerprints])
         self._learner, self._buckets = learner, loaded.buckets
-        return loaded.sampler_name, loaded.fingerprints[0]
+        return loaded.sampler_name, loaded.fingerprints
 
-    def start(self, order: RolloutRequest) -> Callable[[], RolloutBatch]:
-        reply = self._call(SamplerProcess.sample, order)
+    def start(self, request: RolloutRequest) -> Callable[[], RolloutBatch]:
+        reply = self._call(WorkerServer.sample, request)
 
         def receive() -> RolloutBatch:
             batch = reply()
@@ -270,7 +232,7 @@ class RemoteWorker:
         return receive
 
     def start_scoring(self, batch: RolloutBatch) -> None:
-        self._call(SamplerProcess.start_scoring, batch)()
+        self._call(WorkerServer.start_scoring, batch)()
         self._undelivered += 1
 
     def await_scores(self, batch: RolloutBatch) -> ScoredGroups:
@@ -278,27 +240,26 @@ class RemoteWorker:
         return [(group, by_draw[group.draw]) for group in batch.groups]
 
     def evaluate(self, prompts: Sequence[Prompt]) -> ScoredGroups:
-        return self._call(SamplerProcess.evaluate, prompts)()
+        return self._call(WorkerServer.evaluate, prompts)()
 
     def _call(
-        self, method: Callable[Concatenate[SamplerProcess, P], T], *arguments: P.args, **_: P.kwargs
+        self, method: Callable[Concatenate[WorkerServer, P], T], *arguments: P.args, **_: P.kwargs
     ) -> Callable[[], T]:
         """Sends the call, and the weights if they have changed. The result waits for the reply."""
         assert self._open_call is None
-        link, learner = self._link, self._learner
-        if learner and learner.counts["updates"] != self._sent_updates:
-            self._with_samplers(lambda: link.messages.broadcast(RemoteCall(method, arguments, has_weights=True)))
+        groups, learner = self._groups, self._learner
+        has_weights = learner is not None and learner.counts["updates"] != self._sent_updates
+        self._with_samplers(lambda: groups.messages.broadcast(RemoteCall(method, arguments, has_weights)))
+        if learner and has_weights:
             self._owes_weights = True
-            link.send_weights(learner.parameters, self._buckets)
+            groups.send_weights(learner.parameters, self._buckets)
             self._owes_weights, self._sent_updates = False, learner.counts["updates"]
-        else:
-            self._with_samplers(lambda: link.messages.broadcast(RemoteCall(method, arguments, has_weights=False)))
 
         def receive() -> T:
             self._open_call = None
-            reply = self._with_samplers(lambda: link.messages.broadcast(RemoteReply(), source=link.first_sampler))
+            reply = self._with_samplers(lambda: groups.messages.broadcast(RemoteReply(), source=groups.first_sampler))
             if reply.error:
-                link.team.raise_on_all(reply.error)
+                groups.team.raise_on_all(reply.error)
             if reply.stop_reason:
                 pass_on(reply.stop_reason)
             return cast(T, reply.value)
@@ -308,20 +269,20 @@ class RemoteWorker:
 
     def _receive_scores(self) -> dict[int, list[Score]]:
         self._undelivered -= 1
-        return self._with_samplers(lambda: gather_scores(dict, lambda _: None, self._link.scores))
+        return self._with_samplers(lambda: gather_scores(dict, lambda _: None, self._groups.scores))
 
     def _with_samplers(self, collective: Callable[[], T]) -> T:
         """If a sampler is lost meanwhile, every trainer raises here, so that they can still save together."""
-        return self._link.team.on_each(lambda: unless_a_sampler_is_lost(collective))
+        return self._groups.team.on_each(lambda: unless_a_sampler_is_lost(collective))
 
     def _end(self, outcome: Run | Exception) -> None:
-        """Takes all that is still on its way, so that the next run of a study starts with nothing in the link."""
+        """Takes all that is still on its way, so that the next run of a study starts with nothing under way."""
         if self._open_call:
             with suppress(UserError, TrainingError):
                 self._open_call()
-        self._with_samplers(lambda: self._link.messages.broadcast(EndOfRun(outcome)))
+        self._with_samplers(lambda: self._groups.messages.broadcast(EndOfRun(outcome)))
         while self._undelivered:
             with suppress(UserError, TrainingError):
                 self._receive_scores()
-        self._with_samplers(lambda: self._link.messages.gather(None))
+        self._with_samplers(lambda: self._groups.messages.gather(None))
         outlive(())
