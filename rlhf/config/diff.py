@@ -1,7 +1,6 @@
 """How two configs differ, and what that means for resuming or forking a run."""
 
 import json
-import pkgutil
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -13,22 +12,15 @@ from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
 from rlhf.types import Record
 
-CONFIG_CLASSES = {
-    "train": "rlhf.config.schema.stages:TrainConfig",
-    "sft": "rlhf.config.schema.stages:SftConfig",
-    "rm": "rlhf.config.schema.stages:RmConfig",
-    "dpo": "rlhf.config.schema.stages:DpoConfig",
-}
-
 
 def is_marked(key: str, marks: Mark) -> bool:
     """Whether a dotted key of any kind of run has any of these marks."""
     return has_mark(TrainConfig | DpoConfig, tuple(key.split(".")), marks)
 
 
-def differences(stored: Record, given: Record, free: Container[str] = (), kind: str = "") -> list[str]:
+def differences(stored: Record, given: Record, free: Container[str] = (), *, kind: str) -> list[str]:
     """One line for each key that makes `given` another experiment than the run's own config."""
-    cls = STAGE_CONFIGS[kind] if kind else _class_of(given)
+    cls = STAGE_CONFIGS[kind]
     # A config.yaml may have been edited, and so leave keys out or spell a value in another way.
     stored, given = to_dict(build(cls, stored)), to_dict(build(cls, given))
     return [line for line in describe_changes(stored, given, "the run") if line.partition(":")[0] not in free]
@@ -97,19 +89,6 @@ class Changes:
 def _set_names(config: Record) -> list[str]:
     sets = config.get("data", {}).get("eval")
     return [name for name in sets if sets[name]] if isinstance(sets, dict) else []
-
-
-def _class_of(values: Record) -> type:
-    errors = []
-    for name in CONFIG_CLASSES.values():
-        cls: type = pkgutil.resolve_name(name)
-        try:
-            build(cls, values)
-        except UserError as error:
-            errors.append(error)
-        else:
-            return cls
-    raise errors[0]
 
 
 def _show(value: object) -> str:

@@ -1,5 +1,6 @@
 import pytest
 
+
 from rlhf.config.diff import Changes, differences
 from rlhf.config.layers import merge
 from rlhf.config.overrides import parse_overrides
@@ -13,13 +14,17 @@ def values(arguments=""):
     return to_dict(build(TrainConfig, merge(*layers)))
 
 
+def changes(stored, given, free=()):
+    return differences(stored, given, free, kind="train")
+
+
 def test_length_hardware_and_logging_do_not_change_the_experiment():
     free = (
         "train.steps=9 train.max_time=1h train.micro_batch_tokens=64 train.sharding=fsdp2 model.fast_path=false "
         "eval.every=1 checkpoint.keep=9 log.wandb.mode=offline run.dir=x reward.math.timeout=1 "
         "reward.judge.concurrency=1 reward.judge.retries=0 reward.judge.outage_timeout=1h"
     )
-    assert differences(values(), values(free)) == []
+    assert changes(values(), values(free)) == []
 
 
 @pytest.mark.parametrize(
@@ -33,20 +38,20 @@ def test_length_hardware_and_logging_do_not_change_the_experiment():
     ],
 )
 def test_a_change_is_reported_with_both_values(change, line):
-    assert differences(values(), values(change)) == [line]
+    assert changes(values(), values(change)) == [line]
 
 
 def test_further_keys_can_be_left_free():
     stored, given = values(), values("data.ignore_columns=[image]")
-    assert differences(stored, given) == ['data.ignore_columns: [] in the run, ["image"] now']
-    assert differences(stored, given, free=["data.ignore_columns"]) == []
+    assert changes(stored, given) == ['data.ignore_columns: [] in the run, ["image"] now']
+    assert changes(stored, given, free=["data.ignore_columns"]) == []
 
 
 def test_a_key_that_the_run_predates_counts_only_away_from_its_default():
     stored = values()
     del stored["algo"]["loss"]["dual_clip"], stored["score"], stored["reward"]["math"]["require_stop"]
-    assert differences(stored, values()) == []
-    assert differences(stored, values("algo.loss.dual_clip=3")) == ["algo.loss.dual_clip: null in the run, 3.0 now"]
+    assert changes(stored, values()) == []
+    assert changes(stored, values("algo.loss.dual_clip=3")) == ["algo.loss.dual_clip: null in the run, 3.0 now"]
 
 
 @pytest.mark.parametrize(
@@ -61,9 +66,9 @@ def test_a_key_that_the_run_predates_counts_only_away_from_its_default():
     ],
 )
 def test_a_fork_knows_what_a_change_makes_stale(change, samples, evaluation):
-    changes = Changes(values(), values(change))
-    assert (changes.touch_samples, changes.touch_evaluation) == (samples, evaluation)
-    changes.require_possible("run")
+    fork = Changes(values(), values(change))
+    assert (fork.touch_samples, fork.touch_evaluation) == (samples, evaluation)
+    fork.require_possible("run")
 
 
 def test_a_fork_keeps_what_its_checkpoint_depends_on():
