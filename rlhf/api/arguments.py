@@ -27,12 +27,11 @@ from rlhf.config.validation import Config
 from rlhf.data.readers.files import source_names
 from rlhf.errors import UserError
 from rlhf.runs import atomic
-from rlhf.runs.defaults import with_model
 from rlhf.runs.folder import RunFolder, make_dated_folder
 from rlhf.runs.lock import locked
 from rlhf.runs.logs import Run
 from rlhf.runs.records import read_records
-from rlhf.runs.unread import require_read
+from rlhf.runs.settings import require_read, with_model
 from rlhf.types import Record, RewardFunction
 
 if TYPE_CHECKING:

@@ -24,10 +24,9 @@ from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, StageConfi
 from rlhf.config.study import CompareConfig, GradientsConfig, plan_gradients, plan_study
 from rlhf.config.validation import Config, to_dict
 from rlhf.errors import TrainingError, UserError
-from rlhf.runs.defaults import with_model
 from rlhf.runs.records import to_yaml
+from rlhf.runs.settings import require_read, with_model
 from rlhf.runs.trust import remote_code_in, require_trust
-from rlhf.runs.unread import require_read
 from rlhf.types import Kind
 
 

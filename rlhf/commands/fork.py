@@ -22,7 +22,7 @@ from rlhf.runs.logs import read_run
 from rlhf.runs.migrations import old_default_holds
 from rlhf.runs.migrations.pins import Pins, pinned_values, set_values, with_values
 from rlhf.runs.paths import directory_of, with_absolute_paths
-from rlhf.runs.unread import require_read
+from rlhf.runs.settings import require_read
 from rlhf.runtime.distributed.failures import from_first_rank
 from rlhf.types import Record
 

@@ -1,6 +1,5 @@
 import pytest
 
-
 from rlhf.config.diff import Changes, differences
 from rlhf.config.layers import merge
 from rlhf.config.overrides import parse_overrides

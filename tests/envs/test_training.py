@@ -10,7 +10,7 @@ from rlhf.cli.main import main
 from rlhf.config.load import Request
 from rlhf.config.schema.inference import EvalConfig
 from rlhf.data.readers.reasoning_gym import _rows
-from rlhf.runs.defaults import run_defaults
+from rlhf.runs.settings import run_defaults
 from rlhf.sampling.stopping import PartialCompletion
 from tests.envs.playing import write
 from tests.envs.test_mcp import SERVER

@@ -1,20 +1,29 @@
-"""The settings that a run brings along when `eval`, `generate`, `chat` or `gradients` is given it as the model."""
+"""What a stored run means for a command's settings.
+
+A run that is given as the model brings its own along. One that has begun may keep keys that nothing reads.
+"""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from rlhf.config.checks import unread_keys
 from rlhf.config.interpolation import value_of
 from rlhf.config.layers import Layer, RunsLayer, merge, only_known, to_layer
 from rlhf.config.load import TASK, Request
 from rlhf.config.schema.data import SourcesConfig
 from rlhf.config.schema.fields import INHERITED, NOT_INHERITED
-from rlhf.config.schema.inference import EvalConfig
+from rlhf.config.schema.inference import EvalConfig, GenerateConfig
 from rlhf.config.schema.keys import Key, field_types, has_mark
-from rlhf.config.schema.stages import STAGE_CONFIGS
+from rlhf.config.schema.stages import STAGE_CONFIGS, StageConfig
+from rlhf.errors import UserError
 from rlhf.runs.folder import RunFolder
+from rlhf.runs.migrations import was_a_default
 from rlhf.runs.paths import directory_of, with_absolute_paths
 from rlhf.runs.trust import REMOTE_CODE, needing_trust, remote_code_in, require_trust
+from rlhf.runtime.distributed.failures import from_first_rank
 
 DATA_LOCATION = [("data", name) for name in field_types(SourcesConfig)]
 
@@ -75,3 +84,24 @@ def run_defaults(config_class: type, model: Path, request: Request) -> Layer:
         if is_inherited and not (has_other_data and key in DATA_LOCATION):
             defaults[key] = value
     return defaults
+
+
+def require_read(requests: Sequence[Request], runs: Mapping[str, Any]) -> None:
+    """Refuses keys that nothing would read. `runs` are the configs that one command starts.
+
+    A sweep has a request for each.
+    """
+    problems = dict.fromkeys(problem for request in requests for problem in unread_keys(request, runs, was_a_default))
+    first = next(iter(runs.values()))
+    if problems and not from_first_rank(lambda: {"has_begun": _has_begun(first)})["has_begun"]:
+        raise UserError("\n".join([*problems, "Add what it needs, or leave it out. '~KEY' takes back a file's key."]))
+
+
+def _has_begun(config: object) -> bool:
+    if isinstance(config, GenerateConfig):
+        return Path(config.generate.output).expanduser().exists()
+    if not isinstance(config, StageConfig) or not config.run.dir:
+        return False
+    folder = Path(config.run.dir).expanduser()
+    runs = map(RunFolder, [folder, *folder.glob("*/")])
+    return any(run.is_run and run.has_steps() for run in runs)
