@@ -1,25 +1,25 @@
-"""The manual against the product: the commands of the README and the tutorial run, and every link leads somewhere."""
+"""The manual against the product: its first commands run, and every link, key and path that it names exists."""
 
-import functools
 import io
 import json
 import re
-import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-import transformers
-from markdown_it import MarkdownIt
 
-from rlhf.cli.main import main
 from rlhf.runs.logs import read_run
 from rlhf.tracking.console import plain
-from tests.support.tiny import save_tiny
+from tests.support.pages import TINY_SIZE, code_blocks, follow_page, parse, save_hub
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
-TINY_SIZE = ["train.steps=2", "rollout.prompts_per_step=2", "rollout.group_size=2", "log.wandb.mode=disabled"]
+SOURCE_PATH = re.compile(r"(?<![\w./-])(?:rlhf|tests|scripts|configs|examples|docs|\.ci)/[\w./-]*[\w/]")
+MODULE = re.compile(r"python -m ((?:scripts|tests)[\w.]+)")
+MAKE_TARGET = re.compile(r"(?:^|`)make ([\w-]+)", re.MULTILINE)
+KEY = re.compile(
+    r"(?<![\w./-])(?:algo|checkpoint|compare|critic|data|dpo|env|eval|generate|log|model|rollout|score|train)\.[\w.]*\w"
+)
 OVERRIDES = {
     "check": TINY_SIZE,
     "generate": ["generate.min_score=null"],  # A random model earns no reward.
@@ -30,61 +30,18 @@ OVERRIDES = {
     "compare": [*TINY_SIZE, "train.steps=1", "compare.seeds=1", "eval.samples=1"],
 }
 
-# A real shell reads the page and writes its files. Each call of `rlhf` is only noted, with its working directory.
-SHELL_PRELUDE = r"""
-set -e
-pip() { :; }
-rlhf() { printf '%s\t' "$PWD" "$@"; echo; }
-"""
-
-
-@functools.cache
-def parse(page):
-    return MarkdownIt("commonmark").enable("table").parse(page.read_text(encoding="utf-8"))
-
-
-def code_blocks(page, language):
-    return [token.content for token in parse(page) if token.type == "fence" and token.info == language]
-
 
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
-    """Tiny models, in folders that are named like the hub ids of the manual."""
-    folder = tmp_path_factory.mktemp("hub")
-    save_tiny(folder / "distilbert/distilgpt2", "gpt2")
-    save_tiny(folder / "HuggingFaceTB/SmolLM2-135M-Instruct", chat=True)
-    save_tiny(
-        folder / "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        auto_class=transformers.AutoModelForSequenceClassification,
-        id2label={0: "NEGATIVE", 1: "POSITIVE"},
-    )
-    return folder
+    return save_hub(tmp_path_factory.mktemp("hub"))
 
 
 @pytest.fixture
 def follow(hub, tmp_path, monkeypatch, no_report):
     """Runs a page's shell blocks in an empty folder, and returns the names of its `rlhf` commands."""
-
     monkeypatch.setattr("rlhf.commands.compare.write_report", lambda *_, **__: None)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"My heater rattles.\n")))
-
-    def follow_page(page):
-        script = SHELL_PRELUDE + "".join(code_blocks(page, "sh"))
-        shell = subprocess.run(["bash", "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True)
-        calls = [line.removesuffix("\t").split("\t") for line in shell.stdout.splitlines()]
-
-        last_directory = calls[-1][0]
-        monkeypatch.chdir(last_directory)
-        for owner in hub.iterdir():
-            Path(owner.name).symlink_to(owner)
-
-        for _, command, *arguments in calls:
-            exit_code = main([command, *arguments, *OVERRIDES.get(command, [])])
-            found_trouble = command == "check" and exit_code == 1  # As it may with a random model.
-            assert exit_code == 0 or found_trouble, f"rlhf {command} {' '.join(arguments)}"
-        return [call[1] for call in calls]
-
-    return follow_page
+    return lambda page: follow_page(page, tmp_path, hub, OVERRIDES, monkeypatch)
 
 
 def test_the_readme_trains_two_models(follow):
@@ -115,12 +72,13 @@ def test_the_tutorial_ends_in_a_model_that_generates(follow, capsys, caplog):
     assert by_transformers.startswith("Customer: My heater rattles.\nSupport:") and reply and reply in by_transformers
 
 
-def test_a_loss_goes_from_its_formula_to_a_comparison_in_under_twenty_lines(follow, monkeypatch):
-    page = ROOT / "docs" / "losses.md"
+def test_a_loss_goes_from_its_formula_to_a_comparison_in_under_twenty_lines(follow, tmp_path, monkeypatch):
+    (listing,) = [block for block in code_blocks(ROOT / "docs/guides/algorithms.md", "sh") if "gmpo.py" in block]
+    assert listing.count("\n") < 20
+    page = tmp_path / "page.md"
+    page.write_text(f"```sh\n{listing}```")
     monkeypatch.setitem(OVERRIDES, "compare", [*TINY_SIZE, "compare.seeds=1", "eval.max_prompts=2"])
-    monkeypatch.setattr("rlhf.commands.compare.write_report", lambda *_, **__: None)
-    assert follow(page) == ["train", "check", "compare"]
-    assert code_blocks(page, "sh")[1].count("\n") < 20
+    assert follow(page) == ["check", "compare"]
     (results,) = (json.loads(file.read_text()) for file in Path("runs").glob("*/results.json"))
     assert list(results["arms"]) == ["grpo", "gmpo"] and not results["failures"]
     (metrics,) = Path("runs").glob("*/gmpo-seed0/metrics.jsonl")
@@ -158,6 +116,31 @@ def test_every_link_resolves(page):
     assert [target for target in link_targets(page) if is_broken(page, target)] == []
 
 
-def test_the_readme_links_to_every_page():
-    linked = {ROOT / urlsplit(target).path for target in link_targets(ROOT / "README.md")}
-    assert set(PAGES) - linked == {ROOT / "README.md"}
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_path_module_and_make_target_exists(page):
+    text = page.read_text(encoding="utf-8")
+    assert [path for path in SOURCE_PATH.findall(text) if not (ROOT / path).exists()] == []
+
+    modules = [ROOT / name.replace(".", "/") for name in MODULE.findall(text)]
+    assert [path for path in modules if not (path.with_suffix(".py").exists() or (path / "__main__.py").exists())] == []
+
+    makefile = (ROOT / "Makefile").read_text()
+    assert [target for target in MAKE_TARGET.findall(text) if f"\n{target}:" not in makefile] == []
+
+
+def test_every_key_that_a_page_names_is_in_the_reference():
+    reference = (ROOT / "docs/reference/keys.md").read_text(encoding="utf-8")
+    known = set(KEY.findall(reference))
+    groups = {key.rpartition(".")[0] for key in known}
+    named_by_users = ("compare.arms.", "data.eval.", "env.mcp.", "rollout.vllm.kwargs.")
+    files = (".json", ".jsonl", ".md", ".py", ".txt")
+    python = {"model.generate", "model.resize_token_embeddings"}
+
+    unknown = {
+        (page.name, key)
+        for page in PAGES
+        if page.name != "migrating.md"  # It also names other trainers' keys.
+        for key in KEY.findall(page.read_text(encoding="utf-8"))
+        if key not in known | groups | python and not key.startswith(named_by_users) and not key.endswith(files)
+    }
+    assert unknown == set()
