@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlhf.config.schema.rollout import RolloutConfig, SamplingConfig
+from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.logits import Softmax, token_statistics
 from rlhf.kernels.products import float_product
 from rlhf.kernels.transfer import to_device
@@ -27,7 +27,7 @@ class Policy(Backbone):
         self.softmax = Softmax
 
     @classmethod
-    def for_rollout(cls, model: PreTrainedModel, rollout: RolloutConfig | SamplingConfig) -> Self:
+    def for_rollout(cls, model: PreTrainedModel, rollout: SamplingConfig) -> Self:
         """Its log-probabilities are those of the distribution that is sampled. Greedy decoding takes them at 1."""
         return cls(model, rollout.temperature or 1.0)
 

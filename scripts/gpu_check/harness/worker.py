@@ -24,7 +24,7 @@ class _Listener(logging.Handler):
         self.check = check
 
     def emit(self, record: logging.LogRecord) -> None:
-        is_about_learning = record.name.startswith("rlhf.evaluation")  # Random models give cause for many of those.
+        is_about_learning = record.name == "rlhf.tracking.diagnostics"  # Random models give cause for many of those.
         is_warning = record.levelno >= logging.WARNING and not is_about_learning
         (self.check.warnings if is_warning else self.check.messages).append(record.getMessage())
 
