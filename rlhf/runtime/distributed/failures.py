@@ -174,6 +174,8 @@ class _Watch:
         """Counts the outermost `ending_together` blocks. All ranks go through the same ones."""
         self.agreements = 0
         """The errors that all ranks have come to in this command. A study goes on after one."""
+        self.shared_values = 0
+        """The calls of `from_first_rank` in this command. Each needs its own key in the store."""
         self.failures: dict[tuple[int, int], dict[int, RankFailure]] = defaultdict(dict)
         """By command and agreements so far, and then by rank."""
         self.finished: dict[int, int] = {}
@@ -197,7 +199,8 @@ class _Watch:
         with self.changed:
             if not self.depth:
                 self.command += 1
-                self.agreements, self.samplers = 0, ()
+                self.agreements = self.shared_values = 0
+                self.samplers = ()
             self.depth += 1
             self.changed.notify_all()
 
@@ -344,7 +347,8 @@ def from_first_rank(read: Callable[[], Record]) -> Record:
     join_ranks()
     if not (channel := _watch.channel):
         return read()
-    key = f"value/{_watch.command}"
+    _watch.shared_values += 1
+    key = f"value/{_watch.command}/{_watch.shared_values}"
     if channel.rank == 0:
         try:
             channel.store.set(key, json.dumps({"value": read()}))
