@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from rlhf.config.schema.fields import PUBLIC, Fraction, NonNegative, Positive, PositiveCount, check_code_path
+from rlhf.config.schema.fields import LATE_PATH, PUBLIC, Fraction, NonNegative, Positive, PositiveCount, check_code_path
 from rlhf.config.schema.keys import suggest
 from rlhf.errors import UserError
 from rlhf.types import Record
@@ -20,7 +20,7 @@ class EstimatorConfig:
     name: str = field(default="grpo", metadata=PUBLIC)
     """The built-in estimator, which turns scores into advantages. It is `ppo`, `rloo`, `grpo`, `reinforce_pp`,
     `maxrl` or `gdpo`. Choose it through `algo=`, which also sets the two `needs` keys."""
-    path: str | None = field(default=None, metadata=PUBLIC)
+    path: str | None = field(default=None, metadata=PUBLIC | LATE_PATH)
     """Your own estimator, as `file.py:name`. It replaces the named one."""
     needs_critic: bool = False
     """Load and train a critic, and pass its values to the estimator. `algo=ppo` sets it."""
@@ -82,7 +82,7 @@ class KlConfig:
 class LossConfig:
     name: Literal["ppo", "cispo", "sapo", "dppo"] = field(default="ppo", metadata=PUBLIC)
     """The built-in loss, which turns advantages into a gradient. `ppo` is PPO's clipped loss."""
-    path: str | None = field(default=None, metadata=PUBLIC)
+    path: str | None = field(default=None, metadata=PUBLIC | LATE_PATH)
     """Your own loss, as `file.py:name`. It replaces the named one."""
     needs_entropy: bool = False
     """Pass each token's entropy to your own loss."""

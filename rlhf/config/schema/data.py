@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from rlhf.config.schema.fields import INHERITED, PUBLIC, Positive, PositiveCount, check_name
+from rlhf.config.schema.fields import INHERITED, MEASURE, PUBLIC, Positive, PositiveCount, check_name
 from rlhf.errors import UserError
 
 METRIC_GROUPS = ("reward", "completion", "episode", "tools")
@@ -40,7 +40,7 @@ class SourcesConfig:
 
     train: Sources | None = field(default=None, metadata=PUBLIC)
     """The training data: a file, a folder, a hub id, or a list of such sources."""
-    eval: Sources | dict[str, Sources | SourceConfig | None] | None = field(default=None, metadata=PUBLIC)
+    eval: Sources | dict[str, Sources | SourceConfig | None] | None = field(default=None, metadata=PUBLIC | MEASURE)
     """The held-out data to evaluate on, in the same forms as `data.train`. `data.eval.<name>=PATH` gives several sets,
     each with metrics of its own. The first that is not training data picks the best checkpoint."""
     weights: list[Positive] | None = None
@@ -50,13 +50,13 @@ class SourcesConfig:
     split: str | None = field(default=None, metadata=PUBLIC)
     """The split to train on; null is `train`. On the hub it can also be a slice, such as `train[:1000]`. Plain files
     ignore it."""
-    eval_split: str | None = field(default=None, metadata=PUBLIC)
+    eval_split: str | None = field(default=None, metadata=PUBLIC | MEASURE)
     """The split to evaluate on. Without `data.eval` it is a split of `data.train`. With `data.eval`, null is `test`,
     or else `validation`. Plain files ignore it."""
-    holdout: PositiveCount | Annotated[float, Interval(gt=0, lt=1)] | None = None
+    holdout: PositiveCount | Annotated[float, Interval(gt=0, lt=1)] | None = field(default=None, metadata=MEASURE)
     """A count or a fraction of the training rows to set aside for evaluation. It wins over `data.eval_split`, and
     cannot be combined with `data.eval`."""
-    overlap: Literal["drop", "keep"] = "drop"
+    overlap: Literal["drop", "keep"] = field(default="drop", metadata=MEASURE)
     """What becomes of held-out rows whose prompts are also trained on. `keep` is for a benchmark that must stay
     whole."""
     shuffle: bool = True
@@ -89,7 +89,7 @@ class SourcesConfig:
 class DataConfig(SourcesConfig):
     prompt_column: str | None = None
     """The column that holds the prompts; null finds it by its name."""
-    answer_column: str | None = None
+    answer_column: str | None = field(default=None, metadata=MEASURE)
     """The column that rewards get as `answer`; null finds it by its name. `a.b` is the field `b` inside column `a`."""
     decimal_mark: Literal["auto", "comma", "point", "none"] = "auto"
     """The decimal mark of the answer column. With `comma`, rewards get `1.234,5` as `1234.5`. `auto` decides by the

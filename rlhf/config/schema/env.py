@@ -4,7 +4,17 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rlhf.config.schema.fields import PUBLIC, SPEED, PositiveCount, Seconds, check_code_path, require_file
+from rlhf.config.schema.fields import (
+    LATE_PATH,
+    MEASURE,
+    NEEDS_TRUST,
+    PUBLIC,
+    SPEED,
+    PositiveCount,
+    Seconds,
+    check_code_path,
+    require_file,
+)
 from rlhf.errors import UserError
 from rlhf.types import Record
 
@@ -14,11 +24,11 @@ USUAL_TURNS = 8
 
 @dataclass
 class McpServerConfig:
-    command: str | list[str] = ""
+    command: str | list[str] = field(default="", metadata=NEEDS_TRUST)
     """The command that starts the server, as one line or as a list of words. No shell reads it. Required."""
-    cwd: str | None = None
+    cwd: str | None = field(default=None, metadata=NEEDS_TRUST)
     """The folder to start it in; null is the working directory."""
-    pass_env: list[str] = field(default_factory=list)
+    pass_env: list[str] = field(default_factory=list, metadata=NEEDS_TRUST)
     """The names of environment variables to hand on. Otherwise it gets only a few, such as `PATH` and `HOME`."""
     per_episode: bool = False
     """Start a server for each episode, so that it can keep state. False shares one among a process's episodes."""
@@ -40,12 +50,12 @@ class McpServerConfig:
 
 @dataclass
 class EnvConfig:
-    tools: list[str] = field(default_factory=list, metadata=PUBLIC)
+    tools: list[str] = field(default_factory=list, metadata=PUBLIC | NEEDS_TRUST | LATE_PATH)
     """Functions that the model may call. Each is `file.py:function`, or `file.py` for all its public functions."""
-    path: str | None = field(default=None, metadata=PUBLIC)
+    path: str | None = field(default=None, metadata=PUBLIC | MEASURE | NEEDS_TRUST | LATE_PATH)
     """An environment's class, as `file.py:Name`. One with a `step` method is Gym-style. Any other is TRL-style, and its
     public methods are tools."""
-    name: str | None = field(default=None, metadata=PUBLIC)
+    name: str | None = field(default=None, metadata=PUBLIC | MEASURE | NEEDS_TRUST)
     """A library's environment, as `gem:<id>` or `textarena:<id>`."""
     kwargs: Record = field(default_factory=dict)
     """Keyword arguments for the constructor of `env.path` or `env.name`."""

@@ -46,6 +46,12 @@ NOT_INHERITED: Mark = {"not inherited": True}
 """An exception inside a field that is `INHERITED`."""
 PUBLIC: Mark = {"public": True}
 """Text that says what was trained on what. A tracker gets no other free text."""
+MEASURE: Mark = {"measure": True}
+"""It decides what the held-out figures are taken on, so runs that differ in it cannot be ranked."""
+NEEDS_TRUST: Mark = {"needs trust": True}
+"""It runs code, or sends requests and the values of environment variables. Someone else's run may not set it."""
+LATE_PATH: Mark = {"late path": True}
+"""It may name a file that is opened once the user's code has run, and perhaps changed the working directory."""
 NEEDS_EXTRA: Mark = {"needs extra": True}
 """A switch in `log` whose library, and the extra that installs it, are named as it is."""
 

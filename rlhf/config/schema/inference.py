@@ -6,7 +6,7 @@ from typing import Literal
 from rlhf.config.schema import limits
 from rlhf.config.schema.data import DataConfig, TypedPromptConfig
 from rlhf.config.schema.env import EnvConfig
-from rlhf.config.schema.fields import Count, PositiveCount
+from rlhf.config.schema.fields import LATE_PATH, Count, PositiveCount
 from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.rewards import RewardSource, ScoreConfig, resolve_rewards
 from rlhf.config.schema.rollout import SamplingConfig
@@ -61,7 +61,7 @@ class EvalConfig(ScoredInferenceConfig):
     """`rlhf eval`."""
 
     run: RunConfig = field(default_factory=RunConfig)
-    against: str | None = None
+    against: str | None = field(default=None, metadata=LATE_PATH)
     """A second model to compare with, on the same prompts and random numbers."""
     eval: MeasureConfig = field(default_factory=MeasureConfig)
 

@@ -3,7 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rlhf.config.schema.fields import FIXED, INHERITED, PUBLIC, SPEED, BelowOne, Count, NonNegative, Positive
+from rlhf.config.schema.fields import (
+    FIXED,
+    INHERITED,
+    LATE_PATH,
+    NEEDS_TRUST,
+    PUBLIC,
+    SPEED,
+    BelowOne,
+    Count,
+    NonNegative,
+    Positive,
+)
 from rlhf.types import Record
 
 
@@ -24,15 +35,15 @@ class LoraConfig:
 
 @dataclass
 class ModelConfig:
-    name: str = field(default="", metadata=FIXED | PUBLIC)
+    name: str = field(default="", metadata=FIXED | PUBLIC | LATE_PATH)
     """The model's hub id or folder. Required. It is a causal language model, a multimodal checkpoint, whose text
     half is trained, or a peft adapter for either, and is not already quantised. `rlhf rm` also takes an encoder, and
     `rlhf eval` a run or a checkpoint."""
     revision: str | None = field(default=None, metadata=FIXED | PUBLIC)
     """A branch, tag or commit on the hub; null is the latest."""
-    trust_remote_code: bool = field(default=False, metadata=INHERITED)
+    trust_remote_code: bool = field(default=False, metadata=INHERITED | NEEDS_TRUST)
     """Allow the model's own Python code to run."""
-    chat_template: str | None = field(default=None, metadata=INHERITED)
+    chat_template: str | None = field(default=None, metadata=INHERITED | LATE_PATH)
     """A chat template in place of the tokenizer's: Jinja text, a file that holds it, or a model to take it from."""
     chat_template_kwargs: Record = field(default_factory=dict, metadata=INHERITED)
     """The chat template's variables, such as `enable_thinking`."""
@@ -48,7 +59,7 @@ class ModelConfig:
 
 @dataclass
 class CriticConfig:
-    name: str | None = field(default=None, metadata=PUBLIC)
+    name: str | None = field(default=None, metadata=PUBLIC | LATE_PATH)
     """The model that PPO's critic starts from; null is `model.name`. It must share the policy's tokenizer. A reward
     model keeps its head, and a language model gets one that starts at 0."""
     lr: NonNegative = 1e-5
@@ -59,7 +70,7 @@ class CriticConfig:
 
 @dataclass
 class TeacherConfig:
-    name: str | None = field(default=None, metadata=PUBLIC)
+    name: str | None = field(default=None, metadata=PUBLIC | LATE_PATH)
     """The model that `algo=distill` follows: a hub id or a folder, such as a run's `model/`. It must share the policy's
     tokenizer."""
     revision: str | None = field(default=None, metadata=PUBLIC)

@@ -6,6 +6,8 @@ from typing import Literal
 
 from rlhf.config.schema.env import EnvConfig
 from rlhf.config.schema.fields import (
+    LATE_PATH,
+    NEEDS_TRUST,
     PUBLIC,
     SPEED,
     Count,
@@ -53,7 +55,7 @@ class FunctionSource(RewardSource):
     """Gives whatever your Python function returns."""
 
     type: str = "function"
-    path: str | None = field(default=None, metadata=PUBLIC)
+    path: str | None = field(default=None, metadata=PUBLIC | NEEDS_TRUST | LATE_PATH)
     """The function, as `file.py:name` or `package.module:name`. A file may import its neighbours. Required, unless the
     function is handed to `rlhf.train`."""
     kwargs: Record = field(default_factory=dict)
@@ -127,11 +129,11 @@ class ModelSource(RewardSource):
     """Gives the output of a reward model or a classifier."""
 
     type: str = "model"
-    name: str = field(default="", metadata=PUBLIC)
+    name: str = field(default="", metadata=PUBLIC | LATE_PATH)
     """The model's hub id or folder. Required."""
     revision: str | None = None
     """A branch, tag or commit on the hub; null is the latest."""
-    trust_remote_code: bool = False
+    trust_remote_code: bool = field(default=False, metadata=NEEDS_TRUST)
     """Allow the model's own Python code to run."""
     label: str | int | None = None
     """The class to reward, by name or index; null finds the positive class by its name."""
@@ -154,9 +156,9 @@ class HttpSource(RewardSource):
     """Gives what your server replies."""
 
     type: str = "http"
-    url: str = ""
+    url: str = field(default="", metadata=NEEDS_TRUST)
     """The address to post each group to. Required."""
-    api_key_env: str | None = None
+    api_key_env: str | None = field(default=None, metadata=NEEDS_TRUST)
     """The name of the environment variable whose value is sent as a bearer token."""
     timeout: Seconds = field(default=60.0, metadata=SPEED)
     """Seconds for each request."""

@@ -6,7 +6,7 @@ from rlhf.config.schema import limits
 from rlhf.config.schema.algo import AlgoConfig, CorrectionConfig, DpoLossConfig
 from rlhf.config.schema.data import DataConfig, DemonstrationsConfig, LabelledDataConfig, PairsConfig, PreferencesConfig
 from rlhf.config.schema.env import EnvConfig
-from rlhf.config.schema.fields import BOOKKEEPING, EXTENT, INHERITED, PUBLIC, SAMPLES, SCALE, Count
+from rlhf.config.schema.fields import BOOKKEEPING, EXTENT, INHERITED, MEASURE, PUBLIC, SAMPLES, SCALE, Count
 from rlhf.config.schema.model import CriticConfig, ModelConfig, TeacherConfig
 from rlhf.config.schema.rewards import RewardSource, ScoreConfig, resolve_rewards
 from rlhf.config.schema.rollout import RolloutConfig
@@ -33,7 +33,7 @@ class StageConfig:
     run: RunConfig = field(default_factory=RunConfig, metadata=BOOKKEEPING)
     model: ModelConfig = field(default_factory=ModelConfig, metadata=SAMPLES | SCALE)
     train: OptimizationConfig = field(default_factory=OptimizationConfig)
-    eval: HeldOutConfig = field(default_factory=HeldOutConfig, metadata=EXTENT)
+    eval: HeldOutConfig = field(default_factory=HeldOutConfig, metadata=EXTENT | MEASURE)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig, metadata=BOOKKEEPING)
     log: LogConfig = field(default_factory=LogConfig, metadata=BOOKKEEPING)
 
