@@ -7,7 +7,7 @@ import pkgutil
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, get_args
@@ -21,12 +21,14 @@ from rlhf.config.load import Request, compose, note_demo
 from rlhf.config.overrides import parse_overrides
 from rlhf.config.schema.inference import ChatConfig, EvalConfig, GenerateConfig, GenerateOrTrainConfig
 from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, StageConfig, TrainConfig
-from rlhf.config.study import CompareConfig, GradientsConfig, plan_gradients, plan_study
+from rlhf.config.study import DEFAULT_ALGOS, CompareConfig, GradientsConfig, plan_gradients, plan_study
 from rlhf.config.validation import Config, to_dict
 from rlhf.errors import TrainingError, UserError
 from rlhf.runs.records import to_yaml
+from rlhf.runs.results import stored_arms
 from rlhf.runs.settings import require_read, with_model
 from rlhf.runs.trust import remote_code_in, require_trust
+from rlhf.runtime.distributed.failures import from_first_rank
 from rlhf.types import Kind
 
 
@@ -38,29 +40,39 @@ def user_path(text: str) -> Path:
 Arguments = dict[str, dict[str, Any]]
 """Keywords for `add_argument`, by the argument's space-separated names."""
 
+
+def _path(metavar: str, help: str | None = None, **keywords: object) -> dict[str, Any]:
+    return {"type": user_path, "metavar": metavar, "help": help, **keywords}
+
+
+def _flag(help: str) -> dict[str, Any]:
+    return {"action": "store_true", "help": help}
+
+
 OVERRIDES: Arguments = {"overrides": {"nargs": "*", "metavar": "key=value", "help": "sets one key"}}
-CONFIG_ARGUMENTS: Arguments = OVERRIDES | {
-    "--config": {
-        "type": user_path,
-        "action": "append",
-        "metavar": "FILE",
-        "help": "a YAML file of keys; key=value wins",
-    },
-    "--config-dir -cd": {
-        "type": user_path,
-        "metavar": "DIR",
-        "help": "a folder with algo/ and task/ options of your own",
-    },
-    "--cfg -c": {"choices": ["job"], "help": "print the resolved config and stop"},
+KEYS = OVERRIDES | {
+    "--config": _path("FILE", "a YAML file of keys; key=value wins", action="append"),
+    "--config-dir -cd": _path("DIR", "a folder with algo/ and task/ options of your own"),
 }
-TRUST: Arguments = {
-    "--trust": {"action": "store_true", "help": "run the code and the commands that someone else's run names"}
+CONFIG = KEYS | {"--cfg -c": {"choices": ["job"], "help": "print the resolved config and stop"}}
+TRUST = {"--trust": _flag("run the code and the commands that someone else's run names")}
+MULTIRUN = {"-m --multirun": _flag("one run for each value in key=a,b; also takes hydra/launcher and hydra/sweeper")}
+FORK = {
+    "run": _path("RUN"),
+    "new": _path("NEW", "the new run's folder"),
+    "--step": {"type": int, "metavar": "N", "help": "the checkpoint to start from; by default the newest"},
 }
-STAGE: Arguments = CONFIG_ARGUMENTS | {
-    "-m --multirun": {
-        "action": "store_true",
-        "help": "one run for each value in key=a,b; also takes hydra/launcher=... and hydra/sweeper=optuna",
-    }
+EXPORT = {
+    "source": _path("RUN_OR_CHECKPOINT"),
+    "output": _path("OUTPUT"),
+    "--dtype": {"choices": ["float32", "bfloat16", "float16"], "help": "the type of the written weights"},
+    "--adapter": _flag("write the LoRA adapter instead of merging it"),
+    "--push": {"metavar": "OWNER/NAME", "help": "also upload it to this repository on the Hugging Face hub"},
+    "--public": _flag("let that repository be public; by default it is private"),
+}
+REPORT = {
+    "runs": _path("RUN", "a run, or a folder of runs", nargs="+"),
+    "-o --output": _path("FILE", "the page, or a .png, .svg or .pdf plot"),
 }
 
 
@@ -129,6 +141,11 @@ def check(command: Command, args: Namespace) -> None:
 def compare(command: Command, args: Namespace) -> None:
     request = _request(CompareConfig, args, args.overrides)
     study = plan_study(request)
+    # Arms of your own replace the default ones, but not those that the folder's study has begun with.
+    stored = from_first_rank(lambda: {"arms": stored_arms(study.shared.run.dir)})["arms"]
+    if set(DEFAULT_ALGOS).intersection(stored) - set(study.arms):
+        algos = [algo for algo in DEFAULT_ALGOS if algo in (*stored, *study.arms)]
+        study = plan_study(replace(request, files=({("compare", "algos"): algos}, *request.files)))
     require_read([request], study.arms)
     note_demo(request)
     _start(command, args, study)
@@ -142,8 +159,8 @@ def gradients(command: Command, args: Namespace) -> None:
     _start(command, args, plan)
 
 
-def resume(command: Command, args: Namespace) -> None:
-    command.function(args.run, args.overrides)
+def pass_on(command: Command, args: Namespace) -> None:
+    command.function(**vars(args))
 
 
 def fork(command: Command, args: Namespace) -> None:
@@ -172,10 +189,6 @@ def export(command: Command, args: Namespace) -> None:
     command.function(
         args.source, args.output, dtype=args.dtype, adapter=args.adapter, repository=args.push, public=args.public
     )
-
-
-def report(command: Command, args: Namespace) -> None:
-    command.function(args.runs, args.output)
 
 
 def _request(config_class: type, args: Namespace, overrides: list[str]) -> Request:
@@ -219,91 +232,40 @@ def _print_configs(*configs: object) -> None:
 
 
 def _split_off_model(arguments: list[str]) -> tuple[str | None, list[str]]:
-    if arguments and _names_a_model(arguments[0]):
-        return arguments[0], arguments[1:]
-    return None, arguments
+    first = arguments[0] if arguments else None
+    is_override = first is None or (("=" in first or first.startswith("~")) and not os.path.exists(user_path(first)))
+    return (None, arguments) if is_override else (first, arguments[1:])
 
 
-def _names_a_model(argument: str) -> bool:
-    is_override = "=" in argument or argument.startswith("~")
-    return os.path.exists(user_path(argument)) or not is_override
+def _stage(name: str, summary: str, config_class: type) -> Command:
+    return Command(name, summary, stage, CONFIG | MULTIRUN, config_class)
+
+
+def _with_a_model(name: str, summary: str, config_class: type) -> Command:
+    usage = f"rlhf {name} RUN_OR_MODEL [key=value ...]"
+    return Command(name, f"{summary}: {usage}", with_a_model, CONFIG | TRUST, config_class)
 
 
 _COMMANDS = [
-    Command("train", "reinforcement learning with PPO, RLOO, GRPO or REINFORCE++", stage, STAGE, TrainConfig),
-    Command("check", "try train's arguments without training", check, CONFIG_ARGUMENTS, TrainConfig),
-    Command("resume", "continue a run or a study", resume, {"run": {"type": user_path, "metavar": "RUN"}} | OVERRIDES),
-    Command(
-        "fork",
-        "start a new run from a run's checkpoint, with other keys",
-        fork,
-        {
-            "run": {"type": user_path, "metavar": "RUN"},
-            "new": {"type": user_path, "metavar": "NEW", "help": "the new run's folder"},
-            "--step": {"type": int, "metavar": "N", "help": "the checkpoint to start from; by default the newest"},
-        }
-        | {names: keywords for names, keywords in CONFIG_ARGUMENTS.items() if "--cfg" not in names},
-    ),
-    Command("sft", "supervised fine-tuning", stage, STAGE, SftConfig),
-    Command("rm", "train a reward model on preference pairs", stage, STAGE, RmConfig),
-    Command("dpo", "train a model on preferences directly, with DPO, IPO or KTO", stage, STAGE, DpoConfig),
-    Command(
-        "eval",
-        "score a run or a model: rlhf eval RUN_OR_MODEL [key=value ...]",
-        with_a_model,
-        CONFIG_ARGUMENTS | TRUST,
-        EvalConfig,
-    ),
-    Command(
-        "generate",
-        "write a model's answers as training data: rlhf generate RUN_OR_MODEL [key=value ...]",
-        with_a_model,
-        CONFIG_ARGUMENTS | TRUST,
-        GenerateConfig,
-    ),
-    Command(
-        "chat",
-        "talk to a run or a model: rlhf chat RUN_OR_MODEL [key=value ...]",
-        with_a_model,
-        CONFIG_ARGUMENTS | TRUST,
-        ChatConfig,
-    ),
-    Command(
-        "export",
-        "write a run's model as a plain transformers folder",
-        export,
-        {
-            "source": {"type": user_path, "metavar": "RUN_OR_CHECKPOINT"},
-            "output": {"type": user_path, "metavar": "OUTPUT"},
-            "--dtype": {"choices": ["float32", "bfloat16", "float16"], "help": "the type of the written weights"},
-            "--adapter": {"action": "store_true", "help": "write the LoRA adapter instead of merging it"},
-            "--push": {"metavar": "OWNER/NAME", "help": "also upload it to this repository on the Hugging Face hub"},
-            "--public": {"action": "store_true", "help": "let that repository be public; by default it is private"},
-            **TRUST,
-        },
-    ),
-    Command(
-        "compare",
-        "train estimators or settings against each other over seeds",
-        compare,
-        CONFIG_ARGUMENTS,
-        CompareConfig,
-    ),
+    _stage("train", "reinforcement learning with PPO, RLOO, GRPO or REINFORCE++", TrainConfig),
+    Command("check", "try train's arguments without training", check, CONFIG, TrainConfig),
+    Command("resume", "continue a run or a study", pass_on, {"run": _path("RUN")} | OVERRIDES),
+    Command("fork", "start a new run from a run's checkpoint, with other keys", fork, FORK | KEYS),
+    _stage("sft", "supervised fine-tuning", SftConfig),
+    _stage("rm", "train a reward model on preference pairs", RmConfig),
+    _stage("dpo", "train a model on preferences directly, with DPO, IPO or KTO", DpoConfig),
+    _with_a_model("eval", "score a run or a model", EvalConfig),
+    _with_a_model("generate", "write a model's answers as training data", GenerateConfig),
+    _with_a_model("chat", "talk to a run or a model", ChatConfig),
+    Command("export", "write a run's model as a plain transformers folder", export, EXPORT | TRUST),
+    Command("compare", "train estimators or settings against each other over seeds", compare, CONFIG, CompareConfig),
     Command(
         "gradients",
         "measure each estimator's noise and bias: rlhf gradients [RUN_OR_MODEL] [key=value ...]",
         gradients,
-        CONFIG_ARGUMENTS | TRUST,
+        CONFIG | TRUST,
         GradientsConfig,
     ),
-    Command(
-        "report",
-        "write one HTML page about runs",
-        report,
-        {
-            "runs": {"type": user_path, "nargs": "+", "metavar": "RUN", "help": "a run, or a folder of runs"},
-            "-o --output": {"type": user_path, "metavar": "FILE", "help": "the page, or a .png, .svg or .pdf plot"},
-        },
-    ),
+    Command("report", "write one HTML page about runs", pass_on, REPORT),
 ]
 COMMANDS = {command.name: command for command in _COMMANDS}

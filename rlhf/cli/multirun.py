@@ -7,11 +7,11 @@ launcher gets it. Hydra and torch are imported on first use.
 import logging
 import re
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from rlhf.config.checks import require_inputs, resolve
@@ -20,14 +20,18 @@ from rlhf.config.overrides import expand_sweeps, parse_overrides
 from rlhf.config.presets import options
 from rlhf.config.schema.stages import StageConfig
 from rlhf.config.secrets import hide_arguments, interpolated_variables, restore
+from rlhf.config.study import name_in_wandb
+from rlhf.config.validation import to_dict
 from rlhf.errors import TrainingError, UserError
+from rlhf.runs.code import code_files
 from rlhf.runtime.distributed.failures import has_other_ranks
 from rlhf.runtime.environment import tune_process
-from rlhf.tracking.console import show_notes
-from rlhf.workers.user_code import for_worker, import_extra
+from rlhf.tracking.console import print_table, show_notes
+from rlhf.workers.user_code import for_worker, holding_files, import_extra
 
 if TYPE_CHECKING:
-    from rlhf.commands.sweep import Job, Sweep
+    from rlhf.commands.sweep import Job
+    from rlhf.evaluation.study import SweepResults
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +55,11 @@ HYDRA_DEFAULTS = (
     "hydra/job_logging=none",
     "+hydra.job.env_set.TTY_COMPATIBLE='0'",  # Jobs that share a terminal cannot each draw a progress bar.
 )
+SUBMITIT_FOLDER = ".submitit"
 MOST_NAME_BYTES = 100
+
+Batch = Mapping[str, StageConfig | UserError]
+"""By the name of its folder, each run's config, or why it has no valid one."""
 
 
 class Multirun:
@@ -77,22 +85,39 @@ class Multirun:
 
     def run(self, command: Callable[..., object], kind: str, request: Request, configs: list[StageConfig]) -> None:
         """`configs` are those of `points`, and `request` is the first's."""
-        from rlhf.commands.sweep import Sweep  # It loads torch.
-        from rlhf.evaluation.study import ranking_metric
+        from rlhf.commands.sweep import RunQueue, common_folder  # It loads torch.
+        from rlhf.evaluation.study import SweepResults, ranking_metric
+        from rlhf.runtime.distributed.processes import Processes
 
         plugins, first, metric = self._plugins, configs[0], ranking_metric(kind, configs)
-        launch = plugins.launch if plugins and plugins.has_launcher else None
-        if plugins and plugins.is_search:
-            trials = plugins.prepare_search(self._space, metric, first.seed)
-            with Sweep(command, first, metric, trials, launch) as sweep:
-                plugins.search(self._space, Trials(sweep, type(first), request))
-            return
-        total = len(configs)
-        runs = [(_folder_name(index, total, self._swept(index)), config) for index, config in enumerate(configs)]
-        batch_size = (plugins.settings.sweeper.max_batch_size if plugins else None) or total
-        with Sweep(command, first, metric, total, launch) as sweep:
-            for start in range(0, total, batch_size):
-                sweep.run(dict(runs[start : start + batch_size]))
+        total = plugins.prepare_search(configs, metric) if plugins and self._space else len(configs)
+        folder = common_folder(first.run.dir, "sweep", first.train.device)
+        queue = RunQueue(command, folder, total, plugins.launch if plugins and plugins.has_launcher else None)
+
+        def run_batch(batch: Batch) -> SweepResults:
+            for name, config in batch.items():
+                if isinstance(config, UserError):
+                    logger.warning("%s failed: %s", folder / name, config)
+                    queue.outcomes[name] = config
+                else:
+                    config.run.dir = str(folder / name)
+                    name_in_wandb(config, folder)
+            queue.run_all([config for config in batch.values() if isinstance(config, StageConfig)])
+            return SweepResults(queue.outcomes, metric)
+
+        with holding_files(file for config in configs for file in code_files(config).values()):  # Between batches too.
+            if plugins and self._space:
+                plugins.search(self._space, folder, partial(_trial_config, type(first), request), run_batch)
+            else:
+                runs = [(_folder_name(index, total, self._swept(index)), one) for index, one in enumerate(configs)]
+                batch_size = (plugins and plugins.settings.sweeper.max_batch_size) or total
+                for start in range(0, total, batch_size):
+                    run_batch(dict(runs[start : start + batch_size]))
+        if len(queue.failures) < len(queue.outcomes):
+            results = SweepResults(queue.outcomes, metric)
+            Processes().on_main(lambda: print_table(results.verdict(), *results.table()))
+            logger.info("The sweep is done. `rlhf report %s` shows its runs together.", folder)
+        queue.raise_failures()
 
     def _swept(self, index: int) -> list[str]:
         return [argument for argument in self.points[index] if any(argument not in point for point in self.points)]
@@ -103,6 +128,16 @@ def _folder_name(index: int, total: int, swept: Sequence[str]) -> str:
     digits = len(str(total - 1))
     name = re.sub(r"[^\w.-]+", "-", "_".join([f"{index:0{digits}}", *hide_arguments(swept)]))
     return name.encode()[:MOST_NAME_BYTES].decode(errors="ignore").rstrip(".-")
+
+
+def _trial_config(config_class: type[StageConfig], request: Request, point: Sequence[str]) -> StageConfig | UserError:
+    """Values that are each allowed may not go together."""
+    try:
+        config = resolve(compose(config_class, request.then(parse_overrides(config_class, point))))
+        require_inputs(config)
+    except UserError as error:
+        return error
+    return config
 
 
 def _corners(space: list[str]) -> list[list[str]]:
@@ -160,6 +195,8 @@ class HydraPlugins:
             raise UserError("Of Hydra's sweepers, only hydra/sweeper=optuna and the basic one are supported.")
         if self.settings.launcher.get("tasks_per_node", 1) * self.settings.launcher.get("nodes", 1) > 1:
             raise UserError("A launcher's job is one process. Leave hydra.launcher.nodes and tasks_per_node at 1.")
+        if self.settings.launcher.get("submitit_folder") not in (None, f"./{SUBMITIT_FOLDER}/%j"):
+            raise UserError("Jobs hold secrets, so they stay in run.dir. Leave hydra.launcher.submitit_folder out.")
 
     def with_params(self, arguments: list[str]) -> list[str]:
         """Takes `hydra.sweeper.params` for arguments like any other. Those that were typed win."""
@@ -172,31 +209,28 @@ class HydraPlugins:
         from hydra.core.plugins import Plugins
 
         # submitit keeps each job there as a pickle, with the config's secrets in it.
-        pickles = folder / ".submitit"
+        pickles = folder / SUBMITIT_FOLDER
         if "submitit_folder" in self.settings.launcher:
             pickles.mkdir(mode=0o700, exist_ok=True)
         task = for_worker(partial(_in_a_job, jobs, sys.argv, set(interpolated_variables())))
         try:
             launcher = Plugins.instance().instantiate_launcher(**self._setup(folder, lambda _: task()))
-            outcomes = [result.return_value for result in launcher.launch([[] for _ in jobs], initial_job_idx=0)]
+            return [result.return_value for result in launcher.launch([[] for _ in jobs], initial_job_idx=0)]
         except Exception as error:
             raise TrainingError(
                 f"The launcher failed: {error}\nThe same command with run.dir={folder} continues the sweep."
             ) from None
-        for file in pickles.rglob("*.pkl"):
-            file.unlink(missing_ok=True)
-        return outcomes
+        finally:
+            for file in pickles.rglob("*.pkl*"):
+                file.unlink(missing_ok=True)
 
-    def prepare_search(self, space: list[str], metric: str, seed: int) -> int:
+    def prepare_search(self, corners: list[StageConfig], metric: str) -> int:
         """Returns the number of trials."""
-        from rlhf.evaluation.study import LOWER_IS_BETTER, MEASURE_KEYS
+        from rlhf.evaluation.study import LOWER_IS_BETTER, keys_that_change_the_measure
 
         sweeper = self.settings.sweeper
-        for key in (argument.lstrip("+").partition("=")[0] for argument in space):
-            if key.startswith(("reward", "score.", *MEASURE_KEYS)):
-                raise UserError(
-                    f"Optuna cannot search {key}, since it changes how a run is measured. Give it one value."
-                )
+        if keys := keys_that_change_the_measure([to_dict(config) for config in corners]):
+            raise UserError(f"The search varies {keys[0]}, which changes how a run is measured. Give it one value.")
         direction = "minimize" if metric in LOWER_IS_BETTER else "maximize"
         if "hydra.sweeper.direction" in self._typed and sweeper.direction != direction:
             raise UserError(f"Optuna is to {direction} eval/{metric}. Leave hydra.sweeper.direction out.")
@@ -209,20 +243,43 @@ class HydraPlugins:
         if "hydra.sweeper.max_failure_rate" not in self._typed:  # As in any sweep, a failed run does not stop the rest.
             sweeper.max_failure_rate = sweeper.max_failure_rate or 1.0
         if "seed" in sweeper.sampler and sweeper.sampler.seed is None:
-            sweeper.sampler.seed = seed  # So the same command asks for the same trials, and finds them done.
+            sweeper.sampler.seed = corners[0].seed  # So the same command asks for the same trials, and finds them done.
         return sweeper.n_trials
 
-    def search(self, space: list[str], trials: "Trials") -> None:
+    def search(
+        self,
+        space: list[str],
+        folder: Path,
+        config_of: Callable[[Sequence[str]], StageConfig | UserError],
+        run_batch: Callable[[Batch], "SweepResults"],
+    ) -> None:
         from hydra.core.plugins import Plugins
+        from hydra.core.utils import JobReturn, JobStatus
 
-        sweeper: Any = Plugins.instance().instantiate_sweeper(**self._setup(trials.sweep.folder, print))
-        sweeper.sweeper.launcher = trials
+        figures: dict[str, float] = {}
+
+        def launch(points: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
+            total = self.settings.sweeper.n_trials
+            names = [_folder_name(index, total, point) for index, point in enumerate(points, initial_job_idx)]
+            results = run_batch(dict(zip(names, map(config_of, points), strict=True)))
+            if results.measure.is_training_data and not figures:
+                logger.warning("Optuna gets the %s: nothing is held out. Set data.eval or data.holdout.", results.name)
+            figures.update(results.figures)
+            return [
+                JobReturn([name], status=JobStatus.COMPLETED, _return_value=figures[name])
+                if name in figures
+                else JobReturn([name], status=JobStatus.FAILED, _return_value=FailedTrial(f"{name} has no result."))
+                for name in names
+            ]
+
+        sweeper: Any = Plugins.instance().instantiate_sweeper(**self._setup(folder, print))
+        sweeper.sweeper.launcher = SimpleNamespace(launch=launch)  # So trials start as the runs of any sweep do.
         try:
             sweeper.sweep(space)
         except FailedTrial:
             logger.warning("The search ends, since more trials failed than hydra.sweeper.max_failure_rate allows.")
         except ValueError:
-            if trials.has_a_figure:  # Without one, Optuna has no best trial to write down.
+            if figures:  # Without one, Optuna has no best trial to write down.
                 raise
 
     def _setup(self, folder: Path, task: Callable[..., object]) -> dict[str, Any]:
@@ -249,41 +306,3 @@ def _in_a_job(jobs: list["Job"], argv: list[str], variables: set[str]) -> Except
 
 class FailedTrial(Exception):
     """Tells Optuna that a trial has no figure."""
-
-
-@dataclass
-class Trials:
-    """Stands where Optuna's plugin expects a launcher, so that its trials start as the runs of any sweep do."""
-
-    sweep: "Sweep"
-    config_class: type[StageConfig]
-    request: Request
-    has_a_figure: bool = False
-
-    def launch(self, points: Sequence[Sequence[str]], initial_job_idx: int) -> list[object]:
-        from hydra.core.utils import JobReturn, JobStatus
-
-        names = [_folder_name(index, self.sweep.total, point) for index, point in enumerate(points, initial_job_idx)]
-        self.sweep.run({name: self._config(point) for name, point in zip(names, points, strict=True)})
-        results = self.sweep.results()
-        if results.measure.is_training_data and not self.has_a_figure:
-            logger.warning(
-                "Optuna gets the %s, since nothing is held out. Set data.eval or data.holdout.", results.name
-            )
-        figures = results.figures
-        self.has_a_figure = any(figure is not None for figure in figures.values())
-        return [
-            JobReturn([name], status=JobStatus.FAILED, _return_value=FailedTrial(f"{name} has no result."))
-            if figures[name] is None
-            else JobReturn([name], status=JobStatus.COMPLETED, _return_value=figures[name])
-            for name in names
-        ]
-
-    def _config(self, point: Sequence[str]) -> StageConfig | UserError:
-        """Values that are each allowed may not go together."""
-        try:
-            config = resolve(compose(self.config_class, self.request.then(parse_overrides(self.config_class, point))))
-            require_inputs(config)
-        except UserError as error:
-            return error
-        return config

@@ -12,8 +12,7 @@ from rlhf.config.validation import to_dict
 from rlhf.errors import UserError
 from rlhf.evaluation.study import StudyResults
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.lock import has_visible_files
-from rlhf.runs.logs import RunHistory, read_run
+from rlhf.runs.logs import RunHistory
 from rlhf.runs.migrations.pins import announce, pinned_values, set_values
 from rlhf.runs.results import StudyFolder
 from rlhf.runtime.distributed.processes import Processes
@@ -31,13 +30,14 @@ Runs = list[tuple[str, TrainConfig]]
 
 def compare(study: Study) -> None:
     folder = StudyFolder(common_folder(study.shared.run.dir, "study", study.shared.train.device))
-    for arm, values in Processes().on_main(lambda: _pinned_values(study, folder)).items():
+    on_main = Processes().on_main
+    for arm, values in on_main(lambda: _pinned_values(study, folder)).items():
         set_values(study.arms[arm], values)
     runs = study.runs(folder.path)
-    Processes().on_main(lambda: _begin(study, runs, folder))
+    on_main(lambda: _begin(study, runs, folder))
     queue = RunQueue(train, folder.path, len(runs))
     queue.run_all([config for _, config in runs])
-    Processes().on_main(lambda: _conclude(study, runs, queue.failures, folder))
+    on_main(lambda: _conclude(study, runs, queue, folder))
     queue.raise_failures()
 
 
@@ -52,12 +52,10 @@ def _pinned_values(study: Study, folder: StudyFolder) -> dict[str, Record]:
 
 
 def _begin(study: Study, runs: Runs, folder: StudyFolder) -> None:
-    if not folder.is_study and has_visible_files(folder.path):
+    if not folder.is_study and any(folder.path.glob("[!.]*")):
         raise UserError(f"run.dir: {folder.path} is not empty and is not a study's folder. Choose a new or empty one.")
     for _, config in runs:
-        run = RunFolder(Path(str(config.run.dir)))
-        if changes := run.differences("train", to_dict(config)):
-            raise UserError(f"{run.path} holds another experiment ({'; '.join(changes)}). Choose another run.dir.")
+        RunFolder(Path(str(config.run.dir))).require_same_experiment("train", to_dict(config))
     _point_out_other_draws(study)
     folder.write_plan(to_dict(study))
 
@@ -66,21 +64,17 @@ def _point_out_other_draws(study: Study) -> None:
     first = next(iter(study.arms))
     for arm, config in study.arms.items():
         changed = changed_keys(to_dict(study.shared), to_dict(config))
-        uneven = [key for key in changed if f"{key}.".startswith(COMMON_GROUND)]
-        if uneven:
-            logger.info(
-                "%s and %s differ in %s, so they do not train on the same draws.", arm, first, ", ".join(uneven)
-            )
+        if uneven := ", ".join(key for key in changed if f"{key}.".startswith(COMMON_GROUND)):
+            logger.info("%s and %s differ in %s, so they do not train on the same draws.", arm, first, uneven)
 
 
-def _conclude(study: Study, runs: Runs, failures: dict[str, Exception], folder: StudyFolder) -> None:
+def _conclude(study: Study, runs: Runs, queue: RunQueue, folder: StudyFolder) -> None:
     finished: dict[str, list[RunHistory]] = {arm: [] for arm in study.arms}
-    for arm, config in runs:
-        run = Path(str(config.run.dir))
-        if run.name not in failures:
-            finished[arm].append(read_run(run))
+    for (arm, _), outcome in zip(runs, queue.outcomes.values(), strict=True):
+        if isinstance(outcome, RunHistory):
+            finished[arm].append(outcome)
     results = StudyResults(finished, study.seeds)
-    folder.write_results(results.record() | {"failures": {name: str(error) for name, error in failures.items()}})
+    folder.write_results(results.record() | {"failures": {name: str(error) for name, error in queue.failures.items()}})
     if not any(finished.values()):
         return
     print_table(results.verdict(), *results.table())

@@ -13,13 +13,16 @@ from rlhf.tracking.report.page import PLOT_SUFFIXES, save_reward_plot, write_rep
 logger = logging.getLogger(__name__)
 
 
-def report(paths: Sequence[Path], output: Path | None) -> None:
-    runs = find_runs(paths)
-    output = output or _default_output(paths)
+def report(runs: Sequence[Path], output: Path | None) -> None:
+    output = output or _default_output(runs)
     if output.is_dir():
         raise UserError(f"--output: {output} is a folder. Name a file, such as {output / 'page.html'}.")
     write = save_reward_plot if output.suffix.lower() in PLOT_SUFFIXES else write_report
-    logger.info("Report: %s", write(runs, output))
+    try:
+        write(find_runs(runs), output)
+    except OSError as error:
+        raise UserError(f"Could not make {output}: {error}. Put that right, or choose another --output.") from None
+    logger.info("Report: %s", output)
 
 
 def _default_output(paths: Sequence[Path]) -> Path:

@@ -3,23 +3,19 @@
 import gc
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from rlhf.config.schema.stages import StageConfig
 from rlhf.config.secrets import redact_message
-from rlhf.config.study import name_in_wandb
 from rlhf.errors import Interrupted, TrainingError, UserError
-from rlhf.evaluation.study import SweepResults
 from rlhf.runs.code import code_files
 from rlhf.runs.folder import RunFolder, make_dated_folder
 from rlhf.runs.logs import RunHistory, read_run
 from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.hub import holding_commits
-from rlhf.tracking.console import print_table
 from rlhf.workers.user_code import holding_files
 
 logger = logging.getLogger(__name__)
@@ -75,32 +71,34 @@ class RunQueue:
 
     def __init__(self, command: Callable[..., object], folder: Path, total: int, launch: Launch | None = None) -> None:
         self.command, self.folder, self.total, self._launch = command, folder, total, launch
-        self.names: list[str] = []
-        """Of the runs' folders."""
-        self.failures: dict[str, Exception] = {}
+        self.outcomes: dict[str, RunHistory | Exception | None] = {}
+        """By the name of each run's folder. Only the main process reads a finished run's history."""
         self._start = time.monotonic()
 
     def run_all(self, configs: Sequence[StageConfig]) -> None:
-        names = [Path(str(config.run.dir)).name for config in configs]
-        siblings = [self.folder / name for name in self.names + names]
-        numbered = enumerate(configs, start=len(self.names) + 1)
+        folders = [Path(str(config.run.dir)) for config in configs]
+        siblings = [self.folder / name for name in self.outcomes] + folders
+        numbered = enumerate(configs, start=len(self.outcomes) + 1)
         jobs = [Job(self.command, config, f"run {number} of {self.total}", siblings) for number, config in numbered]
-        self.names += names
         with holding_files(file for config in configs for file in code_files(config).values()):
-            errors = self._launch(self.folder, jobs) if self._launch else map(self._attempt_here, jobs)
-            for name, error in zip(names, errors, strict=True):
+            errors = self._launch(self.folder, jobs) if self._launch and jobs else map(self._attempt_here, jobs)
+            for folder, error in zip(folders, errors, strict=True):
                 if isinstance(error, Interrupted):
                     raise error
+                self.outcomes[folder.name] = error or (read_run(folder) if Processes().is_main else None)
                 if error:
-                    self.failures[name] = error
                     gc.collect()
         Processes().wait()  # The first may be long in closing its logs, and the ranks must report failures together.
+
+    @property
+    def failures(self) -> dict[str, Exception]:
+        return {name: outcome for name, outcome in self.outcomes.items() if isinstance(outcome, Exception)}
 
     def raise_failures(self) -> None:
         if self.failures:
             kind = UserError if all(isinstance(error, UserError) for error in self.failures.values()) else TrainingError
             name, first = next(iter(self.failures.items()))
-            count = f"{len(self.failures)} of {len(self.names)}"
+            count = f"{len(self.failures)} of {len(self.outcomes)}"
             raise kind(f"{count} runs failed. The first was {self.folder / name}: {first}")
 
     def _attempt_here(self, job: Job) -> Exception | None:
@@ -112,55 +110,6 @@ class RunQueue:
                 return Interrupted(f"train.max_time ran out before {job.place}. {job.way_on}")
             train.max_time = left
         return job.attempt()
-
-
-class Sweep(RunQueue):
-    """As a context, it ends with the table of its runs."""
-
-    def __init__(
-        self, command: Callable[..., object], first: StageConfig, metric: str, total: int, launch: Launch | None
-    ) -> None:
-        super().__init__(command, common_folder(first.run.dir, "sweep", first.train.device), total, launch)
-        self._metric = metric
-        self._histories: dict[str, RunHistory | None] = {}
-        self._held = ExitStack()  # Also between batches.
-        self._held.enter_context(holding_files(code_files(first).values()))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        self._held.close()
-        if error is None:
-            Processes().on_main(self._show_results)
-            self.raise_failures()
-
-    def run(self, configs: Mapping[str, StageConfig | UserError]) -> None:
-        """Each goes in the folder of its name. An error stands for a run that has no valid config."""
-        valid = []
-        for name, config in configs.items():
-            if isinstance(config, UserError):
-                logger.warning("%s failed: %s", self.folder / name, config)
-                self.names.append(name)
-                self.failures[name] = config
-            else:
-                config.run.dir = str(self.folder / name)
-                name_in_wandb(config, self.folder)
-                valid.append(config)
-        if valid:
-            self.run_all(valid)
-
-    def results(self) -> SweepResults:
-        for name in self.names[len(self._histories) :]:
-            has_ended = name not in self.failures and RunFolder(self.folder / name).is_run
-            self._histories[name] = read_run(self.folder / name) if has_ended else None
-        return SweepResults(self._histories, self._metric)
-
-    def _show_results(self) -> None:
-        if len(self.failures) < len(self.names):
-            results = self.results()
-            print_table(results.verdict(), *results.table())
-            logger.info("The sweep is done. `rlhf report %s` shows its runs together.", self.folder)
 
 
 def common_folder(given: str | None, kind: str, device: str) -> Path:

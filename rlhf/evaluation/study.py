@@ -12,15 +12,7 @@ from rlhf.tracking.formatting import Table, duration, held_out_sets, metric_name
 from rlhf.types import Record
 
 LAST_STEPS = 5
-MEASURE_KEYS = (
-    "data.eval",
-    "data.holdout",
-    "data.overlap",
-    "data.answer_column",
-    "eval.",
-    "env.name",
-    "env.path",
-)
+MEASURE_KEYS = ("data.eval", "data.holdout", "data.overlap", "data.answer_column", "eval.", "env.name", "env.path")
 # Refills leave the groups of equal rewards out of the training reward.
 TRAINING_REWARD_KEYS = ("rollout.max_refills", "data.weights")
 LOWER_IS_BETTER = ("loss", "teacher/kl")
@@ -41,7 +33,7 @@ class Measure:
         self.held_out = all(run.series(f"eval/{metric}") for run in runs)
         self.is_training_data = not self.held_out or any(run.series("eval/is_training_data") for run in runs)
         self.key = f"eval/{metric}" if self.held_out else metric if "/" in metric else f"train/{metric}"
-        changed = _changed_keys(runs)
+        changed = _changed_keys([run.config for run in runs])
         is_reward = metric == "reward/mean"
         # A penalty that only some runs pay, such as DAPO's for length, would decide the ranking by itself.
         groups = ("score", "reward") if is_reward else ()
@@ -81,25 +73,21 @@ class Measure:
 
 
 class SweepResults:
-    """`runs` holds each run by its name, and None for one that failed."""
-
-    def __init__(self, runs: Mapping[str, RunHistory | None], metric: str) -> None:
-        self._runs = runs
-        self.measure = measure = Measure([run for run in runs.values() if run], metric)
-        self.figures = {name: measure.of(run) if run else None for name, run in runs.items()}
+    def __init__(self, outcomes: Mapping[str, RunHistory | Exception | None], metric: str) -> None:
+        self._runs = {name: run for name, run in outcomes.items() if isinstance(run, RunHistory)}
+        self._failed = [name for name in outcomes if name not in self._runs]
+        self.measure = measure = Measure(list(self._runs.values()), metric)
         self.name = metric_name(measure.key, ["eval/is_training_data"] if measure.is_training_data else [])
-        known = {name: figure for name, figure in self.figures.items() if figure is not None}
-        self._ranked = sorted(known, key=known.__getitem__, reverse=metric not in LOWER_IS_BETTER)
+        known = [(name, figure) for name, run in self._runs.items() if (figure := measure.of(run)) is not None]
+        self.figures = dict(sorted(known, key=lambda item: item[1], reverse=metric not in LOWER_IS_BETTER))
+        """By the run's name, best first, for those that have one."""
 
     def table(self) -> Table:
-        rows = []
-        for name in dict.fromkeys([*self._ranked, *self._runs]):
-            if run := self._runs[name]:
-                seconds = run.summary.get("seconds")
-                rows.append([name, number(self.figures[name]), "-" if seconds is None else duration(seconds)])
-            else:
-                rows.append([name, "failed", "-"])
-        return ["run", self.name, "time"], rows
+        rows = [
+            [name, number(self.figures.get(name)), duration(self._runs[name].summary.get("seconds"))]
+            for name in dict.fromkeys([*self.figures, *self._runs])
+        ]
+        return ["run", self.name, "time"], rows + [[name, "failed", "-"] for name in self._failed]
 
     def verdict(self) -> str:
         return " ".join([self._finding(), *self.measure.notes("runs")])
@@ -107,12 +95,12 @@ class SweepResults:
     def _finding(self) -> str:
         if uneven := self.measure.uneven:
             return f"No run is best: they differ in {', '.join(uneven)}, so their figures measure different things."
-        if not self._ranked or not (best := self._runs[self._ranked[0]]):
+        if not self.figures:
             return f"No run is best: none has any {self.name} at its end."
-        figure = self.figures[self._ranked[0]]
-        ties = [name for name in self._ranked[1:] if self.figures[name] == figure]
+        figure = next(iter(self.figures.values()))
+        best, *ties = [name for name in self.figures if self.figures[name] == figure]
         return (
-            f"The best run is {best.folder}, whose {self.name} is {number(figure)}. "
+            f"The best run is {self._runs[best].folder}, whose {self.name} is {number(figure)}. "
             + (f"It ties with {', '.join(ties)}. " if ties else "")
             + "One run of each cannot tell a lead from luck."
         )
@@ -126,9 +114,7 @@ class StudyResults:
         every = [run for arm in runs.values() for run in arm]
         self.measure = Measure(every)
         self.sets = list(dict.fromkeys(name for run in every if run.evals for name in held_out_sets(run.evals[-1])))
-        self._trained_sets = {
-            name for name in self.sets for run in every if run.series(f"eval/{name}/is_training_data")
-        }
+        self._trained_sets = {one for one in self.sets for run in every if run.series(f"eval/{one}/is_training_data")}
         self.arms = {arm: self._arm_results(arm_runs) for arm, arm_runs in runs.items()}
         # An arm that lost a seed is not ranked: the runs that survive are likely its better ones.
         rewards = {arm: list(results["rewards"].values()) for arm, results in self.arms.items()}
@@ -162,7 +148,7 @@ class StudyResults:
                 _span(results["interval"]),
                 *(number(results["sets"][name]) for name in self.sets[1:]),
                 number(results["kl"]),
-                "-" if results["seconds"] is None else duration(results["seconds"]),
+                duration(results["seconds"]),
                 "-" if results["peak_memory_gb"] is None else f"{results['peak_memory_gb']:.1f} GB",
             ]
             for arm, results in self.arms.items()
@@ -210,9 +196,13 @@ class StudyResults:
         } | ({"sets": sets} if sets else {})
 
 
-def _changed_keys(runs: Sequence[RunHistory]) -> list[str]:
+def keys_that_change_the_measure(configs: Sequence[Record]) -> list[str]:
+    return [key for key in _changed_keys(configs) if key.startswith(("reward", "score.", *MEASURE_KEYS))]
+
+
+def _changed_keys(configs: Sequence[Record]) -> list[str]:
     changed: list[str] = []
-    for first, other in pairwise(run.config for run in runs):
+    for first, other in pairwise(configs):
         changed += changed_keys(first, other)
         changed += [f"eval.{name}" for name, value in other["eval"].items() if first["eval"][name] != value]
     return [key for key in dict.fromkeys(changed) if key != "eval.every"]
@@ -220,10 +210,8 @@ def _changed_keys(runs: Sequence[RunHistory]) -> list[str]:
 
 def _shared_sources(runs: Sequence[RunHistory]) -> dict[str, float]:
     """The weight of each reward source that counts, and is the same in every run."""
-    if not runs:
-        return {}
     shared = {}
-    for name, source in runs[0].config["reward"].items():
+    for name, source in runs[0].config["reward"].items() if runs else ():
         alone = [{"reward": {name: run.config["reward"].get(name, {})}} for run in runs]
         if source["weight"] and not any(changed_keys(alone[0], other) for other in alone):
             shared[name] = source["weight"]

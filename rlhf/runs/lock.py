@@ -88,10 +88,6 @@ def locked(folder: RunFolder) -> Iterator[None]:
                     absolute.path.rmdir()
 
 
-def has_visible_files(path: Path) -> bool:
-    return any(path.glob("[!.]*"))
-
-
 def _remove_lock_if_unused(folder: RunFolder) -> bool:
     """A run that failed before it began leaves nothing behind."""
     with suppress(OSError):

@@ -11,7 +11,7 @@ from rlhf.runs import atomic
 from rlhf.runs.folder import RUNS
 from rlhf.runs.migrations import upgrade_study
 from rlhf.runs.migrations.pins import Pins, pins_in_force
-from rlhf.runs.records import FORMAT, RESULTS_FORMAT, read_record, to_json, to_yaml, write_record, write_records
+from rlhf.runs.records import RESULTS_FORMAT, read_record, to_json, to_yaml, write_record, write_records
 from rlhf.types import Record
 
 
@@ -40,17 +40,15 @@ class StudyFolder:
 
     def write_plan(self, plan: Record) -> None:
         pins = {arm: pins_in_force(*stored, plan["arms"].get(arm, {})) for arm, stored in self.pins().items()}
-        _write(self.plan_file, plan | {"directory": str(Path.cwd()), "pins": pins})
+        write_record(self.plan_file, plan | {"directory": str(Path.cwd()), "pins": pins})
 
     def write_results(self, results: Record) -> None:
-        _write(self.results_file, results, RESULTS_FORMAT)
+        write_record(self.results_file, results, RESULTS_FORMAT)
 
 
-def _write(path: Path, record: Record, version: int = FORMAT) -> None:
-    try:
-        write_record(path, record, version)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
+def stored_arms(run_dir: str | None) -> list[str]:
+    folder = StudyFolder(Path(run_dir or "").expanduser())
+    return list(folder.pins()) if run_dir else []
 
 
 def require_unused(name: str | None) -> None:

@@ -103,7 +103,9 @@ def number(value: object) -> str:
     return f"{value:.1f}" if size >= 10 else f"{value:.3f}"
 
 
-def duration(seconds: float) -> str:
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if hours:

@@ -158,6 +158,8 @@ def test_a_sweeper_of_your_own_comes_from_the_config_dir(stage):
         (["hydra/launcher=joblb"], "joblib"),
         (["hydra/launcher=joblib", "hydra.launcher.jobs=2"], "hydra.launcher.jobs"),
         (["hydra/launcher=submitit_slurm", "hydra.launcher.nodes=2"], "one process"),
+        (["hydra/launcher=submitit_local", "hydra.launcher.submitit_folder=logs"], "Jobs hold secrets"),
+        ([*OPTUNA, "algo=grpo,dapo"], "score.overlong_fraction, which changes how a run is measured"),
         (OPTUNA, "needs something to search"),
         ([*OPTUNA, "train.lr=interval(1e-6"], "train.lr"),
         ([*OPTUNA, "rollout.top_p=interval(0.5,2)"], "rollout.top_p"),
@@ -186,10 +188,11 @@ def test_slurm_is_asked_for_one_array_with_the_given_resources(stage, capsys, mo
         Path(name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     slurm = ["hydra/launcher=submitit_slurm", "hydra.launcher.partition=big", "hydra.launcher.gpus_per_node=1"]
-    assert main([*TRAIN, "seed=0,1,2", *slurm]) == 1
+    assert main([*TRAIN, "seed=0,1,2", "data.system_prompt=sk-Kumquat123456789", *slurm]) == 1
     assert "The launcher failed: no such partition" in capsys.readouterr().err
     assert all(line in Path("asked.sh").read_text() for line in ("--partition=big", "--gpus-per-node=1", "--array=0-2"))
     assert Path("my sweep/.submitit").stat().st_mode & 0o777 == 0o700
+    assert [file for file in Path().rglob("*") if file.is_file() and b"Kumquat" in file.read_bytes()] == []
 
 
 @pytest.mark.slow

@@ -189,6 +189,16 @@ def test_arms_of_your_own_replace_the_default_ones(trainer, arguments, arms):
     assert trainer.names == [f"{arm}-seed0" for arm in arms]
 
 
+@pytest.mark.parametrize("again", [[*STUDY, "compare.arms.slow.train.lr=1e-7"], ["resume", "study"]])
+def test_a_study_that_has_default_arms_beside_your_own_goes_on_with_them_all(trainer, again):
+    """Release 0.1.0 planned these five for the same command."""
+    four = "compare.algos=[ppo,rloo,grpo,reinforce_pp]"
+    assert main([*STUDY, four, "compare.arms.slow.train.lr=1e-7", "compare.seeds=1"]) == 0
+    assert main([*again, "compare.seeds=2"]) == 0
+    arms = ["ppo", "rloo", "grpo", "reinforce_pp", "slow"]
+    assert trainer.names[5:] == [f"{arm}-seed1" for arm in arms] and list(results()["arms"]) == arms
+
+
 def test_a_run_that_ends_without_a_figure_is_not_ranked_by_an_earlier_one(trainer):
     trainer.further = lambda config: {"eval/reward/mean": None} if config.algo.name == "grpo" else {}
     assert main(TWO) == 0
