@@ -1,9 +1,8 @@
 """What passes between an episode and its environment. It is all text and messages: tokens are the rollout's."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
 
-from rlhf.types import Messages, Record, Row
+from rlhf.types import Messages, Record
 
 
 class EnvironmentFailure(Exception):
@@ -48,22 +47,3 @@ class StepResult:
     """The first error of a tool that exists. A malformed call, or one to no tool, is the model's own doing."""
     lists: dict[int, list[object]] = field(default_factory=dict)
     """The results that were lists, by their place in `messages`."""
-
-
-class Environment(Protocol):
-    """Serves one episode. Each call keeps its own time limit, and may raise `EnvironmentFailure`."""
-
-    @property
-    def instance(self) -> object | None:
-        """The object of the user's class, or a Snapshot of it, which reward functions get in `environments`."""
-
-    async def reset(self, messages: Messages, columns: Row, seed: int) -> ResetResult:
-        """`messages` is the data's prompt, and is empty without data. A group's episodes get the same seed."""
-
-    async def step(self, action: Action) -> StepResult: ...
-
-    async def close(self) -> float | None:
-        """Ends the episode, also one that failed. Returns a last reward, such as that of TRL's `get_reward`."""
-
-    def release(self) -> None:
-        """Lets a later episode use `instance`. It comes after `close`, once the rewards have seen the instance."""

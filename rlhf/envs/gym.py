@@ -6,10 +6,10 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import SupportsFloat, cast
+from typing import SupportsFloat
 
 from rlhf.envs.base import StepResult
-from rlhf.envs.tools import Function, result_text, schema_of
+from rlhf.envs.tools import Function, Tool, result_text
 from rlhf.errors import UserError
 from rlhf.types import Messages, Record, Row
 from rlhf.workers.user_code import Signature, load_object
@@ -29,8 +29,7 @@ class ClassSpec:
     name: str
     is_gym: bool
     reset: Signature
-    tools: list[tuple[Record, bool]]
-    """Each tool's schema, and whether it is `async`."""
+    tools: list[Tool]
     has_get_reward: bool
 
     def reset_arguments(self, messages: Messages, columns: Row, seed: int) -> Row:
@@ -65,15 +64,13 @@ def class_spec(instance: object) -> ClassSpec:
         raise UserError(f"env.path: {cls.__name__} needs a `reset` method. Plain functions go in env.tools.")
     names = [name for name, _ in inspect.getmembers(cls, inspect.isfunction) if not name.startswith("_")]
     tool_names = [] if is_gym(instance) else [name for name in names if name not in ("reset", "get_reward")]
-    methods: list[Function] = [getattr(instance, name) for name in tool_names]
-    tools = [(schema_of(method, "env.path"), inspect.iscoroutinefunction(method)) for method in methods]
+    tools = [Tool.of(getattr(instance, name), "env.path") for name in tool_names]
     has_get_reward = not is_gym(instance) and "get_reward" in names  # In a Gym-style class, it is a helper of `step`.
     return ClassSpec(cls.__name__, is_gym(instance), Signature(reset), tools, has_get_reward)
 
 
 def read_gym_reset(result: object) -> Messages:
-    is_pair = isinstance(result, tuple) and len(result) == 2
-    observation = cast(tuple[object, object], result)[0] if is_pair else result
+    observation = result[0] if isinstance(result, tuple) and len(result) == 2 else result
     return [] if observation is None or observation == "" else _as_messages(observation, max_chars=None)
 
 

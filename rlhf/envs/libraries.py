@@ -3,10 +3,9 @@
 import copy
 import difflib
 import functools
-import importlib
 import logging
 import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -28,12 +27,16 @@ def library_factory(name: str, kwargs: Record) -> Callable[[], object]:
     """`name` is `gem:<id>` or `textarena:<id>`. What a game has to download or read, it does here, once."""
     library, _, game = name.partition(":")
     module = _import_gem() if library == "gem" else _import_textarena()
-    _require_known(library, game, module.envs.registration.ENV_REGISTRY)
+    games = module.envs.registration.ENV_REGISTRY
+    if game not in games:
+        similar = [other for other in games if game.lower() in other.lower()]
+        nearest = (similar or difflib.get_close_matches(game, games, cutoff=0))[:3]
+        raise UserError(f"env.name: {library} has no {game!r}. The nearest are: {', '.join(nearest)}.")
     if library == "textarena":
         TextArena(game, kwargs).reset(seed=0)  # A game for two fails here, before the run starts.
         return functools.partial(TextArena, game, kwargs)
 
-    spec = module.envs.registration.ENV_REGISTRY[game]
+    spec = games[game]
     _refuse_running_answers(name, spec, kwargs)
     if spec.entry_point == "gem.envs.math_visual_env:MathVisualEnv":
         raise UserError(f"env.name={name} asks about images, which the model cannot be shown. Choose another.")
@@ -73,7 +76,7 @@ class GemGenerated:
         return f"{self.game.reset(seed=seed)[0].rstrip()}\n\n{ASK_FOR_A_BOX}"
 
     def step(self, action: str) -> Step:
-        reward = 0.0 if _boxed(action) is None else self.game.step(action)[1]
+        reward = 0.0 if _parsing().extract_last_boxed_answer(action) is None else self.game.step(action)[1]
         return "", reward, True, False, {}
 
 
@@ -95,8 +98,8 @@ class GemQuestions:
     def step(self, action: str) -> Step:
         answer: str | None = action
         if hasattr(self.game, "extractor"):  # GEM's own `step` raises if it finds no answer.
-            tagged = _parsing().extract_last_tagged_answer(action)
-            answer = _boxed(action) if tagged is None else _boxed(tagged) or tagged
+            tagged, boxed = _parsing().extract_last_tagged_answer(action), _parsing().extract_last_boxed_answer
+            answer = boxed(action) if tagged is None else boxed(tagged) or tagged
         is_right = answer is not None and self.game.check_correct(answer, self.game.answer)
         return "", float(is_right), True, False, {}
 
@@ -121,9 +124,9 @@ class TextArena:
 
     def step(self, action: str) -> Step:
         is_over, info = self.game.step(action)
-        if not is_over:
-            return self._news(), 0.0, False, False, info
         news = self._news()
+        if not is_over:
+            return news, 0.0, False, False, info
         rewards, players = self.game.close()
         return news or players[0].get("reason") or "", (rewards or {}).get(0, 0.0), True, False, info
 
@@ -148,12 +151,8 @@ def _set_invalid_move(state: Any, reason: object = None, reward: object = -1.0) 
     type(state).set_invalid_move(state, reason, reward)
 
 
-def _boxed(text: str) -> str | None:
-    return _parsing().extract_last_boxed_answer(text)
-
-
 def _parsing() -> ModuleType:
-    return importlib.import_module("gem.utils.parsing")
+    return import_extra("gem.utils.parsing", "env.name", INSTALL_GEM)
 
 
 def _refuse_running_answers(name: str, spec: Any, kwargs: Record) -> None:
@@ -186,10 +185,3 @@ def _import_gem() -> ModuleType:
 
 def _import_textarena() -> ModuleType:
     return import_extra("textarena", "env.name", "pip install '.[textarena]'")
-
-
-def _require_known(library: str, game: str, games: Collection[str]) -> None:
-    if game not in games:
-        similar = [other for other in games if game.lower() in other.lower()]
-        nearest = (similar or difflib.get_close_matches(game, games, cutoff=0))[:3]
-        raise UserError(f"env.name: {library} has no {game!r}. The nearest are: {', '.join(nearest)}.")

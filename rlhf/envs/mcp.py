@@ -6,24 +6,22 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from rlhf.config.schema.env import EnvConfig, McpServerConfig
 from rlhf.envs.base import EnvironmentFailure
+from rlhf.envs.tools import Runner, Tool, ToolCall, ToolResult, read_result
 from rlhf.errors import UserError
-from rlhf.types import Record, Row
+from rlhf.types import CHARS_PER_TOKEN, Record, Row
 from rlhf.workers import guard
-from rlhf.workers.failure import MAX_SUMMARY_CHARS, Failed, Failure
+from rlhf.workers.failure import MAX_SUMMARY_CHARS, Failure
 from rlhf.workers.pool import COMPUTING_AT_ONCE, MOST_WORKERS, STARTUP_SECONDS, ConcurrencyLimit, within_file_limit
 from rlhf.workers.process import OutputRelay
 from rlhf.workers.user_code import import_extra
 
 if TYPE_CHECKING:
     import mcp
-
-Session = Callable[[str, Row], Awaitable[str]]
-"""Calls a tool by name. Raises Failed, or EnvironmentFailure if the server is lost."""
 
 MOST_SERVERS = 32
 FILES_EACH = 4
@@ -37,17 +35,17 @@ class McpServer:
     """A call is never sent twice, since the server may have acted on it."""
 
     def __init__(self, name: str, env: EnvConfig, slots: ConcurrencyLimit) -> None:
-        self.schemas: list[Record] = []
+        self.tools: list[Tool] = []
         self._key = f"env.mcp.{name}"
         self._config = env.mcp[name]
         self._timeout = env.timeout
+        self._max_chars = CHARS_PER_TOKEN * env.max_observation_tokens
         self._slots = slots
         self._room = asyncio.Semaphore(within_file_limit(env.workers or MOST_SERVERS, FILES_EACH * len(env.mcp)))
         self._in_flight = asyncio.Semaphore(env.workers or MOST_WORKERS)  # More would time out in its queue.
         self._starting = asyncio.Semaphore(COMPUTING_AT_ONCE)
-        self._relay: OutputRelay | None = None
+        self._relay = OutputRelay()
         self._processes: set[_ServerProcess] = set()
-        self._shared: _ServerProcess | None = None
         self._spares: list[_ServerProcess] = []
         self._takes_one_call_each = False
 
@@ -57,35 +55,36 @@ class McpServer:
         for name in self._config.pass_env:
             if name not in os.environ:
                 raise UserError(f"{self._key}.pass_env names the environment variable {name}, which is not set.")
-        self._relay = OutputRelay()
-        self._shared = self._alive(None)
+        self._shared = self._launch()
         try:
-            self.schemas = await self._shared.ready()
+            self.tools = await self._shared.ready()
         except EnvironmentFailure as lost:
             raise UserError(f"{self._key}: the server {lost}. Try `{self._config.command}` by hand.") from None
-        if not self.schemas:
+        if not self.tools:
             raise UserError(f"{self._key}: the server has no tools.")
         if self._config.per_episode:
             self._shared.stop()
 
     @contextlib.asynccontextmanager
-    async def session(self) -> AsyncIterator[Session]:
+    async def session(self) -> AsyncIterator[Runner]:
         """For one episode. It waits until there is room for a server of its own, which starts at its first call."""
         own: list[_ServerProcess] = []
 
-        async def call(name: str, arguments: Row) -> str:
+        async def run(calls: Sequence[ToolCall]) -> list[ToolResult | Failure]:
+            [(name, arguments)] = calls
             if self._config.per_episode and not own:
-                own.append(self._alive(None))
+                own.append(self._launch())
             try:
                 async with self._in_flight, self._slots.holding(1):
-                    return await (own[0].call(name, arguments) if own else self._call_shared(name, arguments))
+                    result = await (own[0].call(name, arguments) if own else self._call_shared(name, arguments))
             except EnvironmentFailure as lost:
                 message = f"{self._key}: at a call of `{name}`, the server {lost}"
                 raise EnvironmentFailure(message, lost.blameless) from None
+            return [result if isinstance(result, Failure) else read_result(result, self._max_chars)]
 
         async with self._room if self._config.per_episode else contextlib.nullcontext():
             try:
-                yield call
+                yield run
             finally:
                 for process in own:
                     process.stop()
@@ -95,15 +94,13 @@ class McpServer:
         for process in self._processes:
             process.stop()
         await asyncio.gather(*(process.task for process in self._processes))
-        if self._relay:
-            self._relay.close()
+        self._relay.close()
 
-    async def _call_shared(self, name: str, arguments: Row) -> str:
+    async def _call_shared(self, name: str, arguments: Row) -> str | Failure:
         if self._takes_one_call_each:
             return await self._call_alone(name, arguments)
-        if self._shared:
-            await self._shared.notice_death()
-        self._shared = process = self._alive(self._shared)
+        await self._shared.notice_death()
+        self._shared = process = self._launch() if self._shared.stopped.is_set() else self._shared
         try:
             return await process.call(name, arguments)
         except EnvironmentFailure:
@@ -111,22 +108,17 @@ class McpServer:
             self._takes_one_call_each |= process.calls_when_lost > 1
             raise
 
-    async def _call_alone(self, name: str, arguments: Row) -> str:
+    async def _call_alone(self, name: str, arguments: Row) -> str | Failure:
         async with self._room:
-            process = self._spares.pop() if self._spares else None
-            if process:
-                await process.notice_death()
-            process = self._alive(process)
+            process = self._spares.pop() if self._spares else self._launch()
+            await process.notice_death()
+            process = self._launch() if process.stopped.is_set() else process
             try:
                 return await process.call(name, arguments)
             finally:
                 self._spares.append(process)
 
-    def _alive(self, process: "_ServerProcess | None") -> "_ServerProcess":
-        """The same one, or else a new one."""
-        if process and not process.is_stopped:
-            return process
-        assert self._relay
+    def _launch(self) -> "_ServerProcess":
         new = _ServerProcess(self._config, self._timeout, self._relay.descriptor, self._starting)
         self._processes.add(new)
         new.task.add_done_callback(lambda _: self._processes.discard(new))
@@ -143,35 +135,31 @@ class _ServerProcess:
         self.calls_when_lost = 0
         self._timeout = timeout
         self._calls = 0
-        self._schemas: list[Record] = []
+        self._tools: list[Tool] = []
         self._client: mcp.Client | None = None
         self._why_not = "was stopped"
         self._settled = asyncio.Event()  # It is ready, or never will be.
-        self._stopped = asyncio.Event()
+        self.stopped = asyncio.Event()
         self._startup: asyncio.Timeout | None = None
         self.task = asyncio.create_task(self._serve(config, stderr, starting))
 
-    @property
-    def is_stopped(self) -> bool:
-        return self._stopped.is_set()
-
     def stop(self) -> None:
-        self._stopped.set()
+        self.stopped.set()
         if self._startup and not self._startup.expired():
             self._startup.reschedule(0)
 
-    async def ready(self) -> list[Record]:
+    async def ready(self) -> list[Tool]:
         await self._settled.wait()
         if self._client is None:
             raise EnvironmentFailure(self._why_not, blameless=True)
-        return self._schemas
+        return self._tools
 
     async def notice_death(self) -> None:
         """One that died while it was idle must not be blamed on the next call."""
         if self._client and not self._calls and not await self._is_responsive():
             self.stop()
 
-    async def call(self, name: str, arguments: Row) -> str:
+    async def call(self, name: str, arguments: Row) -> str | Failure:
         import mcp
 
         await self.ready()
@@ -184,25 +172,21 @@ class _ServerProcess:
             raise self._lost("died") from None
         except TimeoutError:
             if await self._is_responsive():
-                raise Failed(Failure.timeout(self._timeout)) from None
+                return Failure.timeout(self._timeout)
             raise self._lost(f"stopped answering for over env.timeout of {self._timeout:g} s") from None
         except Exception as error:
-            raise Failed(Failure("refused", f"was refused: {error}", message=str(error))) from None
+            return Failure("refused", f"was refused: {error}", message=str(error))
         finally:
             self._calls -= 1
         text = result_text(result)
-        if result.is_error:
-            raise Failed(Failure("error", f"gave an error: {text[:MAX_SUMMARY_CHARS]}", message=text))
-        return text
+        return Failure("error", f"gave an error: {text[:MAX_SUMMARY_CHARS]}", message=text) if result.is_error else text
 
     def _lost(self, what: str) -> EnvironmentFailure:
         self.calls_when_lost = self.calls_when_lost or self._calls
         self.stop()
         if self.calls_when_lost == 1:
-            return EnvironmentFailure(what, blameless=False)
-        return EnvironmentFailure(
-            f"{what}, with several calls in flight. None of their episodes is scored", blameless=True
-        )
+            return EnvironmentFailure(what)
+        return EnvironmentFailure(f"{what}, with several calls in flight, whose episodes go unscored", blameless=True)
 
     async def _is_responsive(self) -> bool:
         """Whether only one call hangs, and not the whole server."""
@@ -220,22 +204,22 @@ class _ServerProcess:
         try:
             transport = mcp.stdio_client(_guarded(config), cast(TextIO, stderr))
             async with contextlib.AsyncExitStack() as stack:
-                async with starting, asyncio.timeout(0 if self.is_stopped else seconds) as self._startup:
+                async with starting, asyncio.timeout(0 if self.stopped.is_set() else seconds) as self._startup:
                     try:
                         client = await stack.enter_async_context(mcp.Client(transport))
-                        self._schemas = await _list_tools(client)
+                        self._tools = await _list_tools(client)
                     finally:
                         self._startup = None
                 self._client = client
                 self._settled.set()
-                await self._stopped.wait()
+                await self.stopped.wait()
         except TimeoutError:
             self._why_not = f"did not answer within {seconds:g} s of its start"
         except Exception as error:
             self._why_not = f"did not start ({_first_cause(error)})"
         finally:
             self._client = None
-            self._stopped.set()
+            self.stopped.set()
             self._settled.set()
 
 
@@ -252,17 +236,17 @@ def _guarded(config: McpServerConfig) -> "mcp.StdioServerParameters":
     return mcp.StdioServerParameters(command=sys.executable, args=guarded, env=variables, cwd=cwd)
 
 
-async def _list_tools(client: "mcp.Client") -> list[Record]:
-    schemas, cursor = [], None
+async def _list_tools(client: "mcp.Client") -> list[Tool]:
+    tools, cursor = [], None
     while True:
         page = await client.list_tools(cursor=cursor)
         for tool in page.tools:
             parameters = plain_schema(tool.input_schema)
             function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
-            schemas.append({"type": "function", "function": function})
+            tools.append(Tool({"type": "function", "function": function}))
         cursor = page.next_cursor
         if cursor is None:
-            return schemas
+            return tools
 
 
 def _first_cause(error: BaseException) -> str:
@@ -367,8 +351,9 @@ def _block_text(block: Any) -> str:
 def _is_repeated(structured: object, texts: list[str]) -> bool:
     """Servers are asked to give it as text too. Python's wraps a plain value, and gives a block for each item."""
     parsed = [_parsed(text) for text in texts]
-    is_wrapped = isinstance(structured, dict) and list(structured) == ["result"]
-    values = [structured, structured["result"]] if isinstance(structured, dict) and is_wrapped else [structured]
+    values = [structured]
+    if isinstance(structured, dict) and list(structured) == ["result"]:
+        values.append(structured["result"])
     return bool(texts) and any(value in (texts, parsed, *texts, *parsed) for value in values)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rlhf.envs.gym import ClassSpec, Factory, Route, class_spec, factories, is_gym
 from rlhf.envs.libraries import library_factory
-from rlhf.envs.tools import Function, load_functions, schema_of
+from rlhf.envs.tools import Function, Tool, load_functions
 from rlhf.types import Record, Row
 from rlhf.workers.calls import CallRunner
 from rlhf.workers.snapshot import Snapshot
@@ -20,6 +20,7 @@ from rlhf.workers.snapshot import Snapshot
 class Program:
     """The part of the `env` keys, and of `rlhf.train`'s arguments, that runs in one pool."""
 
+    is_isolated: bool
     tools: Sequence[str] = ()
     given_tools: Sequence[Function] = ()
     path: str | None = None
@@ -28,39 +29,19 @@ class Program:
     kwargs: Record = field(default_factory=dict)
 
     @property
-    def has_class(self) -> bool:
-        return bool(self.path or self.name) or self.given_env is not None
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.tools or self.given_tools or self.has_class)
-
-    @property
-    def key(self) -> str:
-        return "env.name" if self.name else "env.path" if self.has_class else "env.tools"
+    def key(self) -> str | None:
+        """What messages call it. None if it has nothing to run."""
+        if self.name:
+            return "env.name"
+        if self.path or self.given_env is not None:
+            return "env.path"
+        return "env.tools" if self.tools or self.given_tools else None
 
     def load(self) -> Callable[[], "ProgramInstance"]:
         functions = load_functions(self.tools, self.given_tools)
         if self.name:
             return functools.partial(ProgramInstance, functions, {None: library_factory(self.name, self.kwargs)})
         return functools.partial(ProgramInstance, functions, factories(self.path, self.given_env, self.kwargs))
-
-
-@dataclass(frozen=True)
-class ProgramSpec:
-    """What a program has, as plain values."""
-
-    functions: list[tuple[Record, bool]]
-    """Each one's schema, and whether it is `async`."""
-    classes: dict[Route, ClassSpec]
-
-
-@dataclass(frozen=True)
-class InstanceHandle:
-    """An episode's instance, for the rewards that read it."""
-
-    instance: object
-    release: Callable[[], None] = lambda: None
 
 
 class ProgramInstance:
@@ -74,17 +55,17 @@ class ProgramInstance:
         self._route: Route = None
         self._instance: Any = None
 
-    def spec(self) -> ProgramSpec:
+    def describe(self) -> tuple[list[Tool], dict[Route, ClassSpec]]:
         """A factory may be any function, so only an instance can show what its class has."""
-        functions = [(schema_of(one, "env.tools"), inspect.iscoroutinefunction(one)) for one in self._functions]
+        functions = [Tool.of(function, "env.tools") for function in self._functions]
         classes = {}
         for route in self._classes:
             self.begin(route)
             classes[route] = class_spec(self._instance)
-        return ProgramSpec(functions, classes)
+        return functions, classes
 
-    def function(self, name: str, /, **arguments: Row) -> object:
-        return self._by_name[name](**arguments)
+    def tool(self, name: str, /, **arguments: Row) -> object:
+        return (self._by_name.get(name) or getattr(self._instance, name))(**arguments)
 
     def begin(self, route: Route) -> None:
         self._put_back()
@@ -97,10 +78,10 @@ class ProgramInstance:
     def copy(self, path: str | None) -> Snapshot:
         return Snapshot.of(self._instance, path)
 
-    def lend(self) -> InstanceHandle:
-        """On a thread. Until it is released, later episodes here get another instance."""
+    def lend(self) -> tuple[object, Callable[[], None]]:
+        """On a thread: the instance, and the function that gives it back. Until then, episodes here get another."""
         instance, self._instance = self._instance, None
-        return InstanceHandle(instance, functools.partial(self._spare[self._route].append, instance))
+        return instance, functools.partial(self._spare[self._route].append, instance)
 
     def close(self) -> Awaitable[object] | None:
         self._put_back()
@@ -118,7 +99,7 @@ class ProgramInstance:
 
 def load_in_worker(load: Callable[[], Callable[[], ProgramInstance]]) -> CallRunner:
     """`load` is a program's. A fork server imports this module once, even where each worker must `load` for itself."""
-    return CallRunner(lambda: load()())
+    return CallRunner(load)
 
 
 async def _all_of(awaitables: list[Awaitable[object]]) -> None:

@@ -1,12 +1,10 @@
 """Tools: where the functions come from, their schemas, and how one turn's calls become results."""
 
 import inspect
-import json
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import ModuleType
 
 import numpy as np
 
@@ -15,7 +13,7 @@ from rlhf.envs.base import Action, StepResult
 from rlhf.errors import UserError
 from rlhf.types import Message, Record, Row
 from rlhf.workers.failure import MAX_SUMMARY_CHARS, Failure
-from rlhf.workers.user_code import load_module, load_object
+from rlhf.workers.user_code import load_module, load_object, public_definitions
 
 logger = logging.getLogger(__name__)
 
@@ -37,12 +35,30 @@ class ToolResult:
     """If it was a list. As in TRL, reward functions get that, and not its text."""
 
 
+Runner = Callable[[Sequence[ToolCall]], Awaitable[list[ToolResult | Failure]]]
+"""Runs calls together. Raises EnvironmentFailure if the episode cannot go on."""
+
+
 @dataclass(frozen=True)
 class Tool:
     schema: Record
-    run: Callable[[Sequence[ToolCall]], Awaitable[list[ToolResult | Failure]]]
-    """Runs calls together, of any tools that have this `run`. Raises EnvironmentFailure if the episode cannot go on."""
     is_async: bool = False
+
+    @classmethod
+    def of(cls, function: Function, key: str) -> "Tool":
+        from transformers.utils import get_json_schema
+
+        try:
+            return cls(get_json_schema(function), inspect.iscoroutinefunction(function))
+        except Exception as error:
+            raise UserError(
+                f"{key}: `{function.__name__}` cannot be described to the model: {error}. A tool needs a docstring, "
+                "and for each parameter a type hint and an entry under `Args:`. If it is none, start its name with _."
+            ) from None
+
+    @property
+    def name(self) -> str:
+        return self.schema["function"]["name"]
 
 
 class FaultLog:
@@ -61,33 +77,11 @@ class FaultLog:
 
 def load_functions(paths: Sequence[str], given: Sequence[Function]) -> list[Function]:
     """Those of `env.tools`, and then those that were passed from Python."""
-    functions: list[Function] = []
-    for path in paths:
-        if path.endswith(".py"):
-            functions += _public_functions(load_module(path, "env.tools"), path)
-        else:
-            functions.append(load_object(path, "env.tools"))
-    functions += given
+    functions = [*(function for path in paths for function in _functions_at(path)), *given]
     for function in functions:
         if not _is_function(function):
             raise UserError(f"env.tools: {function!r:.80} is no function. An environment's class goes in env.path.")
     return list(dict.fromkeys(functions))
-
-
-def schema_of(function: Function, key: str) -> Record:
-    from transformers.utils import get_json_schema
-
-    try:
-        return get_json_schema(function)
-    except Exception as error:
-        raise UserError(
-            f"{key}: `{function.__name__}` cannot be described to the model: {error}. A tool needs a docstring, and "
-            "for each parameter a type hint and an entry under `Args:`. If it is no tool, start its name with _."
-        ) from None
-
-
-def name_of(schema: Record) -> str:
-    return schema["function"]["name"]
 
 
 def result_text(result: object, max_chars: int | None) -> str:
@@ -110,27 +104,27 @@ def account_of(failure: Failure) -> str:
 
 
 async def answer(
-    action: Action, tools: Mapping[str, Tool], max_chars: int, faults: FaultLog, at_once: int | None
+    action: Action, tools: Mapping[str, tuple[Tool, Runner]], max_chars: int, faults: FaultLog, at_once: int | None
 ) -> StepResult:
     """Results keep the order of the calls."""
-    names = [str(call["function"]["name"]) for call in action.calls]
-    results = await _run([_read_call(call, tools) for call in action.calls], tools, at_once)
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in action.calls]
+    results = await _run(calls, tools, at_once or len(calls))
 
     lists = {}
     messages, errors, first_fault = [], len(action.malformed), None
-    for index, call in enumerate(action.calls):
+    for index, (name, _) in enumerate(calls):
         result = results[index]
         if isinstance(result, Failure):
             errors += 1
-            faults.note(f"The tool `{names[index]}`" if names[index] in tools else "A call", account_of(result))
-            if names[index] in tools:
-                first_fault = first_fault or f"The tool `{names[index]}` {account_of(result)}"
+            faults.note(f"The tool `{name}`" if name in tools else "A call", account_of(result))
+            if name in tools:
+                first_fault = first_fault or f"The tool `{name}` {account_of(result)}"
             result = ToolResult(_error_text(result.message, max_chars))
         if result.items is not None:
             lists[index] = result.items
-        message: Message = {"role": "tool", "name": names[index], "content": result.text}
-        if call.get("id"):
-            message["tool_call_id"] = call["id"]
+        message: Message = {"role": "tool", "name": name, "content": result.text}
+        if call_id := action.calls[index].get("id"):
+            message["tool_call_id"] = call_id
         messages.append(message)
     for reason in action.malformed:
         faults.note("A call", f"was malformed: {reason}")
@@ -139,40 +133,26 @@ async def answer(
 
 
 async def _run(
-    calls: Sequence[ToolCall | Failure], tools: Mapping[str, Tool], at_once: int | None
+    calls: Sequence[ToolCall], tools: Mapping[str, tuple[Tool, Runner]], at_once: int
 ) -> dict[int, ToolResult | Failure]:
     """As in TRL, plain tools run in order, and then the `async` ones together."""
     results: dict[int, ToolResult | Failure] = {}
-    together: dict[object, dict[int, ToolCall]] = defaultdict(dict)
-    for index, call in enumerate(calls):
-        if isinstance(call, Failure):
-            results[index] = call
-        elif (tool := tools[call[0]]).is_async:
-            together[tool.run][index] = call
+    together: dict[Runner, list[int]] = defaultdict(list)
+    for index, (name, arguments) in enumerate(calls):
+        if name not in tools:
+            message = f"Tool {name} not found. The tools are: {', '.join(tools)}."
+            results[index] = Failure("no tool", f"named no tool: {name}", message=message)
+            continue
+        tool, run = tools[name]
+        if tool.is_async:
+            together[run].append(index)
         else:
-            (results[index],) = await tool.run([call])
-    for waiting in together.values():
-        indices, size = list(waiting), at_once or len(waiting)
-        for start in range(0, len(indices), size):
-            some = indices[start : start + size]
-            run = tools[waiting[some[0]][0]].run
-            results.update(zip(some, await run([waiting[index] for index in some]), strict=True))
+            (results[index],) = await run([(name, arguments)])
+    for run, indices in together.items():
+        for start in range(0, len(indices), at_once):
+            some = indices[start : start + at_once]
+            results.update(zip(some, await run([calls[index] for index in some]), strict=True))
     return results
-
-
-def _read_call(call: Record, tools: Mapping[str, Tool]) -> ToolCall | Failure:
-    name, arguments = str(call["function"]["name"]), call["function"].get("arguments") or {}
-    if name not in tools:
-        message = f"Tool {name} not found. The tools are: {', '.join(tools)}."
-        return Failure("no tool", f"named no tool: {name}", message=message)
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        message = "The arguments must be a JSON object."
-        return Failure("arguments", "got arguments that are no JSON object", message=message)
-    return name, arguments
 
 
 def _builtin_copy(value: object, depth: int = 0) -> object:
@@ -202,15 +182,14 @@ def _is_function(value: object) -> bool:
     return callable(value) and inspect.isroutine(inspect.unwrap(value))
 
 
-def _public_functions(module: ModuleType, path: str) -> list[Function]:
-    """Those that `__all__` lists, or else those that the file itself defines, in its order."""
+def _functions_at(path: str) -> list[Function]:
+    """A whole file gives those that its `__all__` lists, or else the public ones that it defines."""
+    if not path.endswith(".py"):
+        return [load_object(path, "env.tools")]
+    module = load_module(path, "env.tools")
     if hasattr(module, "__all__"):
         return [load_object(f"{path}:{name}", "env.tools") for name in module.__all__]
-    functions = [
-        value
-        for name, value in vars(module).items()
-        if not name.startswith("_") and _is_function(value) and value.__module__ == module.__name__
-    ]
+    functions = list(filter(_is_function, public_definitions(module).values()))
     if not functions:
         raise UserError(f"env.tools: {path} defines no public function. An environment's class goes in env.path.")
     return functions

@@ -1,5 +1,6 @@
 """What every reward takes and gives. Worker processes import this, so it stays free of torch."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -128,6 +129,10 @@ class Reward:
         """Ends its processes and threads, whatever they are doing."""
 
 
+def by_group(samples: list[Sample]) -> list[list[Sample]]:
+    return [list(group) for _, group in itertools.groupby(samples, key=lambda sample: sample.draw)]
+
+
 def as_text(prompt: str | Messages) -> str:
     if isinstance(prompt, str):
         return prompt
@@ -158,7 +163,9 @@ def read_batch(returned: object, samples: list[Sample]) -> list[RewardResult]:
         got = f"a list of length {len(values)}" if isinstance(values, list) else excerpt(values)
         summary = f"returned {got} for {len(samples)} completions, where a list with one reward for each is needed"
         return [RewardResult(failure=Failure("length", summary))] * len(samples)
-    if _is_column(values, samples):
+    # A classifier's (samples, 1) output is one reward for each sample, and none for each token.
+    all_single = all(isinstance(value, list) and len(value) == 1 for value in values)
+    if all_single and any(len(sample.episode.ids) != 1 for sample in samples):
         values = [value[0] for value in values]
     results = [read_one(value, sample) for value, sample in zip(values, samples, strict=True)]
     return with_extras(results, logs) if isinstance(logs, Mapping) else results
@@ -207,9 +214,3 @@ def _plain(value: object) -> object:
 
 def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and abs(value) <= FLOAT32_MAX
-
-
-def _is_column(values: list[object], samples: list[Sample]) -> bool:
-    """A classifier's (samples, 1) output is one reward for each sample, and none for each token."""
-    all_single = all(isinstance(value, list) and len(value) == 1 for value in values)
-    return all_single and any(len(sample.episode.ids) != 1 for sample in samples)

@@ -28,9 +28,11 @@ VERL_COMPLETION_NAMES = ["predict_str", "model_output", "completion"]
 # A function with none of these cannot be looking at completions.
 REWARD_PARAMETERS = {*TRL_ARGUMENTS, *VERL_ARGUMENTS, *VERL_BATCH_ARGUMENTS, *VERL_COMPLETION_NAMES, "queries"}
 
+# In annotations.
+_MESSAGE_TYPE = re.compile(r"dict|mapping|message|conversation", re.IGNORECASE)
+_TEXT_TYPE = re.compile(r"(?:list|sequence|iterable)\[(?:union\[)?str\b|\| str\]", re.IGNORECASE)
 # What Python says when code that was written for one form of completion meets the other.
-_WANTED_MESSAGES = re.compile(r"string ind(ices|ex)|'str' object has no attribute '(get|items|keys)'")
-_WANTED_TEXT = re.compile(r"'list' object has no attribute|expected string|not ['\"]?list")
+_WRONG_FORM = re.compile(r"string ind|'(str|list)' object has no attribute|expected string|not ['\"]?list")
 
 
 @dataclass(frozen=True)
@@ -106,12 +108,15 @@ class RewardCaller:
         }
         requested = {name: value for name, value in on_request.items() if name in self._mentioned}
         if self.reads_environments:
-            requested["environments"] = [_instance(sample.environment) for sample in samples]
+            instances = [sample.environment for sample in samples]
+            requested["environments"] = [one.load() if isinstance(one, Snapshot) else one for one in instances]
         lists = self._trl_lists(samples)
         try:
             [returned] = self._resolve([self._call(lists | requested)])
         except (TypeError, AttributeError, IndexError) as error:
-            self._suggest_other_form(error, lists["completions"])
+            if _WRONG_FORM.search(str(error)):
+                other = "messages" if isinstance(lists["completions"][0], str) else "text"
+                error.add_note(f"If it expects its completions as {other}, set {self._key}.input={other}")
             raise
         means = {name: statistics.fmean(values) for name, values in metrics.items()}
         return with_extras(read_batch(returned, samples), table | means)
@@ -135,19 +140,12 @@ class RewardCaller:
         """`text`, `messages`, or `auto` for the form that each prompt has in the data."""
         if self._input != "auto":
             return self._input
+        annotations = self._signature.annotations
+        allow_text = {one for one in ("prompts", "completions") if _TEXT_TYPE.search(annotations.get(one, ""))}
+        allow_messages = {one for one in ("prompts", "completions") if _MESSAGE_TYPE.search(annotations.get(one, ""))}
         if has_environment:
-            return "text" if self._signature.asks_for_text(name) else "messages"
-        if self._signature.allows_text(name):
-            return "auto"
-        wants_messages = any(map(self._signature.asks_for_messages, ("prompts", "completions")))
-        return "messages" if wants_messages else "auto"
-
-    def _suggest_other_form(self, error: Exception, completions: list[object]) -> None:
-        is_text = [isinstance(completion, str) for completion in completions]
-        if any(is_text) and _WANTED_MESSAGES.search(str(error)):
-            error.add_note(f"It was given text. If it expects lists of messages, set {self._key}.input=messages")
-        elif not all(is_text) and _WANTED_TEXT.search(str(error)):
-            error.add_note(f"It was given lists of messages. If it expects text, set {self._key}.input=text")
+            return "text" if name in allow_text - allow_messages else "messages"
+        return "messages" if allow_messages - allow_text and name not in allow_text else "auto"
 
     def _as_verl(self, samples: list[Sample]) -> list[RewardResult]:
         returned = self._resolve([self._call(self._verl_arguments(sample)) for sample in samples])
@@ -158,7 +156,8 @@ class RewardCaller:
     def _verl_arguments(self, sample: Sample) -> dict[str, object]:
         arguments = _verl_values(sample)
         # verl's data holds answers as text. A number from a JSON file would equal nothing that a function extracts.
-        if self._signature.asks_for_a_string("ground_truth") and isinstance(arguments["ground_truth"], int | float):
+        wants_text = self._signature.annotations.get("ground_truth") in ("str", str(str))
+        if wants_text and isinstance(arguments["ground_truth"], int | float):
             arguments["ground_truth"] = str(arguments["ground_truth"])
         other_names = dict.fromkeys(VERL_COMPLETION_NAMES, arguments["solution_str"])
         other_names["test_cases"] = sample.prompt.columns.get("test_cases", arguments["ground_truth"])
@@ -207,12 +206,8 @@ def _is_factory(target: RewardFunction, kwargs: Record) -> bool:
 
 
 def _call_factory(factory: RewardFunction, key: str, kwargs: Record) -> RewardFunction:
-    signature = Signature(factory)
+    _check_arguments(Signature(factory), key, [], kwargs)
     role = f"{key}: {getattr(factory, '__name__', 'the function')} takes no completions, so it is called as a factory"
-    for name in signature.required:
-        if name not in kwargs:
-            raise UserError(f"{role}, and it needs `{name}`. Set {key}.kwargs.{name}.")
-    _check_arguments(signature, key, [], kwargs)
     try:
         function = factory(**kwargs)
     except Exception as error:
@@ -225,10 +220,8 @@ def _call_factory(factory: RewardFunction, key: str, kwargs: Record) -> RewardFu
 def _check_arguments(signature: Signature, key: str, offered: list[str], kwargs: Record) -> None:
     for name in signature.required:
         if name not in offered and name not in kwargs:
-            raise UserError(
-                f"{key}: the function needs `{name}`, but it can only be given {', '.join(offered)}. "
-                f"Rename the parameter, add the column to the data, or set {key}.kwargs.{name}."
-            )
+            others = f" Or add such a column, or rename it to one of: {', '.join(offered)}." if offered else ""
+            raise UserError(f"{key}: the function needs `{name}`. Set {key}.kwargs.{name}.{others}")
     for name in kwargs:
         if not signature.takes(name):
             raise UserError(f"{key}.kwargs.{name}: the function takes only {', '.join(signature.names)}.")
@@ -242,10 +235,6 @@ async def _await_all(awaitables: list[Awaitable[object]]) -> list[object]:
             return error
 
     return await asyncio.gather(*map(result_or_error, awaitables))
-
-
-def _instance(environment: object) -> object:
-    return environment.load() if isinstance(environment, Snapshot) else environment
 
 
 def _is_text(sample: Sample, form: str) -> bool:

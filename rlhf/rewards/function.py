@@ -8,8 +8,9 @@ from typing import Any
 
 from rlhf.config.secrets import plain
 from rlhf.errors import UserError
-from rlhf.rewards.base import Failure, Pending, Reward, RewardContext, RewardResult, Sample
+from rlhf.rewards.base import Pending, Reward, RewardContext, RewardResult, Sample, Start, by_group
 from rlhf.rewards.conventions import FunctionSpec, RewardCaller
+from rlhf.workers.failure import Failure
 from rlhf.workers.process import FunctionWorker
 from rlhf.workers.snapshot import Snapshot
 from rlhf.workers.user_code import for_worker
@@ -23,6 +24,8 @@ HOPELESS_TIMEOUTS = 16
 class FunctionReward(Reward):
     """A built-in reward that needs a time limit overrides `function_spec`, and has a `timeout` key."""
 
+    starts: Start = "whole_batch"
+
     def __init__(self, key: str, config: Any, run: RewardContext) -> None:
         super().__init__(key, config, run)
         self._spec = spec = self.function_spec()
@@ -33,16 +36,13 @@ class FunctionReward(Reward):
         self._worker: FunctionWorker | None = None
         self._has_warned = False
         if spec.in_process:
-            self._local = self._load()
+            self._keep_in_process()
             return
         try:
-            load = for_worker(self._load)
+            self._worker = FunctionWorker(key, for_worker(self._load), config.timeout)
+            self._loading = self._worker.background.submit(self._worker.ask, None)
         except Exception as error:
             self._keep_in_process(error)
-            return
-        self.starts = "whole_batch"
-        self._worker = FunctionWorker(key, load, config.timeout)
-        self._loading = self._worker.background.submit(self._worker.ask, None)
 
     def function_spec(self) -> FunctionSpec:
         function = self.run.functions.get(self.key, self.config.path)
@@ -54,14 +54,12 @@ class FunctionReward(Reward):
 
     def wait_until_ready(self) -> None:
         try:
-            self.reads_environments = bool(self._worker) and self._loading.result() is True
+            if self._worker:
+                self.reads_environments = self._loading.result() is True
         except UserError as error:
             if isinstance(self._spec.function, str):
                 raise
             self._keep_in_process(error)
-            self.starts = "when_asked"
-        if self._local:
-            self.reads_environments = self._local.reads_environments
 
     def submit(self, samples: list[Sample]) -> Pending:
         are_copies = all(isinstance(sample.environment, Snapshot) for sample in samples)
@@ -79,11 +77,11 @@ class FunctionReward(Reward):
         if self._local:
             self._local.close()
 
-    def _keep_in_process(self, reason: object) -> None:
+    def _keep_in_process(self, reason: object = None) -> None:
         self._local = self._load()
-        logger.warning(
-            f"{self.key} runs in the trainer's process, with no time limit: it cannot be sent to a worker ({reason})."
-        )
+        self.starts, self.reads_environments = "when_asked", self._local.reads_environments
+        if reason is not None:
+            logger.warning(f"{self.key} runs in the trainer's process, with no time limit, and in no worker: {reason}")
 
     def score(self, samples: list[Sample]) -> list[RewardResult]:
         if not samples:
@@ -118,13 +116,9 @@ def score_in_parts(
     attempt: Callable[[list[Sample]], list[RewardResult] | Failure], samples: list[Sample], failure: Failure
 ) -> list[RewardResult]:
     """After `failure` on all of the samples, tries each group, and then each sample of the groups that failed."""
-    groups: dict[int, list[Sample]] = {}
-    for sample in samples:
-        groups.setdefault(sample.draw, []).append(sample)
-
     results: dict[tuple[int, int], RewardResult] = {}
     suspects: list[Sample] = []
-    for group in groups.values():
+    for group in by_group(samples):
         reply = attempt(group) if len(group) < len(samples) else failure
         if isinstance(reply, Failure):
             if len(group) > 1:

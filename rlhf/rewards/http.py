@@ -17,11 +17,11 @@ import tenacity
 from rlhf.config.schema.rewards import HttpSource
 from rlhf.config.secrets import redact, redact_message
 from rlhf.errors import UserError
-from rlhf.rewards.base import Failure, Pending, Reward, RewardContext, RewardResult, Sample, excerpt, read_batch
+from rlhf.rewards.base import Pending, Reward, RewardContext, RewardResult, Sample, excerpt, read_batch
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.runtime.signals import signal_has_come
 from rlhf.types import Completion, Episode, Prompt
-from rlhf.workers.failure import Failed
+from rlhf.workers.failure import Failed, Failure
 
 logger = logging.getLogger(__name__)
 
@@ -34,16 +34,9 @@ BROKEN_OFF = ("error", "abort", "insufficient_system_resource")  # As a `finish_
 STATUS_OF_WORDS = {"rate_limit": 429, "overloaded": 503, "content_filter": 400, "invalid_request": 400}
 
 TRIAL_PROMPT = "What is 1 + 1?"
-TRIAL_ANSWER = "2"
-TRIAL = Sample(
-    step=0,
-    draw=0,
-    index=0,
-    episode=Episode.of(
-        Prompt(TRIAL_PROMPT, TRIAL_PROMPT, TRIAL_PROMPT, [], {"answer": TRIAL_ANSWER}),
-        Completion([0], [0.0], 0.0, "stop", f" The answer is {TRIAL_ANSWER}."),
-    ),
-)
+_PROMPT = Prompt(TRIAL_PROMPT, TRIAL_PROMPT, TRIAL_PROMPT, [], {"answer": "2"})
+_COMPLETION = Completion([0], [0.0], 0.0, "stop", " The answer is 2.")
+TRIAL = Sample(step=0, draw=0, index=0, episode=Episode.of(_PROMPT, _COMPLETION))
 """Sent once at the start, so that a wrong address, key or model shows before the policy is loaded."""
 
 
@@ -57,14 +50,12 @@ logging.getLogger("httpx").addFilter(_without_secrets)
 
 
 class RequestError(Failed):
-    def __init__(self, kind: str, summary: str, *, status: int | None = None, may_pass: bool = True) -> None:
-        super().__init__(Failure(kind, summary, blameless=True))
+    def __init__(
+        self, kind: str, summary: str, *, status: int | None = None, may_pass: bool = True, blameless: bool = True
+    ) -> None:
+        super().__init__(Failure(kind, summary, blameless=blameless))
         self.status = status
         self.may_pass = may_pass
-        self.is_outage = may_pass and status in BUSY_STATUSES
-
-    def blame_the_request(self) -> None:
-        self.failure = replace(self.failure, blameless=False)
 
 
 class RewardClient:
@@ -93,12 +84,11 @@ class RewardClient:
         retries = self._config.retries
         async with self._slots:
             try:
-                retrying = self._retrying(stop=tenacity.stop_after_attempt(max(retries, 1)))
-                return await retrying(self._send, content)
+                return await _retrying(tenacity.stop_after_attempt(max(retries, 1)))(self._send, content)
             except RequestError as error:
                 if not error.may_pass or retries == 0:
                     raise
-                return await self._last_retry(content, error)
+                return await self._last_retry(content, error.status in BUSY_STATUSES)
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -114,57 +104,40 @@ class RewardClient:
     def quote(self, text: str) -> str:
         return excerpt(self.redact(text), 300)
 
-    def _retrying(self, stop: tenacity.stop.stop_base) -> tenacity.AsyncRetrying:
-        return tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(lambda error: isinstance(error, RequestError) and error.may_pass),
-            wait=tenacity.wait_exponential(FIRST_PAUSE, max=LONGEST_PAUSE) + tenacity.wait_random(0, FIRST_PAUSE),
-            stop=stop,
-            reraise=True,
-        )
-
-    async def _last_retry(self, content: str, last_error: RequestError) -> object:
+    async def _last_retry(self, content: str, is_busy: bool) -> object:
         """The last retry is kept until the server is up, so that an outage does not use it up."""
 
         async def send_if_up() -> object:
-            nonlocal last_error
+            nonlocal is_busy
+            # A request that has worked tells a server which is down from one that a completion upsets.
+            # A busy server has said what is wrong, and a further request would only add to its load.
+            probe = None if is_busy else self._last_answered
             is_up = False
             try:
-                # A busy server has said what is wrong, and a further request would only add to its load.
-                if last_error.status not in BUSY_STATUSES:
-                    is_up = await self._require_up()
+                if probe:
+                    await self._send(probe)
+                    is_up = True
                 return await self._send(content)
             except RequestError as error:
-                last_error = error
-                if error.is_outage:
+                is_busy, is_down = error.status in BUSY_STATUSES, bool(probe) and not is_up
+                if is_down:
+                    error.failure = replace(error.failure, blameless=True)
+                if error.may_pass and (is_busy or is_down):
                     self._note_outage(error.failure)
-                else:
-                    if is_up and error.may_pass:
-                        error.blame_the_request()
-                    error.may_pass = False
-                    self._outage_began = None
+                    raise
+                if error.may_pass and is_up:
+                    error.failure = replace(error.failure, blameless=False)
+                error.may_pass, self._outage_began = False, None
                 raise
 
         await asyncio.sleep(FIRST_PAUSE)
-        return await self._retrying(stop=tenacity.stop_never)(send_if_up)
-
-    async def _require_up(self) -> bool:
-        """Repeats a request that has worked. That tells a server which is down from one that a completion upsets."""
-        if self._last_answered is None:
-            return False
-        try:
-            await self._send(self._last_answered)
-        except RequestError as error:
-            error.is_outage = error.may_pass
-            error.failure = replace(error.failure, blameless=True)
-            raise
-        return True
+        return await _retrying(tenacity.stop_never)(send_if_up)
 
     def _note_outage(self, failure: Failure) -> None:
         limit = self._config.outage_timeout
         if signal_has_come():  # A scheduler would kill the run before the wait is over, and so before it saves.
             self._gave_up = UserError(f"{self._key} {failure.summary}, and the run was told to stop meanwhile.")
-            raise self._gave_up
-        if self._outage_began is None:
+        elif self._outage_began is None:
             self._outage_began = time.monotonic()
             logger.warning(f"{self._key} {failure.summary}. Waiting up to {limit:g} s for the server to recover.")
         elif time.monotonic() - self._outage_began >= limit:
@@ -172,6 +145,7 @@ class RewardClient:
                 f"{self._key} has had no answer from its server for {limit:g} s. Its last request {failure.summary}. "
                 f"Start again when the server is back, or raise {self._key}.outage_timeout to wait longer."
             )
+        if self._gave_up:
             raise self._gave_up
 
     async def _send(self, content: str) -> object:
@@ -219,18 +193,24 @@ class RewardClient:
             summary += f" (it asks for a pause of {pause:.0f} s, which is more than {self._key}.outage_timeout)"
         if may_pass:  # The server's wish holds for all of this source's requests.
             self._quiet_until = max(self._quiet_until, time.monotonic() + pause)
-        error = RequestError(f"HTTP {status}", summary, status=status, may_pass=may_pass)
-        if is_about_content:
-            error.blame_the_request()
-        return error
+        return RequestError(f"HTTP {status}", summary, status=status, may_pass=may_pass, blameless=not is_about_content)
+
+
+def _retrying(stop: tenacity.stop.stop_base) -> tenacity.AsyncRetrying:
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(lambda error: isinstance(error, RequestError) and error.may_pass),
+        wait=tenacity.wait_exponential(FIRST_PAUSE, max=LONGEST_PAUSE) + tenacity.wait_random(0, FIRST_PAUSE),
+        stop=stop,
+        reraise=True,
+    )
 
 
 def error_status(reply: object) -> int | None:
     """The status of an error inside a reply. A gateway sends HTTP 200 early, and can then report one only there."""
     match reply:
-        case {"rewards": _}:
+        case {"rewards": _} | [{"score": _}]:  # A reward server may log a figure named `error` beside a score.
             return None
-        case {"error": error} | [{"error": error}] if error and not _has_score(reply):
+        case {"error": error} | [{"error": error}] if error:
             return _status_of(error)
         case {"choices": [{"error": error}, *_]} if error:
             return _status_of(error)
@@ -239,11 +219,6 @@ def error_status(reply: object) -> int | None:
         case {"object": "error"}:
             return _status_of(reply)
     return None
-
-
-def _has_score(reply: object) -> bool:
-    """A reward server may log a figure named `error` beside a score."""
-    return isinstance(reply, list) and "score" in reply[0]
 
 
 def _status_of(error: object) -> int:
@@ -280,6 +255,8 @@ class RemoteReward(Reward, ABC):
     """Asks a server about each group, as soon as that is sampled."""
 
     starts = "each_group"
+    endpoint = ""
+    """The end of the address's path, which the user may leave out."""
 
     def __init__(self, key: str, config: HttpSource, run: RewardContext) -> None:
         super().__init__(key, config, run)
@@ -287,7 +264,9 @@ class RemoteReward(Reward, ABC):
             url = httpx.URL(config.url)
         except httpx.InvalidURL as error:
             raise UserError(f"{key}.url is not an address: {error}") from None
-        self._client = RewardClient(key, self._endpoint(url), config)
+        if self.endpoint:
+            url = url.copy_with(path=url.path.rstrip("/").removesuffix(self.endpoint) + self.endpoint)
+        self._client = RewardClient(key, url, config)
         self._loop = EventLoop()
 
     def wait_until_ready(self) -> None:
@@ -306,9 +285,6 @@ class RemoteReward(Reward, ABC):
         self._loop.cancel_all()
         self._loop.submit(self._client.close()).result()
         self._loop.close()
-
-    def _endpoint(self, url: httpx.URL) -> httpx.URL:
-        return url
 
     @abstractmethod
     async def _send_trial(self) -> None:

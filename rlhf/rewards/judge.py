@@ -8,15 +8,13 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import httpx
-
 from rlhf.chat.reasoning import after_own_reasoning, shown_text
 from rlhf.config.schema.rewards import JudgeSource
 from rlhf.errors import UserError
-from rlhf.rewards.base import Failure, RewardContext, RewardResult, Sample, as_text
+from rlhf.rewards.base import RewardContext, RewardResult, Sample, as_text
 from rlhf.rewards.http import TRIAL, RemoteReward, RequestError
 from rlhf.types import Record
-from rlhf.workers.failure import Failed
+from rlhf.workers.failure import Failed, Failure
 
 logger = logging.getLogger(__name__)
 
@@ -53,9 +51,10 @@ _QUOTATION = re.compile(
 
 
 class JudgeReward(RemoteReward):
+    endpoint = "/chat/completions"
+
     def __init__(self, key: str, config: JudgeSource, run: RewardContext) -> None:
         self.label = config.model
-        self._kwargs = dict(config.kwargs)
         self._trial_tokens: int | None = None
         self._highest_count = SMALLEST_CONTEXT
         self._highest_whole_count = 0
@@ -68,10 +67,6 @@ class JudgeReward(RemoteReward):
         self._optional = {name: value for name, value in preferred.items() if name not in config.kwargs}
         super().__init__(key, config, run)
 
-    def _endpoint(self, url: httpx.URL) -> httpx.URL:
-        base = url.path.rstrip("/").removesuffix("/chat/completions")
-        return url.copy_with(path=base + "/chat/completions")
-
     async def _send_trial(self) -> None:
         """Finds the fewest optional fields to leave out. Servers word their refusals too variously to be read."""
         for left_out in _subsets(list(self._optional)):
@@ -79,8 +74,6 @@ class JudgeReward(RemoteReward):
                 reply = await self._client.post(self._request(TRIAL, left_out))
                 break
             except RequestError as error:
-                if self._rename_token_limit(error):
-                    return await self._send_trial()
                 names_a_field = any(name in error.failure.summary for name in self._optional)
                 may_be_a_field = error.status in (400, 422) or names_a_field
                 if not may_be_a_field or len(left_out) == len(self._optional):
@@ -90,19 +83,12 @@ class JudgeReward(RemoteReward):
             logger.info(f"{self.key}: the server refuses `{name}` for {self.label}, so requests go without it.")
 
         self._trial_tokens = _prompt_tokens(reply)
-        failure = self._read(reply, TRIAL).failure
-        if failure and failure.kind == "reply":
-            raise RequestError(failure.kind, failure.summary)
-        if failure:  # The made-up row may have puzzled a judge that rates real ones well.
-            logger.warning(f"On a trial request, {self.key} {failure.summary}.")
-
-    def _rename_token_limit(self, refusal: RequestError) -> bool:
-        """OpenAI's reasoning models refuse `max_tokens`, and name the field that took its place."""
-        if self._kwargs.get("max_tokens") is None or "max_completion_tokens" not in refusal.failure.summary:
-            return False
-        self._kwargs.setdefault("max_completion_tokens", self._kwargs.pop("max_tokens"))
-        logger.info(f"{self.key}: the server refuses `max_tokens`, so requests give `max_completion_tokens`.")
-        return True
+        try:
+            self._read(reply, TRIAL)
+        except RequestError:
+            raise
+        except Failed as unclear:  # The made-up row may have puzzled a judge that rates real ones well.
+            logger.warning(f"On a trial request, {self.key} {unclear.failure.summary}.")
 
     async def _score_group(self, samples: list[Sample]) -> list[RewardResult]:
         return await asyncio.gather(*map(self._rate, samples))
@@ -110,16 +96,13 @@ class JudgeReward(RemoteReward):
     async def _rate(self, sample: Sample) -> RewardResult:
         try:
             reply = await self._client.post(self._request(sample))
-        except RequestError as error:
-            return RewardResult(failure=error.failure)
-        tokens = _prompt_tokens(reply)
-        if tokens and await self._was_cut(sample, tokens):
-            summary = (
-                f"had its prompt cut to {tokens} tokens by the server. Give the judge a longer context, "
-                "as with OLLAMA_CONTEXT_LENGTH, or lower rollout.max_new_tokens"
-            )
-            return RewardResult(failure=Failure("context", summary))
-        return self._read(reply, sample)
+            tokens = _prompt_tokens(reply)
+            if tokens and await self._was_cut(sample, tokens):
+                way_out = "Give it a longer context, as with OLLAMA_CONTEXT_LENGTH, or lower rollout.max_new_tokens"
+                raise Failed(Failure("context", f"had its prompt cut to {tokens} tokens by the server. {way_out}"))
+            return RewardResult(self._read(reply, sample))
+        except Failed as failed:
+            return RewardResult(failure=failed.failure)
 
     async def _was_cut(self, sample: Sample, tokens: int) -> bool:
         """The judge's tokenizer is unknown. So an odd count is put to a test: a longer prompt must count for more."""
@@ -142,7 +125,7 @@ class JudgeReward(RemoteReward):
 
     def _request(self, sample: Sample, left_out: Iterable[str] = (), padding: str = "") -> Record:
         messages = [{"role": "user", "content": padding + self._question(sample)}]
-        fields = {"model": self.config.model, "messages": messages} | self._optional | self._kwargs
+        fields = {"model": self.config.model, "messages": messages} | self._optional | self.config.kwargs
         return {name: value for name, value in fields.items() if value is not None and name not in left_out}
 
     def _question(self, sample: Sample) -> str:
@@ -155,30 +138,24 @@ class JudgeReward(RemoteReward):
         # In one pass, so that a completion which holds `{answer}` is not handed the answer.
         return _PLACEHOLDER.sub(lambda match: str(values.get(match[1], "")), self._template)
 
-    def _read(self, reply: object, sample: Sample) -> RewardResult:
+    def _read(self, reply: object, sample: Sample) -> float:
+        """The reward. Raises Failed."""
         match reply:
             case {"choices": [{"finish_reason": "length" | "max_tokens" | "model_length"}, *_]}:
-                summary = (
-                    f"was cut off before its verdict ended. Raise {self.key}.kwargs.max_tokens, "
-                    f"or for a reasoning model {self.key}.kwargs.max_completion_tokens"
-                )
-                return RewardResult(failure=Failure("cut", summary))
+                keys = f"{self.key}.kwargs.max_tokens, or for a reasoning model {self.key}.kwargs.max_completion_tokens"
+                raise Failed(Failure("cut", f"was cut off before its verdict ended. Raise {keys}"))
             case {"choices": [{"finish_reason": "content_filter"}, *_]}:
-                return RewardResult(failure=Failure("filter", "had its verdict stopped by the server's content filter"))
+                raise Failed(Failure("filter", "had its verdict stopped by the server's content filter"))
             case {"choices": [{"message": {**message}}, *_]}:
-                return self._read_verdict(_text_of(message.get("content")), sample)
-        shown = self._client.quote(json.dumps(reply))
-        return RewardResult(
-            failure=Failure("reply", f"got a reply that is no chat completion: {shown}", blameless=True)
-        )
-
-    def _read_verdict(self, verdict: str, sample: Sample) -> RewardResult:
-        max_score = self.config.max_score
+                verdict = _text_of(message.get("content"))
+            case _:
+                shown = self._client.quote(json.dumps(reply))
+                raise RequestError("reply", f"got a reply that is no chat completion: {shown}")
         try:
-            return RewardResult(read_rating(verdict, max_score, sample.completion.text) / max_score)
+            return read_rating(verdict, self.config.max_score, sample.completion.text) / self.config.max_score
         except Failed as unclear:
             summary = f"{unclear.failure.summary}: {self._client.quote(verdict)}"
-            return RewardResult(failure=Failure(unclear.failure.kind, summary))
+            raise Failed(Failure(unclear.failure.kind, summary)) from None
 
 
 def _prompt_tokens(reply: object) -> int | None:

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Self
 from rlhf.config.schema.rewards import EnvSource, ModelSource, RewardSource, ScoreConfig
 from rlhf.config.secrets import plain
 from rlhf.errors import UserError
-from rlhf.rewards.base import Failure, Pending, Reward, RewardContext, RewardResult, Sample, Start
-from rlhf.types import Completion, Episode, Group, Metrics, RewardFunction, Score
+from rlhf.rewards.base import Pending, Reward, RewardContext, RewardResult, Sample, Start
+from rlhf.types import Episode, Group, Metrics, RewardFunction, Score
+from rlhf.workers.failure import Failure
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,9 +28,8 @@ logger = logging.getLogger(__name__)
 FEWEST_JUDGED = 8
 """A source that has worked on a larger batch may fail on all of a smaller one by chance, as on `generate`'s last."""
 
-MODULES = {"math": "math.reward", "model": "reward_model"} | dict.fromkeys(
-    ("exact", "format", "length", "env"), "rules"
-)
+RULES = ("exact", "format", "length", "env")
+MODULES = {"math": "math.reward", "model": "reward_model"} | dict.fromkeys(RULES, "rules")
 """The types of reward whose file is not named after them."""
 
 
@@ -59,7 +59,7 @@ class RewardManager:
         self._config = score
         self._max_new_tokens = max_new_tokens
         self._tokenizer = tokenizer
-        self._reported: dict[str, set[str]] = {name: set() for name in sources}
+        self._reported: set[tuple[str, str]] = set()
         self._traced: set[str] = set()
         self._last_failure: dict[str, str] = {}
         self._largest_scored = dict.fromkeys(sources, 0)
@@ -103,51 +103,51 @@ class RewardManager:
                 detail = self._last_failure.get(name, "Another process has the cause in its log.")
                 raise UserError(f"reward.{name} failed on all {len(scores)} completions of the batch. {detail}")
 
-    def samples(self, step: int, group: Group, environments: Sequence[object]) -> list[Sample]:
-        """An episode whose environment failed has none: it never came to an answer."""
-        samples = []
-        for index, (episode, environment) in enumerate(zip(group.episodes, environments, strict=True)):
-            if episode.finish_reason != "env_error":
-                stop_token = self._stop_token(episode.turns[-1].completion)
-                samples.append(
-                    Sample(step, group.draw, index, episode, stop_token, self._context(episode), environment)
-                )
-        return samples
+    def sample(self, step: int, group: Group, index: int, environment: object) -> Sample:
+        episode = group.episodes[index]
+        last, stop_token, context = episode.turns[-1], "", None
+        if self._tokenizer is not None:
+            decode, ids = self._tokenizer.decode, last.completion.ids
+            if last.completion.finish_reason == "stop" and not decode(ids[-1:], skip_special_tokens=True):
+                stop_token = decode(ids[-1:])
+            if len(episode.turns) > 1:
+                context = decode(last.context or episode.prompt.ids + episode.ids[: -len(ids)])
+        return Sample(step, group.draw, index, episode, stop_token, context, environment)
 
-    def _context(self, episode: Episode) -> str | None:
-        if self._tokenizer is None or len(episode.turns) == 1:
-            return None
-        last = episode.turns[-1]
-        return self._tokenizer.decode(last.context or episode.prompt.ids + episode.ids[: -len(last.completion.ids)])
-
-    def _stop_token(self, completion: Completion) -> str:
-        """The special token that ended the completion, as text."""
-        if self._tokenizer is None or completion.finish_reason != "stop":
-            return ""
-        last = completion.ids[-1:]
-        is_special = not self._tokenizer.decode(last, skip_special_tokens=True)
-        return self._tokenizer.decode(last) if is_special else ""
-
-    def score(self, sample: Sample, results: dict[str, RewardResult]) -> Score:
+    def score(self, episode: Episode, sample: Sample | None, results: dict[str, RewardResult]) -> Score:
+        if sample is None:  # Its environment failed. Before its first turn, that cannot be the policy's doing.
+            is_its_doing = bool(episode.turns) and not episode.is_blameless
+            return Score(None, dict.fromkeys(self._sources), failed=is_its_doing and self._config.failed == "worst")
         results = {name: results[name] for name in self._sources}  # The order of a sum changes its rounding.
+        extras: Metrics = {}
         for name, result in results.items():
+            extras |= {f"reward/{name}/{figure}": value for figure, value in result.extras.items()}
+            extras[f"reward/{name}/failed"] = float(result.failure is not None)
             if result.failure:
                 self._report(name, sample, result.failure)
-        return weighted_score(results, sample.episode, self._sources, self._config, self._max_new_tokens)
 
-    def score_broken(self, episode: Episode) -> Score:
-        """For an episode whose environment failed. Before its first turn, that cannot be the policy's doing."""
-        is_its_doing = bool(episode.turns) and not episode.is_blameless
-        return Score(None, dict.fromkeys(self._sources), failed=is_its_doing and self._config.failed == "worst")
+        score = replace(weighted_sum(results, episode, self._sources, self._config), extras=extras)
+        unscored = Score(None, score.by_source, None, extras)
+        if episode.finish_reason == "length" and self._config.truncated == "unscored":
+            return unscored
+        counted = [result for name, result in results.items() if self._sources[name].weight] or list(results.values())
+        # A failed source is not left out like one that does not apply: the rest would pass for a real score.
+        if failures := [result.failure for result in counted if result.failure]:
+            is_to_blame = not all(failure.blameless for failure in failures)
+            return replace(unscored, failed=is_to_blame and self._config.failed == "worst")
+        if counted and all(result.value is None for result in counted):  # A run that only follows a teacher has none.
+            return unscored
+        total = (score.total or 0.0) - _penalty(episode, self._config, self._max_new_tokens)
+        return replace(score, total=_clip(total, self._config.clip))
 
     def _report(self, name: str, sample: Sample, failure: Failure) -> None:
         label = self.rewards[name].label
         who = f"reward.{name} ({label})" if label else f"reward.{name}"
         message = plain(f"On {sample}, {who} {failure.summary}.")
         self._last_failure[name] = message
-        if failure.kind in self._reported[name]:
+        if (name, failure.kind) in self._reported:
             return
-        self._reported[name].add(failure.kind)
+        self._reported.add((name, failure.kind))
         if not self._sources[name].weight:
             fate = "keep their score"
         elif failure.blameless or self._config.failed == "unscored":
@@ -167,8 +167,8 @@ class Scoring:
     def __init__(self, manager: RewardManager, step: int) -> None:
         self._manager = manager
         self._step = step
-        self._groups: dict[int, list[Sample]] = {}
-        self._episodes: dict[int, list[Episode]] = {}
+        self._groups: dict[int, Group] = {}
+        self._samples: dict[tuple[int, int], Sample] = {}
         self._pending: dict[Start, list[tuple[str, list[Sample], Pending]]] = defaultdict(list)
         self._results: dict[tuple[int, int], dict[str, RewardResult]] = defaultdict(dict)
         self._is_closed = False
@@ -176,92 +176,75 @@ class Scoring:
     def add(self, group: Group, environments: Sequence[object] = ()) -> None:
         """`environments` has each episode's instance of the user's class, if there is one."""
         assert not self._is_closed and group.draw not in self._groups
-        self._episodes[group.draw] = group.episodes
-        samples = self._manager.samples(self._step, group, environments or [None] * len(group.episodes))
-        self._groups[group.draw] = samples
+        self._groups[group.draw] = group
+        samples = [
+            self._manager.sample(self._step, group, index, environments[index] if environments else None)
+            for index, episode in enumerate(group.episodes)
+            if episode.finish_reason != "env_error"  # It never came to an answer.
+        ]
+        self._samples |= {(group.draw, sample.index): sample for sample in samples}
         if samples:
-            self._submit("each_group", samples)
+            self._submit(samples, ["each_group"])
 
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            self._groups = dict(sorted(self._groups.items()))
-            samples = [sample for group in self._groups.values() for sample in group]
-            self._submit("whole_batch", samples)
-            self._submit("when_asked", samples)
+            self._submit([self._samples[place] for place in sorted(self._samples)], ["whole_batch", "when_asked"])
 
     def run_foreground(self) -> None:
         """Runs the sources that have no background, such as reward models. Any thread may then take the result."""
         self.close()
-        self._collect("when_asked")
+        self._collect(["when_asked"])
 
     def result(self) -> dict[int, list[Score]]:
         """Each group's scores, by its draw."""
         self.run_foreground()  # This thread does its own share before it waits for the others.
-        self._collect("each_group")
-        self._collect("whole_batch")
-
-        return {draw: self._scores_of(draw) for draw in self._groups}
+        self._collect(["each_group", "whole_batch"])
+        return {draw: self._scores_of(draw) for draw in sorted(self._groups)}
 
     def _scores_of(self, draw: int) -> list[Score]:
-        scores = {}
-        for sample in self._groups[draw]:
-            scores[sample.index] = self._manager.score(sample, self._results[draw, sample.index])
-        group = [scores.get(index) or self._manager.score_broken(one) for index, one in enumerate(self._episodes[draw])]
+        group = [
+            self._manager.score(episode, self._samples.get((draw, index)), self._results[draw, index])
+            for index, episode in enumerate(self._groups[draw].episodes)
+        ]
         return _filled(group, worst(group))  # If the group has no score at all, its prompt is the suspect.
 
-    def _submit(self, starts: Start, samples: list[Sample]) -> None:
+    def _submit(self, samples: list[Sample], starts: list[Start]) -> None:
         for name, reward in self._manager.rewards.items():
-            if reward.starts == starts:
-                self._pending[starts].append((name, samples, reward.submit(samples)))
+            if reward.starts in starts:
+                pending = reward.submit(samples)
+                self._pending[reward.starts].append((name, samples, pending))
 
-    def _collect(self, starts: Start) -> None:
-        for name, samples, pending in self._pending.pop(starts, []):
-            for sample, result in zip(samples, pending(), strict=True):
-                self._results[sample.draw, sample.index][name] = result
+    def _collect(self, starts: list[Start]) -> None:
+        for start in starts:
+            for name, samples, pending in self._pending.pop(start, []):
+                for sample, result in zip(samples, pending(), strict=True):
+                    self._results[sample.draw, sample.index][name] = result
 
 
-def weighted_score(
-    results: dict[str, RewardResult],
-    episode: Episode,
-    sources: dict[str, RewardSource],
-    config: ScoreConfig,
-    max_new_tokens: int,
+def weighted_sum(
+    results: dict[str, RewardResult], episode: Episode, sources: dict[str, RewardSource], config: ScoreConfig
 ) -> Score:
-    by_source: dict[str, float | None] = {}
+    by_source: dict[str, float | None] = dict.fromkeys(results)
     weights: dict[str, float] = {}
     total = 0.0
     per_token: list[float] | None = None
     per_turn: list[float] | None = None
     for name, result in results.items():
         source = sources[name]
-        if result.value is None:
-            by_source[name] = None
-        elif isinstance(result.value, list):
+        if isinstance(result.value, list):
             rewards = [_clip(reward, source.clip) for reward in compress(result.value, episode.policy_mask)]
             by_source[name] = sum(rewards)
             if source.weight:
                 so_far = per_token or [0.0] * len(rewards)
                 per_token = [earlier + source.weight * reward for earlier, reward in zip(so_far, rewards, strict=True)]
-        else:
+        elif result.value is not None:
             value = _clip(result.value, source.clip)
             by_source[name], weights[name] = value, source.weight
             total += source.weight * value
             if isinstance(source, EnvSource):
                 per_turn = _turn_rewards(episode, source, config)
-
-    extras = _metrics(results)
-    if episode.finish_reason == "length" and config.truncated == "unscored":
-        return Score(None, by_source, None, extras)
-    counted = _counted(results, sources)
-    # A failed source is not left out like one that does not apply: the rest of the sum would pass for a real score.
-    if failures := [result.failure for result in counted if result.failure]:
-        is_to_blame = not all(failure.blameless for failure in failures)
-        return Score(None, by_source, None, extras, failed=is_to_blame and config.failed == "worst")
-    if counted and all(result.value is None for result in counted):  # A run that only follows a teacher has none.
-        return Score(None, by_source, None, extras)
-    total -= _penalty(episode, config, max_new_tokens)
-    return Score(_clip(total, config.clip), by_source, per_token, extras, per_turn, weights)
+    return Score(total, by_source, per_token, {}, per_turn, weights)
 
 
 def _turn_rewards(episode: Episode, source: RewardSource, config: ScoreConfig) -> list[float]:
@@ -269,20 +252,6 @@ def _turn_rewards(episode: Episode, source: RewardSource, config: ScoreConfig) -
     sums = accumulate(turn.reward or 0.0 for turn in episode.turns)
     clipped = [_clip(source.weight * _clip(so_far, source.clip), config.clip) for so_far in sums]
     return [after - before for before, after in pairwise([0.0, *clipped])]
-
-
-def _metrics(results: dict[str, RewardResult]) -> Metrics:
-    metrics = {}
-    for source, result in results.items():
-        for name, value in result.extras.items():
-            metrics[f"reward/{source}/{name}"] = value
-        metrics[f"reward/{source}/failed"] = float(result.failure is not None)
-    return metrics
-
-
-def _counted(results: dict[str, RewardResult], sources: dict[str, RewardSource]) -> list[RewardResult]:
-    weighted = [result for name, result in results.items() if sources[name].weight]
-    return weighted or list(results.values())
 
 
 def _penalty(episode: Episode, config: ScoreConfig, max_new_tokens: int) -> float:

@@ -1,6 +1,5 @@
 """The `model` reward: a classifier or a reward model. It gets text, through its own tokenizer and template."""
 
-import itertools
 from dataclasses import replace
 
 from torch import Tensor
@@ -19,7 +18,7 @@ from rlhf.models.loading.weights import load_classifier, weights_fingerprint
 from rlhf.models.packed.batching import Example, shared_length
 from rlhf.models.placement import freeze, prepare_model
 from rlhf.models.value_model import ValueModel
-from rlhf.rewards.base import Reward, RewardContext, RewardResult, Sample, read_one
+from rlhf.rewards.base import Reward, RewardContext, RewardResult, Sample, by_group, read_one
 from rlhf.types import Messages, ModelInput, Prompt
 
 
@@ -52,8 +51,7 @@ class ModelReward(Reward):
 
     def score(self, samples: list[Sample]) -> list[RewardResult]:
         """Every process must call this together, even with no samples: a sharded model needs them all."""
-        groups = [list(group) for _, group in itertools.groupby(samples, key=lambda sample: sample.draw)]
-        own = [pair for group in groups for pair in self._examples(group)]
+        own = [pair for group in by_group(samples) for pair in self._examples(group)]
         shares = self._runtime.processes.gather([example for example, _ in own])
         examples = [example for share in shares for example in share]
         outputs = infer(self._scorer, examples, self._runtime)
@@ -76,7 +74,7 @@ class ModelReward(Reward):
         return [(self._scorer.scoring_example(ids, shared), was_cut) for ids, was_cut in encoded]
 
     def _prompt(self, prompt: Prompt) -> str | Messages:
-        """A model from `rlhf rm` frames the raw prompt as in its training. Any other takes the policy's framing."""
+        """A model from `rlhf rm` formats the raw prompt as in its training. Any other takes the policy's format."""
         # The start of a reply that a prompt holds is in the completion's text too.
         if not self._recorded:
             return split_started_reply(prompt.content)[0]

@@ -16,8 +16,8 @@ from rlhf.chat.turns import with_variables_of
 from rlhf.config.schema.inference import InferenceConfig
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.prompt_format import split_started_reply
-from rlhf.envs.base import Action, Environment, EnvironmentFailure, ResetResult, StepResult
-from rlhf.envs.pool import EnvironmentPool
+from rlhf.envs.base import Action, EnvironmentFailure, ResetResult, StepResult
+from rlhf.envs.pool import Environment, EnvironmentPool
 from rlhf.errors import UserError
 from rlhf.models.packed.batching import Example
 from rlhf.rollout.prompts import Prompts

@@ -14,7 +14,7 @@ from rlhf.config.schema.limits import MAX_FRUITLESS_REFILLS, check_evaluation_si
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.secrets import plain
 from rlhf.data.prompts import PromptSet
-from rlhf.envs.base import Environment
+from rlhf.envs.pool import Environment
 from rlhf.errors import UserError
 from rlhf.models.policy import Policy
 from rlhf.rewards.manager import RewardManager, Scoring, fill_from_batch

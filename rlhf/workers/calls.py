@@ -12,7 +12,7 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Generic, TextIO, TypeVar
+from typing import Any, Generic, TextIO, TypeVar
 
 import numpy as np
 
@@ -50,13 +50,17 @@ class EpisodeRng:
         return {random: random.Random(self.seed), np.random: np.random.RandomState(self.seed)}
 
 
+def _as_it_is(result: Any) -> Any:
+    return result
+
+
 @dataclass(frozen=True)
 class MethodCall(Generic[T]):
     method: str
-    read: Callable[[object], T]
-    """Turns the result into plain values. It runs under the time limit too, since even `str` is users' code."""
     args: tuple[object, ...] = ()
     kwargs: Row = field(default_factory=dict)
+    read: Callable[[Any], T] = _as_it_is
+    """Turns the result into plain values. It runs under the time limit too, since even `str` is users' code."""
 
     def start(self, target: object) -> T | Failure | Awaitable[object]:
         """The result, or else what `finish` has to await."""
@@ -77,11 +81,6 @@ class MethodCall(Generic[T]):
             return Failure.of(error)
 
 
-def as_it_is(result: object) -> object:
-    """The `read` of a call whose result is ours."""
-    return result
-
-
 @dataclass(frozen=True)
 class CallBatch:
     calls: Sequence[MethodCall[object]]
@@ -96,9 +95,10 @@ class CallBatch:
 class CallRunner:
     """Answers a pool's requests in a worker process, on its main thread."""
 
-    def __init__(self, load: Callable[[], object]) -> None:
+    def __init__(self, load: Callable[[], Callable[[], object]]) -> None:
+        """`load` imports the user's code, and gives the function that makes the object to call."""
         EpisodeRng(0).install()  # What the import draws is then the same in every process, and after a resume.
-        self._target = load()
+        self._target = load()()
         self._clean: _ProcessState | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._is_in_call = self._is_late = False

@@ -15,8 +15,8 @@ from typing import TypeVar, cast
 import psutil
 
 from rlhf.errors import UserError
-from rlhf.workers.calls import CallBatch, EpisodeRng, MethodCall, as_it_is
-from rlhf.workers.failure import Failed, Failure
+from rlhf.workers.calls import CallBatch, EpisodeRng, MethodCall
+from rlhf.workers.failure import Failure
 from rlhf.workers.process import ForkServer, Process
 
 T = TypeVar("T")
@@ -54,8 +54,9 @@ class Worker(ABC):
         """Whether a call keeps a core of its own busy just now."""
         return False
 
-    async def start(self) -> None:  # noqa: B027
-        """Does nothing the second time. Raises Failed."""
+    async def start(self) -> Failure | None:
+        """Does nothing the second time."""
+        return None
 
     @abstractmethod
     async def run(self, batch: CallBatch) -> list[object]:
@@ -85,15 +86,16 @@ class ProcessWorker(Worker):
             return self._facts.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
         return False
 
-    async def start(self) -> None:
-        if self._process:
-            return
+    async def start(self) -> Failure | None:
         try:
-            self._process = Process()
-            await self._server.fork(self._process)
-        except (OSError, UserError, Failed) as error:
+            if not self._process:
+                self._process = Process()
+                (await self._server.start()).hand_over(self._process)
+                await self._process.load()
+        except (OSError, UserError) as error:
             self.is_sound = False
-            raise Failed(Failure("start", f"got no worker process: {error}", blameless=True)) from None
+            return Failure("start", f"got no worker process: {error}", blameless=True)
+        return None
 
     async def run(self, batch: CallBatch) -> list[object]:
         assert self._process
@@ -180,10 +182,8 @@ class WorkerPool:
     async def run(self, worker: Worker, batch: CallBatch) -> list[object]:
         async with self._slots.holding(len(batch.calls)):
             async with self._cores:
-                try:
-                    await worker.start()
-                except Failed as failed:
-                    return [failed.failure] * len(batch.calls)
+                if failure := await worker.start():
+                    return [failure] * len(batch.calls)
                 running = asyncio.create_task(worker.run(batch))
                 try:
                     await _while_computing(worker, running, COMPUTING_SHARE * batch.timeout)
@@ -203,7 +203,7 @@ class WorkerPool:
 
     async def discard(self, worker: Worker) -> None:
         if worker.batches_run and not worker.is_lost():
-            await worker.run(CallBatch([MethodCall("close", as_it_is)], EpisodeRng(0), CLOSING_SECONDS))
+            await worker.run(CallBatch([MethodCall("close")], EpisodeRng(0), CLOSING_SECONDS))
         await worker.stop()
         self._workers.discard(worker)
         self._has_changed.set()
@@ -229,15 +229,11 @@ class Lease:
         self._worker: Worker | None = None
         self._is_set_up = False
 
-    async def set_up(self, call: MethodCall[T]) -> T:
-        """The worker stays until `end`. What the call draws is the same in every worker. Raises Failed."""
+    async def set_up(self, call: MethodCall[T]) -> T | Failure:
+        """The worker stays until `end`. What the call draws is the same in every worker."""
         self._is_set_up = True
         batch = CallBatch([call], EpisodeRng(0), max(self._timeout, STARTUP_SECONDS), sets_up=True)
-        return _or_raise((await self._run(batch))[0])
-
-    async def call(self, call: MethodCall[T]) -> T:
-        """Raises Failed."""
-        return _or_raise((await self.run([call]))[0])
+        return (await self._run(batch))[0]
 
     async def run(self, calls: Sequence[MethodCall[T]]) -> list[T | Failure]:
         return await self._run(CallBatch(calls, self._rng, self._timeout))
@@ -262,9 +258,3 @@ async def _while_computing(worker: Worker, running: asyncio.Task[list[object]], 
     await asyncio.wait([running], timeout=POLL_SECONDS)
     while not running.done() and worker.is_computing() and time.monotonic() < until:
         await asyncio.wait([running], timeout=POLL_SECONDS)
-
-
-def _or_raise(result: T | Failure) -> T:
-    if isinstance(result, Failure):
-        raise Failed(result)
-    return result

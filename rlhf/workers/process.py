@@ -23,7 +23,7 @@ from rlhf.config.secrets import plain
 from rlhf.errors import UserError
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.runtime.signals import SIGNALS
-from rlhf.workers.failure import Failed, Failure
+from rlhf.workers.failure import Failure
 from rlhf.workers.serving import HEADER_BYTES, INTERRUPT, ExitStatus, Load, framed
 
 # With these, a function that uses transformers or accelerate would try to join the trainer's process group.
@@ -91,16 +91,16 @@ class Process:
                 start_new_session=True,
             )
 
-    async def load(self, *request: object) -> object:
-        """Waits until it has loaded the user's code, however long that takes. Raises UserError or Failed."""
+    async def load(self, key: str = "It", request: object = None) -> object:
+        """Waits until it has loaded the user's code, however long that takes. Raises UserError."""
         self.their_socket.close()
         reply = await self._ask(b"", None)
         if isinstance(reply, int):
             self.pid = reply
-            reply = await self._ask(b"".join(map(framed, request)), None)
+            reply = await self._ask(framed(request) if request else b"", None)
         if isinstance(reply, UserError | Failure):
             self.kill()
-            raise Failed(reply) if isinstance(reply, Failure) else reply
+            raise reply if isinstance(reply, UserError) else UserError(f"{key} {reply} while it was loading.")
         return reply
 
     async def ask(self, request: object, timeout: float, grace: float = 0.0) -> object:
@@ -188,7 +188,8 @@ class Process:
 class ForkServer:
     """Imports the user's code once. Its forks start in milliseconds, and share the memory of that import."""
 
-    def __init__(self, load: Load, is_safe_to_fork: bool = False) -> None:
+    def __init__(self, key: str, load: Load, is_safe_to_fork: bool) -> None:
+        self._key = key
         self._load = load
         self._is_safe_to_fork = is_safe_to_fork
         self._loads_first = True
@@ -196,21 +197,17 @@ class ForkServer:
         self._lock = asyncio.Lock()
 
     async def start(self) -> Process:
-        """Raises UserError or Failed."""
+        """Raises UserError."""
         async with self._lock:
             while not (self._server and self._server.is_idle):
                 await self.stop()
                 self._server = Process()
                 self._server.spawn("serve_forks", {"OMP_NUM_THREADS": "1"})
-                holds_nothing = await self._server.load((self._load, self._loads_first))
+                holds_nothing = await self._server.load(self._key, (self._load, self._loads_first))
                 if self._loads_first and not (holds_nothing or self._is_safe_to_fork):
                     self._loads_first = False  # Each worker then opens connections of its own.
                     await self.stop()
             return self._server
-
-    async def fork(self, process: Process) -> None:
-        (await self.start()).hand_over(process)
-        await process.load()
 
     async def stop(self) -> None:
         server, self._server = self._server, None
@@ -257,10 +254,7 @@ class FunctionWorker:
                 await self._process.stop()
             self._process = Process()
             self._process.spawn("serve", {})
-            try:
-                await self._process.load(self._load)
-            except Failed as failed:
-                raise UserError(f"{self._key} {failed.failure.summary} while it was loading.") from None
+            await self._process.load(self._key, self._load)
         return await self._process.ask(request, self._timeout)
 
 

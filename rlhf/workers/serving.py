@@ -68,12 +68,6 @@ def serve_forks(descriptor: int) -> None:
             os.close(descriptors[0])
 
 
-def _redirect_output() -> None:
-    """Both streams go to the trainer, which shows them on its standard error."""
-    raw = io.FileIO(2, "w", closefd=False)
-    sys.stdout = sys.stderr = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
-
-
 def _begin(descriptor: int) -> socket.socket:
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
@@ -82,7 +76,8 @@ def _begin(descriptor: int) -> socket.socket:
     os.register_at_fork(after_in_child=connection.close)
     _ignore_trainer_signals()
     sys.argv = [""]
-    _redirect_output()
+    raw = io.FileIO(2, "w", closefd=False)  # The trainer shows both streams on its standard error.
+    sys.stdout = sys.stderr = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
     connection.sendall(framed(os.getpid()))
     return connection
 
@@ -127,16 +122,12 @@ def _loaded(connection: socket.socket, load: Load) -> Answer:
 
 
 def _receive(connection: socket.socket) -> bytes:
-    def read(size: int) -> bytes:
-        parts = []
-        while size:
-            parts.append(connection.recv(min(size, 2**18)))
-            if not parts[-1]:
-                raise EOFError
-            size -= len(parts[-1])
-        return b"".join(parts)
-
-    return read(int.from_bytes(read(HEADER_BYTES)))
+    with connection.makefile("rb") as stream:  # It cannot read ahead, since the trainer waits for each reply.
+        size = int.from_bytes(stream.read(HEADER_BYTES))
+        data = stream.read(size)
+    if not data or len(data) < size:
+        raise EOFError
+    return data
 
 
 def _held() -> set[object]:

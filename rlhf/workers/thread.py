@@ -7,7 +7,6 @@ import contextvars
 import ctypes
 import functools
 import inspect
-import queue
 import random
 import threading
 from collections.abc import Callable, Coroutine, Iterator, MutableMapping
@@ -37,36 +36,6 @@ _current_rng: contextvars.ContextVar[EpisodeRng | None] = contextvars.ContextVar
 _users: list[object] = []
 
 
-class DaemonThread:
-    """Runs jobs in order."""
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="environment", daemon=True)
-        self._thread.start()
-
-    def submit(self, job: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        self._jobs.put(functools.partial(_settle, future, job))
-        return future
-
-    def stop(self) -> None:
-        """The thread ends after its last job."""
-        self._jobs.put(None)
-
-    def abandon(self) -> None:
-        """Also interrupts the running job at its next line of Python. An endless loop would slow all that follows."""
-        if self._thread.is_alive():
-            identity = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(CallTimeout))
-        self.stop()
-
-    def _work(self) -> None:
-        with contextlib.suppress(CallTimeout):
-            while job := self._jobs.get():
-                job()
-
-
 class SharedLoop:
     """The one event loop of users' `async` code, which may share a session or a semaphore among episodes.
 
@@ -86,19 +55,18 @@ class SharedLoop:
         loop.call_soon_threadsafe(answer.set_result, None)
         await asyncio.wait([asyncio.wrap_future(answer)], timeout=seconds)
         if not answer.done() and loop is self._loop:
-            self._thread.abandon()
             self.stop()
+            _interrupt(self._thread)
             self._start()
 
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.stop()
 
     def _start(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(ThreadPoolExecutor(UNLIMITED))
-        self._thread = DaemonThread()
-        self._thread.submit(functools.partial(_run_until_stopped, self._loop))
+        self._thread = threading.Thread(target=_run_until_stopped, args=[self._loop], name="environment", daemon=True)
+        self._thread.start()
 
 
 class ThreadWorker(Worker):
@@ -107,13 +75,13 @@ class ThreadWorker(Worker):
     def __init__(self, make_target: Callable[[], object], shared_loop: SharedLoop) -> None:
         self._target = make_target()
         self._shared_loop = shared_loop
-        self._thread = DaemonThread()
+        self._start_thread()
 
     async def run(self, batch: CallBatch) -> list[object]:
         return await asyncio.gather(*(self._run(call, batch) for call in batch.calls))
 
     async def stop(self) -> None:
-        self._thread.stop()
+        self._jobs.shutdown(wait=False)
 
     async def _run(self, call: MethodCall[object], batch: CallBatch) -> object:
         context = contextvars.Context()  # The tasks that the call starts inherit it.
@@ -133,15 +101,20 @@ class ThreadWorker(Worker):
             return Failure.timeout(batch.timeout)
 
     async def _on_thread(self, job: Callable[[], T]) -> T:
-        thread = self._thread
+        jobs = self._jobs
         try:
-            return await asyncio.wrap_future(thread.submit(job))
+            return await asyncio.wrap_future(jobs.submit(job))
         except asyncio.CancelledError:
             self.is_sound = False
-            if thread is self._thread:
-                thread.abandon()
-                self._thread = DaemonThread()
+            if jobs is self._jobs:
+                _interrupt(self._thread)
+                jobs.shutdown(wait=False)
+                self._start_thread()
             raise
+
+    def _start_thread(self) -> None:
+        self._jobs = ThreadPoolExecutor(1, "environment")
+        self._thread = self._jobs.submit(threading.current_thread).result()
 
 
 @contextlib.contextmanager
@@ -173,7 +146,7 @@ def _draw(module: ModuleType, name: str, /, *args: object, **kwargs: object) -> 
 
 
 def _do_not_wait_for_executors() -> None:
-    """A tool may hang in a `ThreadPoolExecutor`, as `asyncio.to_thread` has. Python would join its threads at exit.
+    """A tool may hang in a worker's executor, or in that of `asyncio.to_thread`. Python would join them at exit.
 
     They are known by being daemons, which a thread inherits from the one that started it.
     """
@@ -183,13 +156,10 @@ def _do_not_wait_for_executors() -> None:
             joined_at_exit.pop(thread, None)
 
 
-def _settle(future: Future[T], job: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(job())
-        except BaseException as error:
-            if not future.done():
-                future.set_exception(error)
+def _interrupt(thread: threading.Thread) -> None:
+    """At its next line of Python. An endless loop would slow all that follows."""
+    if thread.is_alive():
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(CallTimeout))
 
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
@@ -201,9 +171,9 @@ def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
             break
         except (SystemExit, KeyboardInterrupt):  # From any task, these two end `run_forever`.
             continue
-    tasks = asyncio.all_tasks(loop)
-    for task in tasks:
-        task.cancel()
-    if tasks:
-        loop.run_until_complete(asyncio.wait(tasks))
-    loop.close()
+    with contextlib.suppress(CallTimeout, RuntimeError):  # An interruption or a stop may come only now.
+        for task in (tasks := asyncio.all_tasks(loop)):
+            task.cancel()
+        if tasks:
+            loop.run_until_complete(asyncio.wait(tasks))
+        loop.close()

@@ -5,8 +5,8 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import operator
 import os
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -25,27 +25,35 @@ T = TypeVar("T")
 _sources: dict[Path, bytes] = {}
 """The user's files as they were when the command began."""
 
-_MESSAGE_TYPE = re.compile(r"dict|mapping|message|conversation", re.IGNORECASE)
-_TEXT_TYPE = re.compile(r"(?:list|sequence|iterable)\[(?:union\[)?str\b|\| str\]", re.IGNORECASE)
-
 
 def load_module(location: str, key: str) -> ModuleType:
     """`location` is `file.py` or `package.module`."""
     try:
-        return _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
+        if location.endswith(".py"):
+            return _import_file(Path(location))
+        _search_too(Path.cwd())  # `python -m rlhf` searches it and the `rlhf` script does not. They are one program.
+        return importlib.import_module(location)
     except (Exception, SystemExit) as error:
-        raise UserError(f"{key}: importing {location} failed with {_describe(error)}") from error
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
+        raise UserError(f"{key}: importing {location} failed with {type(error).__name__}: {error}{place}") from error
 
 
 def load_object(path: str, key: str) -> Any:
     """`key` is the config key that holds `path`, for the messages. The config has checked its form."""
     location, _, name = path.rpartition(":")
-    found = load_module(location, key)
-    for part in name.split("."):
-        if not hasattr(found, part):
-            raise UserError(f"{key}: {location} has no `{name}`. It defines: {_own_names(found) or 'nothing'}.")
-        found = getattr(found, part)
-    return found
+    module = load_module(location, key)
+    try:
+        return operator.attrgetter(name)(module)
+    except AttributeError:
+        known = ", ".join(public_definitions(module)) or "nothing"
+        raise UserError(f"{key}: {location} has no `{name}`. It defines: {known}.") from None
+
+
+def public_definitions(module: ModuleType) -> dict[str, Any]:
+    """In the order of its file, and without what it imports."""
+    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if getattr(value, "__module__", None) == module.__name__}
 
 
 @contextmanager
@@ -96,25 +104,10 @@ class Signature:
         self.takes_any_keyword = any(one.kind is Parameter.VAR_KEYWORD for one in parameters)
         self.returns_a_function = "Callable" in str(signature.return_annotation)
         # As text, since `from __future__ import annotations` leaves them so, and they may name what is not imported.
-        self._annotations = {one.name: str(one.annotation) for one in named if one.annotation is not Parameter.empty}
+        self.annotations = {one.name: str(one.annotation) for one in named if one.annotation is not Parameter.empty}
 
     def takes(self, name: str) -> bool:
         return self.takes_any_keyword or name in self.names
-
-    def asks_for_messages(self, name: str) -> bool:
-        """Whether the parameter's annotation allows lists of messages, and no text."""
-        annotation = self._annotations.get(name, "")
-        return _MESSAGE_TYPE.search(annotation) is not None and not self.allows_text(name)
-
-    def asks_for_text(self, name: str) -> bool:
-        """Whether it allows text, and no lists of messages."""
-        return self.allows_text(name) and _MESSAGE_TYPE.search(self._annotations[name]) is None
-
-    def asks_for_a_string(self, name: str) -> bool:
-        return self._annotations.get(name) in ("str", str(str))
-
-    def allows_text(self, name: str) -> bool:
-        return _TEXT_TYPE.search(self._annotations.get(name, "")) is not None
 
 
 def strings_in(function: Callable[..., object]) -> set[str]:
@@ -128,12 +121,6 @@ def strings_in(function: Callable[..., object]) -> set[str]:
         if isinstance(constant, CodeType):
             constants.extend(constant.co_consts)
     return {constant for constant in constants if isinstance(constant, str)}
-
-
-def _import_module(name: str) -> ModuleType:
-    # `python -m rlhf` searches the working directory and the `rlhf` script does not. They are the same program.
-    _search_too(Path.cwd())
-    return importlib.import_module(name)
 
 
 def _import_file(file: Path) -> ModuleType:
@@ -164,7 +151,8 @@ def _package_of(folder: Path) -> str:
 
     if parts:
         _search_too(root)
-        if _is_found_at(parts[0], root / parts[0]):
+        spec = importlib.util.find_spec(parts[0])
+        if spec and spec.origin and Path(spec.origin).resolve().parent == root / parts[0]:
             return ".".join(parts)
     # The folder is no package, or its name belongs to another, as `datasets` would. So it gets a parent of its own.
     parent = "rlhf_user_folder_" + hashlib.sha256(bytes(root)).hexdigest()[:16]
@@ -172,27 +160,8 @@ def _package_of(folder: Path) -> str:
     return ".".join([parent, *parts])
 
 
-def _is_found_at(package: str, folder: Path) -> bool:
-    spec = importlib.util.find_spec(package)
-    return spec is not None and spec.origin is not None and Path(spec.origin).resolve().parent == folder
-
-
 def _search_too(folder: Path) -> None:
     # Last, so that a neighbour called `datasets.py` cannot replace the library that the trainer imports later.
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()
-
-
-def _describe(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if frame.name == "<module>" and frame.filename != __file__]
-    place = f" ({theirs[0].filename}, line {theirs[0].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {error}{place}"
-
-
-def _own_names(owner: object) -> str:
-    module = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", None)
-    public = [name for name in dir(owner) if not name.startswith("_")]
-    homes = {name: getattr(getattr(owner, name, None), "__module__", None) for name in public}
-    return ", ".join(name for name, home in homes.items() if home == module)

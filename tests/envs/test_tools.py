@@ -45,8 +45,7 @@ def test_a_call_gets_its_result_and_a_turn_without_one_ends_the_episode():
         player = Player(pool)
         assert (player.opening.messages, player.opening.tools) == (QUESTION, [get_json_schema(add)])
         assert pool.tools == player.opening.tools and not pool.gives_rewards
-        openai_style = {"id": "7", "type": "function", "function": {"name": "add", "arguments": '{"a": 5}'}}
-        outcome = player.act(call("add", a=2, b=3), openai_style)
+        outcome = player.act(call("add", a=2, b=3), call("add", a=5) | {"id": "7"})
         assert outcome.messages == [
             {"role": "tool", "name": "add", "content": "5"},
             {"role": "tool", "name": "add", "content": "6", "tool_call_id": "7"},
@@ -114,13 +113,12 @@ def test_whatever_a_tool_raises_is_its_result_and_is_shown_once(function, error,
 
 
 def test_bad_calls_are_answered_and_counted():
-    not_an_object = {"function": {"name": "add", "arguments": "[1"}}
-    calls = [call("subtract"), call("__class__"), call("add"), call("add", a=1, c=2), not_an_object]
+    calls = [call("subtract"), call("__class__"), call("add"), call("add", a=1, c=2)]
     with environments([add]) as pool:
         outcome = Player(pool).act(*calls, malformed=["it is not closed"])
-    assert (outcome.tool_calls, outcome.tool_errors, outcome.terminated) == (6, 6, False)
-    expected = ["The tools are: add", "not found", "missing 1 required", "'c'", "JSON object", "it is not closed"]
-    assert [part in content for part, content in zip(expected, contents(outcome), strict=True)] == [True] * 6
+    assert (outcome.tool_calls, outcome.tool_errors, outcome.terminated) == (5, 5, False)
+    expected = ["The tools are: add", "not found", "missing 1 required", "'c'", "it is not closed"]
+    assert [part in content for part, content in zip(expected, contents(outcome), strict=True)] == [True] * 5
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ def test_a_result_of_the_wrong_length_stops_the_run(returned, shown):
 @pytest.mark.parametrize(
     ("function", "kwargs", "message"),
     [
-        (lambda completions, solution: [], {}, r"needs `solution`.*topic.*reward\.f\.kwargs\.solution"),
+        (lambda completions, solution: [], {}, r"needs `solution`.*reward\.f\.kwargs\.solution.*topic"),
         (lambda completions: [], {"scale": 2}, r"reward\.f\.kwargs\.scale: the function takes only completions"),
         (3, {}, r"reward\.f must be a function"),
         (None, {}, r"reward\.f\.path is required"),

@@ -11,8 +11,9 @@ import pytest
 
 from rlhf.config.schema.rewards import FunctionSource
 from rlhf.errors import UserError
-from rlhf.rewards.base import Failure, RewardResult, Sample
+from rlhf.rewards.base import RewardResult, Sample
 from rlhf.rewards.function import HOPELESS_TIMEOUTS, score_in_parts
+from rlhf.workers.failure import Failure
 from rlhf.workers.user_code import holding_files
 from tests.rewards.helpers import group, in_process, rewards, score, totals
 

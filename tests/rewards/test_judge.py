@@ -72,10 +72,12 @@ def test_a_field_that_the_user_set_is_never_left_out(server):
         judge(server, kwargs={"temperature": 0.3})
 
 
-def test_a_reasoning_model_gets_the_token_limit_under_the_name_that_it_takes(server):
+def test_a_reasoning_model_s_refusal_of_the_token_limit_is_shown_at_the_start(server):
     refusal = {"error": {"message": "'max_tokens' is not supported. Use 'max_completion_tokens' instead."}}
     server.answer = server.answer_trial = lambda body: (400, {}, refusal) if "max_tokens" in body else says("5")
-    with judge(server, kwargs={"max_tokens": 900}) as built:
+    with pytest.raises(UserError, match=r"Use .{1,2}max_completion_tokens.*settings under reward\.judge"):
+        judge(server, kwargs={"max_tokens": 900})
+    with judge(server, kwargs={"max_completion_tokens": 900}) as built:
         assert totals(built, group(0, "a")) == [0.5]
     assert server.requests[0].body["max_completion_tokens"] == 900 and server.requests[0].body["temperature"] == 0
 

@@ -132,7 +132,7 @@ def test_methods_run_together_and_one_that_is_late_leaves_the_instance_alive(cla
     assert "No answer" in player.ask("doze")
     assert contents(player.act(call("meet"), call("meet"))) == ["met", "met"]
     assert "No answer" in player.ask("meet")
-    with pytest.raises(EnvironmentFailure, match=r"Desk\.quit ended its worker process"):
+    with pytest.raises(EnvironmentFailure, match=r"`quit` ended its worker process"):
         player.ask("quit")
     player.close()
 

@@ -4,7 +4,7 @@ import re
 
 from rlhf.chat.reasoning import after_reasoning
 from rlhf.config.schema.rewards import MathSource
-from rlhf.rewards.base import Failure, Pending, Reward, RewardContext, RewardResult, Sample, as_text
+from rlhf.rewards.base import Pending, Reward, RewardContext, RewardResult, Sample, as_text
 from rlhf.rewards.math.algebra import Pair, load_algebra
 from rlhf.rewards.math.answers import (
     final_answer,
@@ -18,6 +18,7 @@ from rlhf.rewards.math.choices import chosen_letter, reference_choice
 from rlhf.rewards.math.numbers import plain_characters, plain_number, with_scale_words, without_approximations
 from rlhf.rewards.math.references import accepted_answers, contradicts, reference_answers
 from rlhf.rewards.math.units import SCALE
+from rlhf.workers.failure import Failure
 from rlhf.workers.process import FunctionWorker
 
 _ASKS_FOR_A_SCALE = re.compile(rf"\b(?:how many|number of|in) ({SCALE})", re.IGNORECASE)

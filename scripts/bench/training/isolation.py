@@ -14,8 +14,8 @@ import time
 import psutil
 
 from rlhf.config.schema.env import EnvConfig
-from rlhf.envs.base import Action, Environment
-from rlhf.envs.pool import EnvironmentPool
+from rlhf.envs.base import Action
+from rlhf.envs.pool import Environment, EnvironmentPool
 from scripts.bench.__main__ import print_table
 
 EPISODES = 16
