@@ -18,7 +18,7 @@ from rlhf.data.table import Table
 from rlhf.envs.base import Action, EnvironmentFailure, ResetResult, StepResult
 from rlhf.envs.pool import EnvironmentPool
 from rlhf.errors import UserError
-from rlhf.rollout.episode import Conversation, ConversationRunner, EpisodeRunner
+from rlhf.rollout.episode import ConversationRunner, EpisodeRunner
 from rlhf.rollout.named_model import NamedModel
 from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.scheduler import EpisodeScheduler, Steps
@@ -132,7 +132,7 @@ class Continuations:
         prompt = Prompt(text, content, *self._renderer.prompt(content))
         if not 0 < len(prompt.ids) <= self._max_tokens:
             raise _does_not_fit(len(prompt.ids), self._max_tokens)
-        return (yield from EpisodeRunner().start(prompt, key, sampling).steps)
+        return (yield from EpisodeRunner().play(prompt, key, sampling))
 
     def forget(self) -> None:
         pass
@@ -150,8 +150,7 @@ class Dialogue:
     def reply(self, text: str, key: int, sampling: SamplingParams) -> Steps[Episode]:
         question = as_question(text)
         messages = self._what_fits(question)
-        conversation = Conversation(self._runner, self._tools, Prompt(text, messages, "", []))
-        episode = yield from conversation.play(key, key, sampling)
+        episode = yield from self._runner.play(Prompt(text, messages, "", []), key, sampling, self._tools, seed=key)
         if episode.failure:
             self.forget()
             raise UserError(f"{episode.failure} The conversation starts again.")

@@ -101,13 +101,13 @@ def _starting_point(start: NamedModel, critic: CriticConfig) -> tuple[ModelConfi
 
 
 def _restore(training: PolicyTraining, folder: Path, state: CheckpointState, roles: list[str]) -> None:
-    for role in roles:
-        key = f"{role}.name"
-        current = training.fingerprints.get(key)
-        if current and not is_same_fingerprint(state["fingerprints"].get(key, current), current):
+    for key, current in training.models.fingerprints.items():
+        is_replaced = key == "critic.name" and "critic" not in roles
+        if not is_replaced and not is_same_fingerprint(state["fingerprints"].get(key, current), current):
             raise UserError(f"{key}: the model that {folder} started from has changed since. Restore it.")
-        if role in training.learners:
-            restore_weights(folder, role, training.learners[role], training.runtime.processes)
+    for role, learner in training.learners.items():
+        if role in roles:
+            restore_weights(folder, role, learner, training.runtime.processes)
 
 
 def _analyse(sketches: Sketches, completions: int) -> SizeResults:

@@ -145,11 +145,6 @@ def excerpt(value: object, limit: int = 60) -> str:
     return shown if len(shown) <= limit else f"{shown[: limit // 2]}...{shown[-limit // 2 :]}"
 
 
-def printable(text: str) -> str:
-    """An exception may quote the policy, whose escape sequences must not reach the terminal."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
-
-
 def read_batch(returned: object, samples: list[Sample]) -> list[RewardResult]:
     """A list with an entry for each sample, or OpenRLHF's `{"rewards": ..., "extra_logs": ...}` around one."""
     logs: object = {}

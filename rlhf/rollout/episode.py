@@ -1,10 +1,10 @@
-"""How a prompt becomes an episode, of one turn or with an environment, and an episode a model's input."""
+"""How a prompt becomes an episode, of one turn or with an environment, and the sequences that train on it."""
 
 from array import array
 from collections.abc import Coroutine
 from contextlib import ExitStack, closing
 from copy import copy, deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
@@ -44,17 +44,6 @@ T = TypeVar("T")
 REMEMBERED_OPENINGS = 64
 
 
-@dataclass(frozen=True)
-class PendingEpisode:
-    steps: Steps[Episode]
-    environment: Environment | None = None
-    """It is released once the rewards have seen its instance."""
-
-    @property
-    def instance(self) -> object:
-        return self.environment.instance if self.environment else None
-
-
 class EpisodeRunner:
     """Answers a prompt in one turn."""
 
@@ -62,23 +51,16 @@ class EpisodeRunner:
     """What describing the tools adds to a prompt."""
     gives_rewards = False
 
-    def start(
-        self,
-        prompt: Prompt,
-        key: int,
-        sampling: SamplingParams,
-        seed: int = 0,
-        keeps_instance: bool = False,
-        is_held_out: bool = False,
-    ) -> PendingEpisode:
-        """`key` picks the sampler's random numbers. The arguments after `sampling` are for an environment."""
+    def new_environment(self, keeps_instance: bool, is_held_out: bool) -> Environment | None:
+        return None
 
-        def play() -> Steps[Episode]:
-            completion = yield from sampled(SamplingRequest(prompt.input, key, sampling))
-            text = sampling.stop.text(prompt, list(completion.ids))
-            return Episode.of(prompt, replace(completion, text=text))
-
-        return PendingEpisode(play())
+    def play(
+        self, prompt: Prompt, key: int, sampling: SamplingParams, environment: Environment | None = None, seed: int = 0
+    ) -> Steps[Episode]:
+        """`key` picks the sampler's random numbers, and `seed` the environment's."""
+        completion = yield from sampled(SamplingRequest(prompt.input, key, sampling))
+        text = sampling.stop.text(prompt, list(completion.ids))
+        return Episode.of(prompt, replace(completion, text=text))
 
 
 class ConversationRunner(EpisodeRunner):
@@ -112,17 +94,14 @@ class ConversationRunner(EpisodeRunner):
             _, without_tools = self.renderer.episode_prompt(as_question("Hi"), [])
             self.tool_tokens = len(with_tools) - len(without_tools)
 
-    def start(
-        self,
-        prompt: Prompt,
-        key: int,
-        sampling: SamplingParams,
-        seed: int = 0,
-        keeps_instance: bool = False,
-        is_held_out: bool = False,
-    ) -> PendingEpisode:
-        environment = self.environments.new(keeps_instance, is_held_out)
-        return PendingEpisode(Conversation(self, environment, prompt).play(seed, key, sampling), environment)
+    def new_environment(self, keeps_instance: bool, is_held_out: bool) -> Environment:
+        return self.environments.new(keeps_instance, is_held_out)
+
+    def play(
+        self, prompt: Prompt, key: int, sampling: SamplingParams, environment: Environment | None = None, seed: int = 0
+    ) -> Steps[Episode]:
+        assert environment is not None
+        return Conversation(self, environment, prompt).play(seed, key, sampling)
 
     def render(self, start: ResetResult) -> tuple[str, list[int]]:
         key = repr(start)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,27 +19,17 @@ from rlhf.errors import UserError
 from rlhf.models.policy import Policy
 from rlhf.rewards.manager import RewardManager, Scoring, fill_from_batch
 from rlhf.rollout.curriculum import build_curriculum
-from rlhf.rollout.episode import ConversationRunner, EpisodeRunner, PendingEpisode
+from rlhf.rollout.episode import ConversationRunner, EpisodeRunner
 from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.records import rollout_metrics, scores_differ
-from rlhf.rollout.scheduler import EpisodeScheduler
+from rlhf.rollout.scheduler import EpisodeScheduler, Steps
 from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import Sampler, SamplingParams
 from rlhf.sampling.selection import build_sampler
-from rlhf.types import (
-    NO_OBJECTS,
-    Episode,
-    Group,
-    Metrics,
-    Prompt,
-    Record,
-    Score,
-    ScoredGroups,
-    UserObjects,
-)
+from rlhf.types import NO_OBJECTS, Episode, Group, Metrics, Prompt, Record, Score, ScoredGroups, UserObjects
 
 logger = logging.getLogger(__name__)
 
@@ -135,9 +125,9 @@ class RolloutWorker:
         seeds = {draw: derive_seed(task_seed, "env", stream, step, draw) % SEEDS for draw in by_draw}
         keeps_instances = is_scored and self.rewards.reads_environments
 
-        def start(draw: int, sample: int) -> PendingEpisode:
+        def start(draw: int, sample: int) -> Steps[Episode]:
             key = derive_seed(self.config.seed, stream, step, draw, sample)
-            return self.runner.start(by_draw[draw], key, sampling, seeds[draw], keeps_instances, is_held_out)
+            return self.runner.play(by_draw[draw], key, sampling, environments[draw, sample], seeds[draw])
 
         def group_of(draw: int) -> Group:
             episodes = [played[draw][sample] for sample in range(group_size)]
@@ -145,16 +135,17 @@ class RolloutWorker:
 
         own_draws = list(by_draw)[processes.rank :: processes.count]
         places = list(product(own_draws, range(group_size)))
-        pending = {place: start(*place) for place in places}
+        environments = {place: self.runner.new_environment(keeps_instances, is_held_out) for place in places}
         played: dict[int, dict[int, Episode]] = defaultdict(dict)
         scoring, scheduler = self.rewards.begin(step), EpisodeScheduler(self.sampler)
 
         def play() -> None:
-            for index, episode in scheduler.play([one.steps for one in pending.values()]):
+            for index, episode in scheduler.play([start(*place) for place in places]):
                 draw, sample = places[index]
                 played[draw][sample] = episode
                 if is_scored and len(played[draw]) == group_size:
-                    scoring.add(group_of(draw), [pending[draw, member].instance for member in range(group_size)])
+                    own = [environments[draw, member] for member in range(group_size)]
+                    scoring.add(group_of(draw), [one.instance if one else None for one in own])
             if is_scored:
                 scoring.close()
 
@@ -167,12 +158,13 @@ class RolloutWorker:
         groups = [group_of(draw) for draw in by_draw]
         self._failures.observe([episode for group in groups for episode in group.episodes], step)
         metrics = {"time/env": max(env_seconds)} if any(env_seconds) else {}
-        environments = [one.environment for one in pending.values() if one.environment]
-        return Rollout(groups, partial(self._await_scores, groups, scoring, environments), scoring, metrics)
+        return Rollout(groups, partial(self._await_scores, groups, scoring, environments.values()), scoring, metrics)
 
-    def _await_scores(self, groups: list[Group], scoring: Scoring, environments: list[Environment]) -> ScoredGroups:
+    def _await_scores(
+        self, groups: list[Group], scoring: Scoring, environments: Iterable[Environment | None]
+    ) -> ScoredGroups:
         by_draw = gather_scores(scoring.result, self.rewards.check_batch, self.processes)
-        for environment in environments:
+        for environment in filter(None, environments):  # The rewards have seen their instances.
             environment.release()
         return [(group, by_draw[group.draw]) for group in groups]
 

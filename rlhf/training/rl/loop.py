@@ -20,11 +20,7 @@ from rlhf.rollout.prompts import Prompts, read_prompts
 from rlhf.rollout.queue import RolloutQueue
 from rlhf.rollout.records import completion_records, rollout_metrics
 from rlhf.rollout.remote import RemoteWorker
-from rlhf.rollout.worker import (
-    RolloutBatch,
-    TrainingWorker,
-    planned_steps,
-)
+from rlhf.rollout.worker import RolloutBatch, TrainingWorker, planned_steps
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.diagnostics import Watchdog
