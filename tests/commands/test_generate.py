@@ -119,6 +119,7 @@ def test_an_episode_is_kept_with_its_tools_and_only_its_own_turns_are_learned(ch
     assert taught == call("add", a=1, b=2) + "<|end|>Three.<|end|>"
 
 
+@pytest.mark.slow
 def test_a_game_needs_no_data_and_its_pairs_train_a_reward_model(chat_model, tmp_path):
     game = {"env__path": f"{WORLDS}:ShakyWalk", "env__max_turns": 3, "generate__max_prompts": 6}
     pairs = generate(chat_model, tmp_path / "pairs.jsonl", None, generate__keep="pairs", **game)
@@ -229,6 +230,7 @@ def test_an_experiments_file_serves_and_its_held_out_rows_stay_out(tiny_llama, t
     assert "rollout.group_size" in caplog.text and "train.steps" not in caplog.text
 
 
+@pytest.mark.slow
 def test_two_processes_write_the_same_lines(tiny_llama, whole, tmp_path):
     output = tmp_path / "out.jsonl"
     run_commands(2, [arguments(tiny_llama, output, generate__max_prompts=most, **REWARD) for most in (1, None)])

@@ -17,6 +17,7 @@ from tests.commands.enumerable import ESTIMATORS, PROMPTS, Enumeration
 from tests.support import small_runs
 from tests.support.launch import overrides
 from tests.support.tiny import save_tiny
+from tests.training.marks import slow
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +64,7 @@ def test_it_recovers_the_exact_figures(toy, enumeration, tmp_path):
     assert results["arms"]["ppo"]["noise"] is None and "critic" in results["arms"]["ppo"]["unmeasured"]
 
 
+@pytest.mark.slow
 def test_the_intervals_cover_at_about_their_rate(enumeration):
     assert enumeration.chances @ enumeration.unbiased == pytest.approx(enumeration.true_gradient, abs=1e-5)
     random, chances = np.random.default_rng(0), enumeration.chances / enumeration.chances.sum()
@@ -80,6 +82,7 @@ def test_group_sizes_and_the_report(toy, tmp_path):
     assert (tmp_path / "report.html").read_text().count("<svg") == 4
 
 
+@pytest.mark.slow
 def test_an_estimator_without_groups_is_measured_in_groups_of_one(toy, tmp_path):
     keys = ["rollout.group_size=1", "compare.algos=[reinforce_pp]", "gradients.batches=4", "gradients.group_sizes=[]"]
     with patch("rlhf.commands.gradients.write_gradient_report"):
@@ -87,7 +90,7 @@ def test_an_estimator_without_groups_is_measured_in_groups_of_one(toy, tmp_path)
     assert list(results["arms"]["reinforce_pp"]["group_sizes"]) == ["1"]
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", [0, slow(2)])
 def test_a_checkpoint_gives_the_gradient_that_its_run_took_next(rank, tiny_llama, tmp_path, no_report):
     """With the run's critic. The run's own batch stands in for a sampled one."""
     (tmp_path / "prompts.txt").write_text("\n".join(small_runs.PROMPTS))

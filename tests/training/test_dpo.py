@@ -15,6 +15,7 @@ from tests.support.oracle import relative_error
 from tests.support.small_runs import optimizer_steps, untimed
 from tests.support.supervised import LABELLED, PAIRS, command, read_rows, run
 from tests.support.tiny import BOS, END, save_tiny, tiny_tokenizer
+from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
 load = transformers.AutoModelForCausalLM.from_pretrained
@@ -53,7 +54,7 @@ def gradient_of(loss, model):
 
 @pytest.mark.parametrize(
     ("model_type", "changes"),
-    [("llama", {}), ("gpt2", {"train__micro_batch_tokens": 30}), ("llama", {"model__fast_path": False})],
+    [("llama", {}), slow("gpt2", {"train__micro_batch_tokens": 30}), slow("llama", {"model__fast_path": False})],
 )
 def test_loss_gradient_and_held_out_figures_equal_padded_passes(model_type, changes, tmp_path):
     base = save_tiny(tmp_path / "base", model_type)
@@ -119,7 +120,7 @@ def test_kto_on_pairs_learns_both_answers_and_borrows_from_the_row_before(tiny_l
     assert relative_error(gradient, gradient_of(loss, model)) < 1e-5
 
 
-@pytest.mark.parametrize(("rows", "own"), [(PAIRS, {}), (LABELLED, {"dpo__loss": "kto", "model__lora__rank": 2})])
+@pytest.mark.parametrize(("rows", "own"), [slow(PAIRS, {}), (LABELLED, {"dpo__loss": "kto", "model__lora__rank": 2})])
 def test_resuming_and_extending_are_bit_for_bit_and_read_no_answer_twice(rows, own, tiny_llama, tmp_path):
     settings = {"train__batch_size": 2, "checkpoint__every": 1, "checkpoint__keep": 9, "data__shuffle": True} | own
     settings |= {"eval__every": 1, "eval__max_prompts": 1}
@@ -146,6 +147,7 @@ def test_resuming_and_extending_are_bit_for_bit_and_read_no_answer_twice(rows, o
             assert (tmp_path / name / file).read_bytes() == (tmp_path / "whole" / file).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_damaged_file_is_made_again_from_the_starting_model(tiny_llama, tmp_path, caplog):
     whole = run("dpo", tiny_llama, tmp_path / "whole", data__eval=None)
     folder = run("dpo", tiny_llama, tmp_path / "run", data__eval=None, train__steps=1)
@@ -154,12 +156,14 @@ def test_a_damaged_file_is_made_again_from_the_starting_model(tiny_llama, tmp_pa
     assert "reference.json cannot be read" in caplog.text and untimed(folder) == untimed(whole)
 
 
+@pytest.mark.slow
 def test_a_fork_with_a_smaller_batch_goes_on_with_rows_that_its_parent_never_drew(tiny_llama, tmp_path):
     parent = run("dpo", tiny_llama, tmp_path / "run", data__eval=None, train__steps=1, train__batch_size=4)
     assert main(["fork", str(parent), str(tmp_path / "fork"), "train.steps=2", "train.batch_size=1"]) == 0
     assert [row["train/epoch"] for row in untimed(tmp_path / "fork")] == [0.8, 1]
 
 
+@pytest.mark.slow
 def test_a_refused_resume_keeps_the_references_figures(tmp_path, caplog):
     folder = run("dpo", save_tiny(tmp_path / "base"), tmp_path / "run", train__steps=1)
     kept = (folder / "reference.json").read_bytes()

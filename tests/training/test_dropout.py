@@ -6,6 +6,7 @@ import torch
 import rlhf
 from tests.support import supervised
 from tests.support.small_runs import train, untimed
+from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -19,7 +20,7 @@ def norms(folder):
     return [row["train/grad_norm"] for row in untimed(folder)]
 
 
-@pytest.mark.parametrize("kind", ["sft", "rm"])
+@pytest.mark.parametrize("kind", ["sft", slow("rm")])
 def test_it_changes_training_and_a_resumed_run_draws_the_same_masks(kind, tiny_llama, tmp_path):
     whole = run(kind, tiny_llama, tmp_path / "whole", train__steps=3)
     run(kind, tiny_llama, tmp_path / "broken", train__steps=2)
@@ -29,11 +30,13 @@ def test_it_changes_training_and_a_resumed_run_draws_the_same_masks(kind, tiny_l
     assert norms(without)[0] != pytest.approx(norms(whole)[0], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_each_step_has_new_masks(tiny_llama, tmp_path):
     first, second = norms(run("sft", tiny_llama, tmp_path / "run", train__lr=0))
     assert first != pytest.approx(second, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_recomputed_layers_draw_the_same_masks(tiny_llama, tmp_path):
     kept = run("sft", tiny_llama, tmp_path / "kept")
     recomputed = run("sft", tiny_llama, tmp_path / "recomputed", train__activation_checkpointing=True)

@@ -18,6 +18,7 @@ from rlhf.runs.checkpoint.manifest import read_state
 from rlhf.runs.logs import read_run
 from rlhf.runtime.signals import StopRequest
 from tests.support.small_runs import checksum, train, untimed
+from tests.training.marks import slow
 from tests.training.test_resume import assert_same_run, kept, signal_after
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -27,7 +28,7 @@ def disk_is_full(*_, **__):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-@pytest.mark.parametrize("every", [0, 1])
+@pytest.mark.parametrize("every", [slow(0), 1])
 def test_weights_that_are_not_finite_are_never_written(every, tiny_llama, tmp_path):
     with pytest.raises(rlhf.TrainingError, match=r"not finite.*train\.lr"):
         train(tiny_llama, tmp_path, train__lr=1e39, train__steps=1, checkpoint__every=every)
@@ -40,7 +41,7 @@ def test_a_run_in_which_nothing_had_a_score_fails(tiny_llama, tmp_path):
     assert not (tmp_path / "model").exists() and len(untimed(tmp_path)) == 2
 
 
-@pytest.mark.parametrize("failing", ["model", "log"])
+@pytest.mark.parametrize("failing", ["model", slow("log")])
 def test_a_failed_last_write_keeps_the_weights_elsewhere(failing, tiny_llama, tmp_path, monkeypatch):
     save_file, elsewhere = store.save_file, tmp_path / "another disk"
 
@@ -102,7 +103,7 @@ def test_an_evaluation_that_fails_saves_its_own_step(tiny_llama, tmp_path):
     assert read_run(tmp_path / "run").series("eval/reward/mean") == {0: 1.0, 2: 0.5}
 
 
-@pytest.mark.parametrize("failing", ["callback", "estimator", "gradient"])
+@pytest.mark.parametrize("failing", [slow("callback"), "estimator", slow("gradient")])
 def test_other_failures_save_the_steps_before_too(failing, tiny_llama, tmp_path, monkeypatch):
     def break_something(step, _):
         if failing == "callback":
@@ -119,6 +120,7 @@ def test_other_failures_save_the_steps_before_too(failing, tiny_llama, tmp_path,
     assert state["learners"]["model"] == {"updates": 4, "skipped": 0, "skipped_in_a_row": 0}
 
 
+@pytest.mark.slow
 def test_a_run_that_only_warms_up_its_critic_fails_and_can_go_on(tiny_llama, tmp_path):
     settings = {"algo": "ppo", "critic__warmup_steps": 2, "checkpoint__every": 0}
     with pytest.raises(rlhf.TrainingError, match=r"critic\.warmup_steps"):
@@ -127,6 +129,7 @@ def test_a_run_that_only_warms_up_its_critic_fails_and_can_go_on(tiny_llama, tmp
     assert "policy/loss" in train(tiny_llama, tmp_path, train__steps=3, **settings).metrics[2]
 
 
+@pytest.mark.slow
 def test_a_hangup_saves_unless_the_run_is_under_nohup(tiny_llama, tmp_path):
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:

@@ -18,6 +18,7 @@ from rlhf.runtime.runtime import Runtime
 from tests.support import supervised
 from tests.support.launch import run_commands
 from tests.support.small_runs import train, untimed
+from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -45,7 +46,7 @@ def test_a_run_says_and_records_what_ran(tiny_llama, tmp_path, caplog):
     assert record(tmp_path)["sampler"] == "plain"
 
 
-@pytest.mark.parametrize("kind", ["sft", "rm"])
+@pytest.mark.parametrize("kind", ["sft", slow("rm")])
 def test_fp16_overflows_and_still_takes_float32_s_step(kind, tiny_llama, tmp_path):
     for name in ("fp32", "fp16"):
         supervised.run(kind, tiny_llama, tmp_path / name, train__precision=name, train__batch_size=1)
@@ -54,7 +55,7 @@ def test_fp16_overflows_and_still_takes_float32_s_step(kind, tiny_llama, tmp_pat
     assert_close(tmp_path / "fp16", tmp_path / "fp32", ["train/loss", "train/grad_norm"])
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", [0, slow(2)])
 def test_fp16_resumes_bit_for_bit(rank, tiny_llama, tmp_path):
     changes = {"algo": "ppo", "train__precision": "fp16", "model__lora__rank": rank}
     whole, broken = tmp_path / "whole", tmp_path / "broken"
@@ -66,6 +67,7 @@ def test_fp16_resumes_bit_for_bit(rank, tiny_llama, tmp_path):
     assert (whole / "model/model.safetensors").read_bytes() == (broken / "model/model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_fp16_on_two_processes_overflows_together(tiny_llama, tmp_path):
     changes = {"train__precision": "fp16", "train__device": "cpu", "train__batch_size": 2}
     supervised.run("rm", tiny_llama, tmp_path / "one", **changes)
@@ -77,6 +79,7 @@ def test_fp16_on_two_processes_overflows_together(tiny_llama, tmp_path):
         assert_close(tmp_path / kind, tmp_path / "one", ["train/loss", "train/grad_norm"])
 
 
+@pytest.mark.slow
 def test_on_a_card_without_bf16_a_run_keeps_the_precision_that_it_began_in(tiny_llama, tmp_path, monkeypatch):
     def as_on_a_t4(setting, _device, **options):
         return precision.choose_dtype(setting, torch.device("cuda"), **options)

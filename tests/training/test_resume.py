@@ -20,6 +20,7 @@ from rlhf.runs.records import FORMAT
 from tests.support.launch import ROOT, Fork, finish
 from tests.support.small_runs import PROMPTS, train, untimed
 from tests.support.tiny import save_tiny
+from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
 PPO = {"algo": "ppo", "algo__kl__target": 0.1, "algo__kl__horizon": 50, "train__schedule": "cosine", "train__steps": 4}
@@ -47,8 +48,8 @@ def assert_same_run(first, second):
     ("number", "more"),
     [
         (signal.SIGTERM, {}),
-        (signal.SIGUSR1, {"model__lora__rank": 2}),
-        (signal.SIGINT, {"train__optimizer": "adamw_8bit"}),
+        slow(signal.SIGUSR1, {"model__lora__rank": 2}),
+        slow(signal.SIGINT, {"train__optimizer": "adamw_8bit"}),
     ],
 )
 def test_a_signal_saves_and_the_same_call_goes_on_bit_for_bit(number, more, tiny_llama, tmp_path, monkeypatch):
@@ -71,6 +72,7 @@ def test_the_time_limit_saves_and_stops(tiny_llama, tmp_path):
     assert kept(tmp_path) == ["step-000001"]
 
 
+@pytest.mark.slow
 def test_checkpoints_come_by_the_minute_or_not_at_all(tiny_llama, tmp_path):
     train(tiny_llama, tmp_path / "often", checkpoint__every=0, checkpoint__minutes=1e-9)
     train(tiny_llama, tmp_path / "never", checkpoint__every=0)
@@ -92,6 +94,7 @@ def test_the_last_checkpoints_and_the_best_are_kept(tiny_llama, tmp_path):
     assert kept(tmp_path / "run") == ["step-000002", "step-000004", "step-000005"]
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_unless_it_gets_more_steps(tiny_llama, tmp_path):
     train(tiny_llama, tmp_path / "whole", train__steps=3)
     train(tiny_llama, tmp_path / "extended")
@@ -117,7 +120,7 @@ def test_another_experiment_is_refused_and_nothing_is_touched(tmp_path):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("harm", ["flipped bit", "missing file", "empty manifest"])
+@pytest.mark.parametrize("harm", ["flipped bit", slow("missing file"), slow("empty manifest")])
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(harm, tiny_llama, tmp_path, caplog):
     train(tiny_llama, tmp_path / "whole", **PPO)
     with pytest.raises(rlhf.Interrupted):
@@ -139,6 +142,7 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(harm, tiny_llama, 
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.slow
 def test_a_replaced_reward_model_or_adapter_s_base_is_refused(tmp_path):
     def save_judge(seed):
         return save_tiny(tmp_path / "judge", seed=seed, auto_class=AutoModelForSequenceClassification, num_labels=1)
@@ -153,6 +157,7 @@ def test_a_replaced_reward_model_or_adapter_s_base_is_refused(tmp_path):
         export(tmp_path / "run", tmp_path / "out", dtype=None, adapter=False)
 
 
+@pytest.mark.slow
 def test_a_signal_saves_even_if_standard_error_is_gone(tiny_llama, tmp_path, monkeypatch):
     def broken_pipe(*_):
         raise BrokenPipeError
@@ -230,5 +235,6 @@ def test_a_run_leaves_no_tensors_behind(tiny_llama, tmp_path):
     assert live_weights() == before and run.folder == tmp_path
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments_changes_nothing():
     assert "bit for bit" in finish(Fork("scripts.kill_and_resume", "--kills", 4, "--steps", 6))

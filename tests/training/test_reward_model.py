@@ -69,6 +69,7 @@ def test_a_decoder_computes_what_a_pair_shares_once(tiny_llama, tmp_path, monkey
     assert fed == [len("Why?" + "yes" + "no")]
 
 
+@pytest.mark.slow
 def test_a_classifier_with_two_labels_gets_a_new_head(tmp_path):
     classifier = transformers.AutoModelForSequenceClassification
     base = save_tiny(tmp_path / "base", auto_class=classifier, problem_type="single_label_classification")
@@ -76,6 +77,7 @@ def test_a_classifier_with_two_labels_gets_a_new_head(tmp_path):
     assert plain_scores(folder / "model", pair_texts()).mean().abs() < 1e-4
 
 
+@pytest.mark.slow
 def test_a_language_models_adapter_is_a_start_but_no_reward(tiny_llama, tmp_path):
     sft = run("sft", tiny_llama, tmp_path / "sft", model__lora__rank=2)
     assert main(["export", str(sft), str(tmp_path / "adapter"), "--adapter"]) == 0

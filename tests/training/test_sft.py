@@ -7,6 +7,7 @@ from tests.support.oracle import relative_error
 from tests.support.small_runs import optimizer_steps, untimed
 from tests.support.supervised import command, read_rows, run
 from tests.support.tiny import BOS, CHAT_TEMPLATE, END, save_tiny, tiny_tokenizer
+from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
 CONVERSATIONS = [
@@ -34,7 +35,7 @@ def padded_loss(model):
 
 @pytest.mark.parametrize(
     ("model_type", "changes"),
-    [("llama", {}), ("gpt2", {"train__micro_batch_tokens": 30}), ("llama", {"model__fast_path": False})],
+    [("llama", {}), slow("gpt2", {"train__micro_batch_tokens": 30}), slow("llama", {"model__fast_path": False})],
 )
 def test_loss_and_gradient_equal_a_padded_transformers_pass(model_type, changes, tmp_path):
     base = save_tiny(tmp_path / "base", model_type, chat=True, pad_token_id=END)

@@ -25,6 +25,7 @@ from rlhf.sampling.weights import effect_share
 from scripts.learned_share import measuring
 from tests.support.small_runs import dump, train, untimed
 from tests.support.tiny import save_tiny, tiny_model, tiny_tokenizer
+from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -59,6 +60,7 @@ def loaded(folder, dtype):
     return matrices(load_language_model(Source("model.name", str(folder)), dtype).state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [16, 0])
 def test_sampler_and_trainer_hold_what_was_learned_at_the_default_rate(rank, base, tmp_path):
     settings = {"model__lora__rank": rank, "train__lr": None, "train__steps": 30, "rollout__stop_ids": []}
@@ -72,7 +74,7 @@ def test_sampler_and_trainer_hold_what_was_learned_at_the_default_rate(rank, bas
 
 @pytest.mark.parametrize(
     ("model_type", "settings", "bits"),
-    [("qwen2", WIDE, None), ("gpt2", {"n_embd": 512, "n_layer": 1}, None), ("qwen2", WIDE, "4bit")],
+    [("qwen2", WIDE, None), slow("gpt2", {"n_embd": 512, "n_layer": 1}, None), slow("qwen2", WIDE, "4bit")],
 )
 def test_the_trainers_layer_keeps_a_small_adapter_and_has_pefts_gradients(model_type, settings, bits):
     model = tiny_model(model_type, **settings).bfloat16()
@@ -165,7 +167,7 @@ def test_the_proof_at_the_start_sees_a_merge_that_rounds_to_the_nearest(base, tm
     assert "Sampling without fused layers" in caplog.text and "of a small change in the trainer's" in caplog.text
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", [slow("fp32"), "bf16"])
 def test_the_proof_at_the_start_sees_an_adapter_that_is_merged_wrongly(
     precision, tiny_llama, tmp_path, monkeypatch, caplog
 ):
@@ -185,10 +187,10 @@ def test_the_proof_after_the_first_update_sees_one_that_is_rounded_away(base, tm
     ("model_type", "changes"),
     [
         ("llama", BF16),
-        ("llama", {"train__precision": "fp16", "algo": "ppo"}),
-        ("gemma3_text", BF16 | {"algo": "rloo"}),
-        ("gpt2", BF16 | {"algo": "reinforce_pp", "model__lora__rank": 2}),
-        ("mixtral", BF16 | {"algo": "rloo"}),
+        slow("llama", {"train__precision": "fp16", "algo": "ppo"}),
+        slow("gemma3_text", BF16 | {"algo": "rloo"}),
+        slow("gpt2", BF16 | {"algo": "reinforce_pp", "model__lora__rank": 2}),
+        slow("mixtral", BF16 | {"algo": "rloo"}),
     ],
 )
 def test_rounding_neither_clips_a_token_nor_counts_as_kl(model_type, changes, tmp_path):

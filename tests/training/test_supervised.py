@@ -12,6 +12,7 @@ from tests.support.launch import run_commands
 from tests.support.oracle import relative_error
 from tests.support.small_runs import untimed
 from tests.support.supervised import ANSWERS, LABELLED, PAIRS, command, held_out_scores, read_rows, run, write_rows
+from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -20,7 +21,7 @@ def weights(folder):
     return (folder / "model/model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize(("kind", "rank"), [("sft", 0), ("rm", 2)])
+@pytest.mark.parametrize(("kind", "rank"), [slow("sft", 0), ("rm", 2)])
 def test_resuming_and_extending_are_bit_for_bit(kind, rank, tiny_llama, tmp_path):
     settings = {"train__batch_size": 2, "eval__every": 2, "model__lora__rank": rank, "checkpoint__every": 2}
     settings["data__shuffle"] = True

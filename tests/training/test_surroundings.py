@@ -16,6 +16,7 @@ from rlhf.runs.lock import locked
 from rlhf.runs.records import read_records
 from tests.support.launch import ROOT
 from tests.support.small_runs import train, untimed
+from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
 SAMPLING = ["rollout.max_new_tokens=4", "reward.mine.path=reward.py:checksum", "reward.mine.in_process=true"]
@@ -65,6 +66,7 @@ def test_an_environment_that_changes_directory_takes_nothing_with_it(project):
     assert list((project / "elsewhere").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_callback_that_changes_directory_takes_nothing_with_it(project):
     run = train("start", "run", callbacks=[lambda *_: os.chdir(project / "elsewhere")])
     assert len(run.metrics) == 2 and RunFolder(project / "run").has_final_model
@@ -80,7 +82,7 @@ def publish(project, commit, scale=1.0):
     (repository / "refs/main").write_text(commit)
 
 
-@pytest.mark.parametrize("start", ["owner/model", "adapter"])
+@pytest.mark.parametrize("start", ["owner/model", slow("adapter")])
 def test_a_run_stays_with_the_commit_that_it_began_with(project, monkeypatch, start):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(project / "hub"))
     settings = Path("adapter/adapter_config.json")
@@ -117,6 +119,7 @@ def test_the_best_checkpoint_outlives_a_change_of_the_evaluation():
     assert list(by_step(Path("run/checkpoints"))) == [1, 3, 5]
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_outlives_a_change_of_the_rewards_scale():
     Path("eval.txt").write_text("held out\n")
     reward = "def score(completion_ids, **_):\n    return [{} + sum(ids) % 7 for ids in completion_ids]\n"
@@ -180,10 +183,10 @@ def test_a_fork_is_refused_the_server_of_a_live_parent(run_on_a_server, url, cap
 @pytest.mark.parametrize(
     ("file", "key"),
     [
-        ("reward.py", "reward.mine"),
+        slow("reward.py", "reward.mine"),
         ("scales/units.py", "reward.mine"),
-        ("tools.py", "env.tools.0"),
-        ("start/chat_template.jinja", "model.chat_template"),
+        slow("tools.py", "env.tools.0"),
+        slow("start/chat_template.jinja", "model.chat_template"),
     ],
 )
 def test_generate_does_not_go_on_after_its_code_has_changed(file, key, capsys):
@@ -207,6 +210,7 @@ def test_generate_does_not_go_on_after_its_code_has_changed(file, key, capsys):
     assert len(read_records(Path("answers.jsonl"))) == 2
 
 
+@pytest.mark.slow
 def test_a_reward_that_is_edited_during_a_sweep_stays_as_it_was_for_every_run():
     edits_itself = "open(__file__, 'w').write('def f(completions): return [7] * len(completions)')"
     Path("edited.py").write_text(f"def f(completions):\n    {edits_itself}\n    return [1] * len(completions)\n")

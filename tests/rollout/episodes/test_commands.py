@@ -59,6 +59,7 @@ def test_a_study_without_data_is_evaluated_and_eval_plays_the_same_episodes(chat
     assert card["kl"]["mean"] == pytest.approx(0, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_memory_is_planned_for_whole_episodes_and_only_a_firm_limit_refuses(chat_model, tmp_path, monkeypatch, capsys):
     shapes = []
     monkeypatch.setattr(plan, "memory_capacity", lambda _: 1e6)

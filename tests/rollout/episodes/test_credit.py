@@ -14,6 +14,7 @@ from tests.rollout.episodes.worlds import Walk
 from tests.support import oracle
 from tests.support.small_runs import dump, optimizer_steps
 from tests.support.tiny import save_tiny
+from tests.training.marks import slow
 from tests.training.rl.test_loop import aggregate, load
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -106,14 +107,16 @@ def slow_advantages(rows, algo, placement):
 @pytest.mark.parametrize(
     ("algo", "history", "aggregation", "more"),
     [
-        ("ppo", "append", "token_mean", {}),
+        slow("ppo", "append", "token_mean", {}),
         ("ppo", "template", "sequence_mean", {"train__micro_batch_tokens": 60}),
-        ("rloo", "append", "sequence_mean", {"model__fast_path": False}),
-        ("rloo", "template", "token_mean", {"algo__recompute_logprobs": True}),
+        slow("rloo", "append", "sequence_mean", {"model__fast_path": False}),
+        slow("rloo", "template", "token_mean", {"algo__recompute_logprobs": True}),
         ("grpo", "append", "token_mean", {"train__micro_batch_tokens": 60}),
-        ("grpo", "template", "sequence_mean", {"algo__loss__ratio": "sequence_mean", "train__micro_batch_tokens": 1}),
-        ("reinforce_pp", "append", "token_mean", {}),
-        ("reinforce_pp", "template", "token_mean", {}),
+        slow(
+            "grpo", "template", "sequence_mean", {"algo__loss__ratio": "sequence_mean", "train__micro_batch_tokens": 1}
+        ),
+        slow("reinforce_pp", "append", "token_mean", {}),
+        slow("reinforce_pp", "template", "token_mean", {}),
     ],
 )
 def test_a_step_matches_plain_passes(algo, history, aggregation, more, chat_model, critic_folder, tmp_path):

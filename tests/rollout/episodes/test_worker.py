@@ -90,6 +90,7 @@ def test_a_run_in_which_nearly_all_fail_stops_with_the_first_error_and_is_saved(
     assert len(set(resets)) == len(resets) // 3  # One seed for each group.
 
 
+@pytest.mark.slow
 def test_slow_tools_processes_and_a_kill_change_no_token(chat_model, tmp_path, monkeypatch, caplog):
     def command(folder):
         changes = {"env__path": f"{WORLDS}:ShakyWalk", "algo": "ppo", "checkpoint__every": 1, "train__lr": 1e-4}

@@ -56,6 +56,7 @@ def test_an_exception_on_one_rank_ends_a_sweep_on_all_and_the_checkpoint_stands(
         assert "train.stepz" in finish(rank, code=2)
 
 
+@pytest.mark.slow
 def test_a_death_ends_ranks_that_notice_nothing(keys):
     command = ["train", *keys, f"algo.estimator.path={HERE}:dies_on_rank_1", "rollout.processes=1"]
     ranks = launch_ranks([[command]] * 3)
@@ -64,6 +65,7 @@ def test_a_death_ends_ranks_that_notice_nothing(keys):
         assert f"Rank 1 on {socket.gethostname()} has died" in finish(rank, code=1)
 
 
+@pytest.mark.slow
 def test_a_mistake_before_the_ranks_have_met_reaches_them_all(keys):
     for rank in launch_ranks([[["train", *keys]], [["train", *keys, "train.stepz=1"]]], GRACE_SECONDS="0.5"):
         assert "train.stepz" in finish(rank, code=2)

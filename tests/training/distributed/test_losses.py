@@ -21,6 +21,7 @@ def fails_on_one_process(batch, settings):
     return (losses.sum() if has_moved and os.environ["RANK"] == "1" else losses), metrics
 
 
+@pytest.mark.slow
 def test_two_processes_take_the_same_steps_and_fail_together(tiny_llama, tmp_path, no_report):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     common = OVER_SEQUENCES | {

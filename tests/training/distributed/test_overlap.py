@@ -19,6 +19,7 @@ from rlhf.runtime.out_of_memory import Phases
 from tests.support.lagged import STEPS, Lab, samples
 from tests.support.launch import finish, launch_ranks
 from tests.support.small_runs import dump, train, untimed
+from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
 ONE = {"rollout__processes": 1}
@@ -52,7 +53,7 @@ def assert_same_weights(found, expected):
     assert (found / "model/model.safetensors").read_bytes() == (expected / "model/model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("lag", [0, 1, 2])
+@pytest.mark.parametrize("lag", [0, 1, slow(2)])
 def test_a_step_trains_on_samples_from_the_weights_of_its_age(lab, lag):
     run = lab.alone(f"lag{lag}")
     for step, metrics in enumerate(untimed(run), start=1):
@@ -64,6 +65,7 @@ def test_a_step_trains_on_samples_from_the_weights_of_its_age(lab, lag):
         assert [row["prompt"] for row in records] == [row["prompt"] for row in dump(lab.alone("lag0"), step)]
 
 
+@pytest.mark.slow
 def test_an_evaluation_is_of_the_current_weights(lab):
     run = lab.alone("lag2")
     again = lab.arguments("lag0", "from-result", model__name=str(run / "model"), train__steps=1)
@@ -73,7 +75,7 @@ def test_an_evaluation_is_of_the_current_weights(lab):
     assert texts[0] == texts[1]
 
 
-@pytest.mark.parametrize("name", ["lag1", "lag2", "refills", "episodes"])
+@pytest.mark.parametrize("name", ["lag1", slow("lag2"), "refills", slow("episodes")])
 def test_a_killed_run_resumes_bit_for_bit(lab, name):
     killed = lab.killed(lab.alone(name), f"killed-{name}", after=1)
     assert main(["resume", str(killed)]) == 0
@@ -81,6 +83,7 @@ def test_a_killed_run_resumes_bit_for_bit(lab, name):
     assert name != "refills" or len({row["batch/refills"] for row in untimed(killed)}) > 1
 
 
+@pytest.mark.slow
 def test_a_finished_run_goes_on_as_if_it_had_never_ended(lab):
     assert main(["train", *lab.arguments("lag2", "continued", train__steps=2)]) == 0
     assert main(["resume", str(lab.root / "continued"), f"train.steps={STEPS}"]) == 0
@@ -118,6 +121,7 @@ def test_samplers_that_wait_for_weights_get_no_message_which_would_hang_their_tr
     assert isinstance(wire.messages.broadcast.call_args.args[0], RemoteCall)
 
 
+@pytest.mark.slow
 def test_only_a_run_with_lag_stores_samples_and_they_have_a_checksum(lab):
     assert not list(lab.alone("lag0").glob("checkpoints/*/in_flight.json"))
     checkpoint = lab.killed(lab.alone("lag2"), "damaged", after=2) / "checkpoints/step-000002"
@@ -148,6 +152,18 @@ def test_sampling_processes_need_a_process_that_trains(tiny_llama, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_sampling_process_changes_no_bit_and_its_error_is_every_ranks(lab):
+    failing = {"reward__mine__path": "tests.support.lagged:fails_at_step_3", "eval__every": 0}
+    commands = [
+        ["train", *lab.arguments("lag1", "remote", **ONE)],
+        ["train", *lab.arguments("lag1", "down", **ONE, **failing)],
+    ]
+    for rank in launch_ranks([commands] * 2, OUTAGE="1"):
+        assert "the judge is down" in finish(rank, code=2)
+    assert_same_bits(lab.root / "remote", lab.alone("lag1"))
+    assert len(untimed(lab.root / "down")) == 2
+
+
 @pytest.fixture(scope="module")
 def two(lab):
     """One trains and one samples. The last command is a sweep whose first run fails. Returns what each printed."""
@@ -170,6 +186,7 @@ def three(lab):
     return [finish(rank, code=75) for rank in launch_ranks([commands] * 3, OUTAGE="1")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ON_TWO)
 def test_a_trainer_and_a_sampler_have_the_bits_of_one_process(lab, two, name):
     found, expected = lab.root / f"two-{name}", lab.alone(name)
@@ -177,11 +194,13 @@ def test_a_trainer_and_a_sampler_have_the_bits_of_one_process(lab, two, name):
     assert {"time/wait", "time/rollout"} < set(json.loads((found / "metrics.jsonl").read_text().splitlines()[-1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ON_THREE)
 def test_three_processes_run_the_same_experiment(lab, three, folder):
     assert_same(lab.root / folder, lab.alone(ON_THREE[folder][0]))
 
 
+@pytest.mark.slow
 def test_samples_in_flight_pass_between_layouts(lab, two):
     assert_same(lab.root / "resumed", lab.alone("lag2"))
     killed = lab.killed(lab.root / "two-episodes", "back", after=2)
@@ -189,6 +208,7 @@ def test_samples_in_flight_pass_between_layouts(lab, two):
     assert_same(killed, lab.alone("episodes"))
 
 
+@pytest.mark.slow
 def test_a_samplers_error_is_every_ranks_and_a_sweep_goes_on_after_it(lab, two):
     assert all("1 of 2 runs failed" in output and "the judge is down" in output for output in two)
     failed, after = (next(lab.root.glob(f"sweep/*{name}*")) for name in ("fails", "looks"))
@@ -199,7 +219,7 @@ def test_a_samplers_error_is_every_ranks_and_a_sweep_goes_on_after_it(lab, two):
     assert_same(failed, lab.alone("lag1"))
 
 
-@pytest.mark.parametrize("every", [2, 9])
+@pytest.mark.parametrize("every", [2, slow(9)])
 def test_a_batch_that_fails_while_a_step_trains_loses_no_step(lab, monkeypatch, every):
     """As in a sampling process, the failure shows only later: in a checkpoint, or in the next step."""
     start = TrainingWorker.start
@@ -213,6 +233,7 @@ def test_a_batch_that_fails_while_a_step_trains_loses_no_step(lab, monkeypatch, 
     assert [row["policy/staleness"] for row in untimed(run)] == [0, 1, 0, 1]
 
 
+@pytest.mark.slow
 def test_the_trainers_save_when_a_sampler_dies(lab):
     changes = {"reward__mine__path": "tests.support.lagged:dies_at_step_3", "checkpoint__every": 9, "eval__every": 0}
     command = ["train", *lab.arguments("lag1", "died", **ONE, **changes, rollout__max_refills=1)]
@@ -224,6 +245,7 @@ def test_the_trainers_save_when_a_sampler_dies(lab):
     assert main(["resume", str(lab.root / "died"), "rollout.processes=0"]) == 0
 
 
+@pytest.mark.slow
 def test_a_signal_to_a_sampler_stops_the_run_with_a_checkpoint(lab, three):
     assert "Stopped by SIGTERM after step 2" in three[0]  # The batch of step 3 was sampled during it.
     assert main(["resume", str(lab.root / "signalled"), "rollout.processes=0"]) == 0

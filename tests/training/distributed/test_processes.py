@@ -72,15 +72,22 @@ class Lab:
             common["critic__name"] = self.scorer
         return ["train", *overrides(settings(self.model, self.root / folder, **common | EXPERIMENTS[name] | changes))]
 
+    def alone(self, name):
+        """The experiment's run on one process."""
+        if not (self.root / name).exists():
+            with patch("rlhf.tracking.tracker.write_report"):
+                assert main(self.command(name, name)) == 0
+        return self.root / name
+
     def first_step_of(self, source, target):
         """A copy of a run as it was after its first step."""
-        copy = shutil.copytree(self.root / source, self.root / target)
+        copy = shutil.copytree(self.alone(source) if source in EXPERIMENTS else self.root / source, self.root / target)
         shutil.rmtree(copy / "checkpoints/step-000002")
         (copy / "summary.json").unlink()
         return str(copy)
 
     def assert_same(self, folder, name):
-        found, expected = self.root / folder, self.root / name
+        found, expected = self.root / folder, self.alone(name)
         for step in (1, 2):
             samples = [[row["completion_ids"] for row in dump(run, step)] for run in (found, expected)]
             assert samples[0] == samples[1] and len({tuple(ids) for ids in samples[0]}) > len(samples[0]) / 2
@@ -100,11 +107,12 @@ class Lab:
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    lab = Lab(tmp_path_factory.mktemp("processes"))
-    with patch("rlhf.tracking.tracker.write_report"):
-        for name in EXPERIMENTS:
-            assert main(lab.command(name, name)) == 0
-    return lab
+    return Lab(tmp_path_factory.mktemp("processes"))
+
+
+def test_processes_that_have_no_work_of_their_own_change_nothing(lab):
+    run_commands(3, [lab.command("idle", "three-idle", train__sharding="ddp")])
+    lab.assert_same("three-idle", "idle")
 
 
 @pytest.fixture(scope="module")
@@ -122,11 +130,13 @@ def processes(lab):
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "sharding"), CASES)
 def test_the_samples_and_the_gradient_are_those_of_one_process(lab, processes, name, sharding):
     lab.assert_same(f"{name}-{sharding}-{processes}", name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharding", ["ddp", "fsdp2"])
 def test_a_checkpoint_resumes_on_another_number_of_processes(lab, processes, sharding, no_report):
     lab.assert_same(f"resumed-{sharding}-{processes}", "ppo")
@@ -134,6 +144,7 @@ def test_a_checkpoint_resumes_on_another_number_of_processes(lab, processes, sha
     lab.assert_same(f"back-{sharding}-{processes}", "ppo")
 
 
+@pytest.mark.slow
 def test_bf16_and_lora_run_sharded(lab, processes):
     assert all(
         row["policy/grad_norm"] > 0 and row["policy/logprob_gap"] < 0.3
@@ -157,7 +168,7 @@ def test_accelerate_launch_shards_as_its_config_says(lab):
     options = ["--num_processes", 2, "--mixed_precision", "no", "--main_process_port", free_port()]
     options += ["--config_file", ROOT / "configs/accelerate/fsdp2.yaml"]
     finish(Fork("accelerate.commands.launch", *options, RUN_COMMANDS, json.dumps([command])))
-    for found, expected in zip(untimed(lab.root / "accelerate"), untimed(lab.root / "ppo"), strict=True):
+    for found, expected in zip(untimed(lab.root / "accelerate"), untimed(lab.alone("ppo")), strict=True):
         assert found.pop("reward/mine/share") == pytest.approx(0.5, abs=0.01)
         assert found == pytest.approx(expected, abs=1e-4, rel=1e-4)
 
@@ -182,11 +193,10 @@ def launch_two_nodes(lab, commands):
     return nodes
 
 
-def test_two_nodes_run_the_same_experiment_with_and_without_a_shared_run_folder(lab):
+def test_two_nodes_run_the_same_experiment_without_a_shared_run_folder(lab):
     commands = [
         lab.command("ppo", "", run__dir="own", train__sharding="fsdp2"),
         ["resume", "resumed", "train.sharding=fsdp2"],
-        lab.command("grpo", "nodes-grpo", train__sharding="ddp"),
     ]
     lab.first_step_of("ppo", "node-0/resumed")
     for node in launch_two_nodes(lab, commands):
@@ -194,6 +204,12 @@ def test_two_nodes_run_the_same_experiment_with_and_without_a_shared_run_folder(
     assert not any((lab.root / "node-1" / name).exists() for name in ("own", "resumed"))
     lab.assert_same("node-0/own", "ppo")
     lab.assert_same("node-0/resumed", "ppo")
+
+
+@pytest.mark.slow
+def test_two_nodes_run_the_same_experiment_under_ddp(lab):
+    for node in launch_two_nodes(lab, [lab.command("grpo", "nodes-grpo", train__sharding="ddp")]):
+        finish(node)
     lab.assert_same("nodes-grpo", "grpo")
 
 
@@ -202,6 +218,7 @@ def wait_for_step(step, folder, launcher):
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_when_one_process_dies_the_other_node_exits(lab):
     nodes = launch_two_nodes(lab, [lab.command("ppo", "dies", train__steps=100_000, checkpoint__every=0)])
     wait_for_step(1, lab.root / "dies", nodes[0])
@@ -211,6 +228,7 @@ def test_when_one_process_dies_the_other_node_exits(lab):
     assert "Rank 1 on" in outputs[0] and "has died" in outputs[0]
 
 
+@pytest.mark.slow
 def test_fresh_processes_run_the_same_experiment_and_save_when_their_launcher_is_killed(lab):
     """The one launch that forks nothing, so its processes share no state, not even the order of a set of strings."""
     folder = lab.root / "orphans"
@@ -221,5 +239,5 @@ def test_fresh_processes_run_the_same_experiment_and_save_when_their_launcher_is
     launcher.kill()
     assert "Stopped by the launcher's exit" in finish(launcher, code=-signal.SIGKILL)  # Their pipe closes as they exit.
     assert len(list((folder / "checkpoints").iterdir())) == 1
-    for found, expected in zip(untimed(folder)[:2], untimed(lab.root / "grpo"), strict=True):
+    for found, expected in zip(untimed(folder)[:2], untimed(lab.alone("grpo")), strict=True):
         assert found == pytest.approx(expected, abs=1e-4, rel=1e-4)

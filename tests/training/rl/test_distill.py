@@ -15,6 +15,7 @@ from tests.support.launch import overrides
 from tests.support.small_runs import PROMPTS, checksum, dump, optimizer_steps, settings, untimed
 from tests.support.supervised import save_encoder
 from tests.support.tiny import VOCAB_SIZE, save_tiny, tiny_tokenizer
+from tests.training.marks import slow
 from tests.training.rl.test_loop import aggregate, load, slow_advantages
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -52,7 +53,7 @@ def test_the_sampled_form_adds_to_each_advantage(reward, tiny_llama, teacher, tm
 
 @pytest.mark.parametrize(
     ("beta", "changes", "tolerance"),
-    [(1, {}, 1e-5), (0.3, {"model__fast_path": False}, 1e-5), (0, {"train__precision": "fp16"}, 2e-2)],
+    [(1, {}, 1e-5), slow(0.3, {"model__fast_path": False}, 1e-5), slow(0, {"train__precision": "fp16"}, 2e-2)],
 )
 def test_the_vocabulary_form_adds_a_divergence(beta, changes, tolerance, teacher, tmp_path, monkeypatch):
     monkeypatch.setattr("rlhf.models.lm_head.CPU_CHUNK_LOGITS", 20 * VOCAB_SIZE)
@@ -81,7 +82,7 @@ def kl(first, second):
     return (first * (first / second).log()).sum(-1)
 
 
-@pytest.mark.parametrize("form", ["sampled", "vocabulary"])
+@pytest.mark.parametrize("form", ["sampled", slow("vocabulary")])
 def test_a_lora_student_nears_its_teacher_and_resumes(form, tiny_llama, tmp_path, caplog):
     teacher = save_tiny(tmp_path / "teacher", seed=1)
     (tmp_path / "eval.txt").write_text("a")
@@ -130,7 +131,7 @@ def test_an_unfit_teacher_is_refused_with_the_reason(shape, added, message, tiny
         distill(tiny_llama, str(tmp_path / "teacher"), tmp_path / "run")
 
 
-@pytest.mark.parametrize("differs_in", ["template", "tokenizer", "config"])
+@pytest.mark.parametrize("differs_in", ["template", slow("tokenizer"), slow("config")])
 def test_a_teacher_that_ends_with_another_token_is_refused(differs_in, tmp_path):
     student, teacher = (save_tiny(tmp_path / name) for name in ("student", "teacher"))
     tokenizer = tiny_tokenizer(chat=differs_in == "template")
@@ -170,6 +171,7 @@ def test_check_needs_no_reward_and_gives_the_kl(tiny_llama, teacher, tmp_path, c
     assert "KL to the teacher" in capsys.readouterr().out and "same reward" not in caplog.text
 
 
+@pytest.mark.slow
 def test_groups_of_one_learn_from_a_teacher_and_a_fork_cannot_add_a_reward_to_them(
     tiny_llama, teacher, tmp_path, caplog
 ):

@@ -12,6 +12,7 @@ from tests.support import supervised
 from tests.support.launch import overrides
 from tests.support.small_runs import PROMPTS, settings
 from tests.support.supervised import PAIRS, read_rows, write_rows
+from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
 SETS = {"valid": ["one", "two", "three"], "far": ["four", "five"]}
@@ -58,7 +59,7 @@ def test_each_set_is_measured_as_if_it_were_alone_and_the_first_decides(tiny_lla
     assert page.count("held-out far reward") >= 2 and "held-out reward" not in page  # A tile and a chart.
 
 
-@pytest.mark.parametrize("kind", ["sft", "rm", "dpo"])
+@pytest.mark.parametrize("kind", [slow("sft"), slow("rm"), "dpo"])
 def test_the_other_objectives_take_sets_too(kind, tiny_llama, tmp_path):
     rows = supervised.ANSWERS if kind == "sft" else PAIRS
     first, second = write_rows(tmp_path / "a.jsonl", rows[:3]), write_rows(tmp_path / "b.jsonl", rows[3:])

@@ -13,9 +13,9 @@ from rlhf.models.layers import checkpoint_layers
 from tests.support import oracle
 from tests.support.small_runs import checksum, dump, optimizer_steps, train, untimed
 from tests.support.tiny import END, save_tiny, tiny_model, tiny_tokenizer
+from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
-ALGOS = ["ppo", "rloo", "grpo", "reinforce_pp"]
 
 
 @pytest.fixture(scope="module")
@@ -76,11 +76,11 @@ def aggregate(terms, aggregation):
     ("algo", "placement", "aggregation", "more"),
     [
         ("ppo", "token", "token_mean", {"train__micro_batch_tokens": 40}),
-        ("ppo", "loss", "sequence_mean", {"model__fast_path": False}),
-        ("rloo", "token", "token_mean", {"algo__recompute_logprobs": True}),
+        slow("ppo", "loss", "sequence_mean", {"model__fast_path": False}),
+        slow("rloo", "token", "token_mean", {"algo__recompute_logprobs": True}),
         ("rloo", "sequence", "constant", {"train__micro_batch_tokens": 1}),
         ("grpo", "loss", "token_mean", {"train__activation_checkpointing": True}),
-        ("grpo", "token", "sequence_mean", {"algo__loss__entropy_coef": 0.1}),
+        slow("grpo", "token", "sequence_mean", {"algo__loss__entropy_coef": 0.1}),
         ("reinforce_pp", "token", "token_mean", {"rollout__group_size": 1, "rollout__prompts_per_step": 9}),
     ],
 )
@@ -145,7 +145,7 @@ def low_tokens(completion_ids, **_):
     return [fmean(token < 100 for token in ids) for ids in completion_ids]
 
 
-@pytest.mark.parametrize("algo", ALGOS)
+@pytest.mark.parametrize("algo", [slow("ppo"), slow("rloo"), "grpo", slow("reinforce_pp")])
 def test_each_estimator_learns(algo, tiny_llama, tmp_path):
     changes = {"rollout__max_new_tokens": 4, "rollout__group_size": 8, "rollout__stop_ids": [], "log__tokens": False}
     changes |= {"critic__lr": 1e-3} if algo == "ppo" else {}
@@ -178,6 +178,7 @@ def test_skipping_zero_advantages_changes_no_gradient(tiny_llama, tmp_path, monk
     assert oracle.relative_error(*gradients) < 1e-5
 
 
+@pytest.mark.slow
 def test_equal_scores_step_with_zero_gradients_and_no_scores_take_no_step(tiny_llama, tmp_path):
     with optimizer_steps() as seen:
         run = train(tiny_llama, tmp_path / "equal", lambda prompts, **_: [0.35] * len(prompts), algo__kl__coef=0)
@@ -217,7 +218,7 @@ def test_tokens_are_trained_as_sampled_with_the_stop_token_even_if_it_is_the_pad
     assert run.metrics[0]["policy/logprob_gap"] < 1e-4 and run.metrics[0]["policy/clip_fraction"] == 0
 
 
-@pytest.mark.parametrize(("precision", "rank"), [("fp32", 0), ("bf16", 0), ("bf16", 2)])
+@pytest.mark.parametrize(("precision", "rank"), [slow("fp32", 0), ("bf16", 0), slow("bf16", 2)])
 def test_a_bfloat16_checkpoint_moves_at_a_small_rate(precision, rank, tmp_path):
     start = tiny_model().bfloat16()
     start.save_pretrained(tmp_path / "model")
@@ -315,6 +316,7 @@ def test_dynamic_sampling_replaces_equal_groups_a_bounded_number_of_times(tiny_l
     assert [{row["prompt"] for row in dump(tmp_path, step)} for step in (1, 2)] == [{"b", "d"}, {"e", "f"}]
 
 
+@pytest.mark.slow
 def test_estimators_share_their_draws_and_evaluation_leaves_them_alone(tiny_llama, tmp_path):
     (tmp_path / "eval.txt").write_text("one\ntwo\n")
     first = train(
@@ -364,6 +366,7 @@ def test_running_out_of_memory_names_the_phase_and_the_keys(tiny_llama, tmp_path
         train(tiny_llama, tmp_path)
 
 
+@pytest.mark.slow
 def test_rotary_scaling_that_changes_with_length_touches_only_the_rows_that_reach_it(tmp_path, caplog):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
     model = save_tiny(tmp_path / "model", "phi3", rope_parameters=rope, original_max_position_embeddings=30)
@@ -374,6 +377,7 @@ def test_rotary_scaling_that_changes_with_length_touches_only_the_rows_that_reac
     assert abs(run.metrics[0]["kl/mean"]) < 1e-4 and run.metrics[0]["policy/logprob_gap"] < 1e-4
 
 
+@pytest.mark.slow
 def test_a_home_folder_is_found_and_a_quantised_model_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     save_tiny(tmp_path / "model")
@@ -384,6 +388,7 @@ def test_a_home_folder_is_found_and_a_quantised_model_is_refused(tmp_path, monke
         train("~/model", tmp_path / "other")
 
 
+@pytest.mark.slow
 def test_refills_without_a_limit_end_where_no_group_ever_differs(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setattr("rlhf.rollout.worker.MAX_FRUITLESS_REFILLS", 3)
     changes = {"rollout__max_refills": 10**9, "rollout__max_new_tokens": 1, "train__steps": 1}

@@ -12,6 +12,7 @@ from tests.support import oracle
 from tests.support.launch import overrides
 from tests.support.small_runs import PROMPTS, checksum, dump, optimizer_steps, settings
 from tests.support.tiny import VOCAB_SIZE
+from tests.training.marks import slow
 from tests.training.rl.test_correction import equal_for_a
 from tests.training.rl.test_loop import aggregate, load
 
@@ -41,7 +42,7 @@ OVER_SEQUENCES = {
 }
 
 
-@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize("fast_path", [True, slow(False)])
 def test_a_loss_over_sequences_is_right_in_chunks_and_micro_batches(fast_path, tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setattr("rlhf.models.lm_head.CPU_CHUNK_LOGITS", 5 * VOCAB_SIZE)
     with optimizer_steps() as seen:
