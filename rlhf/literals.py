@@ -3,12 +3,18 @@
 import ast
 import json
 from contextlib import suppress
+from typing import Any
 
 
 def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and value != value)  # pandas writes NaN for a missing value.
+
+
+def as_list(value: object) -> list[Any]:
+    """Where several may stand, one often stands bare."""
+    return value if isinstance(value, list) else [value]
 
 
 def parse_literal(value: object) -> object:

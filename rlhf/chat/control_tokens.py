@@ -11,7 +11,6 @@ from typing import TypeVar, cast
 
 logger = logging.getLogger(__name__)
 
-
 T = TypeVar("T")
 
 BREAK = "\ufdd0\ufdd1"  # Unicode reserves these for a program's own use.

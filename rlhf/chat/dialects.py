@@ -10,9 +10,9 @@ from functools import lru_cache
 from typing import cast
 
 from rlhf.chat.reasoning import leading_thought, without_tags
-from rlhf.chat.tool_calls import as_calls, other_call_fields, split_tagged_calls
+from rlhf.chat.tool_calls import as_calls, split_tagged_calls
 from rlhf.errors import UserError
-from rlhf.literals import is_blank, parse_literal
+from rlhf.literals import as_list, is_blank, parse_literal
 from rlhf.types import Message, Messages, Record
 
 MEDIA_NAMES = ("image", "images", "image_url", "image_path", "audio", "audios", "audio_path", "video", "videos")
@@ -186,7 +186,8 @@ class _MessageParts:
         if self._calls:
             fields["tool_calls"] = self._calls
         if fields["role"] == "tool":
-            _rename_result_id(fields)
+            for name in filter(fields.__contains__, _RESULT_ID_NAMES):
+                fields.setdefault("tool_call_id", fields.pop(name))
         self._mark()
         return [*self._results, cast(Message, fields)]
 
@@ -209,7 +210,7 @@ class _MessageParts:
         elif isinstance(content, int | float):
             self._add_text("content", "" if is_blank(content) else str(content))
         else:
-            for part in content if isinstance(content, list) else [content]:
+            for part in as_list(content):
                 self._add_part(part)
 
     def _add_part(self, stored: object) -> None:
@@ -244,8 +245,8 @@ class _MessageParts:
             self._has_learned_piece = True
 
     def _add_calls(self, stored: object) -> None:
-        self._calls += as_calls(stored)
-        for others in other_call_fields(stored):
+        for call, others in as_calls(stored):
+            self._calls.append(call)
             if take_marks(others):
                 self._has_learned_piece = True
             else:
@@ -284,12 +285,6 @@ def _read_result(part: Record) -> Messages:
     if "id" in part and part.keys().isdisjoint(_RESULT_ID_NAMES):
         part["tool_call_id"] = part.pop("id")
     return read_message(part | {"role": "tool", "content": content})
-
-
-def _rename_result_id(fields: Record) -> None:
-    for name in _RESULT_ID_NAMES:
-        if name in fields:
-            fields.setdefault("tool_call_id", fields.pop(name))
 
 
 def _is_list_of_parts(content: object) -> bool:

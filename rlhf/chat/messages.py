@@ -13,7 +13,7 @@ from rlhf.chat.dialects import PART_OF_CALLS, read_message
 from rlhf.chat.reasoning import leading_thought, without_tags
 from rlhf.chat.tool_calls import split_tagged_calls, without_result_tags
 from rlhf.errors import UserError
-from rlhf.literals import is_blank
+from rlhf.literals import as_list, is_blank
 from rlhf.types import Message, Messages, Record
 
 Content = str | Messages
@@ -188,7 +188,7 @@ def _in_order_of(calls: list[Record], results: Messages) -> Messages:
 def _tie(result: Message, endings: tuple[str, ...], keys: list[str]) -> str:
     """The key that a field such as `tool_id` or `tool_name` holds, or "". An `id` may also be the message's own."""
     values = [value for field, value in result.items() if field.lower().endswith(endings)]
-    texts = [str(item) for value in values for item in (value if isinstance(value, list) else [value])]
+    texts = [str(item) for value in values for item in as_list(value)]
     return next((text for text in texts if text in keys), "")
 
 

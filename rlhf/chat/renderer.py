@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import TYPE_CHECKING, Literal, Self, cast
+from typing import Any, Literal, Self, cast
+
+from transformers import PreTrainedTokenizerBase
 
 from rlhf.chat.control_tokens import BREAK, ControlTokens, split_at_breaks, without_breaks, without_trailing
 from rlhf.chat.dialects import REASONING_FIELDS, is_empty, is_switch, unread_fields
@@ -33,15 +34,11 @@ from rlhf.chat.reasoning import (
 from rlhf.chat.template import NO_TEMPLATE, PLAIN_TEMPLATE, ChatTemplate
 from rlhf.chat.tool_calls import CallSyntax, FoundCalls, as_tools, candidates, find_calls, without_result_tags
 from rlhf.chat.tool_format import QUESTION, calling, probe_call, probe_tool
-from rlhf.chat.turns import WITHOUT_REASONING, TurnEncoder, TurnEnd
+from rlhf.chat.turns import WITHOUT_REASONING, TurnEncoder, TurnEnd, special_ids
 from rlhf.errors import UserError
 from rlhf.types import CHARS_PER_TOKEN, Message, Messages, Record
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 logger = logging.getLogger(__name__)
-
 
 CUT_NOTE = "\n[cut]"
 _THOUGHT_TAG_TOKENS = 16  # Tokens that are enough to see whether the prompt opens a thought.
@@ -64,7 +61,7 @@ class Renderer:
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         template_kwargs: Mapping[str, object] | None = None,
         *,
         control_tokens: bool = False,
@@ -86,18 +83,13 @@ class Renderer:
 
     @classmethod
     def for_episodes(
-        cls,
-        tokenizer: "PreTrainedTokenizerBase",
-        template_kwargs: Mapping[str, object] | None = None,
-        *,
-        control_tokens: bool = False,
-        ignored: Collection[str] = (),
+        cls, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, object] | None = None, **keys: Any
     ) -> Self:
         """An episode is a conversation, so it needs a chat template even if the model has none."""
         if not tokenizer.chat_template:
             logger.info("The tokenizer has no chat template, so episodes get a plain one (docs/tool-calls.md).")
             template_kwargs = {"chat_template": PLAIN_TEMPLATE}
-        return cls(tokenizer, template_kwargs, control_tokens=control_tokens, ignored=ignored)
+        return cls(tokenizer, template_kwargs, **keys)
 
     def uses_chat(self, setting: Literal["auto"] | bool) -> bool:
         """Whether text becomes a user's message, given `data.chat`."""
@@ -184,7 +176,9 @@ class Renderer:
     def prepare(self, message: Message) -> Message:
         """The template ends a reply itself, and any other control token in a message is text."""
         if message["role"] == "assistant":
-            message = self._with_channels_read(message | {"content": self._without_stop_token(message["content"])})
+            text = message["content"]
+            text = without_trailing(text, self._stop_tokens) if self.control_tokens.occur_in(text) else text
+            message = self._with_channels_read(message | {"content": text})
             if "tool_calls" in message:  # An argument ends no thought.
                 message["tool_calls"] = _CLOSING_TAGS.as_text(message["tool_calls"])
             if "reasoning_content" in self._ignored:
@@ -223,14 +217,15 @@ class Renderer:
         return self._episode_prompt([*self.adapt(offering(asked, tools)), *later])[1]
 
     def parse(self, prompt_ids: list[int], turn_ids: list[int], finish_reason: str, tools: list[Record]) -> ParsedTurn:
-        ends_in_token = finish_reason == "stop" and (turn_ids[-1] in self.stop_ids or turn_ids[-1] in self._special_ids)
+        ends_in_token = finish_reason == "stop" and turn_ids[-1] in self._ending_ids
         text = self._decode(turn_ids[:-1] if ends_in_token else turn_ids)
         stop_token = self._decode(turn_ids[-1:]) if ends_in_token else ""
         thought, answer = leading_thought(self.open_thought(prompt_ids) + text)
         found = FoundCalls(answer)
         if tools:
-            was_cut = finish_reason != "stop"
-            found = find_calls(answer, stop_token, self._syntax, tools, was_cut=was_cut, parallel=self._takes_parallel)
+            was_cut, support = finish_reason != "stop", self.template.support
+            parallel = support.writes_parallel_calls or support.needs_our_format()
+            found = find_calls(answer, stop_token, self._syntax, tools, was_cut=was_cut, parallel=parallel)
         return ParsedTurn(self._message(thought, found), text, found.calls, found.malformed)
 
     def shortened(self, messages: Messages, max_tokens: int) -> Messages:
@@ -268,11 +263,12 @@ class Renderer:
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Adds no special token."""
         split_texts = [split_at_breaks(text) for text in texts]
-        encoded = self._tokenize([pieces[0] for pieces in split_texts])
-        for ids, pieces in zip(encoded, split_texts, strict=True):
+        starts = [pieces[0] for pieces in split_texts]
+        encoded = self._tokenizer(starts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        for ids, pieces in zip(encoded["input_ids"], split_texts, strict=True):
             for piece in pieces[1:]:
                 ids += self.encode_inside_text(piece)
-        return encoded
+        return encoded["input_ids"]
 
     def encode_inside_text(self, text: str) -> list[int]:
         """Some tokenizers add a space at the start of a text, so this one is put behind a line break."""
@@ -297,10 +293,8 @@ class Renderer:
     @cached_property
     def _control_token_texts(self) -> list[str]:
         """The special tokens, and any other added token that marks a turn. Data does mean its reasoning tags."""
-        between_turns = ""
-        with suppress(UserError):
-            conversation = [*as_question("Hi"), *as_reply("Hello"), *as_question("Bye")]
-            between_turns = self.template.render_unchecked(conversation, add_generation_prompt=True)
+        conversation = [QUESTION, *as_reply("Hello"), *as_question("Bye")]
+        between_turns = self.template.probe(conversation, add_generation_prompt=True)
         texts = []
         for token in self._tokenizer.added_tokens_decoder.values():
             marks_turns = token.content in between_turns and token.content.startswith(("<", "["))
@@ -316,11 +310,9 @@ class Renderer:
     @cached_property
     def _reply_header(self) -> str:
         """What the template writes between a question and its answer, if that has a control token in it."""
-        with suppress(UserError):
-            text = self.template.render_unchecked(as_question("probe_question"), add_generation_prompt=True)
-            header = text.rpartition("probe_question")[2].strip()
-            return header if self.control_tokens.occur_in(header) else ""
-        return ""
+        text = self.template.probe(as_question("probe_question"), add_generation_prompt=True)
+        header = text.rpartition("probe_question")[2].strip()
+        return header if self.control_tokens.occur_in(header) else ""
 
     def _gathered(self, messages: Messages) -> Messages:
         """With what holds for the whole conversation on its first message. Some templates read tools where they are."""
@@ -347,14 +339,6 @@ class Renderer:
             return reply
         return reply | {"content": shown, "reasoning_content": reasoning} if reasoning else reply | {"content": shown}
 
-    def _without_stop_token(self, reply: str) -> str:
-        if not self.control_tokens.occur_in(reply):
-            return reply
-        return without_trailing(reply, self._stop_tokens)
-
-    def _tokenize(self, texts: list[str]) -> list[list[int]]:
-        return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
-
     @cached_property
     def _syntax(self) -> CallSyntax:
         """The first that reads back a call as the template writes it."""
@@ -378,11 +362,6 @@ class Renderer:
             f"The chat template writes a tool call as {example!r:.200}, which is no format that we can read. "
             "Describe it as `response_template` in tokenizer_config.json, or use another model.chat_template."
         )
-
-    @cached_property
-    def _takes_parallel(self) -> bool:
-        in_our_format = self.template.needs_our_format(has_tools=True, has_calls=True)
-        return in_our_format or self.template.support.writes_parallel_calls
 
     def _message(self, thought: str, found: FoundCalls) -> Message:
         """Reasoning gets its own field if the template knows of reasoning. Otherwise it is text like any other."""
@@ -444,8 +423,8 @@ class Renderer:
         return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     @cached_property
-    def _special_ids(self) -> set[int]:
-        return {token_id for token_id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+    def _ending_ids(self) -> frozenset[int]:
+        return self.stop_ids | special_ids(self._tokenizer)
 
 
 def _refuse(problem: str) -> None:

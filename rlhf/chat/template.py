@@ -3,9 +3,10 @@
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+
+from transformers import PreTrainedTokenizerBase
 
 from rlhf.chat import tool_format
 from rlhf.chat.dialects import REASONING_FIELDS, is_switch
@@ -15,11 +16,7 @@ from rlhf.errors import UserError
 from rlhf.literals import is_blank
 from rlhf.types import Message, Messages, Record
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 logger = logging.getLogger(__name__)
-
 
 NO_TEMPLATE = "the tokenizer has no chat template. Give one with model.chat_template, or use a chat model."
 
@@ -41,13 +38,16 @@ _EPISODES_ONLY = "{#- The model had no chat template, and its episodes were writ
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", keywords: Mapping[str, object]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, keywords: Mapping[str, object]) -> None:
         self._tokenizer = tokenizer
         self._keywords: Record = dict(keywords)
         self._checked_shapes: set[object] = set()
         self._fields_read: dict[str, bool] = {}
         self.has_used_our_format = False
-        self.support = ToolSupport(lambda messages, as_text: self._apply(self._adapted(messages, as_text), {}))
+
+    @cached_property
+    def support(self) -> ToolSupport:
+        return ToolSupport(lambda messages, as_text: _or_nothing(self._apply, self._adapted(messages, as_text), {}))
 
     @cached_property
     def source(self) -> str:
@@ -78,23 +78,17 @@ class ChatTemplate:
     def render_unchecked(self, messages: Messages, **options: bool) -> str:
         if not self.source:
             raise UserError(f"the row is a list of messages, but {NO_TEMPLATE}")
-        has_tools, has_calls = _has_tools_and_calls(messages)
-        in_our_format = self.needs_our_format(has_tools=has_tools, has_calls=has_calls)
+        in_our_format = self._needs_our_format(messages)
         if in_our_format and not self.has_used_our_format:
             self.has_used_our_format = True
             logger.info(_OUR_FORMAT, self._tokenizer.name_or_path or "the model")
-        arguments_as_text = has_calls and not in_our_format and self.support.wants_arguments_as_text
+        arguments_as_text = _has_calls(messages) and not in_our_format and self.support.wants_arguments_as_text
         prelude = self.prelude if self._needs_prelude(messages) else ""
         return self._apply(self._adapted(messages, arguments_as_text), options, prelude)
 
-    def needs_our_format(self, *, has_tools: bool, has_calls: bool) -> bool:
-        """A template that lists the tools has told the model how to call them, and we never contradict it."""
-        support = self.support
-        if has_tools and not support.lists_tools:
-            return True
-        if not (has_tools or has_calls) or support.writes_calls:
-            return False
-        return not support.lists_tools or support.asks_for_our_calls
+    def probe(self, messages: Messages, add_generation_prompt: bool) -> str:
+        """The text of a made-up conversation, or "" if the template does not take it."""
+        return _or_nothing(self.render_unchecked, messages, add_generation_prompt=add_generation_prompt)
 
     def tags_lone_results(self, messages: Messages) -> bool:
         """Whether a result that follows no `tool_calls` gets `<tool_response>` tags in this conversation."""
@@ -102,19 +96,15 @@ class ChatTemplate:
 
     @cached_property
     def prelude(self) -> str:
-        """Jinja that goes before the template, and adds our format for tools."""
-        return tool_format.prelude(
-            list_tools=not self.support.lists_tools,
-            write_calls=self.needs_our_format(has_tools=False, has_calls=True),
-            write_results=not self.support.writes_lone_results,
-            has_system_role=self.support.has_system_role,
-            in_parts=self._wants_parts,
-        )
+        return self.support.prelude(self._wants_parts)
+
+    def _needs_our_format(self, messages: Messages) -> bool:
+        has_tools = "available_tools" in messages[0]
+        return (has_tools or _has_calls(messages)) and self.support.needs_our_format(has_tools)
 
     def _needs_prelude(self, messages: Messages) -> bool:
-        has_tools, has_calls = _has_tools_and_calls(messages)
-        in_our_format = self.needs_our_format(has_tools=has_tools, has_calls=has_calls)
-        return in_our_format or (has_tools and not self.support.writes_lone_results)
+        needs_our_results = "available_tools" in messages[0] and not self.support.writes_lone_results
+        return needs_our_results or self._needs_our_format(messages)
 
     def _adapted(self, messages: Messages, arguments_as_text: bool) -> list[Record]:
         adapted = self._with_known_roles([_with_known_fields(message, arguments_as_text) for message in messages])
@@ -129,15 +119,9 @@ class ChatTemplate:
     @cached_property
     def _wants_parts(self) -> bool:
         """Some multimodal templates take a message only as a list of parts, and write nothing for a plain text."""
-
-        def is_written(messages: list[Record]) -> bool:
-            try:
-                return "probe0x" in self._fill(messages, {})
-            except UserError:
-                return False
-
         question: list[Record] = [{"role": "user", "content": "probe0x"}]
-        return not is_written(question) and is_written(_in_parts(question))
+        takes_text = "probe0x" in _or_nothing(self._fill, question, {})
+        return not takes_text and "probe0x" in _or_nothing(self._fill, _in_parts(question), {})
 
     def _fill(self, messages: list[Record], variables: Record, prelude: str = "") -> str:
         keywords = self._keywords | variables | {"tokenize": False}
@@ -164,17 +148,17 @@ class ChatTemplate:
 
     def _left_out(self, messages: Messages, options: Mapping[str, bool]) -> str | None:
         """Renders the conversation with a marker for each text, since templates may trim or escape real ones."""
-        probe = _MarkedConversation(messages)
+        marked, markers = _marked(messages)
         try:
-            text = self.render_unchecked(probe.messages, **options)
+            text = self.render_unchecked(marked, **options)
             position = 0  # Most come in order, and a search from the start for each would be quadratic.
-            for marker, (place, problem) in probe.markers.items():
+            for marker, (place, problem) in markers.items():
                 position = max(text.find(marker, position), 0)
                 if position or marker in text:
                     continue
                 # Some templates take text beside a call for reasoning, and forget it once the answer is there.
-                is_beside_call = marker == probe.messages[place]["content"] and "tool_calls" in messages[place]
-                if not is_beside_call or marker not in self.render_unchecked(probe.messages[: place + 1]):
+                is_beside_call = marker == marked[place]["content"] and "tool_calls" in messages[place]
+                if not is_beside_call or marker not in self.render_unchecked(marked[: place + 1]):
                     return problem
         except UserError:  # It took the real conversation, so it depends on the texts and markers show nothing.
             return None
@@ -182,7 +166,7 @@ class ChatTemplate:
 
 
 def trained_template(
-    tokenizer: "PreTrainedTokenizerBase", template_kwargs: Mapping[str, object], *, episodes: bool, tools: bool
+    tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, object], *, episodes: bool, tools: bool
 ) -> str | dict[str, str] | None:
     """The template that writes what the model was trained on. `episodes` and `tools` say whether the run had any."""
     own, start = tokenizer.chat_template, ""
@@ -194,7 +178,7 @@ def trained_template(
     for name, value in template_kwargs.items():
         if is_switch(value) and name.isidentifier() and template.reads_variable(name):
             start += f"{{%- set {name} = {name} | default({json.dumps(value)}) %}}\n"
-    if tools and template.needs_our_format(has_tools=True, has_calls=True):
+    if tools and template.support.needs_our_format():
         start += template.prelude
     elif start:
         start += tool_format.END
@@ -206,38 +190,39 @@ def is_for_episodes_only(template: object) -> bool:
     return isinstance(template, str) and template.startswith(_EPISODES_ONLY)
 
 
-class _MarkedConversation:
-    """A conversation of the same shape as another, made of markers."""
+def _marked(messages: Messages) -> tuple[Messages, dict[str, tuple[int, str]]]:
+    """A conversation of the same shape, made of markers. Each has its message's place, and words for its loss."""
+    markers: dict[str, tuple[int, str]] = {}
 
-    def __init__(self, messages: Messages) -> None:
-        self.markers: dict[str, tuple[int, str]] = {}
-        """For each, its message's place, and what to say if it is missing."""
-        self.messages = [self._marked(place, message) for place, message in enumerate(messages)]
+    def marker(place: int, problem: str) -> str:
+        text = f"probe{len(markers)}x"
+        markers[text] = (place, problem)
+        return text
 
-    def _marked(self, place: int, message: Message) -> Message:
-        marked = message.copy()
+    marked = [message.copy() for message in messages]
+    for place, message in enumerate(marked):
         if not is_blank(message["content"]):
             what = f"the message {message['content']!r:.40}, whose role is {message['role']!r}."
-            marked["content"] = self._marker(place, f"{what} {_OTHER_TEMPLATE}")
+            message["content"] = marker(place, f"{what} {_OTHER_TEMPLATE}")
         if "tool_calls" in message:
-            marked["tool_calls"] = []
-            for call in message["tool_calls"]:
+            calls, message["tool_calls"] = message["tool_calls"], []
+            for call in calls:
                 problem = f"the call to {call['function']['name']!r}. {_OTHER_TEMPLATE}"
-                name, value = self._marker(place, problem), self._marker(place, problem)
-                marked["tool_calls"].append(call | probe_call(name, value))
+                message["tool_calls"].append(call | probe_call(marker(place, problem), marker(place, problem)))
         if "available_tools" in message:
-            name = self._marker(place, f"the row's tools. {_IGNORE_TOOLS}")
-            marked["available_tools"] = [probe_tool(name)]
-        return marked
-
-    def _marker(self, place: int, problem: str) -> str:
-        marker = f"probe{len(self.markers)}x"
-        self.markers[marker] = (place, problem)
-        return marker
+            message["available_tools"] = [probe_tool(marker(place, f"the row's tools. {_IGNORE_TOOLS}"))]
+    return marked, markers
 
 
-def _has_tools_and_calls(messages: Messages) -> tuple[bool, bool]:
-    return "available_tools" in messages[0], any("tool_calls" in message for message in messages)
+def _or_nothing(render: Callable[..., str], *arguments: object, **options: bool) -> str:
+    try:
+        return render(*arguments, **options)
+    except UserError:
+        return ""
+
+
+def _has_calls(messages: Messages) -> bool:
+    return any("tool_calls" in message for message in messages)
 
 
 def _take_tools(messages: list[Record]) -> Record:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from rlhf.chat.control_tokens import BREAK
 from rlhf.chat.reasoning import next_thought
 from rlhf.errors import UserError
-from rlhf.literals import is_blank, parse_literal
+from rlhf.literals import as_list, is_blank, parse_literal
 from rlhf.types import Message, Messages, Record
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
@@ -27,8 +27,8 @@ _JSON_STRING = r'(?<!\\)"(?:[^"\\\n]|\\.)*+"?'
 _HARMONY_START = r"(?:(?:\A|<\|start\|>assistant)(?:<\|channel\|>\w+)?|<\|channel\|>\w+) ?to="
 
 
-def as_calls(value: object) -> list[Record]:
-    """From one call or several, perhaps written as text."""
+def as_calls(value: object) -> list[tuple[Record, Record]]:
+    """From one call or several, perhaps written as text. Each comes with the fields that it has besides."""
     return [_as_call(item) for item in _items(value)]
 
 
@@ -37,19 +37,10 @@ def as_tools(value: object) -> list[Record]:
     return [_as_tool(item) for item in _items(value)]
 
 
-def other_call_fields(value: object) -> Iterator[Record]:
-    """For each call, what `as_calls` does not read."""
-    for item in _items(value):
-        function = _function_in(item) or {}
-        read = {"type", "function", "name", *_ID_KEYS, _arguments_key(function)}
-        fields = function | item if isinstance(item, dict) else {}
-        yield {key: field for key, field in fields.items() if key not in read and field is not None}
-
-
 def split_tagged_calls(text: str) -> tuple[str, list[Record]]:
     """The text without the calls that it holds as JSON between `<tool_call>` tags, and those calls."""
     try:
-        calls = [call for body in _TAGGED_CALL.findall(text) for call in as_calls(body)]
+        calls = [call for body in _TAGGED_CALL.findall(text) for call, _ in as_calls(body)]
     except UserError:
         return text, []
     return _TAGGED_CALL.sub("", text).strip() if calls else text, calls
@@ -84,11 +75,12 @@ def _items(value: object) -> list[object]:
     return [parsed]
 
 
-def _as_call(item: object) -> Record:
+def _as_call(item: object) -> tuple[Record, Record]:
     function = _function_in(item)
     if function is None or not isinstance(item, dict):
         raise UserError(f'a tool call must be like {{"name": "add", "arguments": {{"a": 1}}}}, but is {item!r:.60}.')
-    given = function.get(_arguments_key(function))
+    arguments_key = next((key for key in _ARGUMENT_KEYS if function.get(key) is not None), "arguments")
+    given = function.get(arguments_key)
     arguments = parse_literal(parse_literal(given))  # Some exports encode them twice.
     if is_blank(arguments):
         arguments = {}
@@ -96,11 +88,9 @@ def _as_call(item: object) -> Record:
         raise UserError(f"the arguments of the call to {function['name']!r} must be a JSON object, not {given!r:.60}.")
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     call_id = next((item[key] for key in _ID_KEYS if not is_blank(item.get(key))), None)
-    return call if call_id is None else {"id": call_id, **call}
-
-
-def _arguments_key(function: Record) -> str:
-    return next((key for key in _ARGUMENT_KEYS if function.get(key) is not None), "arguments")
+    read = {"type", "function", "name", *_ID_KEYS, arguments_key}
+    others = {key: value for key, value in (function | item).items() if key not in read and value is not None}
+    return call if call_id is None else {"id": call_id, **call}, others
 
 
 def _as_tool(item: object) -> Record:
@@ -321,8 +311,7 @@ def _read(text: str, syntax: CallSyntax, tools: list[Record]) -> list[Record]:
 
 def _flat(value: object) -> list[object]:
     """Some formats put several calls in one list."""
-    items = value if isinstance(value, list) else [value]
-    return [inner for item in items for inner in (item if isinstance(item, list) else [item])]
+    return [inner for item in as_list(value) for inner in as_list(item)]
 
 
 def _written_call(function: object) -> Record:

@@ -7,13 +7,11 @@ text, so a change to it would harm them.
 
 import json
 from collections.abc import Callable
-from functools import cached_property
 from string import Template
 
-from rlhf.errors import UserError
+from rlhf.chat.messages import as_question, as_reply
 from rlhf.types import Message, Messages, Record
 
-CALL_OPENING = "<tool_call>"
 END = "{#- The model's own template follows. #}\n"
 
 _SOURCE = Template(r"""{#- Writes tools, calls and results into ordinary messages. #}
@@ -77,23 +75,6 @@ _SOURCE = Template(r"""{#- Writes tools, calls and results into ordinary message
 """)
 
 QUESTION: Message = {"role": "user", "content": "Hi"}
-_RESULT: Message = {"role": "tool", "content": "probe_result"}
-
-
-def prelude(*, list_tools: bool, write_calls: bool, write_results: bool, has_system_role: bool, in_parts: bool) -> str:
-    """It does what the first three say that the template cannot. `write_results` is for those that follow no call.
-
-    The list of tools ends the system message or, where there can be none, starts the first message. A turn's results
-    become one message of the user's, since some templates make the roles alternate.
-    """
-    flags = {
-        "list_tools": list_tools,
-        "write_calls": write_calls,
-        "write_results": write_results,
-        "has_system_role": has_system_role,
-    }
-    content = "[{'type': 'text', 'text': rlhf.text}]" if in_parts else "rlhf.text"
-    return _SOURCE.substitute({name: str(flag).lower() for name, flag in flags.items()}, content=content) + END
 
 
 def probe_call(name: str = "probe_name", value: str = "probe_value") -> Record:
@@ -113,68 +94,50 @@ class ToolSupport:
     """Which parts of a conversation with tools a chat template writes, found by rendering markers."""
 
     def __init__(self, render: Callable[[Messages, bool], str]) -> None:
-        """`render` applies the template as it is. Its second argument turns the arguments of calls into text."""
-        self._render = render
-
-    @cached_property
-    def lists_tools(self) -> bool:
-        return "probe_name" in self._listing
-
-    @cached_property
-    def asks_for_our_calls(self) -> bool:
+        """`render` gives "" if the template fails. Its second argument turns the arguments of calls into text."""
+        listing = render([QUESTION | {"available_tools": [probe_tool()]}], False)
+        self.lists_tools = "probe_name" in listing
+        self.asks_for_our_calls = "<tool_call>" in listing
         """Some templates tell the model how to call, but expect its calls back as text."""
-        return CALL_OPENING in self._listing
 
-    @cached_property
-    def writes_calls(self) -> bool:
-        text = self._with_calls([calling(probe_call())])
-        return "probe_name" in text and "probe_value" in text
-
-    @cached_property
-    def writes_parallel_calls(self) -> bool:
-        text = self._with_calls([calling(probe_call(), probe_call(value="probe_second"))])
-        return "probe_value" in text and "probe_second" in text
-
-    @cached_property
-    def writes_lone_results(self) -> bool:
-        """The answer to a malformed call follows no `tool_calls`."""
-        return "probe_result" in self._lone_result
-
-    @cached_property
-    def tags_lone_results(self) -> bool:
-        return "</tool_response>" in self._lone_result.partition("probe_result")[2]
-
-    @cached_property
-    def has_system_role(self) -> bool:
-        return "probe_system" in self._text([{"role": "system", "content": "probe_system"}, QUESTION])
-
-    @cached_property
-    def takes_two_questions(self) -> bool:
-        return "probe_second" in self._text([QUESTION, {"role": "user", "content": "probe_second"}])
-
-    @cached_property
-    def wants_arguments_as_text(self) -> bool:
-        """Most templates take a call's arguments as an object, but some paste them in as they are."""
-        probe = [QUESTION, calling(probe_call())]
         arguments = probe_call()["function"]["arguments"]
-        as_object = self._text(probe)
+        as_object, as_text = (render([QUESTION, calling(probe_call())], is_text) for is_text in (False, True))
         takes_objects = "probe_key" in as_object and str(arguments) not in as_object
-        return not takes_objects and json.dumps(arguments) in self._text(probe, arguments_as_text=True)
+        self.wants_arguments_as_text = not takes_objects and json.dumps(arguments) in as_text
+        """Most templates take a call's arguments as an object, but some paste them in as they are."""
 
-    @cached_property
-    def _listing(self) -> str:
-        return self._text([QUESTION | {"available_tools": [probe_tool()]}])
+        offer = QUESTION | {"available_tools": [probe_tool("probe_offer")]}
+        one = render([offer, calling(probe_call())], self.wants_arguments_as_text)
+        two = render([offer, calling(probe_call(), probe_call(value="probe_second"))], self.wants_arguments_as_text)
+        self.writes_calls = "probe_name" in one and "probe_value" in one
+        self.writes_parallel_calls = "probe_value" in two and "probe_second" in two
 
-    @cached_property
-    def _lone_result(self) -> str:
-        return self._text([QUESTION, {"role": "assistant", "content": "Hello"}, _RESULT])
+        # The answer to a malformed call follows no `tool_calls`.
+        lone_result = render([QUESTION, *as_reply("Hello"), {"role": "tool", "content": "probe_result"}], False)
+        self.writes_lone_results = "probe_result" in lone_result
+        self.tags_lone_results = "</tool_response>" in lone_result.partition("probe_result")[2]
 
-    def _with_calls(self, replies: Messages) -> str:
-        question = QUESTION | {"available_tools": [probe_tool("probe_offer")]}
-        return self._text([question, *replies], self.wants_arguments_as_text)
+        system: Message = {"role": "system", "content": "probe_system"}
+        self.has_system_role = "probe_system" in render([system, QUESTION], False)
+        self.takes_two_questions = "probe_second" in render([QUESTION, *as_question("probe_second")], False)
 
-    def _text(self, messages: Messages, arguments_as_text: bool = False) -> str:
-        try:
-            return self._render(messages, arguments_as_text)
-        except UserError:
-            return ""
+    def needs_our_format(self, has_tools: bool = True) -> bool:
+        """Given tools, or else calls. A template that lists tools has said how to call them, and that stands."""
+        if has_tools and not self.lists_tools:
+            return True
+        return not self.writes_calls and (not self.lists_tools or self.asks_for_our_calls)
+
+    def prelude(self, in_parts: bool) -> str:
+        """Jinja that goes before the template, and does what that cannot.
+
+        The list of tools ends the system message or, where there can be none, starts the first message. A turn's
+        results become one message of the user's, since some templates make the roles alternate.
+        """
+        flags = {
+            "list_tools": not self.lists_tools,
+            "write_calls": self.needs_our_format(has_tools=False),
+            "write_results": not self.writes_lone_results,
+            "has_system_role": self.has_system_role,
+        }
+        content = "[{'type': 'text', 'text': rlhf.text}]" if in_parts else "rlhf.text"
+        return _SOURCE.substitute({name: str(flag).lower() for name, flag in flags.items()}, content=content) + END

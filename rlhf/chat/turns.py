@@ -4,11 +4,12 @@ No marks in the chat template are needed: a turn is what the template writes aft
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, cast
+
+from transformers import PreTrainedTokenizerBase
 
 from rlhf.chat.control_tokens import without_trailing
 from rlhf.chat.messages import Content, as_question, as_reply, is_learned, is_reply, offering, with_variables_of
@@ -26,8 +27,6 @@ from rlhf.errors import UserError
 from rlhf.types import Message, Messages, Record
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
     from rlhf.chat.renderer import Renderer
 
 
@@ -41,8 +40,8 @@ _TURN_END_MARKER = "probe_turn_end"
 # Where a template has the first of these, the model may end a turn with any, and that closes it.
 _ALIKE_STOP_TOKENS = [("<|eot_id|>", "<|eom_id|>"), ("<|call|>", "<|return|>")]
 
-PROBE_ANSWER = "A probe's answer"
-NEXT_QUESTION = "And then?"
+_ANSWER = "A probe's answer"
+_NEXT_QUESTION = "And then?"
 
 
 @dataclass(frozen=True)
@@ -59,27 +58,26 @@ class TurnEnd:
     """The first control token after the last answer or, where that is left open, before the next question."""
 
     @classmethod
-    def of(cls, template: ChatTemplate, tokenizer: "PreTrainedTokenizerBase") -> "TurnEnd":
+    def of(cls, template: ChatTemplate, tokenizer: PreTrainedTokenizerBase) -> "TurnEnd":
         """The last answer comes first, since a template may end earlier turns with a token that is used within one."""
-        answered = [*as_question("Hi"), *as_reply(PROBE_ANSWER)]
+        answered = [QUESTION, *as_reply(_ANSWER)]
         text = template.render_unchecked(answered, add_generation_prompt=False)
-        _, found, written = text.rpartition(PROBE_ANSWER)
+        _, found, written = text.rpartition(_ANSWER)
         if not found:
             raise UserError("the chat template leaves out the assistant's messages. Fix model.chat_template.")
         template_id = _first_control_token(tokenizer, written)
         if template_id is None:
-            with suppress(UserError):
-                text = template.render_unchecked([*answered, *as_question(NEXT_QUESTION)], add_generation_prompt=False)
-                between_turns = text.partition(PROBE_ANSWER)[2].partition(NEXT_QUESTION)[0]
-                template_id = _first_control_token(tokenizer, between_turns)
-        added = tokenizer.added_tokens_decoder
+            text = template.probe([*answered, *as_question(_NEXT_QUESTION)], add_generation_prompt=False)
+            template_id = _first_control_token(tokenizer, text.partition(_ANSWER)[2].partition(_NEXT_QUESTION)[0])
+        special = special_ids(tokenizer)
         for token in tokenizer.encode(written, add_special_tokens=False):
-            if token in added and added[token].special:
-                return cls(written, written.partition(added[token].content)[0], token, template_id)
+            if token in special:
+                before_stop = written.partition(tokenizer.added_tokens_decoder[token].content)[0]
+                return cls(written, before_stop, token, template_id)
         return cls(written, "", tokenizer.eos_token_id, template_id)
 
 
-def turn_end_id(tokenizer: "PreTrainedTokenizerBase") -> int | None:
+def turn_end_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
     """Where sampling has to stop, besides the model's own stop tokens."""
     try:
         return TurnEnd.of(ChatTemplate(tokenizer, {}), tokenizer).template_id
@@ -99,7 +97,7 @@ class EncodedTurn:
 class TurnEncoder:
     """The part of a `Renderer` that makes the tokens of replies, and of what lies between two of them."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", renderer: "Renderer") -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, renderer: "Renderer") -> None:
         self._tokenizer = tokenizer
         self._renderer = renderer
         self._added = tokenizer.added_tokens_decoder
@@ -129,9 +127,8 @@ class TurnEncoder:
 
     def continuation(self, prompt: Content, reply: Message) -> EncodedTurn:
         """`reply` goes on from plain text, or from a reply that the prompt has started."""
-        prepared = (
-            self._renderer.prepare(reply) if "reasoning_content" in reply or not isinstance(prompt, str) else reply
-        )
+        is_raw = isinstance(prompt, str) and "reasoning_content" not in reply
+        prepared = reply if is_raw else self._renderer.prepare(reply)
         if isinstance(prompt, str):
             ending = TurnEnd("", "", self._tokenizer.eos_token_id)
             text = without_trailing(reply["content"], [self._tokenizer.eos_token])
@@ -188,7 +185,7 @@ class TurnEncoder:
         found = {self.reply([QUESTION], as_reply("Hello")[0]).reply[-1], *self._alike_stop_ids}
         if self._renderer.template.support.writes_calls:
             last = self.reply([QUESTION], calling(probe_call())).reply[-1]
-            if last in self._added and self._added[last].special:
+            if last in special_ids(self._tokenizer):
                 found.add(last)
         return frozenset(found)
 
@@ -206,13 +203,12 @@ class TurnEncoder:
         # The template writes a finished turn otherwise than one to be generated, such as without its reasoning.
         if "tool_calls" not in message:
             return message["content"] + self._renderer.turn_end.written
-        calling: Message = {"role": "assistant", "content": answer, "tool_calls": message["tool_calls"]}
-        return thought + closing + self._after_header(before, calling)
+        return thought + closing + self._after_header(before, calling(*message["tool_calls"]) | {"content": answer})
 
     def _after_header(self, before: Messages, message: Message) -> str:
         """The message's text from where a plain answer would start."""
-        with_probe = self._renderer.chat([*before, *as_reply(PROBE_ANSWER)], add_generation_prompt=False)
-        header = with_probe.rpartition(PROBE_ANSWER)[0]
+        with_probe = self._renderer.chat([*before, *as_reply(_ANSWER)], add_generation_prompt=False)
+        header = with_probe.rpartition(_ANSWER)[0]
         whole = self._renderer.chat([*before, message], add_generation_prompt=False)
         if not whole.startswith(header):
             raise UserError("the chat template's tool call does not follow its generation prompt. Fix the template.")
@@ -296,11 +292,14 @@ def _stand_in(turn: Message) -> Message:
     return calling(*calls, last | probe_call(last["function"]["name"], _TURN_END_MARKER))
 
 
-def _first_control_token(tokenizer: "PreTrainedTokenizerBase", text: str) -> int | None:
+def special_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    return {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+
+def _first_control_token(tokenizer: PreTrainedTokenizerBase, text: str) -> int | None:
     """An added token that is not marked as special counts only if no text comes before it."""
-    added = tokenizer.added_tokens_decoder
     ids = [token for token in tokenizer.encode(text, add_special_tokens=False) if tokenizer.decode([token]).strip()]
-    special = [token for token in ids if token in added and added[token].special]
-    if ids and ids[0] in added and ids[0] != tokenizer.unk_token_id:
+    if ids and ids[0] in tokenizer.added_tokens_decoder and ids[0] != tokenizer.unk_token_id:
         return ids[0]
-    return next((token for token in special if token != tokenizer.unk_token_id), None)
+    special = special_ids(tokenizer) - {tokenizer.unk_token_id}
+    return next((token for token in ids if token in special), None)

@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING
+
+from transformers import PreTrainedTokenizerBase
 
 from rlhf.chat.messages import Content
 from rlhf.chat.renderer import Renderer
@@ -11,10 +12,6 @@ from rlhf.chat.turns import EncodedTurn, History
 from rlhf.config.schema.data import SourcesConfig
 from rlhf.errors import UserError
 from rlhf.types import Messages
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 
 _MARGIN = 8  # Tokens for each text: a tokenizer may add a space, and merge otherwise where the text meets the template.
 _BATCH_CHARS = 500_000
@@ -159,7 +156,7 @@ class ClippingRenderer(Renderer):
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         template_kwargs: Mapping[str, object],
         data: SourcesConfig,
         max_tokens: int,

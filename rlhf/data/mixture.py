@@ -5,15 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Generic, Self, TypeVar
+from typing import Generic, Self
 
 import numpy as np
 
-from rlhf.data.table import Table
+from rlhf.data.table import T, Table
 from rlhf.runtime.seeds import derive_seed
 from rlhf.types import Messages, Row
-
-T = TypeVar("T")
 
 _ROUND = 55440  # Draws in one round of a weighted mix. Every total of whole weights up to 12 divides it.
 
@@ -53,13 +51,14 @@ class Mixture(Generic[T]):
     def __init__(self, parts: Sequence[SourceDataset[T]], seed: int, shuffle: bool) -> None:
         self.dropped = sum(part.dropped for part in parts)
         self.parts = [part for part in parts if len(part.rows)]
-        self.fingerprint = _fingerprint(self.parts)
+        self._schedule = _schedule(self.parts)
+        identities = [repr(self._schedule).encode(), *(part.identity() for part in self.parts)]
+        self.fingerprint = hashlib.sha256(b"".join(identities)).hexdigest()[:32]
         self.left_out = max((part.left_out for part in parts), default=0)
         self.is_training_data = any(part.is_training_data for part in parts)
         self._seed = seed
         self._shuffle = shuffle
         self._starts = np.cumsum([0, *(len(part.rows) for part in self.parts)])
-        self._schedule = _schedule(self.parts)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -131,13 +130,6 @@ class Mixture(Generic[T]):
             order = _permutation(derive_seed(self._seed, "data", source, passes), size)
             place = int(order[place])
         return start + place
-
-
-def _fingerprint(parts: Sequence[SourceDataset[T]]) -> str:
-    digest = hashlib.sha256(repr(_schedule(parts)).encode())
-    for part in parts:
-        digest.update(part.identity())
-    return digest.hexdigest()[:32]
 
 
 def _schedule(parts: Sequence[SourceDataset[T]]) -> list[tuple[int, int, int]] | None:

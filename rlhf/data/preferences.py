@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from rlhf.chat.messages import Content, as_paragraphs, as_reply, follows, has_started_reply
+from rlhf.chat.messages import Content, as_paragraphs, as_question, as_reply, follows, has_started_reply
 from rlhf.chat.turns import EncodedTurn, common_length
 from rlhf.config.schema.data import PairsConfig, PreferencesConfig
 from rlhf.data.columns.labels import read_label
@@ -61,12 +62,11 @@ class PreferenceReader:
         self._table = table
         self._found = found
         self._chosen_is_conversation = plain_name(found["chosen"] or "") in CONVERSATION_COLUMNS
-        names_other_columns = bool(data.prompt_template) and "prompt" not in placeholder_names(
-            data.prompt_template or ""
-        )
+        template = data.prompt_template
+        names_other_columns = bool(template and "prompt" not in placeholder_names(template))
         self.template_makes_prompts = names_other_columns and not found["prompt"]
         self._has_prompts = bool(found["prompt"]) or self.template_makes_prompts
-        lacks_prompts = not found["prompt"] and not data.prompt_template
+        lacks_prompts = not found["prompt"] and not template
         if found["chosen"]:
             start = self.first_prompt()
             is_transcript = not self._has_prompts and isinstance(start, str)
@@ -86,13 +86,14 @@ class PreferenceReader:
         raw = self.format.context.with_input(parts.prompt, row)
         return raw, raw if raw == [] else self.format.apply(raw, row)
 
+    def asked(self, row: Row) -> Messages:
+        """Pairs with no prompt are not all about one thing, so there the chosen answer stands for it."""
+        parts = self.read(row)
+        assert parts
+        return self.format.asked(parts.prompt, row) or as_question(parts.answers[0])
+
     def first_prompt(self) -> Content:
-        for index, row in enumerate(self._table):
-            with self._table.naming_row(index):
-                parts = self.read(row)
-            if parts:
-                return parts.prompt
-        return ""
+        return next((parts.prompt for parts in self._table.map(self.read) if parts), "")
 
     def _cells(self, row: Row, *roles: str) -> list[Content]:
         return [text_or_messages(self._table, row, self._found[role]) for role in roles]
@@ -184,19 +185,24 @@ class DPOData(PolicyData[Preference]):
         _choose_columns(table, found, self.takes_labels)
         chat = self.renderer.uses_chat(self.config.chat)
         reader = PreferenceReader(table, found, self.config, chat, may_be_formatted=self.config.chat == "auto")
+        return self._scan(table, found, partial(self._encode, reader, found), reader.asked)
 
-        def encode(row: Row) -> EncodedRow[Preference]:
-            parts = reader.read(row)
-            if parts is None:
-                return EncodedRow(None, "lack an answer" if found["chosen"] else "lack an answer or a label")
-            return self._checked(self._preference(reader, parts, row))
-
-        def asked(row: Row) -> Messages:
-            parts = reader.read(row)
-            assert parts
-            return reader.format.asked(parts.prompt, row)
-
-        return self._scan(table, found, encode, asked)
+    def _encode(self, reader: PreferenceReader, found: ColumnRoles, row: Row) -> EncodedRow[Preference]:
+        parts = reader.read(row)
+        if parts is None:
+            return EncodedRow(None, "lack an answer" if found["chosen"] else "lack an answer or a label")
+        preference = self._preference(reader, parts, row)
+        first, *others = preference.answers
+        if not all(answer.sequences for answer in preference.answers):
+            nothing = "have no prompt (data.prompt_column names its column), or no turn of the assistant to learn"
+            return EncodedRow(None, f"have no answer within {self._limit}" if preference.was_cut else nothing)
+        if others and first.sequences == others[0].sequences:
+            differed = preference.was_cut and first.text != others[0].text
+            return EncodedRow(None, f"are equal once cut to {self._limit}" if differed else "have equal answers")
+        self._note_lengths(preference)
+        warnings = [f"Rows with an answer that loses its end at {self._limit}"] if preference.was_cut else []
+        texts = [answer.text for answer in preference.answers]
+        return EncodedRow(preference, warnings=warnings, repeats_prompt=repeats_prompt(preference.prompt, texts))
 
     def _preference(self, reader: PreferenceReader, parts: PreferenceRow, row: Row) -> Preference:
         raw, prompt = reader.prompts(parts, row)
@@ -212,18 +218,6 @@ class DPOData(PolicyData[Preference]):
         if isinstance(answer, str) and isinstance(prompt, str):
             answer = (self.config.separator or "") + answer
         return self.answer_turns(prompt, as_reply(answer), is_text=isinstance(answer, str))
-
-    def _checked(self, preference: Preference) -> EncodedRow[Preference]:
-        first, *others = preference.answers
-        if not all(answer.sequences for answer in preference.answers):
-            nothing = "have no prompt (data.prompt_column names its column), or no turn of the assistant to learn"
-            return EncodedRow(None, f"have no answer within {self._limit}" if preference.was_cut else nothing)
-        if others and first.sequences == others[0].sequences:
-            differed = preference.was_cut and first.text != others[0].text
-            return EncodedRow(None, f"are equal once cut to {self._limit}" if differed else "have equal answers")
-        warnings = [f"Rows with an answer that loses its end at {self._limit}"] if preference.was_cut else []
-        texts = [answer.text for answer in preference.answers]
-        return EncodedRow(preference, warnings=warnings, repeats_prompt=repeats_prompt(preference.prompt, texts))
 
     def _note_lengths(self, example: Preference) -> None:
         sequences = [sequence for answer in example.answers for sequence in answer.sequences]

@@ -7,7 +7,7 @@ message, earlier turns, tools, the chat template's variables, and Alpaca's `inpu
 import json
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -17,13 +17,12 @@ from rlhf.chat.reasoning import after_reasoning
 from rlhf.chat.tool_calls import as_tools
 from rlhf.config.schema.data import DataConfig, LabelledDataConfig
 from rlhf.data.columns.names import cell, how_to_ignore, match_column, missing_column, plain_name, quoted
-from rlhf.data.table import Table
+from rlhf.data.table import T, Table
 from rlhf.errors import UserError
 from rlhf.literals import is_blank, parse_literal, without_nulls
 from rlhf.types import Message, Messages, Record, Row
 
 logger = logging.getLogger(__name__)
-
 
 # A LaTeX command keeps its arguments, or "reply with \boxed{answer}" would give the answer away.
 _BRACES = re.compile(r"\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{(?P<escaped>\{[\w .-]*\})\}|\{(?P<name>[^{}]+)\}")
@@ -105,8 +104,7 @@ class ContextColumns:
             del named["functions"]  # In data about code, it holds code.
         columns = {}
         for part, names in CONTEXT_COLUMNS.items():
-            matches = [named[plain_name(name)] for name in names if plain_name(name) in named]
-            if matches:
+            if matches := [named[plain_name(name)] for name in names if plain_name(name) in named]:
                 columns[part] = matches[0]
         if plain_name(prompt_column or "") != "instruction":
             columns.pop("input", None)
@@ -129,58 +127,29 @@ class ContextColumns:
         longer = question | {"content": f"{question['content']}\n\n{as_text(given)}"}
         return [longer if message is question else message for message in prompt]
 
-    def system(self, row: Row) -> str:
-        value = self._cell(row, "system")
-        if isinstance(value, list) and all(isinstance(part, dict) and "text" in part for part in value):
-            return "\n\n".join(str(part["text"]) for part in value)  # As Anthropic's API takes it.
-        if isinstance(value, list | dict):
-            raise self._refusal("system", f"it must be text, but is {value!r:.60}.")
-        is_missing = is_blank(value) or value in ("None", "nan", "NaN", "null", "NULL")  # As exports spell it.
-        return "" if is_missing else str(value)
-
-    def history(self, row: Row) -> Messages:
-        """From pairs of a question and its answer, or from messages."""
-        value = parse_literal(self._cell(row, "history"))
-        if is_blank(value):
-            return []
-        if not isinstance(value, list | tuple):
-            raise self._refusal("history", f'it must be like [["Hi", "Hello"]], but is {value!r:.60}.')
-        items: list[object] = []
-        for item in value:
-            if isinstance(item, list | tuple) and len(item) == 2:
-                items += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
-            else:
-                items.append(item)
+    def read(self, row: Row, part: str, convert: Callable[[object], T]) -> T:
         try:
-            return as_messages(items)
+            return convert(self._cell(row, part))
         except UserError as error:
-            raise self._refusal("history", str(error)) from None
+            column = self.columns[part]
+            way_out = how_to_ignore(column.partition(".")[0])
+            raise UserError(f"column {column!r}: {error} If it is not meant for the model, {way_out}") from None
 
     def tools(self, row: Row) -> list[Record]:
-        value = self._cell(row, "tools")
-        try:
-            return as_tools(without_nulls(value) if self.from_arrow else value)
-        except UserError as error:
-            raise self._refusal("tools", str(error)) from None
+        return self.read(row, "tools", lambda value: as_tools(without_nulls(value) if self.from_arrow else value))
 
     def variables(self, row: Row) -> Record:
         """The row's own `chat_template_kwargs`, and switches that have a column of their own."""
         given = {name: self._cell(row, name) for name in _SWITCHES if name in self.columns}
         switches = {name: _as_switch(value) for name, value in given.items() if not is_blank(value)}
-        try:
-            return switches | as_variables(self._cell(row, "variables"))
-        except UserError as error:
-            raise self._refusal("variables", str(error)) from None
+        return switches | self.read(row, "variables", as_variables)
 
     def _cell(self, row: Row, part: str) -> object:
         column = self.columns.get(part, "")
         holder, _, name = column.partition(".")
-        return _field(row.get(holder), name) if plain_name(holder) in _HOLDERS and name else cell(row, column or None)
-
-    def _refusal(self, part: str, problem: str) -> UserError:
-        column = self.columns[part]
-        way_out = how_to_ignore(column.partition(".")[0])
-        return UserError(f"column {column!r}: {problem} If it is not meant for the model, {way_out}")
+        if not name or plain_name(holder) not in _HOLDERS:
+            return cell(row, column or None)
+        return _fields_of(row.get(holder), [name]).get(name)
 
 
 @dataclass(frozen=True)
@@ -248,8 +217,8 @@ class PromptFormat:
     def _with_context(self, messages: Messages, row: Row) -> Messages:
         own_system = messages[:1] if messages[0]["role"] in ("system", "developer") else []
         turns = messages[len(own_system) :]
-        messages = [*own_system, *_without_overlap(self.context.history(row), turns), *turns]
-        system = self.context.system(row)
+        messages = [*own_system, *_without_overlap(self.context.read(row, "history", _as_history), turns), *turns]
+        system = self.context.read(row, "system", _as_system)
         if not system:
             return messages
         first = messages[0]
@@ -324,11 +293,7 @@ def _parts_within(table: Table, holder: str) -> dict[str, str]:
     parts: dict[str, str] = {}
     names = (*CONTEXT_COLUMNS["tools"], *CONTEXT_COLUMNS["variables"])
     for row in table:
-        stored = row.get(holder)
-        if isinstance(stored, str) and not any(name in stored for name in names):  # Parsing it would be slow.
-            continue
-        fields = parse_literal(stored)
-        for name, value in fields.items() if isinstance(fields, dict) else ():
+        for name, value in _fields_of(row.get(holder), names).items():
             if name in CONTEXT_COLUMNS["tools"] and "tools" not in parts and _holds_schemas(value):
                 parts["tools"] = f"{holder}.{name}"
             elif name in CONTEXT_COLUMNS["variables"] and value:
@@ -336,15 +301,40 @@ def _parts_within(table: Table, holder: str) -> dict[str, str]:
     return parts
 
 
+def _as_system(value: object) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) and "text" in part for part in value):
+        return "\n\n".join(str(part["text"]) for part in value)  # As Anthropic's API takes it.
+    if isinstance(value, list | dict):
+        raise UserError(f"it must be text, but is {value!r:.60}.")
+    is_missing = is_blank(value) or value in ("None", "nan", "NaN", "null", "NULL")  # As exports spell it.
+    return "" if is_missing else str(value)
+
+
+def _as_history(stored: object) -> Messages:
+    """From pairs of a question and its answer, or from messages."""
+    value = parse_literal(stored)
+    if is_blank(value):
+        return []
+    if not isinstance(value, list | tuple):
+        raise UserError(f'it must be like [["Hi", "Hello"]], but is {value!r:.60}.')
+    items: list[object] = []
+    for item in value:
+        is_pair = isinstance(item, list | tuple) and len(item) == 2
+        items += (
+            [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}] if is_pair else [item]
+        )
+    return as_messages(items)
+
+
 def _as_switch(value: object) -> object:
     """A table's `False` is text, which a template would take for true."""
     return {"true": True, "1": True, "false": False, "0": False}.get(str(value).strip().lower(), value)
 
 
-def _field(holder: object, name: str) -> object:
-    """Of an object that may be stored as text."""
-    parsed = parse_literal(holder) if not isinstance(holder, str) or name in holder else None
-    return parsed.get(name) if isinstance(parsed, dict) else None
+def _fields_of(stored: object, wanted: Collection[str]) -> Record:
+    """Of an object that may be stored as text. Parsing is slow, so a text must mention one of the `wanted`."""
+    parsed = parse_literal(stored) if not isinstance(stored, str) or any(name in stored for name in wanted) else None
+    return parsed if isinstance(parsed, dict) else {}
 
 
 def _holds_schemas(value: object) -> bool:

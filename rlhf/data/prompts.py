@@ -4,9 +4,8 @@ import logging
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from rlhf.chat.messages import Content, as_paragraphs
 from rlhf.chat.renderer import Renderer, opening
@@ -24,19 +23,15 @@ from rlhf.data.columns.names import (
 from rlhf.data.columns.unread import NamesInCode, require_all_read
 from rlhf.data.lengths import ClippingRenderer, LengthFilter, longest_length
 from rlhf.data.mixture import Mixture, SourceDataset
-from rlhf.data.prompt_format import PromptFormat, placeholder_names, without_copy
+from rlhf.data.prompt_format import PromptFormat, without_copy
 from rlhf.data.readers import reasoning_gym
-from rlhf.data.splits import EvalRows, RowFormat, load_splits, report_dropped, warn_of_rows
+from rlhf.data.splits import EvalRows, load_splits, rows_left, warn_of_rows
 from rlhf.data.table import OnDoubt, Table
 from rlhf.errors import UserError
 from rlhf.literals import is_blank
 from rlhf.types import Messages, Prompt, Record, Row
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 logger = logging.getLogger(__name__)
-
 
 ANSWER_COLUMNS = (
     *("answer", "reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer", "correct_answer"),
@@ -69,7 +64,7 @@ class PromptData:
 
 def load_prompts(
     data: DataConfig,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: PreTrainedTokenizerBase,
     *,
     max_tokens: int,
     seed: int,
@@ -94,8 +89,7 @@ def load_prompts(
             yield from (readers[part.table].content(part.table[index]) for index in part.rows.tolist())
 
     roles = {"prompt": PROMPT_COLUMNS, "answer": ANSWER_COLUMNS}
-    row_format = RowFormat(roles, examples, placeholder_names(data.prompt_template or ""))
-    train, held_out = load_splits(data, row_format, rows, eval_rows)
+    train, held_out = load_splits(data, roles, examples, rows, eval_rows)
     _point_out_mismatches(train, held_out)
     return PromptData(
         train=PromptSet(train, seed, data.shuffle) if train else None,
@@ -108,19 +102,13 @@ def load_prompts(
 def _point_out_mismatches(train: list[SourceDataset[Prompt]], held_out: list[SourceDataset[Prompt]]) -> None:
     """Rewards are written with one source in mind, and may fail on another or misread it without a word."""
     parts = [part for part in (*train, *held_out) if len(part.rows)]
-    with_text, with_messages = [], []
-    for part in parts:
-        first = part.build(int(part.rows[0]))
-        if isinstance(first.raw, str):
-            with_text.append(part.table.name)
-        else:
-            with_messages.append(part.table.name)
-    if with_text and with_messages:
+    name_by_is_text = {isinstance(part.build(int(part.rows[0])).raw, str): part.table.name for part in parts}
+    if len(name_by_is_text) > 1:
         logger.warning(
             "%s has text prompts and %s has messages, and a reward function gets each row in its own form. "
             "reward.<name>.input=text or messages gives it one form.",
-            with_text[-1],
-            with_messages[-1],
+            name_by_is_text[True],
+            name_by_is_text[False],
         )
     if any("answer" in part.columns for part in train):
         for name in dict.fromkeys(part.table.name for part in parts if "answer" not in part.columns):
@@ -150,9 +138,7 @@ class _PromptReader:
         require_all_read(table, found, self._format.columns, names_in_code=names_in_code)
         self._whole_conversations = plain_name(self._column or "") in CONVERSATION_COLUMNS
         decimal_mark = "none" if reasoning_gym.COLUMN in table.columns else data.decimal_mark  # No person wrote them.
-        self._numbers = AnswerNumbers(
-            decimal_mark, in_semicolon_table=table.separator == ";", in_workbook=table.is_workbook
-        )
+        self._numbers = AnswerNumbers(table, decimal_mark)
         # A reward function can name a column as the file does, or in lower case with underscores.
         others = [column for column in table.columns if column != self._column]
         self._passed = {"_".join(column.lower().split()): column for column in others}
@@ -185,8 +171,7 @@ class _PromptReader:
 
     def examples(self, max_tokens: int, read_answer: AnswerReader | None) -> SourceDataset[Prompt]:
         table = self._table
-        empty, unanswered = array("q"), array("q")
-        without_tokens = []
+        empty, without_tokens, unanswered = array("q"), array("q"), array("q")
         unreadable: list[str] = []
         lengths = LengthFilter(self._renderer, max_tokens)
         for index, row in enumerate(table):
@@ -209,19 +194,17 @@ class _PromptReader:
             elif self._answer_column and is_blank(answer):
                 unanswered.append(index)
 
-        self._numbers.decide(f"Column {self._answer_column!r} of {table.name}", table.doubt)
+        self._numbers.decide(f"Column {self._answer_column!r} of {table.name}")
         warn_of_rows(table, f"Rows with nothing in {self._answer_column!r}", unanswered)
-        too_long = lengths.too_long()
         limit = f"{max_tokens} tokens, the limit from data.max_prompt_tokens and rollout.max_new_tokens"
         reasons = {
             "have an empty prompt": empty,
             "have a prompt that the tokenizer makes no token of": without_tokens,
-            f"have over {limit}": too_long,
+            f"have over {limit}": lengths.too_long(),
         }
-        dropped = report_dropped(table, reasons)
-        rows = np.delete(np.arange(len(table)), [*empty, *without_tokens, *too_long])
+        rows = rows_left(table, reasons)
         columns = [*self._passed, "answer"] if self._whole_conversations else list(self._passed)
-        return SourceDataset(table, self.build, self.asked, rows, dropped, columns)
+        return SourceDataset(table, self.build, self.asked, rows, len(table) - len(rows), columns)
 
     def _read(self, row: Row) -> tuple[Content, str | None]:
         """The prompt, and the last reply if the column holds whole conversations."""

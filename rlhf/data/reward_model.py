@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+
+from transformers import PreTrainedTokenizerBase
 
 from rlhf.chat.control_tokens import without_trailing
 from rlhf.chat.messages import Content, as_paragraphs, as_question, is_marked_off, with_system_in_question
@@ -22,11 +23,7 @@ from rlhf.data.preferences import (
 from rlhf.data.prompt_format import ContextColumns, PromptFormat, PromptTemplate
 from rlhf.data.supervised import EncodedRow, SupervisedData
 from rlhf.data.table import Table
-from rlhf.types import Messages, Record, Row
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
+from rlhf.types import Record, Row
 
 RECORD = "rlhf_scoring_format"
 """A key of tokenizer_config.json, which an adapter's folder has too."""
@@ -48,12 +45,12 @@ class ScoringFormat:
     control_tokens: bool = False
 
     @classmethod
-    def recorded_in(cls, tokenizer: "PreTrainedTokenizerBase") -> "ScoringFormat | None":
+    def recorded_in(cls, tokenizer: PreTrainedTokenizerBase) -> "ScoringFormat | None":
         """None for a model that `rlhf rm` did not train."""
         record = tokenizer.init_kwargs.get(RECORD)
         return cls(**record) if record else None
 
-    def record_in(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def record_in(self, tokenizer: PreTrainedTokenizerBase) -> None:
         tokenizer.init_kwargs[RECORD] = asdict(self)
 
     def prompt_format(self, table: Table, prompt_column: str | None) -> PromptFormat:
@@ -61,12 +58,10 @@ class ScoringFormat:
         template = PromptTemplate(self.prompt_template, table, prompt_column) if self.prompt_template else None
         return PromptFormat(template, self.system_prompt, self.chat, ContextColumns(self.context_columns))
 
-    framing = prompt_format
-
 
 class ScoringEncoder:
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", text_format: ScoringFormat, ignored: Collection[str] | None = None
+        self, tokenizer: PreTrainedTokenizerBase, text_format: ScoringFormat, ignored: Collection[str] | None = None
     ) -> None:
         """`ignored` is `data.ignore_columns`. None is for a reward source, which gets the policy's own prompts."""
         self.format = text_format
@@ -85,13 +80,14 @@ class ScoringEncoder:
     def _chat_ids(self, prompt: Content, answer: Content) -> tuple[list[int], bool]:
         if self._is_source and not self.renderer.template.support.has_system_role:
             prompt = with_system_in_question(as_question(prompt))
-        (ids,) = self.renderer.encode([self._end_of(self._text(prompt, answer))])
+        text = self.renderer.scored(prompt, answer, check=not self._is_source)
+        (ids,) = self.renderer.encode([self._end_of(text)])
         limit = self.format.max_tokens
         return ids[max(len(ids) - limit, 0) :], len(ids) > limit
 
     def _plain_ids(self, prompt: Content, answer: Content) -> tuple[list[int], bool]:
         separator = default_separator(prompt) if self.format.separator is None else self.format.separator
-        text = self._text(prompt, answer, separator if prompt else "")
+        text = self.renderer.scored(prompt, answer, separator if prompt else "", check=not self._is_source)
         if self._adds_end_token:
             text = without_trailing(text, [self._tokenizer.eos_token])
         text = self._end_of(text)
@@ -106,9 +102,6 @@ class ScoringEncoder:
     @cached_property
     def _adds_end_token(self) -> bool:
         return self._tokenizer("a")["input_ids"][-1:] == [self._tokenizer.eos_token_id]
-
-    def _text(self, prompt: Content, answer: Content, separator: str | None = None) -> str:
-        return self.renderer.scored(prompt, answer, separator, check=not self._is_source)
 
 
 def default_separator(prompt: Content) -> str:
@@ -149,13 +142,7 @@ class RewardModelData(SupervisedData[Pair]):
             chat = Renderer(self.tokenizer).uses_chat(self.config.chat)
             reader = PreferenceReader(table, found, self.config, chat, may_be_formatted=self.config.chat == "auto")
             self.text = ScoringEncoder(self.tokenizer, self._format(reader, found), self.config.ignore_columns)
-
-        def asked(row: Row) -> Messages:
-            parts = reader.read(row)
-            assert parts
-            return reader.format.asked(parts.prompt, row) or as_question(parts.answers[0])  # A pair may have no prompt.
-
-        return self._scan(table, found, partial(self._encode, reader, found), asked)
+        return self._scan(table, found, partial(self._encode, reader, found), reader.asked)
 
     def _format(self, reader: PreferenceReader, found: ColumnRoles) -> ScoringFormat:
         config = self.config
@@ -179,13 +166,12 @@ class RewardModelData(SupervisedData[Pair]):
         if pair.ids[0] == pair.ids[1]:
             differed = pair.was_cut and pair.answers[0] != pair.answers[1]
             return EncodedRow(None, f"are equal once cut to {self._limit}" if differed else "have equal answers")
+        self.longest = max(self.longest, *map(len, pair.ids))
         if pair.prompt == "" and found["prompt"] and not reader.format.apply("", row):
             return EncodedRow(pair, "lack a prompt")  # A migration may keep it.
         warnings = [f"Pairs that lose their start at {self._limit}"] if pair.was_cut else []
         if not pair.prompt and not reader.template_makes_prompts:
-            warnings.append(
-                "Pairs with no prompt (data.prompt_column names its column), whose answers are scored alone"
-            )
+            warnings.append("Pairs with no prompt (data.prompt_column names its column), which are scored without one")
         return EncodedRow(pair, warnings=warnings, repeats_prompt=repeats_prompt(pair.prompt, pair.answers))
 
     def _pair(self, reader: PreferenceReader, parts: PreferenceRow, row: Row) -> Pair:
@@ -196,6 +182,3 @@ class RewardModelData(SupervisedData[Pair]):
         # Pairs with no prompt are not all about one thing.
         key = prompt_key(reader.format.asked(parts.prompt, row) or chosen)
         return Pair(raw, (chosen, rejected), (chosen_ids, rejected_ids), chosen_was_cut or rejected_was_cut, key)
-
-    def _note_lengths(self, example: Pair) -> None:
-        self.longest = max(self.longest, *map(len, example.ids))

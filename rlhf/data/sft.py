@@ -1,6 +1,6 @@
 """The data of `rlhf sft`: prompts with their completions, or whole conversations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -89,28 +89,29 @@ class SFTData(PolicyData[Demonstration]):
             return EncodedRow(None, f"are marked as not to be learned by {quoted(reader.marks.columns)}")
         turns = as_finished(reader.turns(row), row.get("finish_reason"))
         if sequences := label(turns, self.max_tokens):
+            self.longest = max(self.longest, *(len(sequence.ids) for sequence in sequences))
             warnings = [f"Rows that lose their end at {self.max_tokens} tokens"] if self.is_cut(turns) else []
             return EncodedRow(sequences, warnings=warnings)
         if any(turn.prompt for turn in turns):
             return EncodedRow(None, f"have no answer within {self._limit}")
         return EncodedRow(None, "have no prompt or no answer, or only turns that are marked as not to be learned")
 
-    def _note_lengths(self, example: Demonstration) -> None:
-        self.longest = max(self.longest, *(len(sequence.ids) for sequence in example))
-
 
 def _choose_columns(table: Table, found: ColumnRoles, has_template: bool) -> None:
     """Leaves in `found` only what is read: the conversations if there are any, unless completions are meant."""
     texts = [role for role in ("prompt", "completion") if found[role]]
     is_alone = len(texts) == 1 and not found["messages"] and (found["prompt"] or not has_template)
-    if is_alone and _holds_messages(table, found[texts[0]]):  # Such as the `chosen` of pairs with no prompt column.
+    # Such as the `chosen` of pairs with no prompt column.
+    if is_alone and isinstance(next(_contents(table, found[texts[0]])), list):
         found.update(messages=found[texts[0]], prompt=None, completion=None)
         return
     if found["messages"] and not found.named & {"prompt", "completion"}:
-        may_complete = found["completion"] and "messages" not in found.named
-        have_answer = _have_last_answer(table, found["messages"]) if may_complete else {True}
-        if True in have_answer:
-            found.update(prompt=None, completion=found["completion"] if False in have_answer else None)
+        are_answered = {True}
+        if found["completion"] and "messages" not in found.named:  # Some may wait for that column's answer.
+            conversations = (one for one in _contents(table, found["messages"]) if one and isinstance(one, list))
+            are_answered = {messages[-1]["role"] == "assistant" for messages in conversations}
+        if True in are_answered:
+            found.update(prompt=None, completion=found["completion"] if False in are_answered else None)
             return
     found.update(prompt=found["prompt"] or found["messages"], messages=None)
     if not found["completion"]:
@@ -119,24 +120,12 @@ def _choose_columns(table: Table, found: ColumnRoles, has_template: bool) -> Non
         raise missing_column(table, "prompt")
 
 
-def _holds_messages(table: Table, column: str | None) -> bool:
-    with table.naming_row(0):
-        return isinstance(text_or_messages(table, table[0], column), list)
+def _contents(table: Table, column: str | None) -> Iterator[Content]:
+    return table.map(lambda row: text_or_messages(table, row, column))
 
 
 def _holds_lists(table: Table, column: str) -> bool:
     return any(isinstance(row.get(column), list | dict) and row[column] for row in table)
-
-
-def _have_last_answer(table: Table, column: str) -> set[bool]:
-    """Whether the conversations end with their answer, or wait for that of a completion column. Some may do each."""
-    found = set()
-    for index, row in enumerate(table):
-        with table.naming_row(index):
-            messages = text_or_messages(table, row, column)
-        if isinstance(messages, list) and messages:
-            found.add(messages[-1]["role"] == "assistant")
-    return found
 
 
 class _DemonstrationReader:
@@ -147,9 +136,8 @@ class _DemonstrationReader:
         self._found = found
         self._data = data
         chat = data.renderer.uses_chat(data.config.chat)
-        self._format = PromptFormat.for_table(
-            table, found["prompt"] or found["messages"], found.spare, data.config, chat
-        )
+        column = found["prompt"] or found["messages"]
+        self._format = PromptFormat.for_table(table, column, found.spare, data.config, chat)
         in_template = self._format.template.other_columns if self._format.template else []
         spare = [column for column in found.spare if column not in in_template]
         self.marks = RowMarks(table, found["label"], spare)

@@ -11,16 +11,17 @@ from typing import Any, Generic, Self
 
 import numpy as np
 
-from rlhf.config.schema.data import SourceConfig, Sources, SourcesConfig
-from rlhf.data.columns.names import ColumnRoles, find_column, match_column, plain_name, prompt_key, quoted
+from rlhf.config.schema.data import DataConfig, LabelledDataConfig, SourceConfig, Sources, SourcesConfig
+from rlhf.data.columns.names import ColumnRoles, plain_name, prompt_key, quoted
 from rlhf.data.mixture import Mixture, SourceDataset, T
+from rlhf.data.prompt_format import placeholder_names
 from rlhf.data.readers.sources import open_source, pick_split, read_table
 from rlhf.data.table import Table
 from rlhf.errors import UserError
+from rlhf.literals import as_list
 from rlhf.types import Messages, Metrics
 
 logger = logging.getLogger(__name__)
-
 
 EvalRows = Mapping[str, object]
 """Rows from Python that stand in for held-out sets, by the names in `SourcesConfig.held_out_sets`."""
@@ -29,27 +30,22 @@ KEY = np.dtype([("question", "<u8"), ("setting", "<u8")])
 """The hashes of a row's conversation, and of its system messages."""
 
 
-@dataclass(frozen=True)
-class RowFormat(Generic[T]):
-    """What a kind of run wants from a table."""
-
-    roles: Mapping[str, Sequence[str]]
-    """The usual column names for each role, best first. The key `data.<role>_column` overrides them."""
-    prepare: Callable[[Table, ColumnRoles], SourceDataset[T]]
-    """Checks a table's rows, given the column found for each role."""
-    other_names: Sequence[str] = ()
-    """Further columns that a header may have."""
-
-
 def load_splits(
-    data: SourcesConfig, row_format: RowFormat[T], rows: object = None, eval_rows: EvalRows | None = None
+    data: DataConfig | LabelledDataConfig,
+    roles: Mapping[str, Sequence[str]],
+    scan: Callable[[Table, ColumnRoles], SourceDataset[T]],
+    rows: object = None,
+    eval_rows: EvalRows | None = None,
 ) -> tuple[list[SourceDataset[T]], list[SourceDataset[T]]]:
-    """The training and the evaluation examples of each source. `rows` stands in for `data.train`."""
+    """The training and the evaluation examples of each source. `rows` stands in for `data.train`.
+
+    `roles` has each role's usual column names, best first, which `data.<role>_column` overrides.
+    """
     sets = data.held_out_sets
     if data.holdout and sets:
         raise UserError("data.holdout and data.eval both give evaluation data. Set one of them to null.")
     loader_class = pkgutil.resolve_name(data.migration) if data.migration else SourceLoader
-    loader: SourceLoader[T] = loader_class(data, row_format)
+    loader: SourceLoader[T] = loader_class(data, roles, scan)
     train, held_out = [], []
     for source in _training_sources(data, rows):
         opened = open_source("data.train", source.path, source.config, source.split) if rows is None else rows
@@ -67,22 +63,27 @@ def load_splits(
                 opened = open_source("data.eval", source.path, source.config, source.eval_split)
             held_out.append(replace(loader.load(source, opened, training=False), set_name=name))
     if data.holdout and train:
-        train, held_out = loader.hold_out(train, data.holdout)
+        pairs = loader.split(train, data.holdout)
+        total = sum(len(part.rows) for part in train)
+        train = [kept for kept, _ in pairs]
+        held_out = [replace(aside, dropped=0, weight=None) for _, aside in pairs]
+        logger.info("Held out %d of %d rows for evaluation.", sum(len(part.rows) for part in held_out), total)
     if train and held_out:
         held_out = leave_out_trained(held_out, TrainedPrompts.of(train), keep=data.overlap == "keep")
     return train, held_out
 
 
+@dataclass
 class SourceLoader(Generic[T]):
-    def __init__(self, data: SourcesConfig, row_format: RowFormat[T]) -> None:
-        self.data = data
-        self.row_format = row_format
+    """A migration overrides its last three methods."""
+
+    data: DataConfig | LabelledDataConfig
+    roles: Mapping[str, Sequence[str]]
+    scan: Callable[[Table, ColumnRoles], SourceDataset[T]]
 
     def load(self, source: SourceConfig, opened: object, training: bool) -> SourceDataset[T]:
-        name = source.path
-        roles = self.row_format.roles
-        unknown = source.columns.keys() - roles.keys()
-        if unknown:
+        name, roles = source.path, self.roles
+        if unknown := source.columns.keys() - roles.keys():
             raise UserError(f"{name}: `columns` takes {quoted(roles)}, not {quoted(sorted(unknown))}.")
         if isinstance(opened, Mapping):
             if training:
@@ -94,14 +95,9 @@ class SourceLoader(Generic[T]):
 
         chosen = {role: source.columns.get(role) or getattr(self.data, f"{role}_column") for role in roles}
         usual_names = [usual for names in roles.values() for usual in names]
-        names = [*usual_names, *chosen.values(), *self.row_format.other_names]
+        names = [*usual_names, *chosen.values(), *placeholder_names(self.data.prompt_template or "")]
         table = self.read(name, opened, {plain_name(column) for column in names if column}, source.encoding)
-
-        found = ColumnRoles({role: find_column(table, role, usual, chosen[role]) for role, usual in roles.items()})
-        found.usual_names = roles
-        found.named = frozenset(role for role in roles if chosen[role])
-        found.ignored = frozenset(match_column(table, column) or column for column in self.data.ignore_columns)
-        found.not_ignored = [column for column in table.columns if column not in found.ignored]
+        found = ColumnRoles(table, roles, chosen, self.data.ignore_columns)
         examples = self.prepare(table, found)
         taken = "".join(f", {role} from {column!r}" for role, column in found.items() if column)
         logger.info("%s: %s rows%s.", table.name, f"{len(examples.rows):,}", taken)
@@ -111,20 +107,10 @@ class SourceLoader(Generic[T]):
         return read_table(name, opened, expected, encoding)
 
     def prepare(self, table: Table, found: ColumnRoles) -> SourceDataset[T]:
-        return self.row_format.prepare(table, found)
-
-    def hold_out(
-        self, parts: list[SourceDataset[T]], holdout: float
-    ) -> tuple[list[SourceDataset[T]], list[SourceDataset[T]]]:
-        """The training and the held-out examples."""
-        pairs = self.split(parts, holdout)
-        train = [kept for kept, _ in pairs]
-        held_out = [replace(aside, dropped=0, weight=None) for _, aside in pairs]
-        count = sum(len(part.rows) for part in held_out)
-        logger.info("Held out %d of %d rows for evaluation.", count, sum(len(part.rows) for part in parts))
-        return train, held_out
+        return self.scan(table, found)
 
     def split(self, parts: list[SourceDataset[T]], holdout: float) -> list[tuple[SourceDataset[T], SourceDataset[T]]]:
+        """Each part's training and held-out examples."""
         keys = [np.array(list(map(prompt_key, part.questions()))) for part in parts]
         last = last_held_out_key(np.concatenate(keys), holdout)
         return [(part.select(own > last), part.select(own <= last)) for part, own in zip(parts, keys, strict=True)]
@@ -183,19 +169,19 @@ def overlap_metrics(one_set: Mixture[Any]) -> Metrics:
     return {name: value for name, value in metrics.items() if value}
 
 
-def report_dropped(table: Table, reasons: Mapping[str, Sequence[int]]) -> int:
-    """Tells which rows are left out and why, and counts them. A reason reads on from "3 rows"."""
+def rows_left(table: Table, dropped: Mapping[str, Sequence[int]]) -> np.ndarray:
+    """Tells which rows are `dropped` and why, and gives the others. A reason reads on from "3 rows"."""
     notes = [
         f"{len(rows):,} of {len(table):,} rows {reason} (first: {table.where(min(rows))})"
-        for reason, rows in reasons.items()
+        for reason, rows in dropped.items()
         if rows
     ]
-    dropped = sum(map(len, reasons.values()))
-    if dropped == len(table):
+    left = np.delete(np.arange(len(table)), [index for rows in dropped.values() for index in rows])
+    if not len(left):
         raise UserError(f"No row is left: {'; '.join(notes)}.")
     for note in notes:
         logger.warning("Dropped %s.", note.replace(" rows ", " rows that ", 1))
-    return dropped
+    return left
 
 
 def warn_of_rows(table: Table, what: str, rows: Sequence[int]) -> None:
@@ -218,9 +204,8 @@ def _sources(key: str, given: Sources | None, data: SourcesConfig) -> list[Sourc
     """Each source, with what it leaves out taken from `data`."""
     if not given:
         return []
-    items = [given] if isinstance(given, str) else given
     sources = []
-    for number, item in enumerate(items, 1):
+    for number, item in enumerate(as_list(given), 1):
         source = SourceConfig(item) if isinstance(item, str) else item
         if not source.path:
             raise UserError(f"{key}: source {number} needs a `path`.")

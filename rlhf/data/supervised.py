@@ -4,21 +4,17 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass, field
-from typing import TYPE_CHECKING, Generic, cast
+from typing import Generic, cast
 
-import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from rlhf.chat.renderer import Renderer
 from rlhf.config.schema.data import LabelledDataConfig
 from rlhf.data.columns.names import ColumnRoles, how_to_ignore
 from rlhf.data.mixture import Mixture, SourceDataset, T
-from rlhf.data.prompt_format import placeholder_names
-from rlhf.data.splits import EvalRows, RowFormat, load_splits, report_dropped, warn_of_rows
+from rlhf.data.splits import EvalRows, load_splits, rows_left, warn_of_rows
 from rlhf.data.table import Table
 from rlhf.types import Messages, Record, Row
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass
@@ -35,7 +31,7 @@ class EncodedRow(Generic[T]):
 @dataclass(eq=False)
 class SupervisedData(ABC, Generic[T]):
     config: LabelledDataConfig
-    tokenizer: "PreTrainedTokenizerBase"
+    tokenizer: PreTrainedTokenizerBase
     _: KW_ONLY
     max_tokens: int
     seed: int
@@ -45,9 +41,9 @@ class SupervisedData(ABC, Generic[T]):
 
     def __post_init__(self, rows: object, eval_rows: EvalRows | None) -> None:
         self.longest = 0
+        """The tokens of the longest sequence that has been encoded."""
         self._limit = f"{self.max_tokens} tokens, the limit from data.max_tokens and the model's context"
-        row_format = RowFormat(self._roles(), self._dataset, placeholder_names(self.config.prompt_template or ""))
-        train, held_out = load_splits(self.config, row_format, rows, eval_rows)
+        train, held_out = load_splits(self.config, self._roles(), self._dataset, rows, eval_rows)
         self.train = Mixture(train, self.seed, self.config.shuffle)
         self.eval = Mixture(held_out, 0, self.config.shuffle) if held_out else None
 
@@ -63,43 +59,31 @@ class SupervisedData(ABC, Generic[T]):
     def _dataset(self, table: Table, found: ColumnRoles) -> SourceDataset[T]:
         """Chooses the table's columns, and scans it."""
 
-    @abstractmethod
-    def _note_lengths(self, example: T) -> None: ...
-
     def _scan(
         self, table: Table, found: ColumnRoles, encode: Callable[[Row], EncodedRow[T]], asked: Callable[[Row], Messages]
     ) -> SourceDataset[T]:
         """No tokens are kept: a row is encoded again when it is drawn."""
         self.renderer.doubt = table.doubt
-        kept, repeating = [], []
-        unusable, warned = defaultdict(list), defaultdict(list)
-        for index, row in enumerate(table):
-            with table.naming_row(index):
-                encoded = encode(row)
-            if encoded.example is not None:
-                self._note_lengths(encoded.example)
+        dropped, warned, repeating = defaultdict(list), defaultdict(list), []
+        for index, encoded in enumerate(table.map(encode)):
             if encoded.drop_reason:
-                unusable[encoded.drop_reason].append(index)
-                continue
-            kept.append(index)
+                dropped[encoded.drop_reason].append(index)
             for warning in encoded.warnings:
                 warned[warning].append(index)
             if encoded.repeats_prompt:
                 repeating.append(index)
 
-        dropped = report_dropped(table, unusable)
+        kept = rows_left(table, dropped)
         for warning, rows in warned.items():
             warn_of_rows(table, warning, rows)
-        if len(repeating) > len(kept) / 2:
-            _doubt_repeated_prompt(table, found, repeating[0])
-        return SourceDataset(table, lambda index: cast(T, encode(table[index]).example), asked, np.array(kept), dropped)
+        if len(repeating) > len(kept) / 2 and (column := found["prompt"]) and "prompt" not in found.named:
+            whole = how_to_ignore(column) if found["chosen"] else "take the prompt off them."
+            table.doubt(
+                f"{table.where(repeating[0])}: the answers start with their prompt, as in most rows, so it would be "
+                f"read twice. If they are whole texts, {whole} If they do repeat it, set 'data.prompt_column={column}'."
+            )
 
+        def build(index: int) -> T:
+            return cast(T, encode(table[index]).example)
 
-def _doubt_repeated_prompt(table: Table, found: ColumnRoles, index: int) -> None:
-    column = found["prompt"]
-    if column and "prompt" not in found.named:
-        whole = how_to_ignore(column) if found["chosen"] else "take the prompt off them."
-        table.doubt(
-            f"{table.where(index)}: the answers start with their prompt, as in most rows, so it would be read "
-            f"twice. If they are whole texts, {whole} If they do repeat it, set 'data.prompt_column={column}'."
-        )
+        return SourceDataset(table, build, asked, kept, len(table) - len(kept))

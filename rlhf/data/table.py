@@ -5,16 +5,20 @@ import json
 import pickle
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from rlhf.errors import UserError
 from rlhf.types import Row
 
+T = TypeVar("T")
+
 NumberedRows = Iterable[tuple[int, object]]
 OnDoubt = Callable[[str], None]
 """Gets the message about data that could be read in two ways, which names the key that settles it."""
+TableKind = Literal["lines", "semicolons", "workbook", "other"]
+"""The kinds of file that bear on what a cell means. `lines` is a `.txt` file with a prompt a line."""
 
 MAX_ROW_CHARS = 10_000_000
 MAX_DEPTH = 100
@@ -42,23 +46,12 @@ class Table:
     """Rows are kept pickled: that takes a fraction of the memory, and nobody can change them through a reference."""
 
     def __init__(
-        self,
-        name: str,
-        rows: NumberedRows,
-        unit: str = "line",
-        separator: str = "",
-        padded_columns: Collection[str] = (),
-        is_plain_text: bool = False,
-        is_workbook: bool = False,
+        self, name: str, rows: NumberedRows, unit: str = "line", kind: TableKind = "other", padded: Collection[str] = ()
     ) -> None:
         self.name = name
-        self.separator = separator
-        """Of a CSV file."""
-        self.padded_columns = padded_columns
+        self.kind = kind
+        self.padded_columns = padded
         """Where Arrow gives each call's arguments and each tool's parameters the keys of all the others, as nulls."""
-        self.is_plain_text = is_plain_text
-        """Whether each row is a line of a `.txt` file."""
-        self.is_workbook = is_workbook
         self.doubt: OnDoubt = refuse
         self._unit = unit
         self._rows: list[bytes] = []
@@ -97,13 +90,13 @@ class Table:
     def where(self, index: int) -> str:
         return f"{self.name}, {self.place(index)}"
 
-    @contextmanager
-    def naming_row(self, index: int) -> Iterator[None]:
+    def map(self, read: Callable[[Row], T]) -> Iterator[T]:
         """Puts the row's place before any error about it."""
-        try:
-            yield
-        except UserError as error:
-            raise UserError(f"{self.where(index)}: {error}") from None
+        for index, row in enumerate(self):
+            try:
+                yield read(row)
+            except UserError as error:
+                raise UserError(f"{self.where(index)}: {error}") from None
 
     def _bare_prompt(self, value: object) -> Row:
         if not isinstance(value, str | list):
@@ -115,7 +108,7 @@ class Table:
             text = _to_json(row)
             if len(text) > MAX_ROW_CHARS:
                 raise UserError(f"{self.where(-1)}: {TOO_LARGE}")
-            if text.count("[") + text.count("{") > MAX_DEPTH and _too_deep(row):
+            if text.count("[") + text.count("{") > MAX_DEPTH and _depth(row) > MAX_DEPTH:
                 raise RecursionError
             return text.encode()
         except RecursionError:
@@ -127,13 +120,7 @@ class Table:
             raise UserError(f"{self.where(-1)}: a value cannot be stored ({error}). Use plain values.") from None
 
 
-def _too_deep(row: Row) -> bool:
-    level: list[Iterable[object]] = [row]
-    for _ in range(MAX_DEPTH):
-        children: list[object] = []
-        for item in level:
-            children += item.values() if isinstance(item, dict) else item
-        level = [child for child in children if isinstance(child, dict | list | tuple)]
-        if not level:
-            return False
-    return True
+def _depth(value: object) -> int:
+    if not isinstance(value, dict | list | tuple):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)

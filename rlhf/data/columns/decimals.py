@@ -4,10 +4,9 @@ import logging
 import re
 from typing import Literal
 
-from rlhf.data.table import OnDoubt
+from rlhf.data.table import Table
 
 logger = logging.getLogger(__name__)
-
 
 _GROUPING = " \u00a0\u202f\u2009'\u2019"  # Spaces and apostrophes between thousands.
 _FORMULA_SIGNS = r"\\^()\[\]{}"
@@ -30,16 +29,15 @@ _Kind = Literal["point", "comma", "either", "grouped", "comma list", "space list
 class AnswerNumbers:
     """Show it every answer with `add`, then call `decide`, and it can `rewrite` them."""
 
-    def __init__(self, decimal_mark: str, in_semicolon_table: bool, in_workbook: bool) -> None:
+    def __init__(self, table: Table, decimal_mark: str) -> None:
+        self._table = table
         self._setting = decimal_mark
-        self._in_semicolon_table = in_semicolon_table  # As spreadsheets save where the comma is the decimal mark.
-        self._in_workbook = in_workbook  # Its numbers have a decimal point, whatever its texts have.
+        self._in_semicolon_table = table.kind == "semicolons"  # As saved where the comma is the decimal mark.
         self._first: dict[_Kind, str] = {}
         self._first_short: dict[_Kind, str] = {}
-        self._has_clear_decimal = in_semicolon_table
-        self._may_all_be_pairs = not in_semicolon_table
-        self._reads_commas = decimal_mark == "comma"
-        self._reads_points_as_grouping = decimal_mark == "comma"
+        self._has_clear_decimal = self._in_semicolon_table
+        self._may_all_be_pairs = not self._in_semicolon_table
+        self._reads_commas = self._reads_points_as_grouping = decimal_mark == "comma"
         self._drops_spaces = decimal_mark != "none"
 
     def add(self, answer: object) -> None:
@@ -57,7 +55,7 @@ class AnswerNumbers:
                 self._has_clear_decimal |= not _PAIR.fullmatch(answer)
                 self._may_all_be_pairs &= _PAIR_IN_MATHS.fullmatch(answer) is not None
 
-    def decide(self, where: str, doubt: OnDoubt) -> None:
+    def decide(self, where: str) -> None:
         if self._setting != "auto":
             return
         first = self._first
@@ -71,17 +69,13 @@ class AnswerNumbers:
         doubtful = self._doubtful(commas_may_be_lists)
         rewritten = first.get("comma") if self._reads_commas else first.get("grouped")
         if doubtful:
-            doubt(
+            self._table.doubt(
                 f"{where} has {doubtful!r:.40}, and does not show whether its decimal mark is the comma or the point. "
                 "Set data.decimal_mark=comma or point, or none if such an answer is several numbers."
             )
-        elif rewritten and self.rewrite(rewritten) != rewritten:
-            logger.info(
-                "%s: numbers such as %.40r are read as %.40r. data.decimal_mark=none keeps them as written.",
-                where,
-                rewritten,
-                self.rewrite(rewritten),
-            )
+        elif rewritten and (read := self.rewrite(rewritten)) != rewritten:
+            note = f"numbers such as {rewritten!r:.40} are read as {read!r:.40}"
+            logger.info("%s: %s. data.decimal_mark=none keeps them as written.", where, note)
 
     def rewrite(self, answer: object) -> object:
         if isinstance(answer, list):
@@ -91,7 +85,7 @@ class AnswerNumbers:
             return answer
         number = match["number"]
         fits_point, fits_comma = _WITH_POINT.fullmatch(number), _WITH_COMMA.fullmatch(number)
-        if self._in_workbook and "," not in number and fits_point:
+        if self._table.kind == "workbook" and "," not in number and fits_point:  # Its numbers always have a point.
             fits_comma = None
         if fits_comma and self._reads_commas and (self._reads_points_as_grouping or not fits_point):
             number = number.replace(".", "").replace(",", ".")

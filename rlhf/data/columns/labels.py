@@ -53,52 +53,44 @@ class RowMarks:
         self.columns = [*filter(None, [label_column]), *self._labels, *self._weights]
         # These leave nothing open. A label of 0 may be a class, and a weight of 0.5 cannot be given.
         self.fully_read = [
-            *(column for column in self._labels if _holds_only(table, column, ("true", "false"))),
-            *(column for column in self._weights if _holds_only_truths(table, column)),
+            *(column for column in self._labels if _is_read_by(_boolean, table, column)),
+            *(column for column in self._weights if _is_read_by(_truth, table, column)),
         ]
 
     def exclude(self, row: Row) -> bool:
         """`"label": false` is how KTO marks a bad example."""
         if self._label_column:
             label = cell(row, self._label_column)
-            if is_against(label):
+            if _is_against(label):
                 return True
             if _verdict(label) is None:
                 read_label(label, self._label_column)  # It refuses all but a blank.
-        is_bad = any(_spelling(row.get(column)) == "false" for column in self._labels)
+        is_bad = any(_boolean(row.get(column)) is False for column in self._labels)
         return is_bad or any(_truth(row.get(column)) is False for column in self._weights)
 
 
-def is_weight_column(column: str, answers_are_learned: bool) -> bool:
-    """Beside a prompt alone, a plain `weight` is a quantity, as in kilograms."""
+def unheeded_marks(
+    table: Table, column: str, learns_answers: bool, learns_by_imitation: bool
+) -> Iterator[tuple[Callable[[object], bool], str]]:
+    """For a column that nothing reads: tests of whether a value would change the loss, each with advice."""
     name = plain_name(column)
-    if _MAY_WEIGH_ANSWERS.fullmatch(name):
-        return answers_are_learned
-    return name in WEIGHT_COLUMNS or _MAY_WEIGH.fullmatch(name) is not None
+    is_weight = name in WEIGHT_COLUMNS or _MAY_WEIGH.fullmatch(name)
+    # Beside a prompt alone, a plain `weight` is a quantity, as in kilograms.
+    if learns_answers if _MAY_WEIGH_ANSWERS.fullmatch(name) else is_weight:
+        advice = ", and rows cannot be weighted. Repeat or remove rows instead."
+        yield lambda value: _truth(value) is None and _NUMBER.fullmatch(_spelling(value)) is not None, advice
+        yield _is_against, advice
+    # Ratings and the names of classes do not say which examples are good.
+    if learns_by_imitation and _MAY_JUDGE.fullmatch(name) and _is_read_by(_verdict, table, column):
+        yield _is_against, f". If that marks an example that is not to be learned, set 'data.label_column={column}'."
+    advice = '. Remove a row that is not to be learned, or give a turn "weight": 0.'
+    if learns_answers and _MAY_EXCLUDE.fullmatch(name):
+        yield lambda value: _truth(value) is True, advice
+    elif learns_answers and _MAY_MASK.fullmatch(name):  # NeMo's `"mask": "User"` says what is done anyway.
+        yield lambda value: _truth(value) is not True and _spelling(value) not in ("", "[]", "user"), advice
 
 
-def keeps_from_learning(column: str) -> Callable[[object], bool] | None:
-    """For a column whose name says that it may, a test of whether a value keeps a row or some turns out of the loss."""
-    if _MAY_EXCLUDE.fullmatch(plain_name(column)):
-        return lambda value: _truth(value) is True
-    if _MAY_MASK.fullmatch(plain_name(column)):  # NeMo's `"mask": "User"` says what is done anyway.
-        return lambda value: _truth(value) is not True and _spelling(value) not in ("", "[]", "user")
-    return None
-
-
-def is_other_number(value: object) -> bool:
-    """One that is neither 0 nor 1."""
-    return _truth(value) is None and _NUMBER.fullmatch(_spelling(value)) is not None
-
-
-def is_verdict_column(table: Table, column: str) -> bool:
-    """Whether it may say which examples are good. One with ratings or the names of classes does not."""
-    if not _MAY_JUDGE.fullmatch(plain_name(column)):
-        return False
-    return all(_verdict(value) is not None for value in _filled_values(table, column))
-
-
-def is_against(value: object) -> bool:
+def _is_against(value: object) -> bool:
     return _verdict(value) is False
 
 
@@ -113,16 +105,12 @@ def _truth(value: object) -> bool | None:
     return spelling in DESIRABLE if spelling in DESIRABLE or spelling in UNDESIRABLE else None
 
 
-def _holds_only(table: Table, column: str, spellings: Collection[str]) -> bool:
-    return all(_spelling(value) in spellings for value in _filled_values(table, column))
+def _boolean(value: object) -> bool | None:
+    return {"true": True, "false": False}.get(_spelling(value))
 
 
-def _holds_only_truths(table: Table, column: str) -> bool:
-    return all(_truth(value) is not None for value in _filled_values(table, column))
-
-
-def _filled_values(table: Table, column: str) -> Iterator[object]:
-    return (value for row in table if not is_blank(value := cell(row, column)))
+def _is_read_by(read: Callable[[object], bool | None], table: Table, column: str) -> bool:
+    return all(is_blank(value := cell(row, column)) or read(value) is not None for row in table)
 
 
 def _spelling(value: object) -> str:

@@ -11,7 +11,7 @@ from rlhf.chat.messages import Content, as_messages, as_question
 from rlhf.chat.tool_calls import as_tools
 from rlhf.data.table import Table
 from rlhf.errors import UserError
-from rlhf.literals import is_blank, parse_literal, without_nulls
+from rlhf.literals import as_list, is_blank, parse_literal, without_nulls
 from rlhf.types import Messages, Row
 
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
@@ -28,13 +28,15 @@ _TEXT_AFTER_LIST = re.compile(r"\}\s*\]\s*[^\s,\]})]")
 class ColumnRoles(dict[str, str | None]):
     """A table's column for each role, such as `prompt`."""
 
-    usual_names: Mapping[str, Sequence[str]]
-    """By role."""
-    named: frozenset[str] = frozenset()
-    """The roles whose column the user named."""
-    ignored: frozenset[str] = frozenset()
-    """The columns of `data.ignore_columns`."""
-    not_ignored: Sequence[str] = ()
+    def __init__(
+        self, table: Table, usual: Mapping[str, Sequence[str]], chosen: Mapping[str, str | None], ignored: Sequence[str]
+    ) -> None:
+        super().__init__({role: find_column(table, role, names, chosen[role]) for role, names in usual.items()})
+        self.usual_names = usual
+        self.named = {role for role in usual if chosen[role]}
+        """The roles whose column the user named."""
+        self.ignored = {match_column(table, column) or column for column in ignored}
+        self.not_ignored = [column for column in table.columns if column not in self.ignored]
 
     @property
     def spare(self) -> list[str]:
@@ -111,8 +113,7 @@ def text_or_messages(table: Table, row: Row, column: str | None) -> Content:
         value = _written_messages(value) or value
     if not isinstance(value, list | dict):
         return str(value)
-    items = value if isinstance(value, list) else [value]
-    messages = as_messages(items)
+    messages = as_messages(as_list(value))
     if (column or "").partition(".")[0] in table.padded_columns:
         _drop_padded_arguments(messages, row.get("tools"))
     return messages
@@ -126,14 +127,13 @@ def prompt_key(prompt: Content) -> int:
     return int.from_bytes(digest[:8]) >> 1  # It must fit a signed 64-bit integer.
 
 
-def _written_messages(text: str) -> list[object] | None:
+def _written_messages(text: str) -> object:
     """The messages that a text spells out, as a CSV file holds them. None for ordinary text."""
     if not _STARTS_AS_OBJECT.match(text):
         return None
     parsed = parse_literal(text)
     if not isinstance(parsed, str):
-        items = parsed if isinstance(parsed, list) else [parsed]
-        return items if _has_message_keys(items[0]) else None
+        return parsed if _has_message_keys(as_list(parsed)[0]) else None
     names_message_keys = any(all(re.search(f"['\"]{key}['\"]:", text) for key in keys) for keys in _MESSAGE_KEYS)
     if names_message_keys and text.lstrip().startswith("[") and not _TEXT_AFTER_LIST.search(text):
         raise UserError(

@@ -9,18 +9,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain
 from statistics import median
 
-from rlhf.data.columns.labels import (
-    is_against,
-    is_other_number,
-    is_verdict_column,
-    is_weight_column,
-    keeps_from_learning,
-)
+from rlhf.data.columns.labels import unheeded_marks
 from rlhf.data.columns.names import CONVERSATION_COLUMNS, ColumnRoles, cell, how_to_ignore, plain_name
 from rlhf.data.readers import reasoning_gym
 from rlhf.data.table import Table
 from rlhf.literals import is_blank, parse_literal
-from rlhf.types import Record, Row
+from rlhf.types import Row
 
 # The last word of a name says what a column is: `context_id` is an id, and `source_document` is a document.
 _ABOUT_THE_ROW = re.compile(
@@ -104,7 +98,7 @@ def _was_generated(table: Table) -> bool:
 
 def _require_one_prompt_a_line(table: Table, found: ColumnRoles) -> None:
     """A table with no header would show the model its answers."""
-    if not table.is_plain_text or "prompt" in found.named:
+    if table.kind != "lines" or "prompt" in found.named:
         return
     # In a sentence or in code, a semicolon has a space after it or ends the line.
     for separator, name in ((r"\S *\t", "tab"), (r";\S", "semicolon"), (r"^[^|]+\|[^|]+$", "|"), (r"[?=],", "comma")):
@@ -151,7 +145,6 @@ class _ColumnCheck:
         self._prompt_column = found["prompt"] or found.get("messages")
         self._lacks_prompts = lacks_prompts
         self._learns_by_imitation = learns_by_imitation
-        self._learns_answers = "answer" not in found  # In `sft`, `rm` and `dpo`.
         self._has_messages = any(plain_name(column) in CONVERSATION_COLUMNS for column in table.columns)
 
     def problem(self, column: str, rows: _Samples) -> str | None:
@@ -164,19 +157,9 @@ class _ColumnCheck:
         return None
 
     def _marks(self, column: str, _: _Samples) -> _Findings:
-        if is_weight_column(column, self._learns_answers):
-            advice = ", and rows cannot be weighted. Repeat or remove rows instead."
-            yield from self._where(column, is_other_number, advice)
-            yield from self._where(column, is_against, advice)
-        if self._learns_by_imitation and is_verdict_column(self._table, column):
-            advice = f". If that marks an example that is not to be learned, set 'data.label_column={column}'."
-            yield from self._where(column, is_against, advice)
-        if self._learns_answers and (keeps_out := keeps_from_learning(column)):
-            advice = '. Remove a row that is not to be learned, or give a turn "weight": 0.'
-            yield from self._where(column, keeps_out, advice)
-
-    def _where(self, column: str, holds: Callable[[object], bool], advice: str) -> _Findings:
-        return ((index, advice) for index, row in enumerate(self._table) if holds(cell(row, column)))
+        learns_answers = "answer" not in self._found  # In `sft`, `rm` and `dpo`.
+        for holds, advice in unheeded_marks(self._table, column, learns_answers, self._learns_by_imitation):
+            yield from ((index, advice) for index, row in enumerate(self._table) if holds(cell(row, column)))
 
     def _second_names(self, column: str, rows: _Samples) -> _Findings:
         for role, other in self._found.items():
@@ -188,7 +171,9 @@ class _ColumnCheck:
         """Schemas and calls are known by their form, under any name and at any depth."""
         may_hold_calls = self._learns_by_imitation and not any(map(_is_harmless, _name_words(column)))
         for index, row in rows:
-            for named in _named_objects_in(cell(row, column)):
+            for named in _nested(cell(row, column)):
+                if not isinstance(named, dict) or not isinstance(named.get("name"), str):
+                    continue
                 if "description" in named and named.keys() & _SCHEMA_KEYS and not self._shows(row, named["name"]):
                     yield index, ". To show the model these tools, list them in a column 'tools'."
                 if may_hold_calls and "arguments" in named and not self._shows(row, *_texts_in(named)):
@@ -249,8 +234,7 @@ class _ColumnCheck:
 
     def _is_shown(self, column: str, row: Row) -> bool:
         """Whether what is read holds the column's text, or the column is the prompt written out again."""
-        own = list(_texts_in(cell(row, column)))
-        asked = list(_texts_in(cell(row, self._prompt_column)))
+        own, asked = _texts_in(cell(row, column)), _texts_in(cell(row, self._prompt_column))
         return self._shows(row, *own) or (bool(asked) and _are_within(asked, own))
 
     def _shows(self, row: Row, *texts: str) -> bool:
@@ -291,30 +275,22 @@ def _most_words(texts: Sequence[str]) -> int:
     return max(0 if _NUMBER.fullmatch(text) else _count_words(text) for text in texts)
 
 
-def _named_objects_in(value: object) -> Iterator[Record]:
+def _nested(value: object) -> Iterator[object]:
+    """The value and all inside it, even if that is stored as text, but not the speakers of messages."""
     if isinstance(value, str) and value.startswith(("[", "{")):
         value = parse_literal(value)
-    if isinstance(value, dict):
-        if isinstance(value.get("name"), str):
-            yield value
-        value = list(value.values())
-    for item in value if isinstance(value, list) else ():
-        yield from _named_objects_in(item)
-
-
-def _texts_in(value: object) -> Iterator[str]:
-    """At any depth, with letter case and spacing evened out, and without the speakers of messages."""
-    if isinstance(value, str) and value.startswith(("[", "{")):
-        value = parse_literal(value)
+    yield value
     if isinstance(value, dict):
         value = [item for key, item in value.items() if key not in ("role", "from")]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _texts_in(item)
-    elif isinstance(value, str | int | float) and not isinstance(value, bool):
-        text = " ".join(str(value).casefold().split())
-        if text not in _NOTHING:
-            yield text
+    for item in value if isinstance(value, list | tuple) else ():
+        yield from _nested(item)
+
+
+def _texts_in(value: object) -> list[str]:
+    """With letter case and spacing evened out."""
+    scalars = (item for item in _nested(value) if isinstance(item, str | int | float) and not isinstance(item, bool))
+    texts = (" ".join(str(item).casefold().split()) for item in scalars)
+    return [text for text in texts if text not in _NOTHING]
 
 
 def _are_within(texts: Sequence[str], others: Sequence[str]) -> bool:

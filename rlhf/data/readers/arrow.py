@@ -26,7 +26,7 @@ def read_arrow(path: Path) -> Table:
         row_type = pyarrow.struct(schema)
         if any(_is_json(field.type) for field in _fields_within(row_type)):
             rows = (_decoded(row, row_type) for row in rows)
-        return Table(str(path), enumerate(rows, 1), unit="row", padded_columns=_padded_columns(schema))
+        return Table(str(path), enumerate(rows, 1), unit="row", padded=_padded_columns(schema))
     except (pyarrow.ArrowException, ValueError) as error:
         raise UserError(f"{path} is damaged, or not in the format of its name: {summary(error)}") from None
 
@@ -48,16 +48,17 @@ def read_dataset(name: str, dataset: "Dataset") -> Table:
         dataset = dataset.with_format(None)
     batches = dataset.iter(_BATCH_ROWS)
     rows = (dict(zip(batch, values, strict=True)) for batch in batches for values in zip(*batch.values(), strict=True))
-    return Table(name, enumerate(rows, 1), unit="row", padded_columns=_padded_columns(dataset.features.arrow_schema))
+    return Table(name, enumerate(rows, 1), unit="row", padded=_padded_columns(dataset.features.arrow_schema))
 
 
 def _padded_columns(schema: pyarrow.Schema) -> list[str]:
     """Those that keep a call's arguments or a tool's parameters as a struct. In JSON, a null is the user's own."""
-
-    def is_padded(field: pyarrow.Field) -> bool:
-        return field.name in _ARGUMENT_FIELDS and pyarrow.types.is_struct(field.type)
-
-    return [column.name for column in schema if any(map(is_padded, _fields_within(column.type)))]
+    return [
+        column.name
+        for column in schema
+        for field in _fields_within(column.type)
+        if field.name in _ARGUMENT_FIELDS and pyarrow.types.is_struct(field.type)
+    ]
 
 
 def _fields_within(kind: pyarrow.DataType) -> Iterator[pyarrow.Field]:

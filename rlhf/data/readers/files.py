@@ -55,10 +55,9 @@ def _names_a_source(item: object) -> bool:
 def read_file(path: Path, expected: Collection[str], encoding: str | None, doubt: OnDoubt) -> Table:
     """`expected` holds the plain names of the columns that may occur."""
     suffix = suffix_of(path)
-    if suffix in _OTHER_WORKBOOKS:
-        raise UserError(f"{path}: a workbook must be .xlsx. Save it as that, or export it as CSV.")
     if suffix not in SUFFIXES:
-        raise UserError(f"{path}: the name must end in one of {' '.join(SUFFIXES)}. Rename it, or export it as CSV.")
+        way_out = "Save it as one of these, or rename it if it is one already."
+        raise UserError(f"{path}: the name must end in one of {' '.join(SUFFIXES)}. {way_out}")
     if suffix == ".xlsx":
         sheet = open_workbook(path)
         if isinstance(sheet, dict):
@@ -91,7 +90,7 @@ def read_file(path: Path, expected: Collection[str], encoding: str | None, doubt
 def read_lines(file: TextFile) -> Table:
     """A prompt a line."""
     numbered = enumerate(map(str.rstrip, file.lines()), 1)
-    return Table(str(file.path), ((number, line) for number, line in numbered if line), is_plain_text=True)
+    return Table(str(file.path), ((number, line) for number, line in numbered if line), kind="lines")
 
 
 def _is_unicode_beyond_ascii(path: Path) -> bool:
@@ -103,9 +102,7 @@ def _is_unicode_beyond_ascii(path: Path) -> bool:
 
 def _starts_as_json(file: TextFile) -> bool:
     filled_lines = (line.strip() for _, line in file.pieces() if line.strip())
-    lines = list(islice(filled_lines, 3))
-    if not lines:
-        return False
+    lines = list(islice(filled_lines, 3)) or [""]
     is_whole = lines[0].endswith(_JSON_LINE_ENDS) or len(lines[0]) > 100_000  # Not a prompt that opens with JSON.
     return is_whole and _JSON_START.match("\n".join(line[:1000] for line in lines)) is not None
 

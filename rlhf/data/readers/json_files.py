@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 
 from rlhf.data.columns.names import plain_name, quoted
 from rlhf.data.readers.text import TextFile
@@ -16,7 +17,8 @@ MAX_DOCUMENT_CHARS = 1_000_000_000
 
 _USUAL_KEYS = ("data", "rows", "records", "items", "examples", "instances")
 _REMARKS = ("```", "//")  # No line of JSON starts as a code fence or a comment does.
-_NOT_SPACE = re.compile(r"\S")
+_ARRAY_START = re.compile(r"\s*\[")
+_NEXT_VALUE = re.compile(r"\s*+,?+\s*+(\S)")
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -26,12 +28,12 @@ def read_json(file: TextFile, expected: Collection[str]) -> Table:
     if _has_a_row_a_line(file):
         lines = ((number, line) for number, line in enumerate(file.lines(), 1) if not _is_remark(line))
         return Table(name, (value for number, line in lines for value in _values(name, line.rstrip(), number)))
-    values = list(_values(name, _whole_text(file), line=1))
-    if len(values) > 1 and isinstance(values[0][1], list):
-        raise UserError(f"{name}, line {values[1][0]}: there is more text after the array's end. Remove it.")
-    document = values[0][1] if len(values) == 1 else None
-    rows = _rows_inside(name, document, expected) if isinstance(document, dict) else document
-    return Table(name, enumerate(rows, 1), unit="row") if isinstance(rows, list) else Table(name, values)
+    text = _whole_text(file)
+    values = _values(name, text, line=1, array_start=_ARRAY_START.match(text))
+    first_two = list(islice(values, 2))
+    document = first_two[0][1] if len(first_two) == 1 else None
+    rows = _rows_inside(name, document, expected) if isinstance(document, dict) else None
+    return Table(name, chain(first_two, values)) if rows is None else Table(name, enumerate(rows, 1), unit="row")
 
 
 def _has_a_row_a_line(file: TextFile) -> bool:
@@ -59,17 +61,26 @@ def _whole_text(file: TextFile) -> str:
     return text.getvalue()
 
 
-def _values(name: str, text: str, line: int) -> Iterator[tuple[int, object]]:
-    """Each with its line. Several may follow each other, as jq writes them. The text starts on `line`."""
-    start = end = 0
-    while found := _NOT_SPACE.search(text, end):
-        line += text.count("\n", start, found.start())
-        start = found.start()
+def _values(name: str, text: str, line: int, array_start: re.Match[str] | None = None) -> Iterator[tuple[int, object]]:
+    """An array's items, or values that follow each other as jq writes them. The text starts on `line`.
+
+    They are taken one at a time, so that each has its line, and a large array never becomes objects all at once.
+    """
+    start, end = 0, array_start.end() if array_start else 0
+    while found := _NEXT_VALUE.match(text, end):
+        line += text.count("\n", start, found.start(1))
+        start = found.start(1)
+        if array_start and found[1] == "]":
+            if text[found.end() :].strip():
+                raise UserError(f"{name}, line {line}: there is more text after the array's end. Remove it.")
+            return
         try:
             value, end = _decode(text, start)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{name}, line {line}: {_explain(error, start, line)}") from None
         yield line, value
+    if array_start:
+        raise UserError(f"{name}, line {line}: the file ends before its closing `]`. Was it cut short?")
 
 
 def _explain(error: Exception, start: int, line: int) -> str:

@@ -18,7 +18,6 @@ from rlhf.workers.user_code import import_extra
 
 logger = logging.getLogger(__name__)
 
-
 PREFIX = "reasoning_gym:"
 COLUMN = "reasoning_gym"
 """Holds all that `reward=reasoning_gym` needs to score a row."""
@@ -51,7 +50,9 @@ def _rows(key: str, source: str) -> list[Row]:
         raise UserError(f"{key}: reasoning-gym has no set {name!r}. The nearest are: {nearest}.")
     is_held_out = key == "data.eval"
     try:
-        options = {"size": HELD_OUT_SIZE if is_held_out else TRAINING_SIZE, "seed": 0} | _options(settings)
+        options = {"size": HELD_OUT_SIZE if is_held_out else TRAINING_SIZE, "seed": 0}
+        for option, _, value in (setting.partition("=") for setting in settings):
+            options[option] = yaml.safe_load(value)
         options["seed"] += HELD_OUT_OFFSET if is_held_out else 0
         random.seed(options["seed"])  # A few sets draw from the global generators.
         np.random.seed(options["seed"])
@@ -63,11 +64,6 @@ def _rows(key: str, source: str) -> list[Row]:
             f"Settings follow the name, as in {PREFIX}{name}:size=100. It has: {names}."
         ) from None
     return [_row(name, options, entry) for entry in entries]
-
-
-def _options(settings: list[str]) -> Record:
-    pairs = (setting.partition("=") for setting in settings)
-    return {name: yaml.safe_load(value) for name, _, value in pairs}
 
 
 def _row(name: str, options: Record, entry: Record) -> Row:

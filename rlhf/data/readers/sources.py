@@ -1,6 +1,7 @@
 """From what the user named (a file, a folder, a hub id, generated data or Python rows) to a table."""
 
 import difflib
+import glob
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,13 +14,14 @@ from rlhf.data.readers.spreadsheets import Sheet, open_workbook, read_sheet
 from rlhf.data.table import OnDoubt, Table, refuse, summary
 from rlhf.errors import UserError
 from rlhf.runtime.hub import cache_if_hub_is_unreachable, held_data_revision
-from rlhf.types import Row
 
 
 def open_source(key: str, name: str, config: str | None, split: str | None) -> object:
     """A file's path, a sheet, rows, or a mapping from the names of splits to those. `key` is for messages."""
     if name.startswith("builtin:"):
-        return _generate(key, name)
+        if generate := BUILTIN.get(name.removeprefix("builtin:")):
+            return generate()
+        raise UserError(f"{key}: there is no {name!r}. Choose from {quoted(f'builtin:{one}' for one in BUILTIN)}.")
     if name.startswith(reasoning_gym.PREFIX):
         return reasoning_gym.generate(key, name)
     path = Path(os.path.expanduser(name))
@@ -31,9 +33,9 @@ def open_source(key: str, name: str, config: str | None, split: str | None) -> o
     missing = f"{key}: there is no file or folder {name!r}"
     if not path.is_absolute():
         missing += f" in {Path.cwd()}"
-    similar = _similar_file(path)
-    if similar:
-        missing += f" (did you mean {similar!r}?)"
+    beside = glob.glob("*", root_dir=path.parent) if os.path.isdir(path.parent) else []
+    if similar := difflib.get_close_matches(path.name, beside, n=1):
+        missing += f" (did you mean {str(path.with_name(similar[0]))!r}?)"
     if not HUB_ID.fullmatch(name) or suffix_of(path) in SUFFIXES:
         hint = "" if path.suffix or similar else " A hub id has the form owner/name."
         raise UserError(f"{missing}.{hint}")
@@ -69,21 +71,6 @@ def read_table(
     if is_data_frame or isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
         raise UserError(f"{name} must be a Dataset or a list of rows, not a {type(source).__name__}.")
     return Table(name, enumerate(source, 1), unit="row")
-
-
-def _generate(key: str, name: str) -> list[Row]:
-    generators = {f"builtin:{known}": generate for known, generate in BUILTIN.items()}
-    if name not in generators:
-        raise UserError(f"{key}: there is no {name!r}. Choose from {quoted(generators)}.")
-    return generators[name]()
-
-
-def _similar_file(path: Path) -> str | None:
-    try:
-        matches = difflib.get_close_matches(path.name, os.listdir(path.parent), n=1)
-    except (OSError, ValueError):
-        return None
-    return str(path.with_name(matches[0])) if matches else None
 
 
 def _open_folder(key: str, folder: Path, config: str | None, split: str | None) -> object:

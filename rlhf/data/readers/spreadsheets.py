@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from datetime import datetime, time
+from datetime import date
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,6 @@ from rlhf.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # For a table of one column, whose values then need no quotes.
 _EXCEL_HINT = re.compile(r'"?sep=(.)', re.IGNORECASE)
@@ -30,8 +29,10 @@ _LINES_SEARCHED = 50
 NumberedCells = Iterator[tuple[int, list[str]]]
 
 _QUOTING = 'Put a value with separators, line breaks or quotes in "quotes", and double the quotes inside it.'
+_SAVE_AGAIN = "open it and save it as a plain .xlsx."
 _TOTAL_LABELS = ("Total", "TOTAL", "Grand Total")
 _ONLY_NUMBERS = re.compile(r"\W*\d[\W\d]*")
+_ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-Fa-f])_")  # How a workbook stores a line break or a tab.
 _FORMAT_LITERALS = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].')  # The parts of a number format that are only decoration.
 
 
@@ -79,12 +80,12 @@ def find_header(file: TextFile, expected: Collection[str]) -> Header | None:
 def read_csv(file: TextFile, header: Header) -> Table:
     name = str(file.path)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    is_quoted = header.separator != "\t" or _quotes_are_valid(file, header)
+    is_quoted = header.separator != "\t" or _uses_quoting(file, header)
     if not is_quoted:
         logger.info("%s is not quoted as spreadsheets do it, so its quotes are kept as part of the text.", name)
     advice = f" (the separator is {header.separator!r}). {_QUOTING}"
     rows = _rows(name, "line", _records(file, header, is_quoted), file.doubt, advice)
-    return Table(name, rows, separator=header.separator)
+    return Table(name, rows, kind="semicolons" if header.separator == ";" else "other")
 
 
 def open_workbook(path: Path) -> Sheet | dict[str, Sheet]:
@@ -93,24 +94,23 @@ def open_workbook(path: Path) -> Sheet | dict[str, Sheet]:
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         titles = [sheet.title for sheet in visible if any(value is not None for row in sheet.values for value in row)]
     if not titles:
-        raise UserError(f"{path} has no rows in a sheet that is not hidden.")
+        raise UserError(f"{path} has no rows in a sheet that is not hidden. If it is Strict Open XML, {_SAVE_AGAIN}")
     return Sheet(path, titles[0]) if len(titles) == 1 else {title: Sheet(path, title) for title in titles}
 
 
 def read_sheet(sheet: Sheet, expected: Collection[str]) -> Table:
     """As the CSV file with the same cells is read."""
     name = f"{sheet.path} ({sheet.title})"
-    texts = _sheet_texts(name, sheet)
-    width = max(map(len, texts))
-    records = [(number, cells + [""] * (width - len(cells))) for number, cells in enumerate(texts, 1)]
-    records = [(number, cells) for number, cells in records if _count_filled(cells)]
+    records = list(_sheet_records(name, sheet))
     if not records:
         raise UserError(f"{name} has no rows.")
+    width = max(len(cells) for _, cells in records)
+    records = [(number, cells + [""] * (width - len(cells))) for number, cells in records]
     first_rows = [(number, cells[0], cells) for number, cells in records[:_LINES_SEARCHED]]
     header = max(_candidates(first_rows, _NO_SEPARATOR, expected), key=Header.rank)
     from_header = (record for record in records if record[0] >= header.line)
     rows = _rows(name, "row", from_header, refuse, advice=". Name the other columns, or clear their cells.")
-    return Table(name, rows, unit="row", is_workbook=True)
+    return Table(name, rows, unit="row", kind="workbook")
 
 
 def _rows(name: str, unit: str, records: NumberedCells, doubt: OnDoubt, advice: str) -> NumberedRows:
@@ -147,8 +147,7 @@ def _candidates(lines: list[tuple[int, str, list[str]]], separator: str, expecte
     previous_number = 0
     for index, (number, line, cells) in enumerate(rows):
         width = _count_filled(cells)
-        names = {plain_name(value) for value in cells if len(value) < 200}
-        known_names = len(names.intersection(expected))
+        known_names = len({plain_name(value) for value in cells if len(value) < 200}.intersection(expected))
         # A row of data may hold a word such as "question". It is the header only if all above it reads as a title.
         is_under_title = widest_above < max(width, 2) or number > previous_number + 1
         as_wide_below = [len(row) == len(cells) for _, _, row in rows[index + 1 :]]
@@ -197,16 +196,14 @@ def _records(file: TextFile, header: Header, is_quoted: bool) -> NumberedCells:
         raise _QuoteError(f"{file.path}, line {line}: {problem}") from None
 
 
-def _quotes_are_valid(file: TextFile, header: Header) -> bool:
+def _uses_quoting(file: TextFile, header: Header) -> bool:
     """Tab-separated files are often written with no quoting at all, and then a value may start with a quote."""
     seen_quoting = False
     try:
         for _, cells in _records(file, header, is_quoted=True):
             seen_quoting = seen_quoting or any(value.startswith('"') for value in cells)
     except _QuoteError:
-        if seen_quoting:
-            raise
-        return False
+        return seen_quoting  # Then the error stands, and reading the rows gives it.
     return True
 
 
@@ -250,27 +247,33 @@ def _workbook(path: Path, formula_results: bool = False) -> Iterator[Any]:
             for sheet in book.worksheets:
                 sheet.reset_dimensions()  # Some programs record too few rows.
             yield book
+    except UserError:
+        raise
     except Exception as error:  # Zip files and XML have error types of their own.
         raise UserError(
             f"{path} cannot be read as a workbook ({summary(error)}). If it has a password, is damaged or is in "
-            "another format, open it and save it as a plain .xlsx."
+            f"another format, {_SAVE_AGAIN}"
         ) from None
 
 
-def _sheet_texts(name: str, sheet: Sheet) -> list[list[str]]:
-    with _workbook(sheet.path) as book:
-        formulas = [(cell.row, cell.column) for row in book[sheet.title].rows for cell in row if cell.data_type == "f"]
-    with _workbook(sheet.path, formula_results=True) as book:
-        rows = list(book[sheet.title].rows)
-        # A program that cannot calculate stores no result, or 0 for every formula.
-        results = [rows[row - 1][column - 1] for row, column in formulas]
+def _sheet_records(name: str, sheet: Sheet) -> NumberedCells:
+    """The rows that are not blank, each up to its last value. Formatting may reach to the sheet's very end."""
+    results = []
+    with _workbook(sheet.path) as book, _workbook(sheet.path, formula_results=True) as calculated:
+        rows = zip(book[sheet.title].rows, calculated[sheet.title].rows, strict=True)
+        for number, (typed, row) in enumerate(rows, 1):
+            results += [result for cell, result in zip(typed, row, strict=True) if cell.data_type == "f"]
+            width = max((cell.column for cell in row if cell.value is not None), default=0)
+            cells = [_cell_text(name, cell) for cell in row[:width]]
+            if _count_filled(cells):
+                yield number, cells
+    # A program that cannot calculate stores no result, or 0 for every formula.
     missing = [cell for cell in results if cell.value is None and cell.data_type != "str"]
     if missing or (results and all(cell.value == 0 and cell.data_type == "n" for cell in results)):
         raise UserError(
             f"{name}, cell {(missing or results)[0].coordinate}: the formula seems never to have been calculated. "
             "Open the workbook and save it, or replace its formulas by their values."
         )
-    return [[_cell_text(name, cell) for cell in row] for row in rows]
 
 
 def _cell_text(name: str, cell: Any) -> str:
@@ -279,12 +282,13 @@ def _cell_text(name: str, cell: Any) -> str:
     if cell.data_type == "e":
         raise UserError(f"{name}, cell {cell.coordinate}: it holds the error {value}. Mend or clear the cell.")
     if value is None or isinstance(value, str):
-        return (value or "").replace("_x000D_", "\r").replace("\r\n", "\n").replace("\r", "\n")
+        text = _ESCAPED_CONTROL.sub(lambda match: chr(int(match[1], 16)), value or "")
+        return text.replace("\r\n", "\n").replace("\r", "\n")
     if isinstance(value, bool):
         return str(value).upper()
     shown_as = _FORMAT_LITERALS.sub("", cell.number_format).lower()
-    if isinstance(value, datetime) and "y" in shown_as and "d" in shown_as:
-        return str(value.date() if value.time() == time() else value)
+    if isinstance(value, date) and "y" in shown_as and "d" in shown_as:
+        return str(value).removesuffix(" 00:00:00")
     if not isinstance(value, int | float) or "/" in shown_as:
         raise UserError(
             f"{name}, cell {cell.coordinate}: it is shown as a fraction, a time or a part of a date, which Excel also "

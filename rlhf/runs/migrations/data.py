@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -13,11 +12,10 @@ import numpy as np
 
 from rlhf.chat.messages import Content, as_paragraphs, follows, has_started_reply
 from rlhf.chat.turns import common_length
-from rlhf.data.columns.names import ColumnRoles, cell, plain_name, prompt_key, text_or_messages
+from rlhf.data.columns.names import CONVERSATION_COLUMNS, ColumnRoles, cell, plain_name, prompt_key, text_or_messages
 from rlhf.data.mixture import SourceDataset, T
 from rlhf.data.preferences import shared_start
-from rlhf.data.prompt_format import PromptTemplate, placeholder_names
-from rlhf.data.prompts import CONVERSATION_COLUMNS
+from rlhf.data.prompt_format import PromptTemplate, as_text, placeholder_names
 from rlhf.data.readers.files import read_lines, suffix_of
 from rlhf.data.readers.sources import read_table
 from rlhf.data.readers.text import EncodingError, TextFile
@@ -25,10 +23,17 @@ from rlhf.data.reward_model import Pair
 from rlhf.data.splits import SourceLoader, last_held_out_key
 from rlhf.data.table import Table
 from rlhf.errors import UserError
-from rlhf.literals import is_blank, parse_literal
+from rlhf.literals import as_list, is_blank, parse_literal
 from rlhf.types import Record, Row
 
 logger = logging.getLogger(__name__)
+
+_CONTENT_ROLES = ("prompt", "messages", "completion", "chosen", "rejected")
+_MARK_FIELDS = ("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+
+
+def warn_of_old_run(problem: str) -> None:
+    logger.warning("The run goes on as it began, despite this: %s", problem)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +45,7 @@ class _Format1Examples(SourceDataset[T]):
     """The file as format 1 knew it again."""
 
     def identity(self) -> bytes:
-        is_known_by_all_lines = self.stored.is_plain_text and not self.table.is_plain_text
+        is_known_by_all_lines = self.stored.kind == "lines" and self.table.kind != "lines"
         return self.stored.identity(np.arange(len(self.stored)) if is_known_by_all_lines else self.counted)
 
     def select_counted(self, mask: np.ndarray) -> Self:
@@ -52,7 +57,7 @@ class Format1Loader(SourceLoader[T]):
     """Format 1 guessed where it was in doubt, and chose held-out rows by their cells as they were stored."""
 
     def read(self, name: str, opened: object, expected: Collection[str], encoding: str | None) -> Table:
-        warn = functools.cache(lambda problem: logger.warning("The run goes on as it began, despite this: %s", problem))
+        warn = functools.cache(warn_of_old_run)
         try:
             table = read_table(name, opened, expected, encoding, warn)
         except EncodingError:
@@ -99,14 +104,14 @@ class Format1Loader(SourceLoader[T]):
         disabled = logging.root.manager.disable
         logging.disable(logging.WARNING)  # These rows have been reported.
         try:
-            return dropped[self.row_format.prepare(bare_table, bare_columns).rows]
+            return dropped[self.scan(bare_table, bare_columns).rows]
         except UserError:  # None of them is left.
             return dropped[:0]
         finally:
             logging.disable(disabled)
 
     def _keys(self, table: Table, found: ColumnRoles, rows: np.ndarray) -> np.ndarray:
-        text = getattr(self.data, "prompt_template", None)
+        text = self.data.prompt_template
         template = PromptTemplate(text, table, found["prompt"] or found.get("messages") or "prompt") if text else None
         has_prompts = bool(found["prompt"] or (text and "prompt" not in placeholder_names(text)))
         keys = []
@@ -120,10 +125,6 @@ class Format1Loader(SourceLoader[T]):
             texts = [_stored_text(asked), *(template.other_values(row) if template else ())]
             keys.append(prompt_key("\n".join(map(str.strip, texts))))
         return np.array(keys)
-
-
-_CONTENT_ROLES = ("prompt", "messages", "completion", "chosen", "rejected")
-_MARK_FIELDS = ("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "train", "training", "trainable")
 
 
 def _with_pairs_that_lack_a_prompt(examples: SourceDataset[T], found: ColumnRoles) -> SourceDataset[T]:
@@ -174,13 +175,12 @@ def _stored_start_of_pair(cells: Row, read: dict[str, Content], has_prompts: boo
 
 
 def _stored_items(value: object) -> list[Any]:
-    parsed = parse_literal(value)
-    return parsed if isinstance(parsed, list) else [parsed]
+    return as_list(parse_literal(value))
 
 
 def _stored_text(asked: object) -> str:
     if not isinstance(asked, list | dict):
-        return "" if is_blank(asked) else str(asked)
+        return as_text(asked)
     texts = []
     for item in _stored_items(asked):
         role, content = (item["role"], item.get("content")) if item.get("role") else (item["from"], item.get("value"))
@@ -190,9 +190,7 @@ def _stored_text(asked: object) -> str:
 
 
 def _stored_content(content: Any) -> str:
-    parts = content if isinstance(content, list) else [content]
+    parts = as_list(content)
     if all(isinstance(part, dict) and ("text" in part or "thinking" in part) for part in parts):
         return "".join(part.get("text") or "" for part in parts)
-    if isinstance(content, list | dict):  # A tool's result.
-        return json.dumps(content, ensure_ascii=False, default=str)
-    return "" if is_blank(content) else str(content)
+    return as_text(content)

@@ -148,6 +148,8 @@ def test_csv_layouts(read, text):
         json.dumps(ROWS),
         json.dumps({"data": ROWS}),
         "".join(LINES),
+        ",\n".join(LINES) + ",",
+        f"[{','.join(LINES)},]",
         "\n".join(json.dumps(row, indent=2) for row in ROWS),
         f"```json\n{JSON}\n```",
         f"// Quiz\n{JSONL}",
@@ -246,7 +248,7 @@ def test_a_tsv_file_without_quoting_keeps_its_quotes(read):
 def test_rows_know_their_lines(read):
     assert read("a.csv", "Quiz\n\n" + CSV).where(2).endswith("a.csv, line 7")
     assert read("a.jsonl", "\n" + JSONL).where(2).endswith("a.jsonl, line 4")
-    assert read("a.json", JSON).where(2).endswith("a.json, row 3")
+    assert read("a.json", JSON).where(2).endswith("a.json, line 10")
 
 
 BROKEN = [
@@ -273,10 +275,9 @@ BROKEN = [
     ("a.jsonl", '{"b": 1, "a": ' + "[" * 100 + "]" * 100 + "}", "line 1: the row is nested over the limit"),
     ("a.jsonl", '{"a": ' + "[" * 100_000, "line 1: the row is nested over the limit"),
     ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    ("a.json", JSON[:-1], "breaks off before its end"),
-    ("a.json", f"[\n{LINES[0]},\n]", "no comma at the end"),
-    ("a.jsonl", ",\n".join(LINES), "line 1: not valid JSON"),
-    ("a.json", JSON + "\n" + JSON, "line 15: there is more text after the array"),
+    ("a.json", JSON[:-1], "ends before its closing"),
+    ("a.json", f"[\n{LINES[0][:-1]},}}\n]", "line 2: not valid JSON"),
+    ("a.json", JSON + "\n" + JSON, "line 14: there is more text after the array"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "gzip data is cut short"),
     ("a.jsonl", gzip.compress(JSONL.encode()), "or an archive"),
     ("a.jsonl.gz", JSONL, "take .gz off its name"),
@@ -285,7 +286,7 @@ BROKEN = [
     ("a.json", '{"question": ["a", "b"], "answer": [1]}', "lengths differ: 'question' has 2, 'answer' has 1"),
     ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists of rows: 'train', 'test'"),
     ("a.parquet", "prompt\n", "is damaged"),
-    ("a.docx", "", "export it as CSV"),
+    ("a.docx", "", "Save it as one of these"),
 ]
 
 

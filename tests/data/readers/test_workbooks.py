@@ -135,7 +135,7 @@ def test_a_folder_of_workbooks_is_read_while_one_is_open(tmp_path):
     ("name", "content", "message"),
     [
         ("~$a.xlsx", b"Ann", "lock file"),
-        ("a.xls", b"\xd0\xcf\x11\xe0", "must be .xlsx"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", r"must end in .* \.xlsx"),
         ("a.xlsx", b"\xd0\xcf\x11\xe0", "If it has a password"),
         ("a.xlsx", b"PK\x03\x04", "is damaged"),
     ],
@@ -144,6 +144,19 @@ def test_a_file_that_cannot_be_opened(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         answers(tmp_path / name)
+
+
+def test_formatting_beyond_the_table_adds_nothing(path):
+    styled = "".join(f'<row r="{number}"><c r="XFD{number}" s="0"/></row>' for number in range(3, 20))
+    assert answers(rewrite(save(path, QUIZ), "</row></sheetData>", f"</row>{styled}</sheetData>")) == ["So"]
+
+
+def test_what_other_programs_store(path):
+    assert answers(save(path, [HEADER, ["Q", "a_x000a_b_x0009_c_x0041_"]])) == ["a\nb\tc_x0041_"]
+    dated = save(path, [HEADER, ["Q", date(2024, 1, 2)]])
+    assert answers(rewrite(dated, 't="n"><v>45293<', 't="d"><v>2024-01-02<')) == ["2024-01-02"]
+    with pytest.raises(UserError, match="cannot be read as a workbook"):
+        answers(rewrite(save(path, [HEADER, ["Q", 7]]), '<c r="B2"', '<c r="B2" s="99"'))
 
 
 def test_a_value_beside_the_table_is_refused(path):
