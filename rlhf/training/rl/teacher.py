@@ -1,6 +1,5 @@
 """The teacher of `algo=distill`: which models can be one, loading it, and how far the student is from it."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -16,12 +15,11 @@ from rlhf.models.loading.weights import load_language_model, weights_fingerprint
 from rlhf.models.placement import freeze, prepare_model
 from rlhf.models.policy import Policy, Teacher
 from rlhf.rollout.prompts import Prompts
+from rlhf.runs.migrations.data import warn_of_old_run
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.stopping import configured_stop_ids
 from rlhf.training.rl.batch import Batch
 from rlhf.types import ScoredGroups
-
-logger = logging.getLogger(__name__)
 
 OTHER_VOCABULARY = (
     "A teacher rates the student's own tokens, so it needs the same vocabulary. Give a model of the same family, or "
@@ -44,7 +42,7 @@ def load_teacher(config: TrainConfig, runtime: Runtime, prompts: Prompts, studen
     if problem := _ending_problem(*endings, tokenizer, config.rollout.stop_ids):
         if not config.data.migration:
             raise UserError(problem)
-        logger.warning("The run goes on as it began, despite this: %s", problem)
+        warn_of_old_run(problem)
     fingerprint = weights_fingerprint(teacher.model)
     try:
         prepare_model(teacher, runtime, max_length, fast_path=config.model.fast_path)
