@@ -3,11 +3,10 @@
 They raise UserError, TrainingError or Interrupted where the command would exit with 2, 1 or 75.
 """
 
-import pkgutil
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from rlhf.api.arguments import Arguments, ConfigArgument, Rewards, Tools, in_a_run, in_a_temporary_folder, listed
+from rlhf.api.arguments import Arguments, ConfigArgument, Rewards, Tools, listed
 from rlhf.config.load import note_demo
 from rlhf.config.schema.inference import EvalConfig
 from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, TrainConfig
@@ -122,7 +121,8 @@ def evaluate(
     with notes_for_a_caller():
         resolved = arguments.config()
 
-        from rlhf.commands.eval import eval as run  # It loads torch.
+        from rlhf.api.starting_model import in_a_temporary_folder  # It loads torch.
+        from rlhf.commands.eval import eval as run
 
         with in_a_temporary_folder(resolved, arguments.model, tokenizer):
             return run(resolved, **arguments.objects)
@@ -134,6 +134,9 @@ def _run(kind: Kind, arguments: Arguments, callbacks: Callback | Iterable[Callba
         resolved = arguments.config()
         if kind == "train":
             note_demo(arguments.request())
-        run = pkgutil.resolve_name(f"rlhf.commands.train:{kind}")  # It loads torch.
+
+        from rlhf.api.starting_model import in_a_run  # It loads torch.
+        from rlhf.commands import train as commands
+
         with in_a_run(resolved, kind, arguments.model, arguments.tokenizer):
-            return run(resolved, callbacks=listeners, **arguments.objects)
+            return getattr(commands, kind)(resolved, callbacks=listeners, **arguments.objects)

@@ -14,9 +14,9 @@ from rlhf.config.schema.stages import STAGE_CONFIGS, StageConfig
 from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
 from rlhf.runs import atomic
-from rlhf.runs.checkpoint.fork import choose_checkpoint, write_fork
+from rlhf.runs.checkpoint.fork import write_fork
 from rlhf.runs.checkpoint.manifest import read_state
-from rlhf.runs.folder import RunFolder, step_name
+from rlhf.runs.folder import RunFolder, find_checkpoint, step_name
 from rlhf.runs.lock import is_live
 from rlhf.runs.logs import read_run
 from rlhf.runs.migrations import old_default_holds
@@ -116,7 +116,7 @@ def _make_folder(parent: RunFolder, step: int | None, target: Path, changes: Cha
         return None
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} already exists and is not empty. Choose another folder for the fork.")
-    source = choose_checkpoint(parent, step)
+    source = find_checkpoint(parent.path, step)
     step = read_state(source)["step"]
     _require_steps_left(parent, step, changes)
     write_fork(parent, source, target, changes)

@@ -19,7 +19,7 @@ from rlhf.config.schema.stages import STAGE_CONFIGS
 from rlhf.config.secrets import hide_arguments
 from rlhf.errors import UserError
 from rlhf.runs import atomic
-from rlhf.runs.checkpoint.manifest import damage
+from rlhf.runs.checkpoint.manifest import STATE, damage, is_checkpoint
 from rlhf.runs.migrations import upgrade_run
 from rlhf.runs.migrations.pins import Pins, pinned_values, pins_in_force
 from rlhf.runs.records import read_mapping, read_record, to_yaml, write_record
@@ -42,9 +42,7 @@ def make_dated_folder(label: str) -> Path:
         except FileExistsError:
             continue
         except OSError as error:
-            raise UserError(
-                f"Cannot make {path}: {error.strerror}. Set run.dir to a folder that you can write."
-            ) from None
+            raise UserError(f"Cannot make {path}: {error.strerror}. Set run.dir to a writable folder.") from None
     return path
 
 
@@ -202,9 +200,8 @@ class RunFolder:
         else:
             command = hide_arguments(sys.argv)
             record = {"kind": kind, "id": uuid.uuid4().hex[:12], "command": command, "versions": _versions()}
-        write_record(
-            self.record_file, {**record, "kind": kind, "directory": str(Path.cwd()), **what_runs, "pins": pins}
-        )
+        record |= {"kind": kind, "directory": str(Path.cwd()), **what_runs, "pins": pins}
+        write_record(self.record_file, record)
         self.summary_file.unlink(missing_ok=True)
         atomic.write_text(self.config_file, to_yaml(config))
         return str(record["id"])
@@ -216,6 +213,24 @@ class RunFolder:
         for step, path in list(by_step(self.checkpoints).items())[:-keep]:
             if step not in best_steps:
                 atomic.remove_folder(path)
+
+
+def find_checkpoint(source: Path, step: int | None = None) -> Path:
+    """`source` itself or, if that is a run, its checkpoint of `step`, by default the newest. It must be whole."""
+    run = RunFolder(source)
+    if run.is_run:
+        found = by_step(run.checkpoints)
+        if not found:
+            final = f" Its final model is {run.model}, and a new run can start from that." if run.model.exists() else ""
+            raise UserError(f"{source} has no checkpoint.{final}")
+        if step is not None and step not in found:
+            raise UserError(f"{source} has no checkpoint of step {step}. It has those of {', '.join(map(str, found))}.")
+        source = found[max(found) if step is None else step]
+    elif not is_checkpoint(source) and not (source / STATE).exists():
+        raise UserError(f"{source} is neither a run's folder nor a checkpoint such as RUN/checkpoints/step-000010.")
+    if problem := damage(source):
+        raise UserError(f"{source} is damaged: {problem}. Name an earlier checkpoint.")
+    return source
 
 
 def _versions() -> dict[str, str]:

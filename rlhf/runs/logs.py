@@ -1,19 +1,17 @@
 """A run's metrics and completions on disk: writing them, and reading them back from a finished or a live run."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-import yaml
-
-from rlhf.errors import TrainingError, UserError
+from rlhf.errors import UserError
 from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder, by_step, step_name
 from rlhf.runs.migrations import upgrade_config
-from rlhf.runs.records import FORMAT, cut_after, read_object, read_records, to_json, write_records
+from rlhf.runs.records import FORMAT, cut_after, read_mapping, read_object, read_records, to_json, write_records
 from rlhf.types import Kind, Metrics, Record
 
 if TYPE_CHECKING:
@@ -33,10 +31,9 @@ class RunLogs:
     def __init__(self, path: Path, start_step: int) -> None:
         self.folder = RunFolder(path)
         self._unsynced: set[Path] = set()
-        with self._explaining_failure():
-            path.mkdir(parents=True, exist_ok=True)
-            self.folder.metrics_file.touch()
-            self._rewind(start_step or -1)  # A run that starts over evaluates step 0 again.
+        path.mkdir(parents=True, exist_ok=True)
+        self.folder.metrics_file.touch()
+        self._rewind(start_step or -1)  # A run that starts over evaluates step 0 again.
 
     def add_step(self, step: int, metrics: Metrics, records: Sequence[Record]) -> None:
         self._add(self.folder.metrics_file, self.folder.rollouts, step, metrics, records)
@@ -47,10 +44,9 @@ class RunLogs:
     def sync(self) -> None:
         """Puts all that was written on the disk itself, so that no checkpoint outlives the log of its steps."""
         folders = {path.parent for path in self._unsynced}
-        with self._explaining_failure():
-            for path in self._unsynced | folders:
-                with suppress(FileNotFoundError):  # Old completions may be deleted to free space.
-                    atomic.flush(path)
+        for path in self._unsynced | folders:
+            with suppress(FileNotFoundError):  # Old completions may be deleted to free space.
+                atomic.flush(path)
         self._unsynced.clear()
 
     def _rewind(self, last_step: int) -> None:
@@ -63,26 +59,14 @@ class RunLogs:
                 path.unlink()
 
     def _add(self, log: Path, dumps: Path, step: int, metrics: Metrics, records: Sequence[Record]) -> None:
-        with self._explaining_failure():
-            if records:  # First, so that a step that has metrics has its completions too.
-                dump = dumps / f"{step_name(step)}.jsonl"
-                write_records(dump, records)
-                self._unsynced.add(dump)
-            log.parent.mkdir(exist_ok=True)
-            with log.open("a", encoding="utf-8", newline="\n") as file:
-                file.write(to_json({"step": step, **metrics}) + "\n")
-            self._unsynced.add(log)
-
-    @contextmanager
-    def _explaining_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise TrainingError(
-                f"Could not write to {error.filename or self.folder.path}: {error.strerror}. "
-                f"Checkpoints are untouched; once that is put right, `rlhf resume {self.folder.path}` goes on from "
-                "the last one."
-            ) from error
+        if records:  # First, so that a step that has metrics has its completions too.
+            dump = dumps / f"{step_name(step)}.jsonl"
+            write_records(dump, records)
+            self._unsynced.add(dump)
+        log.parent.mkdir(exist_ok=True)
+        with log.open("a", encoding="utf-8", newline="\n") as file:
+            file.write(to_json({"step": step, **metrics}) + "\n")
+        self._unsynced.add(log)
 
 
 @dataclass(frozen=True)
@@ -115,16 +99,6 @@ def _is_run(folder: Path) -> bool:
     return files.metrics_file.is_file() or read_object(files.record_file).get("kind") in KINDS
 
 
-def _read_config(path: Path) -> Record:
-    try:
-        config = yaml.safe_load(path.read_bytes()) if path.is_file() else {}
-    except yaml.YAMLError:
-        config = None
-    if not isinstance(config, dict):
-        raise UserError(f"{path} is not a run's config in YAML. Repair it, or leave this run out.")
-    return config
-
-
 def _read_steps(path: Path) -> list[Record]:
     return [row for row in read_records(path) if isinstance(row.get("step"), int)]
 
@@ -135,7 +109,7 @@ def read_run(folder: Path) -> RunHistory:
     files = RunFolder(folder)
     about = read_object(files.record_file)
     kind: Kind = about["kind"] if about.get("kind") in KINDS else "train"
-    config = _read_config(files.config_file)
+    config = read_mapping(files.config_file) if files.config_file.is_file() else {}
     if config and about.get("format") in range(1, FORMAT):
         with suppress(UserError):  # An edited config is shown as it stands.
             config, _ = upgrade_config(kind, config, about["format"])
@@ -151,16 +125,14 @@ def read_run(folder: Path) -> RunHistory:
 
 
 def _runs_under(folder: Path, depth: int) -> Iterator[Path]:
-    try:
+    with suppress(PermissionError):
         if _is_run(folder):
             yield folder
-        elif depth and folder.is_dir():
+        elif depth:
+            children = folder.glob("[!.]*/")
             # Shorter names first puts a sweep's run 2 before its run 10.
-            for child in sorted(folder.iterdir(), key=lambda path: (path.name.isdigit() and len(path.name), path.name)):
-                if not child.name.startswith("."):
-                    yield from _runs_under(child, depth - 1)
-    except PermissionError:
-        return
+            for child in sorted(children, key=lambda path: (path.name.isdigit() and len(path.name), path.name)):
+                yield from _runs_under(child, depth - 1)
 
 
 def find_runs(paths: Sequence[Path | str]) -> list[Path]:
@@ -173,8 +145,6 @@ def find_runs(paths: Sequence[Path | str]) -> list[Path]:
             raise UserError(f"{path} {cause}. Give a run's folder, which has a metrics.jsonl, or a folder of runs.")
         for run in found:
             runs.setdefault(run.resolve(), run)
-    if not runs:
-        raise UserError("Give at least one run's folder.")
     return list(runs.values())
 
 

@@ -5,13 +5,12 @@ A stored run opens from any directory, and the user's code may call `os.chdir` a
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from rlhf.config.schema.env import McpServerConfig
-from rlhf.config.schema.keys import dotted
+from rlhf.config.schema.keys import dotted, matches
 from rlhf.config.validation import build, to_dict
 from rlhf.runs.checkpoint.manifest import CheckpointState
 from rlhf.runs.code import code_files
@@ -52,7 +51,8 @@ def starting_directory(config: Record, folder: Path, recorded: str | None) -> Pa
         candidates.append(Path(recorded))
     candidates.append(Path.cwd())  # Last, because another project may have files of the same names.
 
-    paths = [text for group in GROUPS_WITH_PATHS for text in _paths(config.get(group), key=group)]
+    paths: list[str] = []
+    _map_paths(config, paths.append)
     for server in config.get("env", {}).get("mcp", {}).values():
         paths += [server["cwd"]] if server["cwd"] else build(McpServerConfig, server).words
     found = {candidate: sum(_located(text, candidate) is not None for text in paths) for candidate in candidates}
@@ -76,20 +76,22 @@ def seen_from_here(text: str, directory: Path) -> str:
 
 def with_absolute_paths(config: Record, directory: Path) -> Record:
     """A stored config whose paths start at `directory`, as it reads from the present one."""
-    groups = [group for group in GROUPS_WITH_PATHS if group in config]
-    config = config | {group: _made_absolute(config[group], group, directory) for group in groups}
+    config = _map_paths(config, lambda text: seen_from_here(text, directory))
     if directory != Path.cwd():  # A server's command may hold relative paths anywhere.
         for server in config.get("env", {}).get("mcp", {}).values():
             server["cwd"] = str(directory / Path(server["cwd"] or ".").expanduser())
     return config
 
 
-def _made_absolute(value: object, key: str, directory: Path) -> object:
-    if isinstance(value, list):
-        return [_made_absolute(item, key, directory) for item in value]
-    if isinstance(value, dict):
-        return {name: _made_absolute(item, _meaning(key, name), directory) for name, item in value.items()}
-    return seen_from_here(value, directory) if isinstance(value, str) and key in PATH_KEYS else value
+def _map_paths(config: Record, change: Callable[[str], object]) -> Record:
+    def visit(key: str, value: object) -> object:
+        if isinstance(value, list):
+            return [visit(key, item) for item in value]
+        if isinstance(value, dict):  # Under `data.eval`, a name is the user's own for a set, and its value is a path.
+            return {name: visit(key if key == "eval" else name, item) for name, item in value.items()}
+        return change(value) if isinstance(value, str) and key in PATH_KEYS else value
+
+    return config | {group: visit(group, config[group]) for group in GROUPS_WITH_PATHS if group in config}
 
 
 def _located(text: str, directory: Path) -> str | None:
@@ -103,22 +105,6 @@ def _located(text: str, directory: Path) -> str | None:
     return f"{file}:{name}" if os.path.isfile(file) else None
 
 
-def _meaning(group: str, name: str) -> str:
-    """Under `data.eval`, a name is the user's own for a set, and its value is a path."""
-    return group if group == "eval" else name
-
-
-def _paths(value: object, key: str) -> Iterator[str]:
-    if isinstance(value, str) and key in PATH_KEYS:
-        yield value
-    elif isinstance(value, dict):
-        for name, item in value.items():
-            yield from _paths(item, _meaning(key, name))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _paths(item, key)
-
-
 @contextmanager
 def absolute_paths(config: object) -> Iterator[Path]:
     """Yields the working directory. Afterwards the config has its own paths back, and the process that directory.
@@ -127,9 +113,10 @@ def absolute_paths(config: object) -> Iterator[Path]:
     """
     directory, given, absolute = Path.cwd(), dotted(to_dict(config)), {}
     for key, value in given.items():
-        if _is_one_of(key, LATE_PATHS):
+        parts = tuple(key.split("."))
+        if matches(parts, LATE_PATHS):
             absolute[key] = [_absolute(item) for item in value] if isinstance(value, list) else _absolute(value)
-        elif _is_one_of(key, FOLDERS) and (value or key.endswith(".cwd")):
+        elif matches(parts, FOLDERS) and (value or key.endswith(".cwd")):
             absolute[key] = str(Path(value or ".").expanduser().absolute())
     set_values(config, absolute)
     try:
@@ -152,10 +139,6 @@ def working_in(directory: Path) -> Iterator[None]:
         yield
     finally:
         _change_to(before)
-
-
-def _is_one_of(key: str, patterns: tuple[str, ...]) -> bool:
-    return any(key.count(".") == pattern.count(".") and fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def _absolute(text: object) -> object:

@@ -100,9 +100,8 @@ def show_summary(run: RunHistory) -> None:
     """Before and after, read from the run's folder so that a resumed run still knows how it began."""
     say("")
     if run.evals:
-        _show_ends(
-            "Evaluation" if "eval/is_training_data" in run.evals[-1] else "Held-out", run.evals, _held_out_keys(run)
-        )
+        title = "Evaluation" if "eval/is_training_data" in run.evals[-1] else "Held-out"
+        _show_ends(title, run.evals, _held_out_keys(run))
     elif run.metrics:
         keys = [key for key in HEADLINES[run.kind] if key in run.metrics[-1]]
         _show_ends("Training (there was no evaluation)", run.metrics, keys)

@@ -21,12 +21,11 @@ from rlhf.config.schema.fields import PUBLIC
 from rlhf.config.schema.keys import Key, choices_of, dotted, find_type, has_mark
 from rlhf.config.schema.run import LogConfig
 from rlhf.config.schema.stages import STAGE_CONFIGS
-from rlhf.config.secrets import hide, redact
+from rlhf.config.secrets import hide, plain, redact
 from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import read_run
 from rlhf.runs.records import read_object, to_json
-from rlhf.tracking.console import plain
 from rlhf.tracking.formatting import prompt_text
 from rlhf.types import Kind, Metrics, Record
 
@@ -209,19 +208,15 @@ def _users_wandb_settings() -> "wandb.Settings":
 def wandb_mode(mode: str) -> WandbMode:
     if mode == "auto" and os.environ.get("WANDB_DISABLED", "").lower() in ("1", "true", "yes", "on"):
         return "disabled"
-    wanted = os.environ.get("WANDB_MODE") if mode == "auto" else mode
-    if not wanted:
-        with suppress(ImportError):
-            wanted = _users_wandb_settings().mode
+    wanted = mode if mode != "auto" else os.environ.get("WANDB_MODE") or _users_wandb_settings().mode
     if wanted in ("offline", "dryrun"):
         return "offline"
     if wanted == "disabled":
         return "disabled"
-    with suppress(ImportError):
-        import wandb
+    import wandb
 
-        if wandb.run is not None or wandb.login(prompt=False, verify=False):
-            return "online"
+    if wandb.run is not None or wandb.login(prompt=False, verify=False):
+        return "online"
     if mode == "online":
         logger.warning("log.wandb.mode is online, but wandb has no login, so it is off. Run `wandb login`.")
     return "disabled"

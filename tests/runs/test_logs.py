@@ -1,11 +1,9 @@
 import json
 import os
-import shutil
 
 import numpy as np
 import pytest
 
-from rlhf.errors import TrainingError
 from rlhf.runs.logs import RunLogs, dumps_by_step
 from rlhf.runs.records import read_records, to_json
 from tests.tracking.runs import AWKWARD_TEXTS, record, step_metrics
@@ -76,13 +74,3 @@ def test_sync_reaches_every_file_and_folder_once(tmp_path, monkeypatch):
     files.sync()
     files.sync()
     assert sorted(synced) == sorted(path.stat().st_ino for path in [tmp_path, *tmp_path.rglob("*")])
-
-
-def test_a_failed_write_says_how_to_go_on(tmp_path):
-    files = RunLogs(tmp_path, 0)
-    write_steps(files, [1])
-    shutil.rmtree(tmp_path / "rollouts")
-    (tmp_path / "rollouts").touch()
-    with pytest.raises(TrainingError, match=r"Could not write to .*rollouts.*rlhf resume"):
-        write_steps(files, [3])
-    assert len(read_records(tmp_path / "metrics.jsonl")) == 1

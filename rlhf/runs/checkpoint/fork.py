@@ -6,25 +6,11 @@ from pathlib import Path
 from rlhf.config.diff import Changes
 from rlhf.errors import UserError
 from rlhf.runs import atomic
-from rlhf.runs.checkpoint.manifest import IN_FLIGHT, MANIFEST, STATE, CheckpointState, damage, read_state, write_state
-from rlhf.runs.folder import RunFolder, by_step
+from rlhf.runs.checkpoint.manifest import IN_FLIGHT, MANIFEST, STATE, CheckpointState, read_state, write_state
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import dumps_by_step
 from rlhf.runs.migrations.pins import pins_in_force
 from rlhf.runs.records import read_records, write_records
-
-
-def choose_checkpoint(parent: RunFolder, step: int | None) -> Path:
-    found = by_step(parent.checkpoints)
-    if not found:
-        final = f" Start a new run from model.name={parent.model}." if parent.has_final_model else ""
-        raise UserError(f"{parent.path} has no checkpoint to fork from.{final}")
-    if step is not None and step not in found:
-        steps = ", ".join(map(str, found))
-        raise UserError(f"--step: {parent.path} has no checkpoint of step {step}. It has those of {steps}.")
-    source = found[max(found) if step is None else step]
-    if problem := damage(source):
-        raise UserError(f"{source} is damaged: {problem}. Name an earlier one with --step.")
-    return source
 
 
 def write_fork(parent: RunFolder, source: Path, target: Path, changes: Changes) -> None:

@@ -22,19 +22,6 @@ class Best(TypedDict):
     merit: float
 
 
-class Probe(TypedDict):
-    """What the trainer's model made of one fixed batch."""
-
-    rows: list[list[int]]
-    values: list[float]
-    """The log-probability of each token after a row's first, or a reward model's score of each row."""
-    temperature: float
-    is_exact: bool
-    """Whether they were computed in float32 throughout."""
-    dtype: str
-    """The one that the run computed in, and loaded frozen weights in."""
-
-
 class CheckpointState(TypedDict):
     step: int
     seconds: float
@@ -48,7 +35,8 @@ class CheckpointState(TypedDict):
     """The steps that were best before the evaluation changed. Their checkpoints are kept too."""
     commits: NotRequired[dict[str, str]]
     """Of the models that came from the hub, by `name@revision`."""
-    probe: NotRequired[Probe]
+    probe: NotRequired[Record]
+    """What the trainer's model made of one fixed batch, to hold an export to."""
     learners: NotRequired[dict[str, Record]]
     sharded: NotRequired[bool]
     """Whether the model was split between processes, so that one may be unable to hold it."""

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from rlhf.errors import TrainingError, UserError
 from rlhf.runs import atomic
-from rlhf.runs.checkpoint.manifest import STATE, CheckpointState, damage, is_checkpoint, read_state, write_state
-from rlhf.runs.folder import RunFolder, by_step
+from rlhf.runs.checkpoint.manifest import CheckpointState, read_state, write_state
+from rlhf.runs.folder import RunFolder, find_checkpoint
 from rlhf.runs.migrations import upgrade_weights
 from rlhf.runtime.distributed.parallel import placed_like, whole
 from rlhf.runtime.distributed.processes import Processes
@@ -80,22 +80,6 @@ def read_checkpoint(source: Path) -> tuple[dict[str, Tensor], CheckpointState]:
     """The trained model's weights and the state, of a checkpoint or of a run's newest one."""
     folder = find_checkpoint(source)
     return dict(read_tensors(folder, "model-weights")), read_state(folder)
-
-
-def find_checkpoint(source: Path) -> Path:
-    """`source` itself or, if that is a run, its newest checkpoint. It must be whole."""
-    run = RunFolder(source)
-    if run.is_run:
-        found = by_step(run.checkpoints)
-        if not found:
-            final = f" Its final model is {run.model}." if run.model.exists() else ""
-            raise UserError(f"{source} has no checkpoint.{final}")
-        source = found[max(found)]
-    elif not is_checkpoint(source) and not (source / STATE).exists():
-        raise UserError(f"{source} is neither a run's folder nor a checkpoint such as RUN/checkpoints/step-000010.")
-    if problem := damage(source):
-        raise UserError(f"{source} is damaged: {problem}. Name an earlier checkpoint.")
-    return source
 
 
 def restore(folder: Path, learners: Mapping[str, Learner], states: Record, processes: Processes) -> None:

@@ -6,8 +6,7 @@ says, must make the same of it.
 
 import logging
 import warnings
-from collections.abc import Callable
-from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -20,12 +19,11 @@ from rlhf.models.loading.tokenizer import load_tokenizer
 from rlhf.models.packed.batching import Example
 from rlhf.models.policy import Policy
 from rlhf.models.value_model import ValueModel
-from rlhf.models.verify import find_problem
-from rlhf.runs.checkpoint.manifest import CheckpointState, Probe
+from rlhf.runs.checkpoint.manifest import CheckpointState
 from rlhf.runs.checkpoint.rebuild import model_config
 from rlhf.runs.export.model_card import Recipe
 from rlhf.runtime.runtime import Runtime
-from rlhf.types import ModelInput
+from rlhf.types import ModelInput, Record
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +47,7 @@ def probe_rows(model: ModelConfig) -> list[list[int]]:
     return [[token % vocabulary for token in tokenizer(text).input_ids[:length]] for text in TEXTS]
 
 
-def take_probe(model: Backbone, rows: list[list[int]], shift: list[float] | None, runtime: Runtime) -> Probe:
+def take_probe(model: Backbone, rows: list[list[int]], shift: list[float] | None, runtime: Runtime) -> Record:
     """Every process must call this together. `shift` is the one that centres a reward model."""
     if isinstance(model, ValueModel):
         outputs = torch.cat(infer(model, [model.scoring_example(row) for row in rows], runtime))
@@ -62,7 +60,7 @@ def take_probe(model: Backbone, rows: list[list[int]], shift: list[float] | None
         "values": values.tolist(),
         "temperature": model.temperature if isinstance(model, Policy) else 1.0,
         "is_exact": (runtime.device.type, runtime.dtype) == ("cpu", torch.float32),  # A GPU multiplies in TF32.
-        "dtype": str(runtime.dtype).removeprefix("torch."),
+        "dtype": str(runtime.dtype).removeprefix("torch."),  # Frozen weights were loaded in it too.
     }
 
 
@@ -80,13 +78,9 @@ class ExportCheck:
         self._figures = "scores" if state["kind"] == "rm" else "log-probabilities"
         self._rebuilt_values = self._values(rebuilt)
 
-    def problem(self, recipe: Recipe, load: Callable[[], nn.Module]) -> str | None:
-        """`load` follows the recipe."""
-        return find_problem(partial(self._compare, recipe, load))
-
-    def _compare(self, recipe: Recipe, load: Callable[[], nn.Module]) -> str | None:
+    def problem(self, recipe: Recipe, folder: Path) -> str | None:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-            loaded = load()
+            loaded = recipe.load(folder)
             found = self._values(loaded)
         if recipe.base and (problem := self._adapter_problem(_adapter_weights(loaded))):
             return problem
@@ -126,12 +120,9 @@ class ExportCheck:
             ids = torch.tensor([row])
             with quiet_transformers():
                 logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), **options).logits[0].float()
-            if logits.dim() == 1:
-                values.append(logits)
-            else:
-                values.append(
-                    -nn.functional.cross_entropy(logits[:-1] / self._temperature, ids[0, 1:], reduction="none")
-                )
+            if logits.dim() > 1:
+                logits = -nn.functional.cross_entropy(logits[:-1] / self._temperature, ids[0, 1:], reduction="none")
+            values.append(logits)
         return torch.cat(values)
 
 

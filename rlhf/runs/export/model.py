@@ -2,14 +2,14 @@
 
 import gc
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Literal
 
 import torch
-import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -21,6 +21,7 @@ from rlhf.errors import TrainingError, UserError
 from rlhf.models.loading.mapped import copies_on_disk, to_scratch
 from rlhf.models.loading.source import Source, quiet_transformers
 from rlhf.models.peft.quantization import needs_dither, write_base_file
+from rlhf.models.verify import find_problem
 from rlhf.runs import atomic
 from rlhf.runs.checkpoint.manifest import CheckpointState
 from rlhf.runs.checkpoint.rebuild import model_config, rebuild_tokenizer, rebuild_whole_model
@@ -76,16 +77,16 @@ def write_model(
     except (MemoryError, RuntimeError) as error:  # A CPU that is out of memory raises either.
         raise TrainingError(f"Could not put the model for {folder} together: {error!r}.") from error
     has_new_template = _set_trained_template(tokenizer, state) or bool(config.chat_template)
-    stop_ids = _stop_ids(tokenizer, state)
+    stop_ids = [token for token in _stop_ids(tokenizer, state) if token is not None]
 
-    def load(written: Path) -> nn.Module:
+    def problem_with(written: Path) -> str | None:
         with in_files():
-            return recipe.load(written)
+            return check.problem(recipe, written)
 
     try:
         with atomic.new_folder(folder) as written, quiet_transformers():
             with in_files():
-                _save_model(model, written, [token for token in stop_ids if token is not None], adapter)
+                save_pretrained(model, written, stop_ids)
             tokenizer.save_pretrained(written)
             if adapter and config.quantize:
                 write_base_file(written, config.quantize, state["probe"]["dtype"])
@@ -93,7 +94,7 @@ def write_model(
             (written / "README.md").write_text(model_card(state, recipe), encoding="utf-8")
             del model  # Makes room for the one that the check loads.
             gc.collect()
-            if problem := check.problem(recipe, partial(load, written)):
+            if problem := find_problem(partial(problem_with, written)):
                 raise _set_aside(written, folder, problem)
     except (OSError, SafetensorError) as error:
         raise TrainingError(f"Could not write {folder}: {error}. Make room, and run the same command again.") from error
@@ -127,18 +128,18 @@ def _round(model: nn.Module, dtype: torch.dtype, scratch: Path | None) -> None:
     model.to(dtype)  # The buffers.
 
 
-def _save_model(model: PreTrainedModel, folder: Path, stop_ids: list[int], adapter: bool) -> None:
+def save_pretrained(model: PreTrainedModel, folder: Path, stop_ids: Sequence[int] = ()) -> None:
+    """transformers refuses settings for `generate` that it finds inconsistent, and some published models have those."""
     own_settings = getattr(model, "generation_config", None)
-    if own_settings is not None and not adapter:
-        # Saving refuses settings that it finds inconsistent, and some published models have those.
-        model.generation_config = transformers.GenerationConfig()
+    if own_settings is not None:
+        model.generation_config = GenerationConfig()
     model.save_pretrained(folder)
     if own_settings is not None:
         _add_stop_ids(own_settings, stop_ids)
         own_settings.to_json_file(folder / "generation_config.json")
 
 
-def _add_stop_ids(settings: GenerationConfig, stop_ids: list[int]) -> None:
+def _add_stop_ids(settings: GenerationConfig, stop_ids: Sequence[int]) -> None:
     """A base model with a chat template has learned to end its turn with another token than its own."""
     own = settings.eos_token_id
     own = [] if own is None else [own] if isinstance(own, int) else list(own)
@@ -158,11 +159,8 @@ def _copy_processor_files(config: ModelConfig, folder: Path, has_new_template: b
 
 def _set_aside(written: Path, folder: Path, problem: str) -> TrainingError:
     """Keeps what was written, under a name that nothing takes for a result."""
-    aside = folder.with_name(f"{folder.name}.failed-check")
-    number = 1
-    while aside.exists():
-        number += 1
-        aside = folder.with_name(f"{folder.name}.failed-check-{number}")
+    names = (f"{folder.name}.failed-check{f'-{number}' if number > 1 else ''}" for number in count(1))
+    aside = next(path for path in map(folder.with_name, names) if not path.exists())
     written.rename(aside)
     return TrainingError(
         f"The model for {folder} is not the one that was trained. Loaded as its model card says, {problem}. "

@@ -4,6 +4,9 @@ import logging
 import shlex
 from pathlib import Path
 
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.errors import RepositoryNotFoundError
+
 from rlhf.errors import TrainingError, UserError
 
 logger = logging.getLogger(__name__)
@@ -14,16 +17,8 @@ EARLIER_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "adapte
 
 def require_pushable(repository: str, public: bool) -> None:
     """Comes before the export, so that a mistake costs no time. It changes nothing on the hub."""
-    from huggingface_hub import HfApi, get_token
-    from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
-    from huggingface_hub.utils import validate_repo_id
-
-    try:
-        validate_repo_id(repository)
-    except HFValidationError as error:
-        raise UserError(f"--push: {error}") from None
-    if "/" not in repository:
-        raise UserError(f"--push: name the repository with its owner, as in you/{repository}.")
+    if repository.count("/") != 1:
+        raise UserError(f"--push: name the repository as OWNER/NAME, not {repository}.")
     if not get_token():
         raise UserError("--push needs a login to the hub. Run `hf auth login`, or set HF_TOKEN.")
     try:
@@ -31,18 +26,14 @@ def require_pushable(repository: str, public: bool) -> None:
     except RepositoryNotFoundError:
         return
     except Exception as error:  # The HTTP library, and so the error's type, changes with the client's version.
-        raise UserError(f"--push: the hub did not answer for {repository}: {error}") from None
+        raise UserError(f"--push: cannot look up {repository} on the hub: {error}") from None
     if not is_private and not public:
         raise UserError(f"--push: {repository} exists and is public. Add --public to upload there, or name another.")
     if is_private and public:
-        logger.warning(
-            "%s exists and is private, and it stays so. Its settings on the hub can change that.", repository
-        )
+        logger.warning("%s is private, and stays so. Its settings on the hub can change that.", repository)
 
 
 def push(folder: Path, repository: str, public: bool, message: str) -> None:
-    from huggingface_hub import HfApi
-
     hub = HfApi()
     try:
         address = hub.create_repo(repository, private=not public, exist_ok=True)

@@ -39,16 +39,12 @@ def _sampled_for_itself(config: Record) -> bool:
     return not (config["rollout.lag"] or config["rollout.engine"] == "vllm" or config["algo.recompute_logprobs"])
 
 
-def _had_evaluation_data(config: Record) -> bool:
-    return any(value for key, value in config.items() if key.startswith("data.eval"))
+def _has(*prefixes: str) -> Callable[[Record], bool]:
+    return lambda config: any(value for key, value in config.items() if key.startswith(prefixes))
 
 
-def _reads_data(config: Record) -> bool:
-    return any(value for key, value in config.items() if key.startswith(("data.train", "data.eval")))
-
-
-def _recipe(*names: str) -> Callable[[Record], bool]:
-    return lambda config: config.get("algo.name") in names
+def _is(key: str, value: str) -> Callable[[Record], bool]:
+    return lambda config: config.get(key) == value
 
 
 def _had_token_weights(config: Record) -> bool:
@@ -66,10 +62,6 @@ def _dppo_divergence(divergence: str | None) -> Callable[[Record], bool]:
     return holds
 
 
-def _has_maxrl_estimator(config: Record) -> bool:
-    return config["algo.estimator.name"] == "maxrl"
-
-
 def _is_dppo_demo(config: Record) -> bool:
     return (config["task"], config["algo.name"]) == ("sentiment", "dppo")
 
@@ -82,21 +74,21 @@ DEFAULTS = {
         Default("algo.loss.dppo_delta", was=0.2, now=None, when=_dppo_divergence(None)),
         Default("algo.loss.dppo_delta", was=0.2, now=0.15, when=_dppo_divergence("tv")),
         Default("algo.loss.dppo_delta", was=0.2, now=0.05, when=_dppo_divergence("kl")),
-        Default("algo.loss.aggregation", was="token_mean", now="constant", when=_recipe("dppo")),
-        Default("algo.estimator.normalize", was=True, now=False, when=_recipe("dppo")),
+        Default("algo.loss.aggregation", was="token_mean", now="constant", when=_is("algo.name", "dppo")),
+        Default("algo.estimator.normalize", was=True, now=False, when=_is("algo.name", "dppo")),
         Default("algo.kl.coef", was=0.15, now=0.02, when=_is_dppo_demo),
-        Default("algo.estimator.eps", was=1e-8, now=1e-6, when=_recipe("maxrl")),
-        Default("algo.estimator.shift_negative", was=False, now=True, when=_has_maxrl_estimator),
-        Default("rollout.max_refills", was=0, now=3, when=_recipe("cispo")),
-        Default("score.overlong_fraction", was=0.0, now=0.2, when=_recipe("cispo")),
+        Default("algo.estimator.eps", was=1e-8, now=1e-6, when=_is("algo.name", "maxrl")),
+        Default("algo.estimator.shift_negative", was=False, now=True, when=_is("algo.estimator.name", "maxrl")),
+        Default("rollout.max_refills", was=0, now=3, when=_is("algo.name", "cispo")),
+        Default("score.overlong_fraction", was=0.0, now=0.2, when=_is("algo.name", "cispo")),
         Default("train.activation_checkpointing", was=False, now=None),
         Default("train.offload_frozen", was=False, now=None),
-        Default("data.migration", was=f"{__name__}.data:Format1Loader", now=None, when=_reads_data),
+        Default("data.migration", was=f"{__name__}.data:Format1Loader", now=None, when=_has("data.train", "data.eval")),
         Default("data.history", was="template", now="auto"),
         Default("log.wandb.project", was="rlhf", now=None),
         Default("log.wandb.samples", was=True, now=False),
-        Default("data.overlap", was="keep", now="drop", when=_had_evaluation_data),
-        Default("algo.loss.mixes_rows", was=True, now=False, when=lambda config: bool(config["algo.loss.path"])),
+        Default("data.overlap", was="keep", now="drop", when=_has("data.eval")),
+        Default("algo.loss.mixes_rows", was=True, now=False, when=_has("algo.loss.path")),
         Default("env.max_turns", was=8, now=None),
         Default("env.isolate", was=False, now=None),
         Default("score.failed", was="unscored", now="worst"),

@@ -4,20 +4,20 @@ import base64
 import hashlib
 import os
 import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 
-from rlhf.config.secrets import hide
+import jinja2
+from markupsafe import Markup
+
+from rlhf.config.secrets import hide, plain
 from rlhf.errors import UserError
 from rlhf.runs import atomic
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import RunHistory, read_run
 from rlhf.runs.records import to_json
-from rlhf.tracking.console import plain
 from rlhf.tracking.formatting import (
     HEADLINES,
     HELD_OUT_HEADLINES,
@@ -29,17 +29,9 @@ from rlhf.tracking.formatting import (
     metric_name,
     number,
 )
-from rlhf.tracking.report.arms import UNSET, Arm, all_runs, group_into_arms, settings
+from rlhf.tracking.report.arms import UNSET, Arm, group_into_arms, settings
 from rlhf.tracking.report.samples import choose_samples
 from rlhf.types import Record
-
-
-class Chart(NamedTuple):
-    key: str
-    title: str = ""
-    """By default, the metric's name."""
-    against: str = "step"
-
 
 END_STEPS = 5
 """One training step is noisy, so a run's end is the mean of up to this many."""
@@ -47,15 +39,12 @@ SAMPLE_CHARACTERS = 4_000_000
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 MAIN_CHART_INCHES = (5.8, 2.7)
 FURTHER_CHART_INCHES = (3.75, 2.0)
-MAIN_CHARTS = (
-    Chart("reward/mean", "reward"),
-    Chart("eval/reward/mean"),
-    Chart("reward/mean", "reward against time", against="time"),
-    Chart("reward/mean", "reward against KL", against="kl/mean"),
-    Chart("train/loss", "loss"),
-    Chart("eval/loss"),
-    Chart("train/accuracy", "accuracy"),
-    Chart("eval/accuracy"),
+Chart = tuple[str, str, str]
+"""A title, a metric, and what that is drawn against."""
+REWARD_CHARTS = (
+    ("reward", "reward/mean", "step"),
+    ("reward against time", "reward/mean", "time"),
+    ("reward against KL", "reward/mean", "kl/mean"),
 )
 FURTHER_METRICS = (
     "teacher/kl",
@@ -97,8 +86,8 @@ def write_report(
     """`labels` has one for each folder. `table` (headers and rows) and `verdict` are a study's results."""
     from rlhf.tracking.report.plots import colour  # matplotlib is slow to import, so it waits until something is drawn.
 
-    arms = group_into_arms([read_run(folder) for folder in folders], labels)
-    runs = all_runs(arms)
+    runs = [read_run(folder) for folder in folders]
+    arms = group_into_arms(runs, labels)
     is_single = len(runs) == 1
     root = Path(os.path.commonpath([run.folder.resolve() for run in runs]))
     differing, shared = _settings_tables(arms)
@@ -113,10 +102,10 @@ def write_report(
         verdict=verdict,
         table=table,
         tiles=_headline_tiles(runs[0]) if is_single else [],
-        overview=_headline_table(arms) if not is_single and table is None else None,
+        overview=_headline_table(arms, runs) if not is_single and table is None else None,
         command=_command_line(runs[0]) if is_single else "",
-        last_values=_final_values_table(arms),
-        samples=_samples(arms, root),
+        last_values=_final_values_table(arms, runs),
+        samples=_samples(arms, root, SAMPLE_CHARACTERS // len(runs)),
         main_charts=_drawn(arms, _main_charts(runs), MAIN_CHART_INCHES),
         further_charts=_drawn(arms, _further_charts(runs), FURTHER_CHART_INCHES),
         differing=differing,
@@ -152,24 +141,13 @@ def save_reward_plot(folders: Sequence[Path], output: Path) -> Path:
     runs = [read_run(folder) for folder in folders]
     if not any(run.series("reward/mean") for run in runs):
         raise UserError("None of these runs has a reward to plot. Give runs of `rlhf train` that have done a step.")
-    with _explaining_failure(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        save_reward_figure(group_into_arms(runs), output)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    save_reward_figure(group_into_arms(runs), output)
     return output
-
-
-@contextmanager
-def _explaining_failure(output: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Could not write {output}: {error.strerror}. Choose another file.") from error
 
 
 def _write_page(output: Path, template_name: str, **content: object) -> None:
     """Jinja escapes all that the template does not mark as safe."""
-    import jinja2
-    from markupsafe import Markup
 
     def without_control_characters(value: object) -> str:
         return value if isinstance(value, Markup) else plain(str(value))
@@ -182,8 +160,7 @@ def _write_page(output: Path, template_name: str, **content: object) -> None:
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     template = environment.from_string(_asset(template_name))
     page = template.render(style=_asset("report.css"), script=script, script_hash=script_hash, **content)
-    with _explaining_failure(output):
-        atomic.write_text(output, page)
+    atomic.write_text(output, page)
 
 
 def _asset(name: str) -> str:
@@ -192,35 +169,28 @@ def _asset(name: str) -> str:
 
 def _main_charts(runs: Sequence[RunHistory]) -> list[Chart]:
     """Where runs name several held-out sets, each set has its own."""
-    headlines = dict.fromkeys(key for run in runs for key in _held_out_headlines(run))
-    charts = [chart for chart in MAIN_CHARTS if not chart.key.startswith("eval/") or chart.key in headlines]
-    drawn = {chart.key for chart in charts}
-    charts += [Chart(key) for key in headlines if key not in drawn]
-    logged = _evaluated(runs)
-    return [Chart(chart.key, chart.title or metric_name(chart.key, logged), chart.against) for chart in charts]
+    held_out = dict.fromkeys(key for run in runs for key in _held_out_headlines(run))
+    keys = ["train/loss", "train/accuracy", *held_out]
+    return [*REWARD_CHARTS, *((metric_name(key, _evaluated(runs)), key, "step") for key in keys)]
 
 
 def _further_charts(runs: Sequence[RunHistory]) -> list[Chart]:
-    keys = list(FURTHER_METRICS)
     kl_coefficient_moves = any(len(set(run.series("kl/coef").values())) > 1 for run in runs)
-    if kl_coefficient_moves:
-        keys.append("kl/coef")
-    charts = [Chart(key, metric_name(key)) for key in keys]
+    keys = (*FURTHER_METRICS, "kl/coef") if kl_coefficient_moves else FURTHER_METRICS
+    charts = [(metric_name(key), key, "step") for key in keys]
     sources = dict.fromkeys(source for run in runs for source in run.config.get("reward") or {})
-    return charts + [Chart(f"reward/{source}", f"reward source: {source}") for source in sources]
+    return charts + [(f"reward source: {source}", f"reward/{source}", "step") for source in sources]
 
 
 def _drawn(arms: Sequence[Arm], charts: Sequence[Chart], inches: tuple[float, float]) -> list[tuple[str, str]]:
     """The title and the SVG of each chart for which there is data."""
     from rlhf.tracking.report.plots import inline_chart
 
-    drawn = [(chart.title, inline_chart(arms, chart.key, chart.against, inches)) for chart in charts]
-    return [(title, svg) for title, svg in drawn if svg]
+    return [(title, svg) for title, key, against in charts if (svg := inline_chart(arms, key, against, inches))]
 
 
-def _samples(arms: Sequence[Arm], root: Path) -> list[Record]:
-    """The completions that the page's browser shows, for each run that has any."""
-    budget = SAMPLE_CHARACTERS // len(all_runs(arms))
+def _samples(arms: Sequence[Arm], root: Path, budget: int) -> list[Record]:
+    """The completions that the page's browser shows, for each run that has any. `budget` is each one's characters."""
     chosen = []
     for arm in arms:
         for run in arm.runs:
@@ -269,8 +239,8 @@ def _headline_tiles(run: RunHistory) -> list[tuple[str, str, str]]:
     return [*tiles, ("time", duration(_seconds(run)), f"peak memory {memory:.1f} GB" if memory else "")]
 
 
-def _headline_table(arms: Sequence[Arm]) -> Table:
-    keys = _headline_keys(all_runs(arms))
+def _headline_table(arms: Sequence[Arm], runs: Sequence[RunHistory]) -> Table:
+    keys = _headline_keys(runs)
     rows = []
     for arm in arms:
         fewest, most = min(map(_steps, arm.runs)), max(map(_steps, arm.runs))
@@ -278,15 +248,13 @@ def _headline_table(arms: Sequence[Arm]) -> Table:
         values = [number(_final_value(arm.runs, key)) for key in keys]
         time = duration(fmean(map(_seconds, arm.runs)))
         rows.append([arm.label, str(len(arm.runs)), steps, *values, time])
-    names = [metric_name(key, _evaluated(all_runs(arms))) for key in keys]
+    names = [metric_name(key, _evaluated(runs)) for key in keys]
     return ["arm", "runs", "steps", *names, "time"], rows
 
 
-def _final_values_table(arms: Sequence[Arm]) -> Table:
+def _final_values_table(arms: Sequence[Arm], runs: Sequence[RunHistory]) -> Table:
     """Every metric, also those of a user's own reward or estimator, which have no chart."""
-    keys: set[str] = set()
-    for run in all_runs(arms):
-        keys.update(*run.metrics, *run.evals)
+    keys = {key for run in runs for row in (*run.metrics, *run.evals) for key in row}
     rows = []
     for key in sorted(keys - {"step"}):
         name = f"{key} (on training data)" if is_on_training_data(key, keys) else key
@@ -297,8 +265,10 @@ def _final_values_table(arms: Sequence[Arm]) -> Table:
 def _settings_tables(arms: Sequence[Arm]) -> tuple[Table, Table]:
     """The settings in which the arms differ, and those that they share."""
     differing, shared = [], []
-    for key in dict.fromkeys(key for arm in arms for key in arm.settings):
-        values = [arm.settings.get(key, UNSET) for arm in arms]
+    by_arm = [[settings(run) for run in arm.runs] for arm in arms]
+    for key in dict.fromkeys(key for runs in by_arm for run in runs for key in run):
+        # Runs that were given one label may still disagree.
+        values = [" | ".join(dict.fromkeys(run.get(key, UNSET) for run in runs)) for runs in by_arm]
         if len(set(values)) > 1:
             differing.append([key, *values])
         elif key != "command":
@@ -321,12 +291,10 @@ def _final_value(runs: Sequence[RunHistory], key: str) -> float | None:
     """The mean over the runs that have the metric: of their last evaluation, or of their last few steps."""
     ends = []
     for run in runs:
-        values = list(run.series(key).values())
-        if not values:
-            continue
-        half = max(len(values) // 2, 1)
-        count = 1 if key.startswith("eval/") else min(END_STEPS, half)
-        ends.append(fmean(values[-count:]))
+        if values := list(run.series(key).values()):
+            half = max(len(values) // 2, 1)
+            count = 1 if key.startswith("eval/") else min(END_STEPS, half)
+            ends.append(fmean(values[-count:]))
     return fmean(ends) if ends else None
 
 

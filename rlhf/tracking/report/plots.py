@@ -1,12 +1,10 @@
 """Curves with bands over seeds, drawn by matplotlib."""
 
 import io
-import itertools
 import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -17,8 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter, MaxNLocator, NullLocator
 
+from rlhf.config.secrets import plain
 from rlhf.runs.logs import RunHistory
-from rlhf.tracking.console import plain
 from rlhf.tracking.report.arms import Arm
 from rlhf.types import Record
 
@@ -50,8 +48,7 @@ STYLE: Any = {
 }
 
 
-@dataclass(frozen=True)
-class Curve:
+class Curve(NamedTuple):
     """The mean over an arm's runs, with the lowest and the highest."""
 
     x: np.ndarray
@@ -64,50 +61,32 @@ def colour(arm_index: int) -> str:
     return COLOURS[arm_index % len(COLOURS)]
 
 
-class Points(NamedTuple):
-    """One run's, on the steps that have both values."""
-
-    steps: np.ndarray
-    x: np.ndarray
-    y: np.ndarray
-
-
-def _points(run: RunHistory, key: str, against: str) -> Points:
+def _points(run: RunHistory, key: str, against: str) -> np.ndarray:
+    """A row of step, x and y for each step that has both values."""
+    xs = run.series("time/step" if against == "time" else against)
+    if against == "time":
+        xs = dict(zip(xs, np.cumsum(list(xs.values())) / 60, strict=True))
     ys = run.series(key)
-    xs: Mapping[int, float]
-    if against == "step":
-        xs = {step: step for step in ys}
-    elif against == "time":
-        seconds = run.series("time/step")
-        elapsed = itertools.accumulate(seconds.values())
-        xs = {step: total / 60 for step, total in zip(seconds, elapsed, strict=True)}
-    else:
-        xs = run.series(against)
-    steps = [step for step in ys if step in xs]
-    return Points(np.array(steps), np.array([xs[step] for step in steps]), np.array([ys[step] for step in steps]))
+    return np.array([(step, xs.get(step, step), y) for step, y in ys.items() if against == "step" or step in xs])
 
 
 def curve(runs: Sequence[RunHistory], key: str, against: str = "step", limit: int = POINTS) -> Curve | None:
     """A run with more than `limit` points is averaged in windows of steps. A window counts the runs that reach it."""
-    by_run = [_points(run, key, against) for run in runs]
-    by_run = [points for points in by_run if len(points.steps)]
+    by_run = [points.T for run in runs if len(points := _points(run, key, against))]
     if not by_run:
         return None
     window_steps = 1
-    if any(len(points.steps) > limit for points in by_run):
-        last_step = max(points.steps.max() for points in by_run)
-        window_steps = math.ceil(last_step / limit)
+    if any(len(steps) > limit for steps, _, _ in by_run):
+        window_steps = math.ceil(max(steps.max() for steps, _, _ in by_run) / limit)
 
     # For each window, the means of each run that reaches it.
     xs, ys = defaultdict(list), defaultdict(list)
-    for points in by_run:
-        windows = np.ceil(points.steps / window_steps)
+    for steps, x, y in by_run:
+        windows = np.ceil(steps / window_steps)
         for window in np.unique(windows):
-            xs[window].append(points.x[windows == window].mean())
-            ys[window].append(points.y[windows == window].mean())
-
-    rows = [(np.mean(xs[window]), np.mean(ys[window]), min(ys[window]), max(ys[window])) for window in sorted(xs)]
-    rows.sort(key=lambda row: row[0])
+            xs[window].append(x[windows == window].mean())
+            ys[window].append(y[windows == window].mean())
+    rows = sorted((np.mean(xs[window]), np.mean(ys[window]), min(ys[window]), max(ys[window])) for window in xs)
     return Curve(*np.array(rows).T)
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import TypeVar
 
+from rlhf.config.secrets import plain
 from rlhf.runs.logs import dumps_by_step
 from rlhf.runs.records import read_records, to_json
-from rlhf.tracking.console import plain
 from rlhf.tracking.formatting import prompt_text, shorten
 from rlhf.types import Record
 

@@ -6,8 +6,9 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from rlhf.commands.report import report
+from rlhf.config.secrets import plain
 from rlhf.errors import UserError
-from rlhf.tracking.console import plain
 from rlhf.tracking.report.page import save_reward_plot, write_report
 from tests.tracking.runs import AWKWARD_TEXTS, make_run, record, step_metrics
 
@@ -158,9 +159,9 @@ def test_a_run_of_ten_thousand_steps_gives_a_small_page(tmp_path, open_page):
     (tmp_path / "rollouts").mkdir()
     for step in steps:
         os.link(dump, tmp_path / f"rollouts/step-{step:06}.jsonl")
-    report = write_report([tmp_path], tmp_path / "report.html")
-    assert report.stat().st_size < 4_000_000
-    page = open_page(report)
+    file = write_report([tmp_path], tmp_path / "report.html")
+    assert file.stat().st_size < 4_000_000
+    page = open_page(file)
     assert page.text_content("#step-name") == "step 10000"
     assert page.locator("*").count() < 2000
 
@@ -175,7 +176,7 @@ def test_a_reward_plot_is_saved_with_any_labels(tmp_path):
 
 def test_impossible_outputs_are_explained(tmp_path):
     empty = make_run(tmp_path / "empty")
-    with pytest.raises(UserError, match="Could not write"):
-        write_report([empty], empty)
+    with pytest.raises(UserError, match="another --output"):
+        report([empty], empty / "metrics.jsonl/page.html")
     with pytest.raises(UserError, match="reward to plot"):
         save_reward_plot([empty], tmp_path / "plot.png")
