@@ -12,8 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import transformers
-from peft import PeftModel
-from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.config.schema.inference import EvalConfig
@@ -84,6 +82,9 @@ def _save(named: ModelConfig, model: object, tokenizer: object, folder: Path) ->
 
 def _copy_to_save(model: object) -> PreTrainedModel:
     """Saving writes to a model's config, so the copy has its own. It shares the weights, unless LoRA is merged in."""
+    from peft import PeftModel  # It is slow to import.
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
     if isinstance(model, PeftModel):
         own = copy.deepcopy(model)
         is_disabled = any(isinstance(layer, BaseTunerLayer) and layer.disable_adapters for layer in model.modules())

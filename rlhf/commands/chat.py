@@ -13,6 +13,7 @@ from typing import cast
 from rlhf.chat.messages import as_question
 from rlhf.chat.renderer import Renderer
 from rlhf.config.schema.inference import ChatConfig
+from rlhf.config.secrets import plain
 from rlhf.data.prompt_format import PromptTemplate, placeholder_names
 from rlhf.data.table import Table
 from rlhf.envs.base import Action, EnvironmentFailure, ResetResult, StepResult
@@ -27,7 +28,7 @@ from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import SamplingParams
-from rlhf.tracking.console import plain, say
+from rlhf.tracking.console import say
 from rlhf.types import Episode, Messages, Prompt, Record, Row
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import pairwise
 
-from rlhf.config.diff import changed_keys
+from rlhf.config.diff import changed_keys, is_marked
+from rlhf.config.schema.fields import MEASURE
 from rlhf.config.schema.stages import StageConfig, TrainConfig
 from rlhf.evaluation.intervals import CONFIDENCE, Difference, interval, mean_or_none, paired_differences, winner
 from rlhf.runs.logs import RunHistory
@@ -12,7 +13,6 @@ from rlhf.tracking.formatting import Table, duration, held_out_sets, metric_name
 from rlhf.types import Record
 
 LAST_STEPS = 5
-MEASURE_KEYS = ("data.eval", "data.holdout", "data.overlap", "data.answer_column", "eval.", "env.name", "env.path")
 # Refills leave the groups of equal rewards out of the training reward.
 TRAINING_REWARD_KEYS = ("rollout.max_refills", "data.weights")
 LOWER_IS_BETTER = ("loss", "teacher/kl")
@@ -40,12 +40,12 @@ class Measure:
         self.by_sources = [group for group in groups if any(key.startswith(group) for key in changed)]
         self._sources = _shared_sources(runs) if is_reward else {}
 
-        deciding: tuple[str, ...] = MEASURE_KEYS if self.held_out else (*MEASURE_KEYS, *TRAINING_REWARD_KEYS)
+        deciding: tuple[str, ...] = () if self.held_out else TRAINING_REWARD_KEYS
         if self.is_training_data or any(run.series("eval/left_out") or not run.config["data"]["eval"] for run in runs):
             deciding += ("data.train", "data.split", "data.config")
         if not self._sources:
             deciding += ("reward",) if is_reward else ("teacher.",)
-        self.uneven = [key for key in changed if key.startswith(deciding)]
+        self.uneven = [key for key in changed if is_marked(key, MEASURE) or key.startswith(deciding)]
         """The keys by which the runs are measured on other prompts, or on another scale."""
 
     def of(self, run: RunHistory, key: str | None = None) -> float | None:
@@ -197,7 +197,7 @@ class StudyResults:
 
 
 def keys_that_change_the_measure(configs: Sequence[Record]) -> list[str]:
-    return [key for key in _changed_keys(configs) if key.startswith(("reward", "score.", *MEASURE_KEYS))]
+    return [key for key in _changed_keys(configs) if is_marked(key, MEASURE) or key.startswith(("reward", "score."))]
 
 
 def _changed_keys(configs: Sequence[Record]) -> list[str]:

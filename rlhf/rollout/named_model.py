@@ -20,8 +20,8 @@ from rlhf.models.policy import Policy
 from rlhf.rollout.prompts import Prompts, read_prompts
 from rlhf.runs.checkpoint.manifest import CheckpointState, is_checkpoint, read_state
 from rlhf.runs.checkpoint.rebuild import model_config, rebuild_model
-from rlhf.runs.checkpoint.store import find_checkpoint, read_tensors
-from rlhf.runs.folder import RunFolder, by_step
+from rlhf.runs.checkpoint.store import read_tensors
+from rlhf.runs.folder import RunFolder, by_step, find_checkpoint
 from rlhf.runs.paths import directory_of_checkpoint, seen_from_here
 from rlhf.runtime.runtime import Runtime
 from rlhf.types import NO_OBJECTS, Prompt, UserObjects

@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rlhf.config.schema.env import McpServerConfig
-from rlhf.config.schema.keys import dotted, matches
+from rlhf.config.schema.fields import LATE_PATH
+from rlhf.config.schema.keys import dotted, has_mark
 from rlhf.config.validation import build, to_dict
 from rlhf.runs.checkpoint.manifest import CheckpointState
 from rlhf.runs.code import code_files
@@ -21,21 +22,6 @@ from rlhf.workers.user_code import holding_files
 
 GROUPS_WITH_PATHS = ("model", "critic", "teacher", "data", "env", "reward", "algo")
 PATH_KEYS = ("train", "eval", "path", "name", "chat_template", "tools")
-# What may be opened once the user's code has run. The data is read before that.
-LATE_PATHS = (
-    "against",
-    "model.name",
-    "model.chat_template",
-    "critic.name",
-    "teacher.name",
-    "reward.*.name",
-    "reward.*.path",
-    "algo.estimator.path",
-    "algo.loss.path",
-    "env.path",
-    "env.tools",
-)
-FOLDERS = ("env.mcp.*.cwd", "rollout.vllm.weights_dir")
 
 
 def starting_directory(config: Record, folder: Path, recorded: str | None) -> Path:
@@ -114,9 +100,9 @@ def absolute_paths(config: object) -> Iterator[Path]:
     directory, given, absolute = Path.cwd(), dotted(to_dict(config)), {}
     for key, value in given.items():
         parts = tuple(key.split("."))
-        if matches(parts, LATE_PATHS):
+        if has_mark(type(config), parts, LATE_PATH):
             absolute[key] = [_absolute(item) for item in value] if isinstance(value, list) else _absolute(value)
-        elif matches(parts, FOLDERS) and (value or key.endswith(".cwd")):
+        elif (parts[:2] == ("env", "mcp") and parts[3:] == ("cwd",)) or (key == "rollout.vllm.weights_dir" and value):
             absolute[key] = str(Path(value or ".").expanduser().absolute())
     set_values(config, absolute)
     try:

@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rlhf.config.layers import Layer, to_layer
-from rlhf.config.schema.fields import FROM_PYTHON
-from rlhf.config.schema.keys import matches
-from rlhf.config.schema.stages import STAGE_CONFIGS
+from rlhf.config.schema.fields import FROM_PYTHON, NEEDS_TRUST
+from rlhf.config.schema.keys import has_mark
+from rlhf.config.schema.stages import STAGE_CONFIGS, TrainConfig
 from rlhf.config.secrets import PLACEHOLDER, hide
 from rlhf.errors import UserError
 from rlhf.runs.checkpoint.manifest import is_checkpoint, read_state
@@ -23,20 +23,6 @@ from rlhf.runs.folder import RunFolder, by_step
 logger = logging.getLogger(__name__)
 
 REMOTE_CODE = ("model", "trust_remote_code")
-# These run code, or send requests and the values of environment variables.
-NEED_TRUST = (
-    "model.trust_remote_code",
-    "env.path",
-    "env.name",
-    "env.tools",
-    "env.mcp.*.command",
-    "env.mcp.*.cwd",
-    "env.mcp.*.pass_env",
-    "reward.*.path",
-    "reward.*.trust_remote_code",
-    "reward.*.url",
-    "reward.*.api_key_env",
-)
 # In full, because `module:a.b` reaches whatever a module has imported.
 HARMLESS = (FROM_PYTHON, "rlhf.tasks.calculator:calculator", "rlhf.tasks.guess:Guess")
 
@@ -46,8 +32,9 @@ def needing_trust(layer: Layer) -> Layer:
     found = {}
     for key, value in layer.items():
         items = value if isinstance(value, list) else [value]
-        acts = matches(key, NEED_TRUST) and any(item and item not in HARMLESS for item in items)
-        evaluates_answers = matches(key, ["reward.*.type"]) and value == "reasoning_gym"  # Some sets, as Python.
+        acts = has_mark(TrainConfig, key, NEEDS_TRUST) and any(item and item not in HARMLESS for item in items)
+        # Some of these sets evaluate an answer as Python.
+        evaluates_answers = key[0] == "reward" and key[2:] == ("type",) and value == "reasoning_gym"
         if acts or evaluates_answers or any(PLACEHOLDER.findall(str(value))):
             found[key] = value
     return found

@@ -139,12 +139,6 @@ def dotted(values: Mapping[str, object], prefix: str = "") -> Record:
     return flat
 
 
-def matches(key: Key, patterns: Iterable[str]) -> bool:
-    """Whether `key` is one of these dotted keys, in which a `*` stands for one name."""
-    alike = (names for names in (pattern.split(".") for pattern in patterns) if len(names) == len(key))
-    return any(all(name in ("*", own) for name, own in zip(names, key, strict=True)) for names in alike)
-
-
 def suggest(word: object, valid: Iterable[str], prefix: str = "") -> str:
     """A sentence that names the nearest of the valid words, or else all of them."""
     valid = list(valid)
