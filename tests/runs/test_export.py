@@ -89,8 +89,8 @@ def test_a_lora_reward_model_keeps_its_head_and_scores_as_in_training(save_base,
         critics = [load_value_model(Source("critic.name", str(one)), torch.float32) for one in (adapter, merged)]
         torch.testing.assert_close(critics[0].state_dict(), critics[1].state_dict())
     groups = [
-        answered(0, Prompt(pair["prompt"], "", "", []), [completion(pair["chosen"]), completion(pair["rejected"])])
-        for pair in PAIRS
+        answered(draw, Prompt(pair["prompt"], "", "", []), [completion(pair["chosen"]), completion(pair["rejected"])])
+        for draw, pair in enumerate(PAIRS)
     ]
     with rewards({"model": ModelSource(name=str(adapter))}, runtime=Runtime(ComputeConfig())) as built:
         assert totals(built, *groups) == pytest.approx(expected.tolist(), abs=1e-4)
