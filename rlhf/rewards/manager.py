@@ -169,7 +169,7 @@ class Scoring:
         self._step = step
         self._groups: dict[int, Group] = {}
         self._samples: dict[tuple[int, int], Sample] = {}
-        self._pending: dict[Start, list[tuple[str, list[Sample], Pending]]] = defaultdict(list)
+        self._pending: dict[bool, list[tuple[str, list[Sample], Pending]]] = defaultdict(list)
         self._results: dict[tuple[int, int], dict[str, RewardResult]] = defaultdict(dict)
         self._is_closed = False
 
@@ -194,12 +194,12 @@ class Scoring:
     def run_foreground(self) -> None:
         """Runs the sources that have no background, such as reward models. Any thread may then take the result."""
         self.close()
-        self._collect(["when_asked"])
+        self._collect(in_foreground=True)
 
     def result(self) -> dict[int, list[Score]]:
         """Each group's scores, by its draw."""
         self.run_foreground()  # This thread does its own share before it waits for the others.
-        self._collect(["each_group", "whole_batch"])
+        self._collect(in_foreground=False)
         return {draw: self._scores_of(draw) for draw in sorted(self._groups)}
 
     def _scores_of(self, draw: int) -> list[Score]:
@@ -212,14 +212,13 @@ class Scoring:
     def _submit(self, samples: list[Sample], starts: list[Start]) -> None:
         for name, reward in self._manager.rewards.items():
             if reward.starts in starts:
-                pending = reward.submit(samples)
-                self._pending[reward.starts].append((name, samples, pending))
+                pending = reward.submit(samples)  # A function may find here that it has to run in the foreground.
+                self._pending[reward.starts == "when_asked"].append((name, samples, pending))
 
-    def _collect(self, starts: list[Start]) -> None:
-        for start in starts:
-            for name, samples, pending in self._pending.pop(start, []):
-                for sample, result in zip(samples, pending(), strict=True):
-                    self._results[sample.draw, sample.index][name] = result
+    def _collect(self, in_foreground: bool) -> None:
+        for name, samples, pending in self._pending.pop(in_foreground, []):
+            for sample, result in zip(samples, pending(), strict=True):
+                self._results[sample.draw, sample.index][name] = result
 
 
 def weighted_sum(

@@ -157,7 +157,7 @@ class Process:
                 await asyncio.wait([exchange], timeout=grace)
             return exchange.result() if exchange.done() else Failure.timeout(timeout or 0)
         finally:
-            if not exchange.done():
+            if exchange.cancelled() or not exchange.done():
                 self.kill()
 
     async def _send_and_receive(self, data: bytes) -> object:

@@ -34,6 +34,7 @@ def test_a_gem_game_plays_as_it_does_alone():
         assert (reward, is_over) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_textarena_game_gives_only_what_is_new_and_its_reward_at_the_end():
     with environments(name=f"textarena:{ARENA_GAME}", kwargs={"max_number": 1000}) as pool:
         game = importlib.import_module("textarena").make(ARENA_GAME, max_number=1000)

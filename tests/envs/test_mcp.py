@@ -20,7 +20,7 @@ def servers_left():
     return [child for child in children if child.cmdline() == COMMAND]
 
 
-def test_a_shared_server_is_sent_no_call_twice_and_only_a_known_culprit_is_blamed(monkeypatch, tmp_path, capfd):
+def test_a_shared_server_is_sent_no_call_twice_and_an_unknown_culprit_is_not_blamed(monkeypatch, tmp_path, capfd):
     monkeypatch.setenv("TEST_KEY", "secret")
     monkeypatch.setenv("TEST_OTHER", "secret")
     with environments(mcp={"a": {"command": COMMAND, "pass_env": ["TEST_KEY"]}}) as pool:
@@ -41,6 +41,17 @@ def test_a_shared_server_is_sent_no_call_twice_and_only_a_known_culprit_is_blame
             player.ask("act", what="die")
         assert lost.value.blameless and waiting.exception().blameless
         wait_for(lambda: has_ended(left_behind))
+    assert servers_left() == [] and log.read_text() == "paid\n"
+    assert "\\x1b[2Jfrom the server" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_after_a_crash_among_several_calls_the_culprit_of_the_next_is_known(tmp_path):
+    with environments(mcp={"a": {"command": COMMAND}}) as pool:
+        log = tmp_path / "payments.log"
+        waiting = Player(pool).start(call("act", what=str(log)))
+        wait_for(log.exists)
+        assert Player(pool).start(call("act", what="die")).exception().blameless and waiting.exception().blameless
 
         idle = psutil.Process(int(Player(pool).ask("act", what="0")))
         idle.kill()
@@ -50,13 +61,14 @@ def test_a_shared_server_is_sent_no_call_twice_and_only_a_known_culprit_is_blame
             Player(pool).ask("act", what="die")
         assert not lost.value.blameless and waiting.result().tool_errors == 0
     assert servers_left() == [] and log.read_text() == "paid\n"
-    assert "\\x1b[2Jfrom the server" in capfd.readouterr().err
 
 
-def test_each_episode_can_have_a_server_of_its_own():
+def test_an_episodes_own_server_ends_with_it():
     with environments(mcp={"a": {"command": COMMAND, "per_episode": True}}) as pool:
-        steps = [Player(pool).start(call("note", text=text)) for text in ("mine", "theirs")]
-        assert [contents(step.result()) for step in steps] == [["mine"], ["theirs"]]
+        player = Player(pool)
+        own = psutil.Process(int(player.ask("act", what="0")))
+        player.close()
+        assert has_ended(own)
     assert servers_left() == []
 
 

@@ -64,6 +64,7 @@ def observations(record):
     return [message["content"] for message in record["messages"][record["prompt_messages"] + 1 :: 2]]
 
 
+@pytest.mark.slow
 def test_an_mcp_server_trains_and_its_script_is_kept_and_found_again(train, tmp_path, monkeypatch):
     monkeypatch.chdir(Path(SERVER).parent)
     better, worse = train(
@@ -79,12 +80,9 @@ def test_an_mcp_server_trains_and_its_script_is_kept_and_found_again(train, tmp_
     assert run_defaults(EvalConfig, Path("run"), Request())["env", "mcp", "notes", "cwd"] == str(Path(SERVER).parent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "form"),
-    [
-        ("gem:game:GuessTheNumber-v0-easy", "\\boxed{{{}}}"),
-        pytest.param("textarena:GuessTheNumber-v0", "[{}]", marks=pytest.mark.slow),
-    ],
+    ("name", "form"), [("gem:game:GuessTheNumber-v0-easy", "\\boxed{{{}}}"), ("textarena:GuessTheNumber-v0", "[{}]")]
 )
 def test_a_librarys_game_trains(name, form, train):
     winning = [form.format(guess) for guess in (9, 1, 2)]
@@ -101,6 +99,7 @@ def test_a_librarys_game_is_played_to_its_own_end(train):
     assert sorted((record["turns"], record["finish_reason"]) for record in records) == [(1, "stop"), (10, "stop")]
 
 
+@pytest.mark.slow
 def test_a_reasoning_gym_set_trains(train):
     source = "reasoning_gym:chain_sum:size=1"
     (row,) = _rows("data.train", source)

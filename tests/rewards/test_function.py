@@ -61,7 +61,8 @@ def test_only_the_rows_that_raise_fail_and_the_traceback_is_shown_once(source, c
 
 
 def test_a_whole_batch_failing_stops_the_run(source):
-    with rewards(source()) as built, pytest.raises(UserError, match=r"all 2 .*r\.py:f\) raised ZeroDivisionError"):
+    message = r"all 2 .*r\.py:f\) raised ZeroDivisionError"
+    with rewards(source(in_process=True)) as built, pytest.raises(UserError, match=message):
         built.check_batch(score(built, group(0, ["1/0", "1/0"])))
 
 
@@ -217,7 +218,7 @@ def test_a_stuck_worker_and_its_children_die_with_a_killed_trainer(source, tmp_p
     ("code", "message"),
     [
         ("import not_installed", r"reward\.f\.path: importing .* ModuleNotFoundError.*line 1"),
-        ("def f(:", "SyntaxError"),
+        pytest.param("def f(:", "SyntaxError", marks=pytest.mark.slow),
         ("def g(completions): ...", r"has no `f`\. It defines: g\."),
         ("import os; os._exit(1)", r"reward\.f ended its worker process \(exit status 1\) while it was loading"),
     ],

@@ -87,7 +87,7 @@ def test_retries_are_bounded_and_only_for_what_may_pass(server, reply, requests,
 
 @pytest.mark.parametrize("outage", [(429, {}, "slow down"), (503, {}, ""), (500, {}, ""), (502, {}, b"<html>"), None])
 def test_an_outage_that_outlasts_the_retries_costs_no_score(server, outage, caplog):
-    server.answer = lambda body: outage if len(server.requests) <= 30 else [len(body["completions"][0])]
+    server.answer = lambda body: outage if len(server.requests) <= 12 else [len(body["completions"][0])]
     with http(server, retries=1, concurrency=2) as built:
         assert totals(built, group(0, ["a"]), group(1, ["bb"]), group(2, ["ccc"])) == [1, 2, 3]
     assert "Waiting up to 600 s" in caplog.text

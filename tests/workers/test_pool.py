@@ -20,7 +20,7 @@ GAME, DESK = {"environment": "game"}, {"environment": "desk"}
 
 @pytest.fixture(scope="module")
 def tools():
-    with environments([f"{UNRULY}:run"], timeout=2) as pool:
+    with environments([f"{UNRULY}:run"], timeout=1) as pool:
         yield pool
 
 
@@ -127,11 +127,11 @@ def test_an_instance_that_dies_or_hangs_is_blamed_and_its_neighbour_keeps_its_st
     assert (player.close(), neighbour.close()) == (None, 0)
 
 
-def test_methods_run_together_and_one_that_is_late_leaves_the_instance_alive(classes):
+@pytest.mark.parametrize("late", ["doze", pytest.param("meet", marks=pytest.mark.slow)])
+def test_methods_run_together_and_one_that_is_late_leaves_the_instance_alive(classes, late):
     player = Player(classes, columns=DESK)
-    assert "No answer" in player.ask("doze")
+    assert "No answer" in player.ask(late)
     assert contents(player.act(call("meet"), call("meet"))) == ["met", "met"]
-    assert "No answer" in player.ask("meet")
     with pytest.raises(EnvironmentFailure, match=r"`quit` ended its worker process"):
         player.ask("quit")
     player.close()

@@ -12,12 +12,6 @@ from tests.rewards.helpers import completion, group, rewards, score, totals
 WORKED = "She sold 48/2 = <<48/2=24>>24 in May.\nThat is 48+24 = <<48+24=72>>72 in all.\n#### 72"
 
 
-@pytest.fixture(scope="module")
-def maths():
-    with rewards({"math": MathSource(timeout=30)}, columns=["answer"]) as built:
-        yield built
-
-
 @pytest.mark.parametrize(
     ("text", "answer"),
     [

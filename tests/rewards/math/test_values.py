@@ -168,12 +168,6 @@ UNMARKED = [
 ]
 
 
-@pytest.fixture(scope="module")
-def maths():
-    with rewards({"math": MathSource(timeout=30)}, columns=["answer"]) as built:
-        yield built
-
-
 def misjudged(built, reference, right, wrong, **prompt):
     scores = totals(built, group(0, right + wrong, answer=reference, **prompt))
     expected = [1] * len(right) + [0] * len(wrong)
@@ -321,7 +315,7 @@ def random_answers(generator):
     yield f"$({a}t, {b})$ for all $t$", f"({a} t,{b})", ["t", f"({b}, {a}t)"]
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
 def test_no_change_that_matters_is_accepted(maths, seed):
     generator = random.Random(seed)
     for reference, right, changed in random_answers(generator):
