@@ -8,8 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 import rlhf
-from rlhf.chat.chat_format import ChatFormat
-from rlhf.chat.renderer import ParsedTurn
+from rlhf.chat.renderer import ParsedTurn, Renderer
 from rlhf.sampling.stopping import StopRule
 from scripts.bench.comparison import tools
 from scripts.bench.comparison.workloads import LEARNING_RATE, WEIGHTS, Workload, checksum
@@ -60,7 +59,7 @@ def _with_tools(workload: Workload, patches: ExitStack) -> dict[str, Any]:
     """Scripts the calls, and returns the further keys."""
     script = tools.Script(workload.turns)
 
-    def parse(chat: ChatFormat, prompt_ids: list[int], turn_ids: list[int], *_: Any) -> ParsedTurn:
+    def parse(chat: Renderer, prompt_ids: list[int], turn_ids: list[int], *_: Any) -> ParsedTurn:
         text = chat._decode(turn_ids)
         message: Any = script.reply(chat._decode(prompt_ids), text)
         return ParsedTurn(message, text, message.get("tool_calls", []), [])
@@ -68,7 +67,7 @@ def _with_tools(workload: Workload, patches: ExitStack) -> dict[str, Any]:
     def ends_only_at_the_limit(rule: StopRule, ids: list[int]) -> str | None:
         return "length" if len(ids) >= rule.max_new_tokens else None
 
-    patches.enter_context(patch.object(ChatFormat, "parse", parse))
+    patches.enter_context(patch.object(Renderer, "parse", parse))
     patches.enter_context(patch.object(StopRule, "reason", ends_only_at_the_limit))
     return {
         "model.chat_template": tools.chat_template(),
