@@ -24,15 +24,6 @@ class VllmSettings:
 
 
 @dataclass(frozen=True)
-class WeightUpdate:
-    version: str
-    """Never used twice: vLLM's caches know an adapter by its name alone."""
-    weights: Iterator[Weights] | None
-    """None leaves them as they are."""
-    adapter: LoraAdapter | None
-
-
-@dataclass(frozen=True)
 class RequestOutput:
     """A request's new tokens."""
 
@@ -49,8 +40,11 @@ class VllmBackend(Protocol):
     def is_asleep(self) -> bool:
         """It has given its memory back, and needs a `load` even if no weight has changed."""
 
-    def load(self, update: WeightUpdate) -> None:
-        """Also empties the prefix cache, which the old weights filled."""
+    def load(self, version: str, weights: Iterator[Weights] | None, adapter: LoraAdapter | None) -> None:
+        """Without `weights` they stay as they are. It also empties the prefix cache, which the old ones filled.
+
+        A `version` is never used twice: vLLM's caches know an adapter by its name alone.
+        """
 
     def submit(self, request_id: str, prompt: list[int], params: Record, stop_strings: Sequence[str]) -> None:
         """`params` are sampling parameters by vLLM's names. The output may run past a stop string."""

@@ -22,8 +22,8 @@ from rlhf.models.loading.multimodal import is_multimodal
 from rlhf.models.policy import Policy
 from rlhf.runtime.allocator import expand_segments, release_cached_memory
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.vllm.backend import RequestOutput, VllmSettings, WeightUpdate
-from rlhf.sampling.vllm.weights import Weights, WeightsFolder, gather_weights, lora_rank
+from rlhf.sampling.vllm.backend import RequestOutput, VllmSettings
+from rlhf.sampling.vllm.weights import LoraAdapter, Weights, WeightsFolder, gather_weights, lora_rank
 from rlhf.types import Record
 from rlhf.workers.process import children_tied_to
 
@@ -80,19 +80,19 @@ class ColocatedBackend:
         self.is_asleep = False
         self.sleep()
 
-    def load(self, update: WeightUpdate) -> None:
+    def load(self, version: str, weights: Iterator[Weights] | None, adapter: LoraAdapter | None) -> None:
         if self.is_asleep:
             release_cached_memory(self._device)
             self._llm.wake_up(tags=["weights"])
-        if update.weights:
-            self._load_weights(update.weights)
-        if update.adapter:
+        if weights:
+            self._load_weights(weights)
+        if adapter:
             from vllm.lora.request import LoRARequest
 
             for earlier in self._engine.list_loras():
                 self._engine.remove_lora(earlier)
-            path = self._folder.write_adapter(update.adapter)
-            self._lora_request = LoRARequest(update.version, next(self._lora_ids), path)
+            path = self._folder.write_adapter(adapter)
+            self._lora_request = LoRARequest(version, next(self._lora_ids), path)
             self._engine.add_lora(self._lora_request)
         if self.is_asleep:
             release_cached_memory(self._device)

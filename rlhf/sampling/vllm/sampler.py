@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 from uuid import uuid4
 
 import torch
@@ -21,7 +21,7 @@ from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import Finished, SamplingParams, SamplingRequest
 from rlhf.sampling.stopping import PartialCompletion, StopRule
-from rlhf.sampling.vllm.backend import VllmBackend, WeightUpdate
+from rlhf.sampling.vllm.backend import VllmBackend
 from rlhf.sampling.vllm.colocated import ColocatedBackend
 from rlhf.sampling.vllm.server import ServerBackend
 from rlhf.sampling.vllm.weights import checksums, gather_adapter, gather_weights, lora_rank
@@ -57,13 +57,8 @@ class VllmSampler:
         # vLLM adds an adapter's output to the base's when that is already rounded, which in 16 bits loses a small one.
         keeps_adapters_effect = settings.dtype == torch.float32
         self._sends_adapter = settings.takes_adapters and keeps_adapters_effect and lora_rank(policy) > 0
-        if lora_rank(policy) and settings.takes_adapters and not keeps_adapters_effect:
-            logger.info("vLLM gets all weights, with LoRA merged in: in 16 bits its own adapters lose small updates.")
-        if lora_rank(policy) and settings.is_shared and keeps_adapters_effect and not settings.takes_adapters:
-            logger.info(
-                "The server gets all weights at every step, with LoRA merged in. To send only the adapter, start it "
-                "with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True."
-            )
+        if lora_rank(policy) and not self._sends_adapter:
+            logger.info("vLLM gets all weights, with LoRA merged in. The adapter alone needs float32 and enable_lora.")
         # Ours come after the temperature and before any truncation, and vLLM has no such mode.
         self._recomputes_logprobs = is_truncated if settings.has_processed_logprobs else policy.temperature != 1
         if self._recomputes_logprobs:
@@ -106,7 +101,7 @@ class VllmSampler:
                 self._policy, settings.dtype, merge_lora=merge_lora, repeat_tied=settings.is_on_cpu
             )
         try:
-            self._backend.load(WeightUpdate(version, weights, adapter))
+            self._backend.load(version, weights, adapter)
         finally:
             if weights and self._runtime.sharded:  # The other processes wait for this one's shards.
                 deque(weights, maxlen=0)
@@ -200,13 +195,6 @@ def _sampling_params(request: SamplingRequest, written: int) -> Record:
     }
 
 
-class ProbeLogprobs(NamedTuple):
-    """The log-probabilities of the probes' tokens, [probes, tokens]."""
-
-    trainer: Tensor
-    vllm: Tensor
-
-
 class WeightsProof:
     """At the start, and again once the weights have moved.
 
@@ -222,7 +210,8 @@ class WeightsProof:
         self._is_exact = are_on_cpu and settings.dtype == runtime.dtype == torch.float32
         self._prompts = [random_tokens(policy.model, PROMPT_TOKENS, seed) for seed in range(PROBES)]
         self._probes: list[list[int]] = []
-        self._start: ProbeLogprobs | None = None
+        self._start: tuple[Tensor, Tensor] | None = None
+        """The trainer's and vLLM's first log-probabilities of the probes' tokens, [probes, tokens]."""
         self.is_complete = False
         """True once an update has been large enough to judge."""
 
@@ -233,15 +222,14 @@ class WeightsProof:
         sampled = [list(completion.ids) for completion in completions]
         found = torch.tensor([completion.logprobs for completion in completions])
         expected = self._by_trainer(sampled, temperature)
-        scale = min(temperature, 1.0)  # A low temperature magnifies rounding errors along with the logits.
-        disagreement = output_disagreement(found * scale, expected * scale, self._is_exact)
+        disagreement = output_disagreement(found, expected, self._is_exact, temperature)
 
         self._probes = self._probes or sampled
-        now = ProbeLogprobs(self._by_trainer(self._probes, 1.0), torch.tensor(self._ask(self._by_vllm)))
-        is_complete = self._processes.on_each(lambda: self._judge(disagreement, now))
+        ours, theirs = self._by_trainer(self._probes, 1.0), torch.tensor(self._ask(self._by_vllm))
+        is_complete = self._processes.on_each(lambda: self._judge(disagreement, ours, theirs))
         self.is_complete = all(self._processes.gather(is_complete))
 
-    def _judge(self, disagreement: str | None, now: ProbeLogprobs) -> bool:
+    def _judge(self, disagreement: str | None, ours: Tensor, theirs: Tensor) -> bool:
         if self._start is None:
             if disagreement:
                 raise UserError(
@@ -249,20 +237,20 @@ class WeightsProof:
                     "model.name's, or computes this one differently. Serve model.name itself with no quantisation or "
                     "overrides, or use rollout.engine=builtin."
                 )
-            self._start = now
+            self._start = ours, theirs
             return False
 
-        moved, followed = now.trainer - self._start.trainer, now.vllm - self._start.vllm
-        distance = moved.abs().mean().item()
+        ours_first, theirs_first = self._start
+        moved, followed = ours - ours_first, theirs - theirs_first
+        distance, missed = moved.abs().mean().item(), (followed - moved).abs().mean().item()
         if self._is_exact:
-            noise = (self._start.vllm - self._start.trainer).abs().mean().item()
+            noise = (theirs_first - ours_first).abs().mean().item()
             is_visible = distance > 10 * max(noise, FLOAT32_NOISE)
-            has_followed = (followed - moved).abs().mean().item() < distance / 2
+            has_followed = missed < distance / 2
         else:  # Rounding swallows a part of each update, and turns the rest into noise.
             is_visible = moved.abs().mean(1).min().item() > VISIBLE_IN_16_BITS
             has_followed = bool(followed.any())
         if disagreement or (is_visible and not has_followed):
-            missed = (followed - moved).abs().mean().item()
             raise TrainingError(
                 f"vLLM did not take the trainer's new weights. The trainer's log-probabilities have moved by "
                 f"{distance:.2g}, and vLLM's by {followed.abs().mean().item():.2g}, which leaves them {missed:.2g} "

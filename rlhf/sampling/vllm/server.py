@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from http import HTTPStatus
 from queue import Empty, SimpleQueue
@@ -11,15 +12,14 @@ from threading import Thread
 
 import httpx
 import torch
-from tenacity import Retrying, retry_if_result, stop_after_attempt, wait_fixed
 from transformers import AutoConfig
 
 from rlhf.config.schema.rollout import VllmConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.policy import Policy
 from rlhf.runtime.event_loop import EventLoop
-from rlhf.sampling.vllm.backend import RequestOutput, VllmSettings, WeightUpdate
-from rlhf.sampling.vllm.weights import WeightsFolder, lora_rank
+from rlhf.sampling.vllm.backend import RequestOutput, VllmSettings
+from rlhf.sampling.vllm.weights import LoraAdapter, Weights, WeightsFolder, lora_rank
 from rlhf.types import Record
 
 MOST_STOP_STRINGS = 4
@@ -30,14 +30,11 @@ SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads"
 RESUME = "Start it again, and go on with `rlhf resume` on the run's folder."
 
 
-class ServerGone(TrainingError):
-    """No answer came, or the answer is that its engine has died."""
-
-
-class ServerRefusal(TrainingError):
-    def __init__(self, message: str, status: int = 0, reason: str = "") -> None:
-        super().__init__(message)
-        self.status, self.reason = status, reason
+class ServerError(TrainingError):
+    def __init__(self, cause: str, advice: str = RESUME, status: int | None = None) -> None:
+        """`status` is None if no answer came."""
+        super().__init__(f"{cause} {advice}".strip())
+        self.cause, self.status = cause, status
 
 
 class ServerClient:
@@ -72,18 +69,14 @@ class ServerClient:
             async with self._slots:
                 response = await self._http.request("GET" if body is None else "POST", path, json=body)
         except httpx.ReadTimeout:
-            raise ServerGone(
-                f"{self.name} did not answer {path} in {self._timeout:g} s. If it is only slow, raise "
-                f"rollout.vllm.timeout. If not, end it. {RESUME}"
-            ) from None
+            advice = f"If it is only slow, raise rollout.vllm.timeout. If not, end it. {RESUME}"
+            raise ServerError(f"{self.name} did not answer {path} in {self._timeout:g} s.", advice) from None
         except httpx.HTTPError as error:
-            raise ServerGone(f"{self.name} has stopped answering ({type(error).__name__}). {RESUME}") from None
+            raise ServerError(f"{self.name} does not answer ({type(error).__name__}).") from None
         if not response.is_success:
-            status, reason = response.status_code, _reason(response)
+            status = response.status_code
             advice = f"Its log says more. {RESUME}" if response.is_server_error else ""
-            raise ServerRefusal(
-                f"{self.name} answered {path} with HTTP {status}: {reason} {advice}".strip(), status, reason
-            )
+            raise ServerError(f"{self.name} answered {path} with HTTP {status}: {_reason(response)}", advice, status)
         return response
 
 
@@ -108,22 +101,22 @@ class ServerBackend:
         self._open: dict[str, Future[httpx.Response]] = {}
         self._answered: SimpleQueue[str] = SimpleQueue()
 
-    def load(self, update: WeightUpdate) -> None:
+    def load(self, version: str, weights: Iterator[Weights] | None, adapter: LoraAdapter | None) -> None:
         if self._folder:
             self._require_our_version()
             # First, so that another run on this server notices before it has sampled from our weights.
-            self._client.call("/update_weight_version", {"new_version": update.version})
-            if update.weights:
-                with self._folder.holding(update.weights) as path:
+            self._client.call("/update_weight_version", {"new_version": version})
+            if weights:
+                with self._folder.holding(weights) as path:
                     self._read_files("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
-            if update.adapter:
+            if adapter:
                 if self._adapter_name:
                     self._client.call("/v1/unload_lora_adapter", {"lora_name": self._adapter_name})
-                path = self._folder.write_adapter(update.adapter)
-                self._read_files("/v1/load_lora_adapter", {"lora_name": update.version, "lora_path": path})
+                path = self._folder.write_adapter(adapter)
+                self._read_files("/v1/load_lora_adapter", {"lora_name": version, "lora_path": path})
             self._reset_prefix_cache()
-        self._version = update.version
-        self._adapter_name = update.version if update.adapter else None
+        self._version = version
+        self._adapter_name = version if adapter else None
 
     def submit(self, request_id: str, prompt: list[int], params: Record, stop_strings: Sequence[str]) -> None:
         stops = {"stop": stop_strings[:MOST_STOP_STRINGS], "skip_special_tokens": False}
@@ -142,9 +135,9 @@ class ServerBackend:
             return []
         try:
             choice = self._open.pop(request_id).result().json()["choices"][0]
-        except ServerRefusal as refusal:
-            if refusal.status == HTTPStatus.BAD_REQUEST:
-                raise UserError(f"{refusal} If a length is at fault, raise the server's --max-model-len.") from None
+        except ServerError as error:
+            if error.status == HTTPStatus.BAD_REQUEST:
+                raise UserError(f"{error} If a length is at fault, raise the server's --max-model-len.") from None
             raise
         if not self._open:
             self._require_our_version()
@@ -171,38 +164,42 @@ class ServerBackend:
             )
 
     def _read_files(self, route: str, body: Record) -> None:
-        assert self._folder
         try:
             self._client.call(route, body)
-        except ServerRefusal as refusal:
+        except ServerError as error:
+            if not error.status:
+                raise
             raise UserError(
-                f"{self._client.name} could not load the weights in {self._folder.path}: {refusal.reason} "
-                "If it runs on another machine or in a container, set rollout.vllm.weights_dir to a folder that both "
-                "see under the same path. It must also serve model.name. Restart it before you try again."
+                f"{error.cause} So it could not load the weights. It must serve model.name. If it runs on another "
+                "machine or in a container, set rollout.vllm.weights_dir to a folder that both see under the same "
+                "path. Restart it before you try again."
             ) from None
 
     def _reset_prefix_cache(self) -> None:
         """It fails while any request runs, and one that was just aborted may take a moment to go."""
-
-        def give_up(_: object) -> None:
-            raise TrainingError(
-                f"{self._client.name} cannot empty its prefix cache, because it is running someone else's requests. "
-                "Let nothing else use it, and go on with `rlhf resume` on the run's folder."
-            )
-
-        retrying = Retrying(
-            retry=retry_if_result(lambda response: not response.json()["success"]),
-            stop=stop_after_attempt(RESET_ATTEMPTS),
-            wait=wait_fixed(RESET_PAUSE),
-            retry_error_callback=give_up,
+        for _ in range(RESET_ATTEMPTS):
+            if self._client.call("/reset_prefix_cache", {}).json()["success"]:
+                return
+            time.sleep(RESET_PAUSE)
+        raise TrainingError(
+            f"{self._client.name} cannot empty its prefix cache, because it is running someone else's requests. "
+            "Let nothing else use it, and go on with `rlhf resume` on the run's folder."
         )
-        retrying(self._client.call, "/reset_prefix_cache", {})
 
 
 def read_settings(client: ServerClient, policy: Policy) -> VllmSettings:
     """Refuses a server that the run cannot use, before it is sent any weight."""
     command = f"VLLM_SERVER_DEV_MODE=1 vllm serve {policy.model.name_or_path} --host 127.0.0.1"
-    info = _read_info(client, command)
+    try:
+        client.call("/v1/models")  # The key does not guard the routes of dev mode.
+        info = client.call("/server_info?config_format=json").json()
+    except ServerError as error:
+        if error.status == HTTPStatus.UNAUTHORIZED:
+            raise UserError(f"{error.cause} Put its key in VLLM_API_KEY.") from None
+        raise UserError(
+            f"{error.cause} A server that is not in dev mode takes no weights. Start it with `{command}`, wait "
+            "until it is ready, and check rollout.vllm.url."
+        ) from None
     config = info["vllm_config"]
     model = config["model_config"]
     if difference := _difference(model["model"], policy):
@@ -224,28 +221,6 @@ def read_settings(client: ServerClient, policy: Policy) -> VllmSettings:
         takes_adapters=takes_adapters,
         is_shared=True,
     )
-
-
-def _read_info(client: ServerClient, command: str) -> Record:
-    try:
-        client.call("/v1/models")
-    except ServerGone:
-        raise UserError(
-            f"{client.name} does not answer. Start it with `{command}`, wait until it is ready, and check "
-            "rollout.vllm.url."
-        ) from None
-    except ServerRefusal as refusal:
-        wants_key = refusal.status == HTTPStatus.UNAUTHORIZED
-        advice = "Put its key in VLLM_API_KEY." if wants_key else "Check that rollout.vllm.url is a vLLM server."
-        raise UserError(f"{refusal} {advice}") from None
-    try:
-        return client.call("/server_info?config_format=json").json()
-    except ServerRefusal as refusal:
-        if refusal.status != HTTPStatus.NOT_FOUND:
-            raise
-        raise UserError(
-            f"{client.name} is not in dev mode, so it takes no weights. Start it with `{command}`."
-        ) from None
 
 
 def _difference(served: str, policy: Policy) -> str | None:

@@ -4,9 +4,9 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -20,18 +20,18 @@ from rlhf.models.peft.quantization import QuantizedLinear
 from rlhf.models.policy import Policy
 from rlhf.runtime.distributed.parallel import local, whole
 from rlhf.runtime.precision import rounded
+from rlhf.types import Record
 
 Weights = dict[str, Tensor]
 
 INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@dataclass(frozen=True)
-class LoraAdapter:
+class LoraAdapter(NamedTuple):
+    """What peft's two files hold."""
+
+    config: Record
     weights: Weights
-    rank: int
-    alpha: float
-    targets: list[str]
 
 
 def checksums(policy: Policy) -> list[int]:
@@ -56,8 +56,9 @@ def gather_adapter(policy: Policy) -> LoraAdapter:
         for name, layer in layers.items()
         for side in "AB"
     }
-    scale = lora_scale(next(iter(layers.values())))
-    return LoraAdapter(weights, rank, scale * rank, sorted({name.rpartition(".")[2] for name in layers}))
+    alpha = lora_scale(next(iter(layers.values()))) * rank
+    targets = sorted({name.rpartition(".")[2] for name in layers})
+    return LoraAdapter({"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "target_modules": targets}, weights)
 
 
 def gather_weights(
@@ -128,15 +129,9 @@ class WeightsFolder:
     def write_adapter(self, adapter: LoraAdapter) -> str:
         """Replaces the one before it."""
         folder = self.path / "adapter"
-        config = {
-            "peft_type": "LORA",
-            "r": adapter.rank,
-            "lora_alpha": adapter.alpha,
-            "target_modules": adapter.targets,
-        }
         with self._explained():
             folder.mkdir(exist_ok=True)
-            (folder / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
+            (folder / "adapter_config.json").write_text(json.dumps(adapter.config), encoding="utf-8")
             _save(adapter.weights, folder / "adapter_model.safetensors")
         return str(folder)
 

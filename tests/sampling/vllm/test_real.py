@@ -123,7 +123,7 @@ def test_a_server_of_another_model_and_a_long_completion_are_refused(url):
 
 def test_a_killed_server_leaves_a_run_that_resumes(model, url, tmp_path):
     keys = SMALL | {"train__steps": 3}
-    with serving(model) as (doomed, kill), pytest.raises(TrainingError, match="has stopped answering"):
+    with serving(model) as (doomed, kill), pytest.raises(TrainingError, match="does not answer"):
         train(model, tmp_path, callbacks=[lambda *_: kill()], rollout__vllm__url=doomed, **keys)
     train(model, tmp_path, rollout__vllm__url=url, **keys)
     assert len(gaps(tmp_path)) == 3 and max(gaps(tmp_path)) < 1e-3

@@ -25,7 +25,7 @@ def test_a_server_that_dies_leaves_a_run_that_resumes(serve, llms, tiny_llama, t
 
     server, folder = serve(), tmp_path / "cut"
     keys = SMALL | {"train__steps": 3}
-    with pytest.raises(TrainingError, match=r"has stopped answering.*rlhf resume"):
+    with pytest.raises(TrainingError, match=r"does not answer.*rlhf resume"):
         train(tiny_llama, folder, callbacks=[lambda *_: server.stop()], rollout__vllm__url=server.url, **keys)
     assert len(gaps(folder)) == 1
     train(tiny_llama, folder, rollout__vllm__url=serve().url, **keys)
