@@ -73,11 +73,9 @@ def cache_if_hub_is_unreachable(name: str) -> Iterator[None]:
     """Goes around the loading of `name`, which is a hub id or a folder."""
     from huggingface_hub import constants
 
-    if _is_local(name) or constants.HF_HUB_OFFLINE:
-        yield
-        return
+    needs_hub = not _is_local(name) and not constants.HF_HUB_OFFLINE
     period = int(time.monotonic() // SECONDS_AN_ANSWER_HOLDS)
-    problem = _connection_problem(constants.ENDPOINT, period)
+    problem = _connection_problem(constants.ENDPOINT, period) if needs_hub else None
     if problem is None:
         yield
         return

@@ -204,65 +204,64 @@ class Learner:
             self._clear_gradients()
             on_retry()
 
-        weights, scale = list(self.parameters.values()), self.loss_scale
-        norm = self._backward(cut, loss_of, undo, scale)
+        def backward(scale: LossScale | None) -> float:
+            # DDP and FSDP2 take the mean over processes, and we want the sum.
+            factor = self.runtime.processes.count * (scale.value if scale else 1)
+
+            def add_gradient(batch: P) -> None:
+                (loss_of(self.module, batch) * (0 if batch.filler else factor)).backward()
+
+            run_passes(cut, add_gradient, self.runtime, name="an update", undo=undo, checkpointing=self.checkpointing)
+            if self._replicas:
+                self._replicas.average_gradients()
+            if scale:
+                self._multiply_gradients(1 / scale.value)
+            return _gradient_norm(self._gradients())
+
+        scale = self.loss_scale
+        norm = backward(scale)
         # The norm is the same in every process, so they all go round together.
         while not math.isfinite(norm) and scale and (scale := scale.after_overflow()):
             undo()
-            norm = self._backward(cut, loss_of, undo, scale)
+            norm = backward(scale)
 
-        finite = math.isfinite(norm)
-        if finite:
-            self._step(weights, norm)
-            # If no scale helps, the scale was not the cause, and it stays as it was.
-            self.loss_scale = scale.after_update() if scale else None
-        self._clear_gradients()
-        self._count(finite)
-        return norm if finite else None
+        if not math.isfinite(norm):
+            self._skip()  # No scale has helped, so the scale was not the cause, and it stays as it was.
+            return None
+        self._step(norm)
+        self.loss_scale = scale.after_update() if scale else None
+        return norm
 
-    def _backward(
-        self,
-        cut: Callable[[], Sequence[P]],
-        loss_of: Callable[[nn.Module, P], Tensor],
-        undo: Callable[[], None],
-        scale: LossScale | None,
-    ) -> float:
-        """Leaves the unscaled gradient on the weights, and returns its norm."""
-        # DDP and FSDP2 take the mean over processes, and we want the sum.
-        factor = self.runtime.processes.count * (scale.value if scale else 1)
-
-        def add_gradient(batch: P) -> None:
-            (loss_of(self.module, batch) * (0 if batch.filler else factor)).backward()
-
-        run_passes(cut, add_gradient, self.runtime, name="an update", undo=undo, checkpointing=self.checkpointing)
-        if self._replicas:
-            self._replicas.average_gradients()
-
-        weights = list(self.parameters.values())
-        for weight in weights:
-            if weight.grad is None:  # Or an expert's step would depend on which micro-batches were skipped.
+    def _gradients(self) -> list[Tensor]:
+        """An unused weight gets zeros, or an expert's step would depend on which micro-batches were skipped."""
+        gradients = []
+        for weight in self.parameters.values():
+            if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        if scale:
-            torch._foreach_mul_(_local_gradients(weights), 1 / scale.value)
-        return _gradient_norm(weights)
+            gradients.append(weight.grad)
+        return gradients
+
+    def _multiply_gradients(self, factor: float) -> None:
+        torch._foreach_mul_([local(gradient) for gradient in self._gradients()], factor)
 
     def _clear_gradients(self) -> None:
         # Under DDP the gradients are views of its buffers. Dropping them would make a second copy.
         self.optimizer.zero_grad(set_to_none=self._replicas is None)
 
-    def _step(self, weights: list[nn.Parameter], norm: float) -> None:
+    def _step(self, norm: float) -> None:
         if norm > self.max_grad_norm:
-            torch._foreach_mul_(_local_gradients(weights), self.max_grad_norm / (norm + 1e-6))
+            self._multiply_gradients(self.max_grad_norm / (norm + 1e-6))
         self.optimizer.param_groups[0]["lr"] = self._peak_lr * self._rate_factor(self.counts["updates"])
         self.counts["updates"] += 1  # First, so that a step that fails halfway counts as a change of the weights.
         with self.exact_weights():
             self.optimizer.step()
+        self._clear_gradients()
+        self.counts["skipped_in_a_row"] = 0
 
-    def _count(self, finite: bool) -> None:
-        self.counts["skipped_in_a_row"] = 0 if finite else self.counts["skipped_in_a_row"] + 1
-        if finite:
-            return
+    def _skip(self) -> None:
+        self._clear_gradients()
         self.counts["skipped"] += 1
+        self.counts["skipped_in_a_row"] += 1
         if self.counts["skipped_in_a_row"] >= MAX_SKIPS_IN_A_ROW:
             error = TrainingError(
                 f"The gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row, so the run stopped. No such update "
@@ -272,12 +271,7 @@ class Learner:
         logger.warning("The gradient is not finite, so this update is skipped.")
 
 
-def _local_gradients(weights: list[nn.Parameter]) -> list[Tensor]:
-    return [local(weight.grad) for weight in weights if weight.grad is not None]
-
-
-def _gradient_norm(weights: list[nn.Parameter]) -> float:
-    gradients = [weight.grad for weight in weights if weight.grad is not None]
+def _gradient_norm(gradients: list[Tensor]) -> float:
     if gradients[0].device.type == "cpu":
         # One long float32 reduction on a CPU is off by up to a percent on an embedding table, so reduce rows first.
         gradients = [

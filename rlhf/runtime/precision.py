@@ -36,18 +36,14 @@ def choose_dtype(setting: str, device: torch.device, *, auto_takes_fp16: bool = 
     """`setting` is `train.precision`. Under `auto`, Accelerate's config has a say."""
     is_cuda = device.type == "cuda"
     lacks_bf16 = is_cuda and not torch.cuda.is_bf16_supported(including_emulation=False)
-    if setting == "bf16" and lacks_bf16:
-        raise UserError("train.precision: this GPU has no bf16. Use train.precision=fp16 or fp32.")
+    launched_with = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    wants_bf16 = (launched_with if setting == "auto" else setting) == "bf16"
+    if wants_bf16 and lacks_bf16:
+        asker = "Accelerate's config" if setting == "auto" else "train.precision"
+        raise UserError(f"{asker} asks for bf16, and this GPU has no bf16. Set train.precision=fp16 or fp32.")
     if setting != "auto":
         return DTYPES[setting]
-
-    launched_with = os.environ.get("ACCELERATE_MIXED_PRECISION")
-    if launched_with == "bf16" and lacks_bf16:
-        raise UserError(
-            "Accelerate's config asks for bf16, and this GPU has no bf16. "
-            "Launch with `--mixed_precision no`, or set train.precision=fp16 or fp32."
-        )
-    if launched_with == "bf16":
+    if wants_bf16:
         return torch.bfloat16
     if not is_cuda:
         return torch.float32
