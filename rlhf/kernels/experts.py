@@ -3,9 +3,8 @@
 They are operators of torch's, so a compiled layer holds them whole, and their choice of a kernel compiles nothing anew.
 """
 
-from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -17,70 +16,57 @@ FEW_ROWS = 48
 """Up to this many rows to an expert, reading the weights takes longer than multiplying, and small tiles are best."""
 
 
-class _Products(NamedTuple):
-    product: Callable[[Tensor, Tensor, Tensor], Tensor]
-    weight_gradient: Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
 @torch.library.custom_op("rlhf::expert_product", mutates_args=())
 def expert_product(inputs: Tensor, weights: Tensor, ends: Tensor, top_k: int, looped: bool) -> Tensor:
     """[rows, out], from inputs [rows, in] and weights [experts, out, in]. Expert e's rows stop before `ends[e]`.
 
     A token has `top_k` rows. `looped` asks for plain products, one expert after another.
     """
-    products = _LOOPED if looped else _fastest(inputs, weights.shape[1], top_k)
-    return products.product(inputs.contiguous(), weights, ends)
+    inputs = inputs.contiguous()
+    kernel = "loop" if looped else _fastest(inputs, weights.shape[1], top_k)
+    if kernel == "grouped":
+        return F.grouped_mm(inputs, weights.mT, offs=ends)
+    if kernel == "triton":
+        from rlhf.kernels.triton.experts import product
 
-
-@torch.library.custom_op("rlhf::expert_weight_gradient", mutates_args=())
-def _weight_gradient(upstream: Tensor, inputs: Tensor, ends: Tensor, top_k: int, looped: bool) -> Tensor:
-    products = _LOOPED if looped else _fastest(inputs, upstream.shape[1], top_k)
-    return products.weight_gradient(upstream.contiguous(), inputs.contiguous(), ends)
-
-
-def _fastest(inputs: Tensor, width: int, top_k: int) -> _Products:
-    if not inputs.is_cuda:
-        return _LOOPED
-    generation, _ = torch.cuda.get_device_capability(inputs.device)
-    is_aligned = width % 8 == 0 and inputs.shape[1] % 8 == 0
-    if generation in (9, 10) and inputs.dtype == torch.bfloat16 and is_aligned:
-        return _GROUPED  # Anywhere else torch's grouped product is a loop that reads `ends` on the host.
-    triton_has_tensor_cores = generation >= 8 and inputs.dtype != torch.float32
-    if not triton_has_tensor_cores and len(inputs) > DECODING_TOKENS * top_k:
-        return _LOOPED  # cuBLAS has them, which on many rows is worth a wait.
-    from rlhf.kernels.triton import experts
-
-    return _Products(experts.product, experts.weight_gradient)
-
-
-def _spans(ends: Tensor) -> list[slice]:
-    return [slice(start, end) for start, end in pairwise([0, *ends.tolist()])]
-
-
-def _looped_product(inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        return product(inputs, weights, ends)
     outputs = inputs.new_empty(len(inputs), weights.shape[1])
     for matrix, rows in zip(weights, _spans(ends), strict=True):
         torch.mm(inputs[rows], matrix.T, out=outputs[rows])
     return outputs
 
 
-def _looped_weight_gradient(upstream: Tensor, inputs: Tensor, ends: Tensor) -> Tensor:
+@torch.library.custom_op("rlhf::expert_weight_gradient", mutates_args=())
+def _weight_gradient(upstream: Tensor, inputs: Tensor, ends: Tensor, top_k: int, looped: bool) -> Tensor:
+    upstream, inputs = upstream.contiguous(), inputs.contiguous()
+    kernel = "loop" if looped else _fastest(inputs, upstream.shape[1], top_k)
+    if kernel == "grouped":
+        return F.grouped_mm(upstream.T, inputs, offs=ends)
+    if kernel == "triton":
+        from rlhf.kernels.triton.experts import weight_gradient
+
+        return weight_gradient(upstream, inputs, ends)
     gradient = inputs.new_empty(len(ends), upstream.shape[1], inputs.shape[1])
     for matrix, rows in zip(gradient, _spans(ends), strict=True):
         torch.mm(upstream[rows].T, inputs[rows], out=matrix)
     return gradient
 
 
-def _grouped_product(inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    return F.grouped_mm(inputs, weights.mT, offs=ends)
+def _fastest(inputs: Tensor, width: int, top_k: int) -> Literal["grouped", "triton", "loop"]:
+    if not inputs.is_cuda:
+        return "loop"
+    generation, _ = torch.cuda.get_device_capability(inputs.device)
+    is_aligned = width % 8 == 0 and inputs.shape[1] % 8 == 0
+    if generation in (9, 10) and inputs.dtype == torch.bfloat16 and is_aligned:
+        return "grouped"  # Anywhere else torch's grouped product is a loop that reads `ends` on the host.
+    triton_has_tensor_cores = generation >= 8 and inputs.dtype != torch.float32
+    if not triton_has_tensor_cores and len(inputs) > DECODING_TOKENS * top_k:
+        return "loop"  # cuBLAS has them, which on many rows is worth a wait.
+    return "triton"
 
 
-def _grouped_weight_gradient(upstream: Tensor, inputs: Tensor, ends: Tensor) -> Tensor:
-    return F.grouped_mm(upstream.T, inputs, offs=ends)
-
-
-_LOOPED = _Products(_looped_product, _looped_weight_gradient)
-_GROUPED = _Products(_grouped_product, _grouped_weight_gradient)
+def _spans(ends: Tensor) -> list[slice]:
+    return [slice(start, end) for start, end in pairwise([0, *ends.tolist()])]
 
 
 @expert_product.register_fake

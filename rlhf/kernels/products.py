@@ -35,6 +35,8 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # It cannot follow a product into oneDNN.
+        return False
     is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32 and left.numel() > 0
     return is_plain and not torch.is_autocast_enabled("cpu") and prefers_onednn()
 
@@ -68,14 +70,14 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 class OneDnnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not _suits_onednn(input, self.weight):
+        if not _suits_onednn(input, self.weight):
             return super().forward(input)
         return _affine(input, self.weight.T, self.bias)
 
 
 class OneDnnConv1D(Conv1D):
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not _suits_onednn(x, self.weight):
+        if not _suits_onednn(x, self.weight):
             return super().forward(x)
         return _affine(x, self.weight, self.bias)
 

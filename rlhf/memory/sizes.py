@@ -5,10 +5,8 @@ from dataclasses import dataclass
 import torch
 import transformers
 from torch import nn
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from rlhf.errors import UserError
 from rlhf.models.backbone import Backbone, count_weights
 from rlhf.models.loading.multimodal import as_text_model, is_multimodal, language_model_class
 from rlhf.models.loading.source import Source, is_classifier, quiet_transformers
@@ -16,7 +14,6 @@ from rlhf.models.packed.fast_path import ATTENTION_LAYERS, RECURRENT_LAYERS
 from rlhf.models.packed.hybrids import state_size
 from rlhf.models.peft.lora import is_target
 from rlhf.models.peft.quantization import quantizable_layers
-from rlhf.models.verify import first_line
 
 
 @dataclass(frozen=True)
@@ -54,15 +51,10 @@ class ModelSizes:
         can_generate = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
         has_body_only = scorer and (is_classifier(config) or not can_generate)
         auto = transformers.AutoModelForSequenceClassification if has_body_only else language_model_class(config)
-        try:
-            with quiet_transformers(), torch.device("meta"):
-                model = auto.from_config(config, trust_remote_code=source.trust_remote_code)
-        except ImportError as error:
-            raise UserError(f"{source.key}: {source.name!r} needs a further library. {first_line(error)}") from error
-        return cls._measure(as_text_model(model), scorer)
+        with quiet_transformers(), torch.device("meta"):
+            model = auto.from_config(config, trust_remote_code=source.trust_remote_code)
+        model = as_text_model(model)
 
-    @classmethod
-    def _measure(cls, model: PreTrainedModel, scorer: bool) -> "ModelSizes":
         backbone = Backbone(model)
         config = backbone.text_config
         layers = backbone.layers() or [model.base_model]

@@ -53,7 +53,11 @@ class Backbone(nn.Module):
 
     def runnable(self) -> AbstractContextManager[None]:
         """A model that awaits sharding can make a pass without gradients inside this."""
-        return widened(self, self.layers()) if self.awaits_sharding else nullcontext()
+        return self.in_float32() if self.awaits_sharding else nullcontext()
+
+    def in_float32(self) -> AbstractContextManager[None]:
+        """For a proof, where 16-bit rounding would hide a real fault."""
+        return widened(self, self.layers())
 
     @property
     def text_config(self) -> PreTrainedConfig:

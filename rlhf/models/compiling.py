@@ -8,7 +8,7 @@ import copy
 import math
 from collections import UserDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from torch import Tensor, autocast, nn
 from torch._dynamo.utils import counters
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.fx.experimental import _config as shape_config
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rlhf.errors import UserError
@@ -205,17 +206,19 @@ def compiled_problem(layer: nn.Module, compiled: Forward, plain: Forward, call: 
     16-bit rounding alone can part the two versions widely, as Qwen2.5's large keys do. So float32 is the judge.
     """
     weights = _trial_weights(layer)
-    with _standing_in(layer, weights):
+    # The layer's own weights are never written to, so autograd, DDP and FSDP2 notice nothing.
+    standing_in = partial(_reparametrize_module, layer, stack_weights=True)
+    with standing_in(weights):
         judged = _judged_tokens(layer, compiled, plain, call)
         found = _results(layer, compiled, call, judged)
         rounded = _results(layer, plain, call, judged)
     if relative_error(found, rounded) <= ROUNDING:
         return None  # Whatever float32 gives, this passes below.
 
-    wide_weights = {name: nn.Parameter(_widened(weight), weight.requires_grad) for name, weight in weights.items()}
-    with _standing_in(layer, wide_weights), autocast(judged.device.type, enabled=False):
-        # Its activations are twice the size of the pass's own, so they wait on the CPU.
-        exact = _results(layer, plain, call.mapped(_widened), judged, saves_on_cpu=True)
+    wide: dict[str, Tensor] = {name: nn.Parameter(_widened(one), one.requires_grad) for name, one in weights.items()}
+    # Its activations are twice the size of the pass's own, so they wait on the CPU.
+    with standing_in(wide), autocast(judged.device.type, enabled=False), save_on_cpu():
+        exact = _results(layer, plain, call.mapped(_widened), judged)
     for compiled_result, plain_result, exact_result in zip(found, rounded, exact, strict=True):
         error = relative_error([compiled_result], [exact_result])
         plain_error = relative_error([plain_result], [exact_result])
@@ -224,33 +227,16 @@ def compiled_problem(layer: nn.Module, compiled: Forward, plain: Forward, call: 
     return None
 
 
-def _trial_weights(layer: nn.Module) -> dict[str, nn.Parameter]:
+def _trial_weights(layer: nn.Module) -> dict[str, Tensor]:
     """The layer's own values, but random ones for LoRA's B: while that is zero, A has no effect and no gradient."""
     generator = torch.Generator().manual_seed(0)
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name, weight in layer.named_parameters(remove_duplicate=False):
         values = weight.detach()
         if ".lora_B." in name:
             values = (TRIAL_ADAPTER_SIZE * torch.randn(weight.shape, generator=generator)).to(values)
         weights[name] = nn.Parameter(values, weight.requires_grad)
     return weights
-
-
-@contextmanager
-def _standing_in(layer: nn.Module, weights: dict[str, nn.Parameter]) -> Iterator[None]:
-    """The layer's own weights are never written to, so autograd, DDP and FSDP2 notice nothing."""
-    originals = {name: layer.get_parameter(name) for name in weights}
-
-    def put(chosen: dict[str, nn.Parameter]) -> None:
-        for name, weight in chosen.items():
-            owner, _, attribute = name.rpartition(".")
-            layer.get_submodule(owner)._parameters[attribute] = weight
-
-    put(weights)
-    try:
-        yield
-    finally:
-        put(originals)
 
 
 def _judged_tokens(layer: nn.Module, compiled: Forward, plain: Forward, call: LayerCall) -> Tensor:
@@ -267,7 +253,7 @@ def _judged_tokens(layer: nn.Module, compiled: Forward, plain: Forward, call: La
     return judged
 
 
-def _run(forward: Forward, call: LayerCall, saves_on_cpu: bool = False) -> tuple[Tensor, list[Tensor]]:
+def _run(forward: Forward, call: LayerCall) -> tuple[Tensor, list[Tensor]]:
     """The output, and the inputs that it was made from. Those are cut off from the pass."""
     inputs: list[Tensor] = []
 
@@ -280,15 +266,12 @@ def _run(forward: Forward, call: LayerCall, saves_on_cpu: bool = False) -> tuple
         inputs.append(alias)
         return alias
 
-    args, kwargs = call.mapped(lambda tensor: cut_off(tensor) if tensor.requires_grad else tensor)
-    with save_on_cpu() if saves_on_cpu else nullcontext():
-        return tree_leaves(forward(*args, **kwargs))[0], inputs
+    call = call.mapped(lambda tensor: cut_off(tensor) if tensor.requires_grad else tensor)
+    return tree_leaves(call.run(forward))[0], inputs
 
 
-def _results(
-    layer: nn.Module, forward: Forward, call: LayerCall, judged: Tensor, saves_on_cpu: bool = False
-) -> list[Tensor]:
-    output, inputs = _run(forward, call, saves_on_cpu)
+def _results(layer: nn.Module, forward: Forward, call: LayerCall, judged: Tensor) -> list[Tensor]:
+    output, inputs = _run(forward, call)
     results = [_sample(output.detach() * judged)]
     if not output.requires_grad:
         return results

@@ -1,7 +1,7 @@
 """Takes a loaded model to its device, its precision and its path."""
 
 import copy
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from rlhf.models.layers import fuse_layers
 from rlhf.models.lm_head import choose_softmax
 from rlhf.models.loading.source import quiet_transformers
 from rlhf.models.packed.batching import Example
-from rlhf.models.packed.fast_path import choose_path, in_float32, probe_output, random_tokens
+from rlhf.models.packed.fast_path import choose_path, probe_output, random_tokens
 from rlhf.models.packed.hybrids import keep_fla_to_16_bits
 from rlhf.models.peft.lora import trial_adapter
 from rlhf.models.policy import Policy
@@ -27,6 +27,7 @@ from rlhf.runtime.runtime import Runtime
 from rlhf.types import ModelInput
 
 Module = TypeVar("Module", bound=nn.Module)
+Part = TypeVar("Part", nn.Module, nn.Parameter)
 SEES_LATER = "its tokens see later ones"
 POLICY_LIMIT = 5e-3
 """In nats. Rounding moves a log-probability by less, in TF32 too."""
@@ -43,7 +44,7 @@ def prepare_model(backbone: Backbone, runtime: Runtime, max_length: int, *, fast
     keep_fla_to_16_bits(backbone)
     is_encoder = isinstance(backbone, ValueModel) and not backbone.is_decoder
     if not is_encoder:
-        with in_float32(backbone):
+        with backbone.in_float32():
             check_causality(backbone)
     if fast_path and not is_encoder:
         _speed_up(backbone, runtime, max_length)
@@ -52,7 +53,7 @@ def prepare_model(backbone: Backbone, runtime: Runtime, max_length: int, *, fast
 
 
 def _speed_up(backbone: Backbone, runtime: Runtime, max_length: int) -> None:
-    with in_float32(backbone), trial_adapter(backbone):
+    with backbone.in_float32(), trial_adapter(backbone):
         choose_path(backbone, max_length, runtime.device, runtime.dtype)
     if not all(runtime.processes.gather(backbone.uses_packing)):  # The processes must cut micro-batches alike.
         backbone.use_attention(None)
@@ -84,7 +85,7 @@ def frozen_copy(
     A model that awaits sharding is cast and copied by that, one layer at a time, so here its copy takes no memory.
     """
     shares = isinstance(module, Backbone) and module.awaits_sharding
-    memo = {}  # deepcopy takes what this holds for an object as that object's copy.
+    copies = {}
     for weight in module.parameters():
         if shares:
             converted = weight.detach()
@@ -92,9 +93,17 @@ def frozen_copy(
             converted = add_dither(weight.detach().clone(), dtype)  # As `Learner` does to the original.
         else:
             converted = rounded(weight.detach().to(device or weight.device, copy=True), dtype)
-        memo[id(weight)] = nn.Parameter(converted, requires_grad=False)
-    duplicate = copy.deepcopy(module, memo)
+        copies[weight] = nn.Parameter(converted, requires_grad=False)
+    duplicate = copy_with(module, copies)
     return duplicate if device is None else duplicate.to(device)
+
+
+def copy_with(module: Module, replacements: Mapping[Part, Part]) -> Module:
+    """A copy in which these modules or weights are replaced. All other weights are shared with the original."""
+    # deepcopy takes what its memo holds for an object as that object's copy.
+    memo: dict[int, object] = {id(weight): weight for weight in module.parameters()}
+    memo |= {id(old): new for old, new in replacements.items()}
+    return copy.deepcopy(module, memo)
 
 
 def freeze(backbone: Backbone, runtime: Runtime) -> None:

@@ -36,13 +36,8 @@ class Policy(Backbone):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """The targets' log-probabilities, flat and without gradient. With an objective: (its loss, those)."""
         targets = to_device([token for example in examples for token in example.targets], self.device)
-        if self.chunked_head:
-            return self._in_chunks(examples, targets, objective)
-        return self._from_all_logits(examples, targets, objective)
-
-    def _in_chunks(
-        self, examples: Sequence[Example], targets: Tensor, objective: TokenLoss | None
-    ) -> Tensor | tuple[Tensor, Tensor]:
+        if not self.chunked_head:
+            return self._from_all_logits(examples, targets, objective)
         head = LmHead(self.model, self.compute_dtype, self.temperature, self.softmax)
         if objective is None:
             logprobs, _ = head.statistics(self.hidden_states(examples), targets)

@@ -1,6 +1,6 @@
 """What a sampler is asked, the calls that it answers, and the proof that it agrees with the policy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, Self
@@ -73,45 +73,27 @@ class Sampler(Protocol):
         """Gives back the memory that sampling took, and drops any open request."""
 
 
-def complete_groups(
-    sampler: Sampler, groups: Sequence[Sequence[SamplingRequest]]
-) -> Iterator[tuple[int, list[Completion]]]:
-    """A whole rollout. Yields each group's index and completions as soon as they are all done."""
-    group_of = {request: index for index, group in enumerate(groups) for request in group}
-    missing = [len(group) for group in groups]
+def complete(sampler: Sampler, requests: Sequence[SamplingRequest]) -> list[Completion]:
+    """A whole rollout, from loading the weights to releasing the memory."""
     completions: dict[SamplingRequest, Completion] = {}
     sampler.load_weights()
     try:
-        for request in group_of:
+        for request in requests:
             sampler.submit(request)
-        while len(completions) < len(group_of):
-            for request, completion in sampler.step():
-                index = group_of[request]
-                completions[request] = completion
-                missing[index] -= 1
-                if not missing[index]:
-                    yield index, [completions[member] for member in groups[index]]
+        while len(completions) < len(requests):
+            completions.update(sampler.step())
     finally:
         sampler.release()
+    return [completions[request] for request in requests]
 
 
 @torch.no_grad()
 def sampler_problem(sampler: Sampler, policy: Policy, exact: bool) -> str | None:
     """Samples two short groups, and compares their log-probabilities with the policy's."""
     sampling = SamplingParams(StopRule(3), policy.temperature)
-    prompts = probe_prompts(policy.model)[:2]
-    groups = [
-        [SamplingRequest(ModelInput(prompt), 2 * index + key, sampling) for key in (0, 1)]
-        for index, prompt in enumerate(prompts)
-    ]
-    examples = []
-    logprobs: list[float] = []
-    for index, completions in complete_groups(sampler, groups):
-        for completion in completions:
-            examples.append(Example.predicting(ModelInput(prompts[index]), completion.ids))
-            logprobs += completion.logprobs
-    found = torch.tensor(logprobs)
-    expected = policy(examples).cpu()
-    # A low temperature magnifies rounding errors along with the logits.
-    scale = min(policy.temperature, 1.0)
-    return output_disagreement(found * scale, expected * scale, exact)
+    first, related, _ = map(ModelInput, probe_prompts(policy.model))
+    prompts = [first, first, related, related]
+    completions = complete(sampler, [SamplingRequest(prompt, key, sampling) for key, prompt in enumerate(prompts)])
+    found = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
+    examples = [Example.predicting(prompt, one.ids) for prompt, one in zip(prompts, completions, strict=True)]
+    return output_disagreement(found, policy(examples).cpu(), exact, policy.temperature)

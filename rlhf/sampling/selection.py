@@ -11,8 +11,8 @@ from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.decoding import Kernels, torch_kernels, triton_kernels
 from rlhf.kernels.logits import Softmax
 from rlhf.models.packed.attention import portable_attention
-from rlhf.models.packed.fast_path import in_float32
 from rlhf.models.peft.lora import lora_layers, trial_adapter
+from rlhf.models.placement import copy_with
 from rlhf.models.policy import Policy
 from rlhf.models.verify import verify
 from rlhf.runtime.device import memory_capacity
@@ -20,7 +20,6 @@ from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.base import Sampler, sampler_problem
 from rlhf.sampling.engine.cuda_graphs import CudaGraphs
 from rlhf.sampling.engine.engine import GPU_BURST, Engine
-from rlhf.sampling.engine.fused.modules import copy_with
 from rlhf.sampling.engine.kernel_proof import kernel_problem
 from rlhf.sampling.plain import PlainSampler
 from rlhf.sampling.vllm.sampler import VllmSampler
@@ -126,7 +125,7 @@ def _cache_problem(sampler: PlainSampler) -> str | None:
     own = sampler.weights.policy
     dtype, own.compute_dtype = own.compute_dtype, torch.float32
     try:
-        with in_float32(own):
+        with own.in_float32():
             return sampler_problem(sampler, own, exact=True)
     finally:
         own.compute_dtype = dtype

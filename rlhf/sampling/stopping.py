@@ -26,10 +26,7 @@ def configured_stop_ids(model: PreTrainedModel) -> set[int]:
     found: set[int] = set()
     for owner in (model.generation_config, model.config, model.config.get_text_config()):
         ids = getattr(owner, "eos_token_id", None)
-        if isinstance(ids, list | tuple):
-            found.update(token for token in ids if token is not None)
-        elif ids is not None:
-            found.add(ids)
+        found.update(token for token in (ids if isinstance(ids, list | tuple) else [ids]) if token is not None)
     return found
 
 

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from rlhf.errors import TrainingError
 from rlhf.kernels.decoding import Kernels
 from rlhf.models.peft.quantization import is_quantized
+from rlhf.models.placement import copy_with
 from rlhf.models.policy import Policy
 from rlhf.runtime.distributed.parallel import whole
 from rlhf.runtime.precision import PERIOD, rounded
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.engine.fused.decoder_layer import FusedLayer, fusable_layers
-from rlhf.sampling.engine.fused.modules import Projection, copy_with, is_linear, load_stand_ins, stand_ins
+from rlhf.sampling.engine.fused.modules import Projection, is_linear, load_stand_ins, stand_ins
 
 T = TypeVar("T")
 
@@ -46,10 +47,6 @@ class ArrivedShare(NamedTuple):
     value: float
     error: float
     """The most that the standard error from rounding can be."""
-
-    @property
-    def is_clear(self) -> bool:
-        return self.error < CLEAR_ERROR
 
     def problem(self) -> str | None:
         if self.value >= LEAST_SHARE - STANDARD_ERRORS * self.error:
@@ -123,7 +120,7 @@ class SamplerWeights:
                 f"The sampler does not follow the trainer: {problem}. That is a fault in rlhf, so please report it. "
                 "With train.precision=fp32 nothing is rounded."
             )
-        if not copies or (share and share.is_clear):
+        if not copies or (share and share.error < CLEAR_ERROR):
             self._loads_to_watch = 0
         if not self._loads_to_watch:
             self._first_copies = None

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.nn.utils.stateless import _reparametrize_module
 
 from rlhf.config.schema.model import LoraConfig
 from rlhf.errors import UserError
@@ -125,7 +126,7 @@ def rounding_less(layer, forward):
     def run(hidden, *args, **kwargs):
         with torch.autocast("cpu", enabled=False):
             weights = {name: weight.float() for name, weight in layer.named_parameters()}
-            with compiling._standing_in(layer, weights):
+            with _reparametrize_module(layer, weights):
                 return forward(hidden.float(), *args, **kwargs).to(hidden.dtype)
 
     return run
@@ -165,7 +166,7 @@ def test_a_proof_on_the_references_pass_does_not_stand_for_the_adapter(monkeypat
 def without_gradient_of(name):
     def change(layer, forward):
         def run(*args, **kwargs):
-            with compiling._standing_in(layer, {name: layer.get_parameter(name).detach()}):
+            with _reparametrize_module(layer, {name: layer.get_parameter(name).detach()}):
                 return forward(*args, **kwargs)
 
         return run

@@ -5,7 +5,7 @@ from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.kernels.decoding import torch_kernels
 from rlhf.kernels.logits import draw
 from rlhf.runtime.seeds import derive_seed
-from rlhf.sampling.base import SamplingParams, SamplingRequest, complete_groups
+from rlhf.sampling.base import SamplingParams, SamplingRequest, complete
 from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
@@ -25,12 +25,12 @@ def slow(*values):
 
 
 def generate(sampler, prompts, sampling=SAMPLING, samples=3):
-    groups = [
-        [SamplingRequest(ModelInput(prompt), derive_seed(index, sample), sampling) for sample in range(samples)]
+    requests = [
+        SamplingRequest(ModelInput(prompt), derive_seed(index, sample), sampling)
         for index, prompt in enumerate(prompts)
+        for sample in range(samples)
     ]
-    done = dict(complete_groups(sampler, groups))
-    return [pair for index, group in enumerate(groups) for pair in zip(group, done[index], strict=True)]
+    return list(zip(requests, complete(sampler, requests), strict=True))
 
 
 @torch.no_grad()

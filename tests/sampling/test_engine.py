@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlhf.kernels.paged_attention import BLOCK_SIZE
-from rlhf.sampling.base import SamplingParams, SamplingRequest, complete_groups
+from rlhf.sampling.base import SamplingParams, SamplingRequest, complete
 from rlhf.sampling.engine import engine as engine_module
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_plan
 from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES
@@ -114,7 +114,7 @@ def test_equal_tokens_are_shared_only_under_equal_keys(family):
     engine, ids = engine_for(build(family)), START[: 2 * BLOCK_SIZE + 1]
     fed = count_fed_tokens(engine)
     requests = [SamplingRequest(ModelInput(ids, key), 0, SamplingParams(StopRule(1))) for key in "abab"]
-    list(complete_groups(engine, [requests]))
+    complete(engine, requests)
     assert sum(fed) == 2 * (len(ids) - 1) + len(requests)
 
 

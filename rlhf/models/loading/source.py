@@ -55,7 +55,7 @@ class Source:
 
     def load(self, auto_class: Any, **options: object) -> Any:
         """Whatever `auto_class.from_pretrained` gives."""
-        with self._explained():
+        with self.explained():
             return auto_class.from_pretrained(
                 self.location,
                 revision=self.held_revision,
@@ -68,7 +68,7 @@ class Source:
         return self._file_at(self.held_revision, name)
 
     def _file_at(self, revision: str | None, name: str) -> str | None:
-        with self._explained():
+        with self.explained():
             return transformers.utils.cached_file(
                 self.location,
                 name,
@@ -79,7 +79,7 @@ class Source:
 
     def base(self) -> "Source":
         """The model under an adapter, or this one if it is whole."""
-        with self._explained():
+        with self.explained():
             found = transformers.utils.find_adapter_config_file(self.location, revision=self.held_revision)
         if found is None:
             return self
@@ -95,7 +95,7 @@ class Source:
         return config
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         try:
             with quiet_transformers(), cache_if_hub_is_unreachable(self.location):
                 yield

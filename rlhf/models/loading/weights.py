@@ -71,8 +71,9 @@ def load_whole_classifier(
             f"{source.key}: transformers has no classifier for {config.model_type} checkpoints, "
             f"so {source.name!r} cannot be a reward model. Give a model of another family."
         )
+    auto_class = transformers.AutoModelForSequenceClassification
     if new_head_seed is None:
-        model, missing = _load(source, transformers.AutoModelForSequenceClassification, dtype, mapped)
+        model, missing = _load(source, auto_class, dtype, mapped)
         if missing:
             raise UserError(
                 f"{source.key}: {source.name!r} has no trained {sorted(missing)[0]}, so its scores would be noise. "
@@ -80,7 +81,6 @@ def load_whole_classifier(
             )
         return model
     with seeded(new_head_seed, "head"):
-        auto_class = transformers.AutoModelForSequenceClassification
         # `num_labels=1` would be checked against the old head's problem type, and refused.
         one_label = {"id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}, "problem_type": None}
         model, missing = _load(source, auto_class, dtype, mapped, **one_label, ignore_mismatched_sizes=True)
@@ -108,10 +108,10 @@ def load_value_model(source: Source, dtype: torch.dtype, *, mapped: bool = False
             )
         return model
     model = load_language_model(source, dtype, mapped=mapped)
-    model.score = nn.utils.skip_init(nn.Linear, model.get_output_embeddings().in_features, 1)
+    head = model.get_output_embeddings()
+    model.score = nn.utils.skip_init(nn.Linear, head.in_features, 1)
     for parameter in model.score.parameters():
         nn.init.zeros_(parameter)
-    head = model.get_output_embeddings()
     head_name = next(name for name, module in model.named_modules() if module is head)
     model.set_submodule(head_name, nn.Identity())
     return model
@@ -160,7 +160,7 @@ def _load(
 def _merge_adapter(model: PreTrainedModel, source: Source) -> list[str]:
     """So that the starting policy, and with it the reference, includes it. Names the heads that it brought."""
     try:
-        with source._explained():
+        with source.explained():
             return merge_adapter(model, source.location, source.held_revision, source.dithers_adapter)
     except AdapterMisfit as misfit:
         raise UserError(

@@ -1,6 +1,5 @@
 """Decides at load whether a model may take the fast path. Its failures are silent, so it has to prove itself."""
 
-from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -19,7 +18,6 @@ from rlhf.models.packed.layout import Layout
 from rlhf.models.packed.recurrence import choose_scan
 from rlhf.models.policy import Policy
 from rlhf.models.verify import find_problem, output_disagreement, verify, warn_of_fallback
-from rlhf.runtime.precision import widened
 from rlhf.types import ModelInput
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "hybrid"}
@@ -40,11 +38,6 @@ def random_tokens(model: PreTrainedModel, count: int, seed: int) -> list[int]:
     vocabulary = min(model.get_input_embeddings().num_embeddings, model.config.get_text_config().vocab_size, 5000)
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(vocabulary, (count,), generator=generator).tolist()
-
-
-def in_float32(backbone: Backbone) -> AbstractContextManager[None]:
-    """16-bit rounding would hide a real fault."""
-    return widened(backbone, backbone.layers())
 
 
 @torch.no_grad()

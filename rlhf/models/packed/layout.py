@@ -67,7 +67,9 @@ class Layout:
         self.longest = max(len(example) for example in examples)
         self.segments = _segments(branches, len(ids))
         self.branches = tuple(Branch(segment.end - segment.start, segment.parent) for segment in self.segments)
-        self.branch_table = _branch_table(self.branches)
+        # Flat, since torch compiles anew for a dimension of 1.
+        pairs = [(length, -1 if parent is None else parent) for length, parent in self.branches]
+        self.branch_table = torch.tensor([number for pair in pairs for number in pair])
         """The branches in a tensor on the CPU. Compiled code can pass that on, whatever it holds."""
         self.as_sequences = self._separate_sequences()
 
@@ -109,12 +111,6 @@ def _segments(branches: dict[int, int | None], tokens: int) -> list[Segment]:
     return segments
 
 
-def _branch_table(branches: Sequence[Branch]) -> Tensor:
-    """Flat, since torch compiles anew for a dimension of 1. A root's parent is -1."""
-    pairs = [(length, -1 if parent is None else parent) for length, parent in branches]
-    return torch.tensor([number for pair in pairs for number in pair])
-
-
 def layout_operator(
     name: str, option_types: str, compute: Callable[..., Tensor], empty_output: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
@@ -137,7 +133,15 @@ def layout_operator(
 
     @define(f"{name}_gradients", schema=f"(Tensor upstream, {arguments}) -> Tensor[]")
     def gradients(upstream: Tensor, table: Tensor, tensors: list[Tensor], *options: object) -> list[Tensor]:
-        return recomputed_gradients(lambda *leaves: run(table, leaves, *options), tensors, upstream)
+        # torch turns autograd off inside an operator.
+        with (
+            _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
+            _SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
+            torch.enable_grad(),
+        ):
+            leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+            found = torch.autograd.grad(run(table, leaves, *options), leaves, upstream, materialize_grads=True)
+        return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         table, tensors, *ctx.options = inputs
@@ -151,15 +155,3 @@ def layout_operator(
     gradients.register_fake(lambda _upstream, _table, tensors, *_: [one.new_empty(one.shape) for one in tensors])
     operator.register_autograd(backward, setup_context=save)
     return operator
-
-
-def recomputed_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
-    """Runs the function again under autograd, which torch turns off inside an operator. The results are contiguous."""
-    with (
-        _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
-        _SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        gradients = torch.autograd.grad(function(*leaves), leaves, upstream, materialize_grads=True)
-    return [gradient.clone(memory_format=torch.contiguous_format) for gradient in gradients]

@@ -6,7 +6,6 @@ rest of the batch. So these layers use its formats, and are the same linear map 
 """
 
 import json
-import logging
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -20,8 +19,6 @@ from rlhf.errors import UserError
 from rlhf.kernels.products import product
 from rlhf.models.loading.multimodal import may_be_new, text_body
 from rlhf.types import Record
-
-logger = logging.getLogger(__name__)
 
 Bits = Literal["4bit", "8bit"]
 
@@ -99,11 +96,11 @@ class _QuantizedProduct(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, matrix: QuantizedMatrix, addend: Tensor | None) -> Tensor:
         ctx.matrix, ctx.has_addend = matrix, addend is not None
         weight = matrix.dequantized(rows.dtype)
-        return _product(rows, weight.T) if addend is None else torch.addmm(addend, rows, weight.T)
+        return product(rows, weight.T) if addend is None else torch.addmm(addend, rows, weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _product(grad, ctx.matrix.dequantized(grad.dtype)), None, grad if ctx.has_addend else None
+        return product(grad, ctx.matrix.dequantized(grad.dtype)), None, grad if ctx.has_addend else None
 
 
 def _rounded_at_random(matrix: Tensor, bits: Bits) -> Tensor:
@@ -124,11 +121,6 @@ def _rounded_at_random(matrix: Tensor, bits: Bits) -> Tensor:
     return chosen.flatten()[: matrix.numel()].view_as(matrix).to(matrix.dtype)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """The compiler cannot follow a product into oneDNN."""
-    return left @ right if torch.compiler.is_compiling() else product(left, right)
-
-
 def quantizable_layers(model: PreTrainedModel) -> list[str]:
     """The names, within the text body, of its plain linear layers. LoRA's own matrices are not among them."""
     modules = text_body(model).named_modules()
@@ -139,14 +131,10 @@ def quantize(model: PreTrainedModel, bits: Bits, device: torch.device) -> None:
     """In place, after LoRA is added. One layer at a time goes to `device`, which never holds the unquantised model."""
     _require_bitsandbytes()
     body = text_body(model)
-    quantized = 0
     for name in quantizable_layers(model):
         layer = body.get_submodule(name)
         if not layer.get_parameter("weight").requires_grad:  # A reward model may train its pooler whole.
-            quantized += layer.get_parameter("weight").numel()
             body.set_submodule(name, QuantizedLinear(layer, bits, device, needs_dither(model.config, bits)))
-    if sum(weight.numel() for weight in body.parameters() if weight.dim() == 3) > quantized:
-        logger.warning("model.quantize saves little here: most weights are fused experts, which stay as they are.")
 
 
 @torch.no_grad()

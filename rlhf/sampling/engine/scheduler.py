@@ -65,9 +65,8 @@ class Scheduler:
         demand = self._demand
         rows = min(len(self.running) + len(self.waiting), self.max_rows)
         headroom = rows  # `_start` leaves a block for each running sequence.
-        return SPARE_BLOCKS + demand.longest(), SPARE_BLOCKS + demand.prompt_blocks + demand.largest_batch(
-            rows
-        ) + headroom
+        most = demand.prompt_blocks + demand.largest_batch(rows) + headroom
+        return SPARE_BLOCKS + demand.longest(), SPARE_BLOCKS + most
 
     def extend(self) -> bool:
         """Gives the running sequences blocks for another burst. False if there are too few."""

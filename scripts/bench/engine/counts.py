@@ -27,7 +27,7 @@ from rlhf.models.peft.lora import add_lora
 from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.base import SamplingParams, SamplingRequest, complete_groups
+from rlhf.sampling.base import SamplingParams, SamplingRequest, complete
 from rlhf.sampling.engine.attention_plan import decode_plan
 from rlhf.sampling.engine.cuda_graphs import batch_size_for
 from rlhf.sampling.engine.engine import GPU_BURST, Engine
@@ -169,13 +169,14 @@ def count(settings: dict[str, Any], lora_rank: int, prompts: int, prompt_tokens:
         engine.weights.load()
         for rollout in range(ROLLOUTS):  # The later ones are smaller and shorter, as an evaluation may be.
             own = SamplingParams(StopRule(GPU_BURST)) if rollout else sampling
-            groups = [
-                [SamplingRequest(ModelInput([prompt] * prompt_tokens), key, own) for key in range(GROUP_SIZE)]
+            requests = [
+                SamplingRequest(ModelInput([prompt] * prompt_tokens), key, own)
                 for prompt in range(max(prompts >> rollout, 1))
+                for key in range(GROUP_SIZE)
             ]
             before = device.captures
             with patch.object(engine.weights, "load"):
-                list(complete_groups(engine, groups))
+                complete(engine, requests)
             captures.append(device.captures - before)
 
     launches, moved = (fmean(column) for column in zip(*device.steps[:new_tokens], strict=True))

@@ -19,7 +19,7 @@ from rlhf.models.packed.batching import Example
 from rlhf.models.placement import prepare_model
 from rlhf.models.policy import Policy
 from rlhf.runtime.runtime import Runtime
-from rlhf.sampling.base import Sampler, SamplingParams, SamplingRequest, complete_groups
+from rlhf.sampling.base import Sampler, SamplingParams, SamplingRequest, complete
 from rlhf.sampling.engine.cuda_graphs import waiting_is_an_error
 from rlhf.sampling.engine.engine import Engine
 from rlhf.sampling.selection import build_sampler
@@ -98,11 +98,11 @@ def _sample(
     prompts = [start + rng.choices(vocabulary, k=own * share // 4) for share in (1, 4, 2, 3)]
     sampling = SamplingParams(StopRule(new_tokens, vocabulary[::new_tokens]))
     requests = [
-        [SamplingRequest(ModelInput(prompt), rng.getrandbits(62), sampling) for _ in range(group_size)]
+        SamplingRequest(ModelInput(prompt), rng.getrandbits(62), sampling)
         for prompt in prompts
+        for _ in range(group_size)
     ]
-    groups = dict(complete_groups(sampler, requests))
-    return [(prompt, completion) for index, prompt in enumerate(prompts) for completion in groups[index]]
+    return list(zip((request.prompt.ids for request in requests), complete(sampler, requests), strict=True))
 
 
 def _backward(policy: Policy, examples: Sequence[Example], rows: int, may_wait: bool = True) -> tuple[Tensor, Tensor]:

@@ -18,10 +18,10 @@ from rlhf.kernels.decoding import Kernels, torch_kernels
 from rlhf.kernels.layers import Activation, rotated
 from rlhf.kernels.types import Attend, AttentionCall, AttentionShape, Rotary
 from rlhf.models.packed.fast_path import probe_prompts
-from rlhf.models.placement import frozen_copy
+from rlhf.models.placement import copy_with, frozen_copy
 from rlhf.models.policy import Policy
 from rlhf.models.verify import find_problem, relative_error
-from rlhf.sampling.engine.fused.modules import FusedNorm, Projection, copy_with, load_stand_ins, stand_ins
+from rlhf.sampling.engine.fused.modules import FusedNorm, Projection, load_stand_ins, stand_ins
 
 TOLERANCE = 1e-3
 NORM_MAGNIFICATION = 1e3

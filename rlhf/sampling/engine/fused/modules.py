@@ -1,8 +1,7 @@
 """Our stand-ins for a model's linear layers and norms, and a copy of its structure that holds them."""
 
-import copy
-from collections.abc import Iterator, Mapping
-from typing import TypeVar, cast
+from collections.abc import Iterator
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +15,6 @@ from rlhf.models.layers import NormFormula, norm_formula
 from rlhf.models.peft.lora import merged
 from rlhf.runtime.distributed.parallel import whole
 from rlhf.runtime.precision import rounded
-
-Module = TypeVar("Module", bound=nn.Module)
-Part = TypeVar("Part", nn.Module, nn.Parameter)
 
 LINEAR_TYPES = {*ONEDNN_LAYERS, *ONEDNN_LAYERS.values()}  # Not subclasses, whose forward pass may do more.
 ONEDNN_USUAL_ROWS = 32
@@ -144,14 +140,6 @@ def stand_ins(module: nn.Module, kernels: Kernels) -> dict[nn.Module, nn.Module]
         else:
             found |= stand_ins(child, kernels)
     return found
-
-
-def copy_with(module: Module, replacements: Mapping[Part, Part]) -> Module:
-    """A copy in which these modules or weights are replaced. All other weights are shared with the original."""
-    # deepcopy takes what its memo holds for an object as that object's copy.
-    memo: dict[int, object] = {id(weight): weight for weight in module.parameters()}
-    memo |= {id(old): new for old, new in replacements.items()}
-    return copy.deepcopy(module, memo)
 
 
 def load_stand_ins(
