@@ -3,25 +3,30 @@
 python -m scripts.key_reference
 """
 
+import html
+import re
+import types
 from pathlib import Path
+from typing import Literal, get_args
+
+from annotated_types import Interval
 
 from rlhf.config.help import (
     GENERAL,
     Entry,
     by_group,
     common_reward_entries,
-    data_source_entries,
     entries,
     mcp_server_entries,
     reward_entries,
 )
+from rlhf.config.schema.data import SourceConfig
 from rlhf.config.schema.fields import Seconds
 from rlhf.config.schema.inference import ChatConfig, EvalConfig, GenerateConfig
-from rlhf.config.schema.keys import alternatives, choices_of
+from rlhf.config.schema.keys import alternatives, choices_of, kind_of
 from rlhf.config.schema.rewards import SOURCE_TYPES
 from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, TrainConfig
 from rlhf.config.study import CompareConfig, GradientsConfig
-from rlhf.config.validation import describe
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "keys.md"
 OTHER_COMMANDS: dict[str, type] = {
@@ -33,6 +38,16 @@ OTHER_COMMANDS: dict[str, type] = {
     "chat": ChatConfig,
     "compare": CompareConfig,
     "gradients": GradientsConfig,
+}
+
+KIND_NAMES: dict[object, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    dict: "a map",
+    list: "a list",
+    types.NoneType: "null",
 }
 
 INTRODUCTION = """\
@@ -74,7 +89,7 @@ def page() -> str:
         else:
             blocks.append(_table(group))
         if name == "data":
-            blocks += [DATA_SOURCES, _table(data_source_entries())]
+            blocks += [DATA_SOURCES, _table(entries(SourceConfig, "data.train[i]."))]
     for name, cls in OTHER_COMMANDS.items():
         blocks += _command_blocks(name, cls)
     return "\n\n".join(blocks) + "\n"
@@ -112,17 +127,36 @@ def _table(group: list[Entry]) -> str:
 
 
 def _takes(hint: object) -> str:
-    words = []
-    for option in alternatives(hint):
-        if option == Seconds:
-            words.append("a time")
-        else:
-            words += [f"`{choice}`" for choice in choices_of(option)] or [describe(option)]
-    return " or ".join(words)
+    """Such as "a whole number (at least 1) or null"."""
+    return " or ".join(map(_describe, alternatives(hint)))
+
+
+def _describe(hint: object) -> str:
+    kind = kind_of(hint)
+    if hint == Seconds:
+        return "a time"
+    if kind is Literal:
+        return " or ".join(f"`{choice}`" for choice in choices_of(hint))
+    if kind is tuple:
+        return f"a list of {len(get_args(hint))} values"
+    return KIND_NAMES[kind] + "".join(f" ({_bounds(part)})" for part in get_args(hint) if isinstance(part, Interval))
+
+
+def _bounds(interval: Interval) -> str:
+    bounds = {"at least": interval.ge, "above": interval.gt, "at most": interval.le, "below": interval.lt}
+    return ", ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
 
 
 def _row(cells: tuple[str, ...]) -> str:
-    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+    return "| " + " | ".join(re.sub("`[^`]+`", _code, cell) for cell in cells) + " |"
+
+
+def _code(span: re.Match[str]) -> str:
+    """A bar would end the cell, and on the site a backslash before it would show."""
+    if "|" not in span[0]:
+        return span[0]
+    text = html.escape(span[0].strip("`"), quote=False)
+    return "<code>" + re.sub(r"[|*\\_]", lambda sign: f"&#{ord(sign[0])};", text) + "</code>"
 
 
 if __name__ == "__main__":

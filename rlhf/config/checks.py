@@ -7,20 +7,16 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from rlhf.config import secrets
+from rlhf.config.diff import is_marked
 from rlhf.config.interpolation import is_deferred
 from rlhf.config.layers import MISSING, REMOVE, Deferred, Layer, RunsLayer
 from rlhf.config.load import Request, compose, presets_of
-from rlhf.config.schema.fields import FROM_PYTHON
-from rlhf.config.schema.inference import EvalConfig, InferenceConfig, ScoredInferenceConfig
-from rlhf.config.schema.keys import Key, dotted
-from rlhf.config.schema.rewards import FunctionSource
-from rlhf.config.schema.stages import DpoConfig, StageConfig, SupervisedConfig, TrainConfig
+from rlhf.config.schema.fields import FROM_PYTHON, PUBLIC
+from rlhf.config.schema.inference import EvalConfig, InferenceConfig
+from rlhf.config.schema.keys import Key, dotted, find_type
+from rlhf.config.schema.stages import DpoConfig, StageConfig, TrainConfig
 from rlhf.config.validation import Config, to_dict
 from rlhf.errors import UserError
-
-ConfigWithEnv = TrainConfig | InferenceConfig
-ConfigWithData = TrainConfig | SupervisedConfig | ScoredInferenceConfig
-ConfigWithRewards = TrainConfig | ScoredInferenceConfig
 
 
 def resolve(config: Config) -> Config:
@@ -42,29 +38,16 @@ def resolve(config: Config) -> Config:
 def missing_inputs(config: object) -> list[str]:
     """The keys that name no file, though they must unless `rlhf.train` is handed the thing itself."""
     keys = []
-    if isinstance(config, ConfigWithData):
-        can_do_without = isinstance(config, EvalConfig) and config.data.held_out_sets
-        if config.data.train == FROM_PYTHON and not can_do_without:
-            keys.append("data.train")
-        if FROM_PYTHON in config.data.held_out_sets.values():
-            keys.append("data.eval")
-    if isinstance(config, ConfigWithRewards):
-        for name, source in config.reward.items():
-            if isinstance(source, FunctionSource) and source.path in (None, FROM_PYTHON):
-                keys.append(f"reward.{name}.path")
-    if isinstance(config, ConfigWithEnv):
-        if FROM_PYTHON in config.env.tools:
-            keys.append("env.tools")
-        if config.env.path == FROM_PYTHON:
-            keys.append("env.path")
-    if isinstance(config, TrainConfig):
-        if not config.data.train and not config.env.has_class:
-            keys.append("data.train")
-        if config.algo.estimator.path == FROM_PYTHON:
-            keys.append("algo.estimator.path")
-        if config.algo.loss.path == FROM_PYTHON:
-            keys.append("algo.loss.path")
-    return keys
+    for key, value in dotted(to_dict(config)).items():
+        is_from_python = value == FROM_PYTHON or (isinstance(value, list) and FROM_PYTHON in value)
+        if is_from_python and is_marked(key, PUBLIC) and key != "model.name":  # A model is saved, and then named.
+            keys.append("data.eval" if key.startswith("data.eval.") else key)
+        elif key.startswith("reward.") and key.split(".")[2:] == ["path"] and value is None:
+            keys.append(key)
+    if isinstance(config, TrainConfig) and not config.data.train and not config.env.has_class:
+        keys.append("data.train")
+    can_do_without_training_data = isinstance(config, EvalConfig) and config.data.held_out_sets
+    return [key for key in keys if key != "data.train" or not can_do_without_training_data]
 
 
 def require_inputs(config: object, given: Collection[str] = ()) -> None:
@@ -86,7 +69,6 @@ class Rule:
     are_read: Callable[[Any], object]
     needs: str
     """What would make the run read them."""
-    commands: type | tuple[type, ...] = TrainConfig
 
 
 def _loss(keys: str, name: str) -> Rule:
@@ -106,10 +88,9 @@ def _estimator(key: str, always: str, if_normalized: str = "") -> Rule:
 
 
 def _dpo(keys: str, losses: str) -> Rule:
-    return Rule(keys, lambda run: run.dpo.loss in losses.split(), f"dpo.loss={' or '.join(losses.split())}", DpoConfig)
+    return Rule(keys, lambda run: run.dpo.loss in losses.split(), f"dpo.loss={' or '.join(losses.split())}")
 
 
-SAMPLING = (TrainConfig, InferenceConfig)
 RULES = (
     Rule("teacher.* algo.distill.form", lambda run: run.algo.distill.coef, "algo=distill, or algo.distill.coef"),
     Rule("algo.distill.beta", lambda run: run.algo.distill.form == "vocabulary", "algo.distill.form=vocabulary"),
@@ -140,17 +121,12 @@ RULES = (
         lambda run: run.algo.correction.kind != "none",
         "algo.correction.kind=truncate or mask",
     ),
-    Rule("model.lora.*", lambda run: run.model.lora.rank, "a model.lora.rank", StageConfig),
-    Rule(
-        "score.overlong_penalty",
-        lambda run: run.score.overlong_fraction,
-        "score.overlong_fraction",
-        (TrainConfig, ScoredInferenceConfig),
-    ),
-    Rule("env.*", lambda run: run.env.is_set, "env.tools, env.mcp, env.path or env.name", SAMPLING),
-    Rule("rollout.vllm.*", lambda run: run.rollout.engine == "vllm", "rollout.engine=vllm", SAMPLING),
-    Rule("rollout.vllm.concurrency rollout.vllm.timeout", lambda run: run.rollout.vllm.url, "a server's url", SAMPLING),
-    Rule("rollout.cache_tokens", lambda run: run.rollout.engine == "builtin", "rollout.engine=builtin", SAMPLING),
+    Rule("model.lora.*", lambda run: run.model.lora.rank or isinstance(run, InferenceConfig), "a model.lora.rank"),
+    Rule("score.overlong_penalty", lambda run: run.score.overlong_fraction, "score.overlong_fraction"),
+    Rule("env.*", lambda run: run.env.is_set, "env.tools, env.mcp, env.path or env.name"),
+    Rule("rollout.vllm.*", lambda run: run.rollout.engine == "vllm", "rollout.engine=vllm"),
+    Rule("rollout.vllm.concurrency rollout.vllm.timeout", lambda run: run.rollout.vllm.url, "a server's url"),
+    Rule("rollout.cache_tokens", lambda run: run.rollout.engine == "builtin", "rollout.engine=builtin"),
     _dpo("dpo.label_smoothing", "sigmoid robust"),
     _dpo("dpo.length_normalize", "sigmoid robust ipo"),
     _dpo("dpo.desirable_weight dpo.undesirable_weight", "kto"),
@@ -189,8 +165,8 @@ def _settings(layers: tuple[Layer, ...], runs: Mapping[str, Any]) -> Iterator[tu
 
 def _unmet_rule(name: str, run: object) -> Rule | None:
     for rule in RULES:
-        applies = isinstance(run, rule.commands) and any(fnmatchcase(name, keys) for keys in rule.keys.split())
-        if applies and not rule.are_read(run):
+        applies = any(fnmatchcase(name, keys) for keys in rule.keys.split())
+        if applies and find_type(type(run), tuple(name.split("."))) and not rule.are_read(run):
             return rule
     return None
 

@@ -1,11 +1,10 @@
 """Reads and writes YAML configs, with limits on their size, and errors that give the line and the way out."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import yaml
 
@@ -21,35 +20,18 @@ from rlhf.types import Record
 # A file with all of these is a run's config.yaml. It lists every reward source, where another file only adds some.
 WRITTEN_BY_A_RUN = {"task", "seed", "run", "model", "data", "reward", "score", "rollout", "checkpoint", "log"}
 NOT_FOR_DATA = "A config holds settings; rows of data go in a file that data.train names."
+SYNTAX_ADVICE = (
+    "Write one document of `key: value` lines, with plain spaces instead of tabs or no-break spaces, and # before "
+    "comments. Put text in single quotes if it holds `: ` or a backslash, or starts with a bracket or a symbol."
+)
 TEXT_TAG = "tag:yaml.org,2002:str"
-VERBATIM = "verbatim"
-"""The tag of a value that was marked `!!str`, and so is text whatever it looks like."""
-
-NO_BREAK_SPACE = "\xa0"
-PLAIN_SPACES = "Replace the no-break spaces, which come with text copied from a web page, with plain ones."
-
-# By a pattern in the lines around a syntax error.
-ADVICE_BY_TEXT = {
-    r"^```": "Remove the ``` lines around the YAML.",
-    r"^\s*//": "A comment starts with #, not with //.",
-    rf"(^ *|:){NO_BREAK_SPACE}": PLAIN_SPACES,
-}
-
-# By a part of PyYAML's own message.
-ADVICE_BY_PROBLEM = {
-    "'\\t'": "Use spaces instead of tabs.",
-    "escape": "In double quotes a backslash starts an escape. Use single quotes for a Windows path or for LaTeX.",
-    "mapping values are not allowed": "Check the indentation, and put text that holds ': ' in quotes.",
-    "could not find expected ':'": "Write each key as `key: value`, with a space after the colon.",
-    "another document": "A config is one document. Remove this `---`, or give each part its own --config.",
-}
-GENERAL_ADVICE = "Check the indentation, and put text that starts with a bracket or a symbol in quotes."
+"""A value that is marked `!!str` is text whatever it looks like."""
+UNTAGGED = "untagged"
 
 
 def read_file(cls: type, path: Path) -> Layer:
-    tree = read_tree(path)
     with naming(path):
-        values = NodeReader(cls).read_map(tree) if tree else {}
+        values = read_map(cls, read_tree(path))
         if not values:
             raise UserError("the file is empty, so it sets no keys. Save your keys in it, or leave it out.")
         layer = values_layer(cls, values)
@@ -68,41 +50,57 @@ def values_layer(cls: type, values: Mapping[str, object]) -> Layer:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Errors say which file they are about."""
+    """What goes wrong in reading a file becomes an error that names it."""
     try:
         yield
-    except yaml.constructor.ConstructorError as error:
-        raise UserError(f"{path}: `<<` must name a map or a list of maps: {error.problem}.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except yaml.reader.ReaderError as error:
+        raise UserError(
+            f"{path} is not valid YAML: it is not UTF-8 text, or holds a control character "
+            f"(0x{error.character:02x} at position {error.position}). Save it as plain text in UTF-8."
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        # PyYAML's own text quotes a part of the line, which may be a part of a secret.
+        parts = [(error.context, error.context_mark), (error.problem, error.problem_mark)]
+        problem = ", ".join(f"{words} (line {mark.line + 1})" for words, mark in parts if words and mark)
+        raise UserError(f"{path} is not valid YAML: {problem}. {SYNTAX_ADVICE}") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply.") from None
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
 
 
-@dataclass(frozen=True)
-class NodeReader:
+def read_tree(path: Path) -> yaml.MappingNode:
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)  # A pipe has no size to ask for.
+    if len(content) > MAX_FILE_BYTES:
+        raise UserError(f"it is larger than {MAX_FILE_BYTES:,} bytes, which is the limit. {NOT_FOR_DATA}")
+    tree = yaml.compose(content, _Loader)
+    if tree is None or tree.tag.endswith(":null"):  # It holds nothing but comments.
+        tree = yaml.compose("{}")
+    if not isinstance(tree, yaml.MappingNode):
+        raise UserError("a config file must be a map: write each key as `key: value`, not as key=value.")
+    return tree
+
+
+def read_map(cls: type, tree: yaml.MappingNode, group: Key = (), is_preset: bool = False) -> Record:
     """Reads each value by its key's type. YAML alone would turn 007 into 7, and 1e-5 into text."""
 
-    cls: type
-    is_preset: bool = False
-
-    def read_map(self, node: yaml.Node, key: Key = ()) -> Record:
-        if not isinstance(node, yaml.MappingNode) and not node.tag.endswith(":null"):
-            raise UserError("a config file must be a map: write each key as `key: value`, not as key=value.")
-        return cast(Record, self._read(node, find_type(self.cls, key) or Any, key, depth=0) or {})
-
-    def _read(self, node: yaml.Node, hint: object, key: Key, depth: int) -> object:
+    def read(node: yaml.Node, hint: object, key: Key, depth: int) -> object:
         if depth > MAX_NESTING:
-            raise UserError(f"line {line_of(node)} is nested more than {MAX_NESTING} levels deep, which is the limit.")
+            raise UserError(f"line {_line(node)} is nested more than {MAX_NESTING} levels deep, which is the limit.")
         if isinstance(node, yaml.ScalarNode):
-            return self._read_scalar(node, hint, key)
+            return scalar(node, hint, key)
         if isinstance(node, yaml.SequenceNode):
-            return [self._read(item, item_type(hint) or str, key, depth + 1) for item in node.value]
+            return [read(item, item_type(hint) or str, key, depth + 1) for item in node.value]
         yaml.constructor.SafeConstructor().flatten_mapping(cast(yaml.MappingNode, node))  # Applies `<<: *other`.
         return {
-            name.value: self._read(item, entry_type(hint, name.value), (*key, *name.value.split(".")), depth + 1)
+            name.value: read(item, entry_type(hint, name.value), (*key, *name.value.split(".")), depth + 1)
             for name, item in node.value
         }
 
-    def _read_scalar(self, node: yaml.ScalarNode, hint: object, key: Key) -> object:
+    def scalar(node: yaml.ScalarNode, hint: object, key: Key) -> object:
         text: str = node.value
         if node.tag.endswith(":null"):
             return {} if is_group(hint) else None
@@ -110,35 +108,17 @@ class NodeReader:
             return text.lower() in ("true", "yes", "on")
         if node.style == '"':  # JSON escapes an emoji as two halves, which PyYAML leaves apart.
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
-        if node.tag == VERBATIM:
+        if node.tag == TEXT_TAG:
             return text
-        value = defer(text, self.cls, key, is_quoted=bool(node.style), is_preset=self.is_preset)
+        value = defer(text, cls, key, is_quoted=bool(node.style), is_preset=is_preset)
         return read_scalar(value, hint) if isinstance(value, str) and not node.style else value
 
+    return cast(Record, read(tree, find_type(cls, group) or Any, group, depth=0))
 
-def read_tree(path: Path) -> yaml.Node | None:
-    """None for a file that holds nothing but comments."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)  # A pipe has no size to ask for.
-    except OSError as error:
-        raise UserError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise UserError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes, which is the limit. {NOT_FOR_DATA}")
 
-    try:
-        return yaml.compose(content, _Loader)
-    except yaml.reader.ReaderError as error:
-        raise UserError(
-            f"{path} is not valid YAML: it is not UTF-8 text, or holds a control character "
-            f"(0x{error.character:02x} at position {error.position}). Save it as plain text in UTF-8."
-        ) from None
-    except yaml.MarkedYAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {_explain(error)}") from None
-    except RecursionError:
-        raise UserError(f"{path} is nested too deeply.") from None
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+def read_as_yaml(node: yaml.Node) -> object:
+    """For a part that is none of our keys."""
+    return _Loader("").construct_document(node)
 
 
 def write_yaml(values: object) -> str:
@@ -146,94 +126,64 @@ def write_yaml(values: object) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def line_of(node: yaml.Node) -> int:
-    return node.start_mark.line + 1
-
-
-def _explain(error: yaml.MarkedYAMLError) -> str:
-    parts = []
-    for words, mark in ((error.context, error.context_mark), (error.problem, error.problem_mark)):
-        if words:
-            parts.append(f"{words} (line {mark.line + 1}, column {mark.column + 1})" if mark else words)
-    problem = ", ".join(parts)
-
-    nearby = _last_lines(error.problem_mark)
-    by_text = [advice for pattern, advice in ADVICE_BY_TEXT.items() if re.search(pattern, nearby, re.MULTILINE)]
-    by_problem = [advice for words, advice in ADVICE_BY_PROBLEM.items() if words in problem]
-    best_advice = [*by_text, *by_problem, GENERAL_ADVICE][0]
-    return f"{problem}. {best_advice}"
-
-
-def _last_lines(mark: yaml.error.Mark | None) -> str:
-    """The marked line and the two before it. PyYAML often notices a mistake a line late."""
-    if mark is None or mark.buffer is None:
-        return ""
-    lines = mark.buffer.removeprefix("\ufeff").splitlines()
-    return "\n".join(lines[: mark.line + 1][-3:])
-
-
 class _Dumper(yaml.SafeDumper):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         """A value whose tag differs from this one's is written with its tag."""
         looks_special = isinstance(value, str) and ("${" in value or value in ("???", "None"))
-        return VERBATIM if looks_special else super().resolve(kind, value, implicit)
-
-
-class _Size(NamedTuple):
-    values: int
-    characters: int
+        return UNTAGGED if looks_special else super().resolve(kind, value, implicit)
 
 
 class _Loader(yaml.SafeLoader):
     """Counts an alias as all that it stands for. Ten lines of aliases to aliases can stand for a billion values."""
 
-    def __init__(self, content: bytes) -> None:
-        super().__init__(content)
-        self._total = _Size(0, 0)
-        self._sizes: dict[yaml.Node, _Size] = {}
+    DEFAULT_SCALAR_TAG = UNTAGGED  # type: ignore[misc]
+    yaml_constructors = yaml.SafeLoader.yaml_constructors | {UNTAGGED: yaml.SafeLoader.construct_yaml_str}
+    _values = _characters = 0
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         is_alias = self.check_event(yaml.AliasEvent)
-        is_verbatim = getattr(self.peek_event(), "tag", None) == TEXT_TAG
-        before = self._total
-        node = super().compose_node(parent, index)
-        assert node is not None
-        if is_alias:
-            if node not in self._sizes:
-                raise UserError(f"the value that starts on line {line_of(node)} refers to itself.")
-            self._count(self._sizes[node])
-        else:
-            _check_node(node)
-            node.tag = VERBATIM if is_verbatim else node.tag
-            self._count(_Size(1, len(node.value) if isinstance(node, yaml.ScalarNode) else 0))
-            self._sizes[node] = _Size(self._total.values - before.values, self._total.characters - before.characters)
-        return node
-
-    def _count(self, size: _Size) -> None:
-        self._total = _Size(self._total.values + size.values, self._total.characters + size.characters)
-        if self._total.values > MAX_FILE_VALUES or self._total.characters > MAX_FILE_BYTES:
+        node = cast(yaml.Node, super().compose_node(parent, index))
+        if node.end_mark is None:
+            raise UserError(f"the value that starts on line {_line(node)} refers to itself.")
+        _check_node(node)
+        for part in _written_out(node) if is_alias else [node]:
+            self._values += 1
+            self._characters += len(part.value) if isinstance(part, yaml.ScalarNode) else 0
+        if self._values > MAX_FILE_VALUES or self._characters > MAX_FILE_BYTES:
             raise UserError(
                 f"with its aliases written out, it holds more than {MAX_FILE_VALUES:,} values or "
                 f"{MAX_FILE_BYTES:,} characters, which are the limits. {NOT_FOR_DATA}"
             )
+        return node
+
+
+def _written_out(node: yaml.Node) -> Iterator[yaml.Node]:
+    yield node
+    if not isinstance(node, yaml.ScalarNode):
+        for child in chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            yield from _written_out(child)
+
+
+def _line(node: yaml.Node) -> int:
+    return node.start_mark.line + 1
 
 
 def _check_node(node: yaml.Node) -> None:
     """Refuses what PyYAML would drop or misplace without a word."""
     if node.tag.startswith("!"):
         raise UserError(
-            f"line {line_of(node)} has the tag {node.tag}, and a config takes no tags. "
+            f"line {_line(node)} has the tag {node.tag}, and a config takes no tags. "
             "Put text that starts with ! in quotes."
         )
     if not isinstance(node, yaml.MappingNode):
         return
     seen = set()
     for name, _ in node.value:
-        line = line_of(name)
+        line = _line(name)
         if not isinstance(name, yaml.ScalarNode):
             raise UserError(f"line {line} has a list or a map for a key. Put text that holds brackets in quotes.")
-        if name.value.startswith(NO_BREAK_SPACE):
-            raise UserError(f"line {line} only looks indented. {PLAIN_SPACES}")
+        if name.value.startswith("\xa0"):
+            raise UserError(f"line {line} only looks indented. Replace its no-break spaces with plain ones.")
         if name.value in seen:
             raise UserError(f"line {line} sets {name.value} a second time. Keep its keys under one {name.value}.")
         seen.add(name.value)

@@ -11,7 +11,6 @@ import textwrap
 from dataclasses import dataclass
 
 from rlhf.config.presets import options
-from rlhf.config.schema.data import SourceConfig
 from rlhf.config.schema.env import McpServerConfig
 from rlhf.config.schema.keys import choices_of, field_types, is_config_class
 from rlhf.config.schema.rewards import SOURCE_TYPES, RewardSource
@@ -106,11 +105,6 @@ def by_group(cls: type) -> dict[str, list[Entry]]:
         has_a_group = "." in entry.key or name == "reward"
         groups.setdefault(name if has_a_group else GENERAL, []).append(entry)
     return {name: group for name, group in groups.items() if group}
-
-
-def data_source_entries() -> list[Entry]:
-    """The keys of one item of a list in `data.train` or `data.eval`."""
-    return entries(SourceConfig, "data.train[i].")
 
 
 def mcp_server_entries() -> list[Entry]:

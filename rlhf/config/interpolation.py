@@ -1,13 +1,12 @@
 """Hydra's `${...}` and `???`: which values hold them, and what they come to once every layer is in."""
 
-import functools
 import re
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 from rlhf.config.layers import MISSING, Deferred, Layer, merge, only_known
 from rlhf.config.overrides import read_scalar
-from rlhf.config.schema.keys import Key, field_types, find_type, inner_type, is_free_form, is_group
+from rlhf.config.schema.keys import Key, field_types, find_type, is_free_form, is_group, item_type
 from rlhf.config.schema.limits import MAX_INTERPOLATED_CHARACTERS, MAX_INTERPOLATIONS
 from rlhf.config.schema.stages import StageConfig, TrainConfig
 from rlhf.config.secrets import PROMPT_KEYS, note_interpolations
@@ -22,8 +21,6 @@ TEXT_KEYS = (*PROMPT_KEYS, "pattern", "stop", "separator")
 TEXT_OR_PATH_KEYS = ("chat_template", "command")
 OPENING = re.compile(r"(\\*)\$\{")
 RESOLVER_OR_RELATIVE = re.compile(r"\s*(oc\.[\w.]+:|now:|\.+[a-z])")
-UNKNOWN = "${rlhf.unknown:}"
-"""No resolver has this name. It stands in for a value that is not known yet, so whatever reads that has to wait."""
 
 
 def defer(text: str, cls: type, key: Key, *, is_quoted: bool, is_preset: bool) -> str | Deferred:
@@ -85,9 +82,8 @@ def value_of(cls: type, key: Key, *layers: Layer) -> object:
 def _interpolated(cls: type, values: Record, layers: tuple[Layer, ...], key: Key = ()) -> Any:
     """What stands at `key` in `values`, which are a part of what the layers set."""
     if wanted := [path for path, _ in _deferred(values)]:
-        resolved = _Resolution(cls, _with_defaults(cls, merge(*layers)))
-        for path in wanted:
-            _at(values, path[:-1])[path[-1]] = resolved.value(path)
+        for path, value in _resolved(cls, _with_defaults(cls, merge(*layers)), wanted).items():
+            _at(values, path[:-1])[path[-1]] = value
     return _at(values, key)
 
 
@@ -101,66 +97,54 @@ def _with_defaults(cls: type, values: Record) -> Record:
     return values
 
 
-class _Resolution:
-    """Resolves one value at a time and writes it back. OmegaConf alone would work it out anew for every reference."""
+def _resolved(cls: type, values: Record, wanted: list[Path]) -> dict[Path, object]:
+    """Each value is resolved once and written back. OmegaConf alone would work it out anew for every reference."""
+    from hydra.core.utils import setup_globals
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
 
-    def __init__(self, cls: type, values: Record) -> None:
-        from hydra.core.utils import setup_globals
-        from omegaconf import OmegaConf
+    pending = dict(_deferred(values))
+    if len(pending) > MAX_INTERPOLATIONS:
+        raise UserError(f"The config holds more than {MAX_INTERPOLATIONS} interpolations, which is the limit.")
+    paths = list(pending)
+    for index, path in enumerate(paths):
+        _at(values, path[:-1])[path[-1]] = Deferred(f"${{rlhf.value:{index}}}")
+    tree = OmegaConf.create(to_hydra(values), flags={"allow_objects": True})
+    done: dict[Path, object] = {}
 
-        self._cls, self._pending = cls, dict(_deferred(values))
-        if len(self._pending) > MAX_INTERPOLATIONS:
-            raise UserError(f"The config holds more than {MAX_INTERPOLATIONS} interpolations, which is the limit.")
-        setup_globals()
-        OmegaConf.register_new_resolver("rlhf.if", lambda test, yes, no: yes if test else no, replace=True)
-        self._done: dict[Path, object] = {}
-        self._errors: dict[Path, str] = {}
-        for path in self._pending:
-            _at(values, path[:-1])[path[-1]] = Deferred(UNKNOWN)
-        self._tree = OmegaConf.create(to_hydra(values), flags={"allow_objects": True})
-        while settled := [path for path in self._pending if self._resolve(path)]:
-            for path in settled:
-                del self._pending[path]
-
-    def value(self, path: Path) -> object:
-        if path in self._done:
-            return self._done[path]
-        if not self._errors:
-            raise UserError(f"{_dotted(path)}: {self._pending[path].text} leads back to itself.")
-        raise UserError(self._errors.get(path) or next(iter(self._errors.values())))
-
-    def _resolve(self, path: Path) -> bool:
-        """Whether the matter is settled, by a value or by an error."""
-        import omegaconf
-
-        name, text = _dotted(path), self._pending[path].text
+    def resolve(path: Path) -> object:
+        name, text, parent = ".".join(map(str, path)), pending[path].text, _at(tree, path[:-1])
         if text == MISSING.text:
-            self._errors[path] = f"{name} is ???, which means that it must be given. Add {name}=VALUE."
-            return True
+            raise UserError(f"{name} is ???, which means that it must be given. Add {name}=VALUE.")
         note_interpolations(text)
-        parent = _at(self._tree, path[:-1])
-        try:
-            parent[path[-1]] = text
-            value = parent[path[-1]]
-            if omegaconf.OmegaConf.is_config(value):
-                value = omegaconf.OmegaConf.to_container(value, resolve=True)
-        except (omegaconf.errors.OmegaConfBaseException, RecursionError) as error:
-            parent[path[-1]] = UNKNOWN
-            if UNKNOWN.strip("${:}") in str(error):
-                return False
-            problem = str(error).partition("\n")[0].rstrip(".")
-            self._errors[path] = f"{name}: cannot resolve {text}: {problem}. For a plain ${{, write \\${{."
-            return True
+        parent[path[-1]] = text
+        value = parent[path[-1]]
+        if OmegaConf.is_config(value):
+            value = OmegaConf.to_container(value, resolve=True)
         if len(str(value)) > MAX_INTERPOLATED_CHARACTERS:
             raise UserError(f"{name} comes to more than {MAX_INTERPOLATED_CHARACTERS:,} characters, the limit.")
-        hint = functools.reduce(inner_type, path, cast(object, self._cls))
-        self._done[path] = _typed(value, hint or Any)
-        parent[path[-1]] = to_hydra(self._done[path])
-        return True
+        done[path] = _typed(value, cls, path)
+        parent[path[-1]] = to_hydra(done[path])
+        return parent[path[-1]]
+
+    setup_globals()
+    OmegaConf.register_new_resolver("rlhf.if", lambda test, yes, no: yes if test else no, replace=True)
+    OmegaConf.register_new_resolver("rlhf.value", lambda index: resolve(paths[index]), replace=True)
+    for path in wanted:
+        try:
+            if path not in done:
+                resolve(path)
+        except (OmegaConfBaseException, RecursionError) as error:
+            problem = str(error).partition("\n")[0].rstrip(".")
+            where = f"{'.'.join(map(str, path))}: cannot resolve {pending[path].text}"
+            raise UserError(f"{where}: {problem}. For a plain ${{, write \\${{.") from None
+    return {path: done[path] for path in wanted}
 
 
-def _typed(value: object, hint: object) -> object:
+def _typed(value: object, hint: object, path: Path) -> object:
     """An environment variable is text whatever it holds, and a number may stand for a name."""
+    for name in path:
+        hint = (item_type(hint) if isinstance(name, int) else find_type(hint, (name,))) or Any
     takes_text = accepts(hint, "any text")
     if isinstance(value, str) and not takes_text:
         return read_scalar(value, hint)
@@ -202,7 +186,3 @@ def _at(values: Any, path: Path) -> Any:
     for name in path:
         values = values[name]
     return values
-
-
-def _dotted(path: Path) -> str:
-    return ".".join(map(str, path))

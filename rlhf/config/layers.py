@@ -51,11 +51,12 @@ def to_layer(cls: type, value: object, key: Key = ()) -> Layer:
         return {(*key, "name"): value}
     if isinstance(value, Deferred):
         return {key: value}
+    if hint in (REWARD_SOURCES, RewardSource) and isinstance(value, str) and ".py:" in value:
+        name = "mine" if key[-1] in ("reward", "path") else key[-1]
+        raise UserError(f"A reward function is the path of a named source. Write reward.{name}.path={value}")
     if hint == REWARD_SOURCES and isinstance(value, str | list | tuple):
-        return {key: _selection(value, key)}
-    if hint is RewardSource:
-        source = (*key[:-1], "mine") if key[-1] == "path" else key
-        _refuse_function(value, source)
+        names = cast(list[str], convert(list[str], value, ".".join(key)))
+        return {key: Selection(tuple(names))}
     if not is_group(hint):
         return {key: value}
     if not isinstance(value, Mapping):
@@ -66,9 +67,10 @@ def to_layer(cls: type, value: object, key: Key = ()) -> Layer:
     layer: Layer = {}
     for name, item in value.items():
         names = [name] if hint == Record else str(name).split(".")  # A name of the user's own may hold dots.
-        settings = to_layer(cls, item, (*key, *names))
-        _refuse_repeats(layer, settings)
-        layer |= settings
+        for inner, setting in to_layer(cls, item, (*key, *names)).items():
+            earlier = layer.setdefault(inner, setting)
+            if earlier is not setting and earlier != setting:  # In its dotted and in its nested form.
+                raise UserError(f"{'.'.join(inner)} is set twice, to {show(earlier)} and {show(setting)}. Keep one.")
     return layer
 
 
@@ -85,25 +87,6 @@ def merge(*layers: Layer) -> Record:
         for key, value in selections_first:
             _put(values, key, value)
     return values
-
-
-def _refuse_repeats(earlier: Layer, later: Layer) -> None:
-    """One map can set a key both in its dotted and in its nested form."""
-    for key, value in later.items():
-        if key in earlier and earlier[key] != value:
-            raise UserError(f"{'.'.join(key)} is set twice, to {show(earlier[key])} and {show(value)}. Keep one.")
-
-
-def _selection(value: object, key: Key) -> Selection:
-    names = cast(list[str], convert(list[str], value, ".".join(key)))
-    for name in names:
-        _refuse_function(name, (*key, "mine"))
-    return Selection(tuple(names))
-
-
-def _refuse_function(value: object, source: Key) -> None:
-    if isinstance(value, str) and ".py:" in value:
-        raise UserError(f"A reward function is the path of a named source. Write {'.'.join(source)}.path={value}")
 
 
 def _put(values: Record, key: Key, value: object) -> None:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 
 from rlhf.config.layers import REMOVE, REWARD_SOURCES, Deferred, Layer, to_layer
-from rlhf.config.schema.keys import alternatives, entry_type, is_free_form, is_map, item_type, key_type
+from rlhf.config.schema.keys import alternatives, entry_type, is_free_form, item_type, key_type, map_type
 from rlhf.config.schema.limits import MAX_NESTING, MAX_RUNS, check_number_of_runs
 from rlhf.config.validation import accepts
 from rlhf.errors import UserError
@@ -76,13 +76,13 @@ def _swept_arguments(argument: str, options: dict[str, list[str]]) -> list[str]:
     if not equals:
         return [argument]
     if SWEEP_FUNCTION.fullmatch(text):
-        values = hydra_sweep(argument, options.get(name.lstrip("+"), []))
+        values = _hydra_sweep(argument, options.get(name.lstrip("+"), []))
     else:
         values = _split_items(text)
     return [f"{name}={value}" for value in values]
 
 
-def hydra_sweep(argument: str, names: list[str]) -> list[str]:
+def _hydra_sweep(argument: str, names: list[str]) -> list[str]:
     """The values of `key=range(...)`, `choice(...)`, `sort(...)` or `glob(...)`, which picks from `names`."""
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.core.override_parser.types import Glob
@@ -130,8 +130,7 @@ def _is_list(text: str, hint: object) -> bool:
 
 
 def _is_map(text: str, hint: object) -> bool:
-    takes_a_map = is_free_form(hint) or any(is_map(option) for option in alternatives(hint))
-    return text.startswith("{") and text.endswith("}") and takes_a_map
+    return text.startswith("{") and text.endswith("}") and map_type(hint) is not None
 
 
 def _list_item_type(hint: object) -> object | None:

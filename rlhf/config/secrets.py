@@ -112,11 +112,7 @@ def hide_arguments(arguments: Sequence[str]) -> list[str]:
 
 def without_names(value: object) -> object:
     """For comparing hidden values: a key may be renewed, or come from another variable."""
-    if isinstance(value, list):
-        return [without_names(item) for item in value]
-    if isinstance(value, dict):
-        return {name: without_names(item) for name, item in value.items()}
-    return PLACEHOLDER.sub(HIDDEN, value) if isinstance(value, str) else value
+    return json.loads(PLACEHOLDER.sub(HIDDEN, json.dumps(value, default=str)))
 
 
 def redact(text: str) -> str:

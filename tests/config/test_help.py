@@ -3,7 +3,8 @@
 import pytest
 
 from rlhf.cli.commands import COMMANDS
-from rlhf.config.help import common_reward_entries, data_source_entries, entries, keys_help, reward_entries
+from rlhf.config.help import common_reward_entries, entries, keys_help, reward_entries
+from rlhf.config.schema.data import SourceConfig
 from rlhf.config.schema.keys import all_keys
 from rlhf.config.schema.rewards import SOURCE_TYPES
 from rlhf.config.schema.stages import SftConfig, TrainConfig
@@ -13,7 +14,7 @@ CONFIG_CLASSES = {name: command.config_class for name, command in COMMANDS.items
 
 
 def every_entry():
-    yield from data_source_entries() + common_reward_entries()
+    yield from entries(SourceConfig, "data.train[i].") + common_reward_entries()
     for source_type in SOURCE_TYPES:
         yield from reward_entries(source_type)
     for cls in CONFIG_CLASSES.values():

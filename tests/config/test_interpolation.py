@@ -71,6 +71,13 @@ def test_a_prompt_in_a_config_file_is_never_resolved(rlhf):
     assert (config["data"]["system_prompt"], config["data"]["prompt_template"]) == (prompt, "???")
 
 
+def test_a_reference_may_lead_through_others(given, monkeypatch):
+    monkeypatch.setenv("N", "12")
+    text = "seed: ${train.steps}\ntrain.steps: ${oc.env:N}\nscore.clip: ${train.betas}\nalgo.kl.coef: ${score.clip.0}"
+    config = given(text)
+    assert [config[key] for key in ("seed", "score.clip", "algo.kl.coef")] == [12, [0.9, 0.999], 0.9]
+
+
 def test_a_mandatory_value_must_be_given(given):
     assert "run.dir is ???" in given("run.dir: ???")
     assert given("run.dir: ???\nlog.wandb.name: ${run.dir}", "run.dir=a")["log.wandb.name"] == "a"
@@ -81,7 +88,7 @@ def test_a_mandatory_value_must_be_given(given):
     [
         ("run.dir: ${oc.env:UNSET}/a", "Environment variable 'UNSET' not found"),
         ("run.dir: ${trian.lr}", "run.dir: cannot resolve ${trian.lr}"),
-        ("seed: ${train.steps}\ntrain.steps: ${seed}", "leads back to itself"),
+        ("seed: ${train.steps}\ntrain.steps: ${seed}", "seed: cannot resolve ${train.steps}: Recursive"),
         ("seed: ${seed}", "seed"),
         ("run.dir: a${b", "${b"),
     ],

@@ -75,7 +75,7 @@ def test_the_deepest_value_can_still_be_saved(rlhf):
         (["eval", *OWN, "eval.samples=1e7"], "eval.samples=10000000 is over its limit"),
         (["train", *OWN, "train.epochs=1e7"], "train.epochs=10000000 is over its limit"),
         (["train", *OWN, "rollout.lag=1000000"], "rollout.lag=1000000 is over its limit"),
-        (["train", *OWN, "rollout.lag=100", "rollout.prompts_per_step=9999"], "rollout.lag=100 keeps 8,079,192"),
+        (["train", *OWN, "rollout.lag=100", "rollout.prompts_per_step=9999"], "rollout.lag=100 hold 8,079,192"),
         (["sft", *LABELLED, "model.lora.rank=1e7"], "model.lora.rank=10000000 is over its limit"),
         (["compare", *OWN, "compare.seeds=1e9"], "compare.seeds=1000000000 for each of 4 arms"),
         (["train", "-m", *OWN, "seed=range(1000000000000)"], "sweep over seed would start more than 10,000"),

@@ -13,6 +13,7 @@ from rlhf.types import Record
 
 ESTIMATORS_DIR = Path(__file__).parents[2] / "algo" / "estimators"  # Listed, not imported: they need torch.
 DPPO_DELTAS = {"tv": 0.15, "kl": 0.05}
+ZeroOrOne = Annotated[int, Interval(ge=0, le=1)]
 
 
 @dataclass
@@ -34,7 +35,7 @@ class EstimatorConfig:
     critic."""
     eps: NonNegative = 1e-8
     """Added to the standard deviation that `normalize` divides by, or to the mean that `maxrl` divides by."""
-    std_correction: Literal[0, 1] = 1
+    std_correction: ZeroOrOne = 1
     """The variance of the scores divides by their count less this."""
     normalize: bool = True
     """Divide by the standard deviation of the scores, in `grpo` and `reinforce_pp`."""
@@ -70,7 +71,8 @@ class KlConfig:
     for `grpo` and to `token` for `ppo`, `rloo` and `reinforce_pp`. With `none` the reference is run, for the metric and
     for your own loss or estimator, and nothing is charged."""
     estimator: Literal["k3", "k2", "k3_weighted"] = "k3"
-    """The formula of the KL term under `algo.kl.placement=loss`."""
+    """The formula of the KL term under `algo.kl.placement=loss`. There is no `k1`, whose expected gradient as a loss is
+    zero; `algo.kl.placement=token` puts that in the reward."""
     target: Positive | None = None
     """The KL per completion, in nats, that `algo.kl.coef` is steered to; null keeps the coefficient fixed. It needs a
     coefficient above 0."""
@@ -173,7 +175,7 @@ class AlgoConfig:
     loss: LossConfig = field(default_factory=LossConfig)
     whiten: bool = False
     """Standardise the advantages across all of the batch's tokens. `algo=ppo` sets it."""
-    whiten_std_correction: Literal[0, 1] = 1
+    whiten_std_correction: ZeroOrOne = 1
     """Whitening's variance divides by the count less this."""
     recompute_logprobs: bool = False
     """Take the old log-probabilities from the trainer instead of the sampler. It costs a forward pass, and corrects for

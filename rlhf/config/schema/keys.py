@@ -24,6 +24,7 @@ _PACKAGE = Path(__file__).parents[2]
 CONFIGS_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
+@functools.cache
 def field_types(cls: type) -> dict[str, object]:
     return {field.name: field.type for field in dataclasses.fields(cls)}
 
@@ -69,13 +70,15 @@ def item_type(hint: object) -> object | None:
     return union_of(get_args(option)[0] for option in lists)
 
 
-def is_map(hint: object) -> bool:
-    return kind_of(hint) is dict or is_config_class(hint)
+def map_type(hint: object) -> object | None:
+    """The member of `hint` that takes a map, if any."""
+    maps = (option for option in alternatives(hint) if kind_of(option) in (dict, Any) or is_config_class(option))
+    return next(maps, None)
 
 
 def is_group(hint: object) -> bool:
     """Whether a value of this type is always a map, whose keys are set one by one."""
-    return all(is_map(option) for option in alternatives(hint) if option is not types.NoneType)
+    return not is_free_form(hint) and all(map(map_type, alternatives(hint)))
 
 
 def find_type(hint: object, key: Key) -> object | None:
@@ -85,11 +88,6 @@ def find_type(hint: object, key: Key) -> object | None:
         if hint is None:
             return None
     return hint
-
-
-def inner_type(hint: object, name: str | int) -> object | None:
-    """The type of a map's entry or of a list's item."""
-    return item_type(hint) if isinstance(name, int) else find_type(hint, (name,))
 
 
 def key_type(cls: type, key: Key, value: object = None) -> object:
@@ -126,6 +124,10 @@ def all_keys(cls: type, prefix: str = "") -> list[str]:
         else:
             keys.append(prefix + name)
     return keys
+
+
+def names_inside(hint: object) -> list[str]:
+    return list(dict.fromkeys(name for cls in _classes(hint) for name in field_types(cls)))
 
 
 def dotted(values: Mapping[str, object], prefix: str = "") -> Record:
@@ -187,34 +189,14 @@ def _way_out(cls: type, key: Key) -> str:
     while key[known] and find_type(cls, key[: known + 1]) is not None:
         known += 1
     prefix = "".join(f"{name}." for name in key[:known])
-    siblings = _names_inside(find_type(cls, key[:known]))
+    siblings = names_inside(find_type(cls, key[:known]))
     if not siblings:
         return f"Write {prefix[:-1]}=VALUE."
-
-    has_names_of_its_own = (known > 0 and key[0] in ("reward", "compare")) or key[:2] == ("env", "mcp")
-    if not has_names_of_its_own:
-        keys = all_keys(cls)
-        guesses = _in_other_groups(key, keys) or _spelt_alike(key[known:], keys, prefix)
-        if guesses:
-            return f"Did you mean {' or '.join(guesses)}?"
-    return suggest(key[known], siblings, prefix)
-
-
-def _names_inside(hint: object) -> list[str]:
-    return list(dict.fromkeys(name for cls in _classes(hint) for name in field_types(cls)))
-
-
-def _in_other_groups(key: Key, keys: list[str]) -> list[str]:
-    """The keys that share the longest ending with `key`. The right name in the wrong group is a common mistake."""
-    for start in range(len(key)):
+    # The right name in the wrong group is a common mistake, but not inside a map of the user's own names.
+    keys = all_keys(cls)
+    is_in_a_map = any(prefix.startswith(f"{other}.") for other in keys)
+    for start in range(0 if is_in_a_map else len(key)):
         ending = "." + ".".join(key[start:])
-        matches = [other for other in keys if f".{other}".endswith(ending)]
-        if matches:
-            return matches
-    return []
-
-
-def _spelt_alike(rest: Key, keys: list[str], prefix: str) -> list[str]:
-    inside = [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
-    nearest = difflib.get_close_matches(".".join(rest), inside, n=1, cutoff=0.75)
-    return [prefix + name for name in nearest]
+        if elsewhere := [other for other in keys if f".{other}".endswith(ending)]:
+            return f"Did you mean {' or '.join(elsewhere)}?"
+    return suggest(key[known], siblings, prefix)

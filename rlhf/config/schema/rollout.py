@@ -137,17 +137,11 @@ class RolloutConfig(SamplingConfig):
 
     def check_step_size(self) -> None:
         """Every process holds all of a step's completions, so no setting that saves memory would help."""
-        completions = self.prompts_per_step * self.group_size
-        waiting = completions * (self.lag + 1)
+        completions = self.prompts_per_step * self.group_size * (self.lag + 1)
         if completions > MAX_STEP_COMPLETIONS:
-            larger = "group_size" if self.group_size > self.prompts_per_step else "prompts_per_step"
+            largest = max(("prompts_per_step", "group_size", "lag"), key=lambda name: getattr(self, name))
             raise UserError(
-                f"rollout.group_size={self.group_size} and rollout.prompts_per_step={self.prompts_per_step} make "
-                f"{completions:,} completions in one step, and the limit is {MAX_STEP_COMPLETIONS:,}. "
-                f"Lower rollout.{larger}. To try anyway, add train.check_memory=false."
-            )
-        if waiting > MAX_STEP_COMPLETIONS:
-            raise UserError(
-                f"rollout.lag={self.lag} keeps {waiting:,} completions waiting, and the limit is "
-                f"{MAX_STEP_COMPLETIONS:,}. Lower it. To try anyway, add train.check_memory=false."
+                f"rollout.group_size={self.group_size}, rollout.prompts_per_step={self.prompts_per_step} and "
+                f"rollout.lag={self.lag} hold {completions:,} completions at once, and the limit is "
+                f"{MAX_STEP_COMPLETIONS:,}. Lower rollout.{largest}. To try anyway, add train.check_memory=false."
             )
