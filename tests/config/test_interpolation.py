@@ -90,6 +90,7 @@ def test_a_mandatory_value_must_be_given(given):
         ("run.dir: ${trian.lr}", "run.dir: cannot resolve ${trian.lr}"),
         ("seed: ${train.steps}\ntrain.steps: ${seed}", "seed: cannot resolve ${train.steps}: Recursive"),
         ("seed: ${seed}", "seed"),
+        ("model.chat_template_kwargs.a: ${model.chat_template_kwargs}", "chat_template_kwargs.a: cannot resolve"),
         ("run.dir: a${b", "${b"),
     ],
 )

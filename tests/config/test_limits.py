@@ -40,9 +40,10 @@ def test_a_preset_has_the_same_limits(rlhf, tmp_path):
     assert rlhf("train", "--config-dir", ".", "task=arithmetic")["task"] == "arithmetic"
 
 
-def test_interpolations_that_double_are_refused(rlhf):
-    lines = [f"  a{level}: ${{.a{level + 1}}}${{.a{level + 1}}}" for level in range(40)]
-    text = "\n".join(["model.chat_template_kwargs:", *lines[::-1], "  a40: x"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_interpolations_that_double_are_refused(rlhf, order):
+    lines = [f"  a{level}: ${{.a{level + 1}}}${{.a{level + 1}}}" for level in range(20)]
+    text = "\n".join(["model.chat_template_kwargs:", *lines[::order], "  a20: x"])
     assert "more than 100,000 characters" in rlhf("train", *OWN, file=text)
 
 
