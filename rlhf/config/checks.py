@@ -1,5 +1,6 @@
 """Checks a whole config: that it has what a run needs, and that every key which the user set has an effect."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -37,15 +38,14 @@ def resolve(config: Config) -> Config:
 
 def missing_inputs(config: object) -> list[str]:
     """The keys that name no file, though they must unless `rlhf.train` is handed the thing itself."""
-    keys = []
-    for key, value in dotted(to_dict(config)).items():
+    values = dotted(to_dict(config))
+    keys = [key for key in values if re.fullmatch(r"reward\.[^.]+\.path", key) and values[key] is None]
+    if isinstance(config, TrainConfig) and not config.data.train and not config.env.has_class:
+        keys.append("data.train")
+    for key, value in values.items():
         is_from_python = value == FROM_PYTHON or (isinstance(value, list) and FROM_PYTHON in value)
         if is_from_python and is_marked(key, PUBLIC) and key != "model.name":  # A model is saved, and then named.
             keys.append("data.eval" if key.startswith("data.eval.") else key)
-        elif key.startswith("reward.") and key.split(".")[2:] == ["path"] and value is None:
-            keys.append(key)
-    if isinstance(config, TrainConfig) and not config.data.train and not config.env.has_class:
-        keys.append("data.train")
     can_do_without_training_data = isinstance(config, EvalConfig) and config.data.held_out_sets
     return [key for key in keys if key != "data.train" or not can_do_without_training_data]
 
