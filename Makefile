@@ -35,7 +35,7 @@ test-oldest: .venv-oldest/.environments
 	.venv-oldest/bin/pytest -q $(PARALLEL) $(ARGS)
 
 docs: .venv/.installed
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

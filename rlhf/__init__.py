@@ -1,4 +1,4 @@
-"""An end-to-end RLHF trainer. The public names are listed in docs/python.md."""
+"""An end-to-end RLHF trainer. The public names are listed in docs/guides/python.md."""
 
 import importlib
 from typing import TYPE_CHECKING

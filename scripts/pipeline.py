@@ -1,4 +1,4 @@
-"""All of RLHF on generated data: sft, rm, PPO, DPO and eval. docs/pipeline.md describes it.
+"""All of RLHF on generated data: sft, rm, PPO, DPO and eval. docs/results/learning.md#the-whole-pipeline describes it.
 
 A rule prefers kind reviews to harsh ones. It labels the pairs and judges the results.
 PPO sees only the reward model, and DPO only the pairs.

@@ -1,4 +1,4 @@
-"""The commands as functions, for a script or a notebook. docs/python.md describes them.
+"""The commands as functions, for a script or a notebook. docs/guides/python.md describes them.
 
 They raise UserError, TrainingError or Interrupted where the command would exit with 2, 1 or 75.
 """

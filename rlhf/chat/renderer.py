@@ -87,7 +87,9 @@ class Renderer:
     ) -> Self:
         """An episode is a conversation, so it needs a chat template even if the model has none."""
         if not tokenizer.chat_template:
-            logger.info("The tokenizer has no chat template, so episodes get a plain one (docs/tool-calls.md).")
+            logger.info(
+                "The tokenizer has no chat template, so episodes get a plain one (docs/reference/chat-formats.md)."
+            )
             template_kwargs = {"chat_template": PLAIN_TEMPLATE}
         return cls(tokenizer, template_kwargs, **keys)
 

@@ -31,7 +31,8 @@ _OTHER_TEMPLATE = "Change the row, or use a model or a model.chat_template that 
 _IGNORE_TOOLS = "Use a model or a model.chat_template that knows tools, or set 'data.ignore_columns=[tools]'."
 _OUR_FORMAT = (
     "The chat template of %s has no place for tools, so they are written in a format of ours, with calls between "
-    "<tool_call> tags (docs/tool-calls.md). The model may need examples in its prompt, or `rlhf sft`, to learn it."
+    "<tool_call> tags (docs/reference/chat-formats.md#tool-calls). The model may need examples in its prompt, or "
+    "`rlhf sft`, to learn it."
 )
 
 _EPISODES_ONLY = "{#- The model had no chat template, and its episodes were written in this one. #}\n"

@@ -1,8 +1,8 @@
 """What a chat template can write of tools, and our own format for whatever it cannot.
 
 Our format needs only the roles that every template has. It is Jinja that goes before the model's template and rewrites
-the messages, so an exported model takes it along. docs/tool-calls.md shows its text. Models are trained on that very
-text, so a change to it would harm them.
+the messages, so an exported model takes it along. docs/reference/chat-formats.md shows its text. Models are
+trained on that very text, so a change to it would harm them.
 """
 
 import json

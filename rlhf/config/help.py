@@ -18,7 +18,7 @@ from rlhf.config.validation import to_dict
 
 WIDTH = 110
 MEANING_COLUMN = 38
-HEADING = "keys, with their defaults without a task (docs/keys.md says more about each):"
+HEADING = "keys, with their defaults without a task (docs/reference/keys.md says more about each):"
 GENERAL = "general"
 
 # As a run goes. A group that is not listed comes after these.

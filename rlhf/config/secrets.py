@@ -1,7 +1,7 @@
 """The one rule for secrets: what counts as one, what is stored in its place, and how a stored config gets it back.
 
 A stored config has `<hidden-secret:NAME>` where the environment variable NAME held the value, and otherwise
-`<hidden-secret>`. docs/safety.md gives the rule in words.
+`<hidden-secret>`. docs/guides/safety.md gives the rule in words.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""Times a training step beside TRL's, one process at a time, and prints the tables of docs/speed.md."""
+"""Times a training step beside TRL's, one process at a time, and prints the tables of docs/results/speed.md."""
 
 import argparse
 import json

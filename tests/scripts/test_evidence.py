@@ -1,4 +1,4 @@
-"""The script behind docs/evidence.md: its arithmetic against worked values, and its commands on a tiny model."""
+"""The script behind the evidence page: its arithmetic against worked values, and its commands on a tiny model."""
 
 import json
 

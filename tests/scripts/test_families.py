@@ -1,4 +1,4 @@
-"""A dozen rows of docs/families.md, made again. `make families` makes them all."""
+"""A dozen rows of docs/reference/families.md, made again. `make families` makes them all."""
 
 import pytest
 

@@ -1,6 +1,6 @@
 """The sizes past which a config is refused at once, where it would otherwise run silently for hours.
 
-They are far above any real run. docs/configuration.md states them.
+They are far above any real run. docs/guides/configuration.md states them.
 """
 
 from rlhf.errors import UserError

@@ -1,4 +1,4 @@
-"""Times a step of `rlhf dpo` beside TRL's DPOTrainer, on the same pairs. docs/dpo.md gives the method."""
+"""Times a step of `rlhf dpo` beside TRL's DPOTrainer, on the same pairs. docs/results/speed.md#dpo gives the method."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Times `rlhf generate` beside transformers' `generate` on the `ragged` workload. See docs/generate.md.
+"""Times `rlhf generate` beside transformers' `generate` on the `ragged` workload. See docs/results/speed.md#generating.
 
 python -m scripts.bench.comparison.generation --gsm8k train.jsonl
 """

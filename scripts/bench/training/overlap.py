@@ -1,4 +1,4 @@
-"""Times `rollout.lag` and `rollout.processes`, and prints the tables of docs/overlap.md.
+"""Times `rollout.lag` and `rollout.processes`, and prints the tables of docs/results/speed.md#sampling-beside-training.
 
 python -m scripts.bench.training.overlap slow-reward
 python -m scripts.bench.training.overlap ragged
