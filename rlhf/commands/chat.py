@@ -1,12 +1,12 @@
 """`rlhf chat`: reads a message from each line of standard input, and writes the model's reply to standard output."""
 
-import contextlib
 import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from io import TextIOWrapper
 from typing import cast
 
@@ -19,7 +19,7 @@ from rlhf.data.table import Table
 from rlhf.envs.base import Action, EnvironmentFailure, ResetResult, StepResult
 from rlhf.envs.pool import EnvironmentPool
 from rlhf.errors import UserError
-from rlhf.rollout.episode import ConversationRunner, EpisodeRunner
+from rlhf.rollout.episode import EpisodeRunner, play_one_turn
 from rlhf.rollout.named_model import NamedModel
 from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.scheduler import EpisodeScheduler, Steps
@@ -29,7 +29,7 @@ from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import SamplingParams
 from rlhf.tracking.console import say
-from rlhf.types import Episode, Messages, Prompt, Record, Row
+from rlhf.types import NO_OBJECTS, Episode, Messages, Prompt, Record, Row
 
 logger = logging.getLogger(__name__)
 
@@ -47,17 +47,19 @@ def chat(config: ChatConfig) -> None:
     wrap = _wrapping(config.data.prompt_template)
     with Phases()("rollout"), runtime.tf32(), ExitStack() as stack:
         worker = RolloutWorker(config, prompts, runtime, stack)
-        partner = _partner(config, worker, stack)
+        dialogue = _open_dialogue(config, worker, stack)
+        reply = dialogue.reply if dialogue else partial(_continuation, prompts, config.data.system_prompt)
         worker.load_sampler(model.load(runtime, config.rollout, prompts, ()))
         scheduler = EpisodeScheduler(worker.sampler)
         logger.info("Type a line, and press Enter. %s starts again, and %s or Ctrl-D ends.", START_AGAIN, QUIT)
         for number, line in enumerate(_typed_lines()):
             if line.strip() == START_AGAIN:
-                partner.forget()
+                if dialogue:
+                    dialogue.forget()
                 continue
             key = derive_seed(config.seed, "chat", number)
             try:
-                ((_, episode),) = scheduler.play([partner.reply(wrap(line), key, worker.sampling)])
+                ((_, episode),) = scheduler.play([reply(wrap(line), key, worker.sampling)])
             except UserError as error:  # One bad line need not end the conversation.
                 logger.warning("%s", error)
             else:
@@ -74,13 +76,11 @@ def _wrapping(template: str | None) -> Callable[[str], str]:
     return lambda text: wrapper.fill({}, text)
 
 
-def _partner(config: ChatConfig, worker: RolloutWorker, stack: ExitStack) -> "Dialogue | Continuations":
-    runner, prompts = worker.runner, worker.prompts
-    if not isinstance(runner, ConversationRunner):
-        if not Renderer(prompts.tokenizer).uses_chat(config.data.chat):
-            logger.info("No chat template is used, so the model continues each line by itself.")
-            return Continuations(prompts, config.data.system_prompt)
-        runner = ConversationRunner(config, prompts, worker.processes, stack)
+def _open_dialogue(config: ChatConfig, worker: RolloutWorker, stack: ExitStack) -> "Dialogue | None":
+    if not worker.runner and not Renderer(worker.prompts.tokenizer).uses_chat(config.data.chat):
+        logger.info("No chat template is used, so the model continues each line by itself.")
+        return None
+    runner = worker.runner or EpisodeRunner(config, worker.prompts, worker.processes, stack, NO_OBJECTS)
     if runner.environments.tools:
         logger.info("Tools: %s.", ", ".join(tool["function"]["name"] for tool in runner.environments.tools))
     dialogue = Dialogue(runner, config.data.system_prompt)
@@ -121,28 +121,19 @@ def _show(episode: Episode) -> None:
         say(EARLY_ENDS[episode.finish_reason], "dim")
 
 
-class Continuations:
+def _continuation(prompts: Prompts, system: str | None, text: str, key: int, params: SamplingParams) -> Steps[Episode]:
     """For a model without a chat template. Each text stands alone, as a prompt does in training."""
-
-    def __init__(self, prompts: Prompts, system_prompt: str | None) -> None:
-        self._renderer, self._max_tokens = Renderer(prompts.tokenizer), prompts.max_prompt_tokens
-        self._start = f"{system_prompt}\n\n" if system_prompt else ""
-
-    def reply(self, text: str, key: int, sampling: SamplingParams) -> Steps[Episode]:
-        content = self._start + text
-        prompt = Prompt(text, content, *self._renderer.prompt(content))
-        if not 0 < len(prompt.ids) <= self._max_tokens:
-            raise _does_not_fit(len(prompt.ids), self._max_tokens)
-        return (yield from EpisodeRunner().play(prompt, key, sampling))
-
-    def forget(self) -> None:
-        pass
+    content = f"{system}\n\n{text}" if system else text
+    prompt = Prompt(text, content, *Renderer(prompts.tokenizer).prompt(content))
+    if not 0 < len(prompt.ids) <= prompts.max_prompt_tokens:
+        raise _does_not_fit(len(prompt.ids), prompts.max_prompt_tokens)
+    return play_one_turn(prompt, key, params)
 
 
 class Dialogue:
     """Each reply is an episode whose prompt is the conversation so far."""
 
-    def __init__(self, runner: ConversationRunner, system_prompt: str | None) -> None:
+    def __init__(self, runner: EpisodeRunner, system_prompt: str | None) -> None:
         self._runner, self._environments = runner, runner.environments
         self._system: Messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._exchanges: list[Messages] = []
@@ -204,7 +195,7 @@ class _Tools:
 
     async def end(self) -> None:
         if self._environment:
-            with contextlib.suppress(EnvironmentFailure):  # It would only have given a reward.
+            with suppress(EnvironmentFailure):  # It would only have given a reward.
                 await self._environment.close()
 
 

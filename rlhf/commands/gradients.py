@@ -4,14 +4,14 @@ import json
 import logging
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from rlhf.config.schema.model import CriticConfig, ModelConfig
 from rlhf.config.study import GradientPlan
 from rlhf.config.validation import build, to_dict
 from rlhf.errors import UserError
-from rlhf.evaluation.gradient_noise import GradientResults, SizeResults, measure
-from rlhf.evaluation.intervals import mean_or_none
+from rlhf.evaluation.gradient_noise import GradientResults
 from rlhf.rollout.named_model import NamedModel
 from rlhf.runs.checkpoint.manifest import CheckpointState
 from rlhf.runs.checkpoint.rebuild import model_config
@@ -26,7 +26,7 @@ from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.console import print_table
 from rlhf.tracking.report.page import write_gradient_report
-from rlhf.training.rl.gradients import GradientMeter, Sketches
+from rlhf.training.rl.gradients import GradientMeter
 from rlhf.training.rl.loop import Algorithm, PolicyTraining, load_training
 
 logger = logging.getLogger(__name__)
@@ -34,14 +34,14 @@ logger = logging.getLogger(__name__)
 NO_CRITIC = (
     "it needs a critic, and this model has none. Name a checkpoint of a run with algo=ppo as the first argument."
 )
-BATCH_METRICS = ("reward/mean", "reward/std", "batch/equal_groups", "batch/unscored", "completion/length")
 
 
 def gradients(plan: GradientPlan) -> None:
     runtime = Runtime(plan.shared.train)
     on_main = runtime.processes.on_main
     on_main(lambda: require_unused(plan.shared.run.dir))
-    start = on_main(lambda: NamedModel.of("model.name", plan.shared.model, prefers_checkpoint=True))
+    find_start = partial(NamedModel.of, "model.name", plan.shared.model, prefers_checkpoint=True)
+    start = on_main(lambda: replace(find_start(), weights={}))  # `_restore` sends them one at a time.
     model, critic, roles = _starting_point(start, plan.shared.critic)
     has_critic = "critic" in roles or bool(critic.name)
     wants_critic = [name for name, algo in plan.arms.items() if algo.estimator.needs_critic]
@@ -68,8 +68,7 @@ def gradients(plan: GradientPlan) -> None:
         stack.enter_context(runtime.tf32())
         for size in plan.group_sizes:
             able = {name: arm for name, arm in arms.items() if size > 1 or not arm.config.estimator.needs_groups}
-            sketches = meter.measure(able, plan.batches, plan.completions // size, size)
-            by_size[size] = _analyse(sketches, plan.completions)
+            by_size[size] = meter.measure(able, plan.batches, plan.completions, size)
         del meter, training
 
     group_size = plan.shared.rollout.group_size
@@ -108,12 +107,6 @@ def _restore(training: PolicyTraining, folder: Path, state: CheckpointState, rol
     for role, learner in training.learners.items():
         if role in roles:
             restore_weights(folder, role, learner, training.runtime.processes)
-
-
-def _analyse(sketches: Sketches, completions: int) -> SizeResults:
-    figures = {name: measure(own, sketches.true, completions) for name, own in sketches.arms.items()}
-    means = {key: mean_or_none(batch.get(key) for batch in sketches.metrics) for key in BATCH_METRICS}
-    return SizeResults(figures, {key: mean for key, mean in means.items() if mean is not None})
 
 
 def _publish(plan: GradientPlan, results: GradientResults) -> None:

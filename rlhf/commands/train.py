@@ -37,7 +37,7 @@ def train(config: TrainConfig, *, callbacks: Sequence[Callback] = (), **given: A
     def as_trainer_or_sampler(stack: ExitStack) -> Run:
         def open_worker(runtime: Runtime) -> TrainingWorker:
             worker = TrainingWorker(config, read_prompts(config, objects), runtime, stack, objects)
-            plan_sampler_memory(config, runtime, worker.prompts.training, worker.runner.tool_tokens)
+            plan_sampler_memory(config, runtime, worker.prompts.training, worker.tool_tokens)
             return worker
 
         groups = ProcessGroups(config.rollout.processes, config.train.device)

@@ -26,45 +26,22 @@ from rlhf.runtime.distributed.processes import Processes
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import SamplingParams, SamplingRequest
 from rlhf.sampling.stopping import StopRule
-from rlhf.types import (
-    NO_OBJECTS,
-    Completion,
-    Episode,
-    FinishReason,
-    Messages,
-    ModelInput,
-    Prompt,
-    Record,
-    Turn,
-    UserObjects,
-)
+from rlhf.types import Completion, Episode, FinishReason, Messages, ModelInput, Prompt, Record, Turn, UserObjects
 
 T = TypeVar("T")
 
 REMEMBERED_OPENINGS = 64
 
 
+def play_one_turn(prompt: Prompt, key: int, sampling: SamplingParams) -> Steps[Episode]:
+    """Without an environment. `key` picks the sampler's random numbers."""
+    completion = yield from sampled(SamplingRequest(prompt.input, key, sampling))
+    text = sampling.stop.text(prompt, list(completion.ids))
+    return Episode.of(prompt, replace(completion, text=text))
+
+
 class EpisodeRunner:
-    """Answers a prompt in one turn."""
-
-    tool_tokens = 0
-    """What describing the tools adds to a prompt."""
-    gives_rewards = False
-
-    def new_environment(self, keeps_instance: bool, is_held_out: bool) -> Environment | None:
-        return None
-
-    def play(
-        self, prompt: Prompt, key: int, sampling: SamplingParams, environment: Environment | None = None, seed: int = 0
-    ) -> Steps[Episode]:
-        """`key` picks the sampler's random numbers, and `seed` the environment's."""
-        completion = yield from sampled(SamplingRequest(prompt.input, key, sampling))
-        text = sampling.stop.text(prompt, list(completion.ids))
-        return Episode.of(prompt, replace(completion, text=text))
-
-
-class ConversationRunner(EpisodeRunner):
-    """Plays a prompt as a conversation with an environment. It holds what all of a run's conversations share."""
+    """Plays prompts as conversations with an environment. It holds what all of a run's conversations share."""
 
     def __init__(
         self,
@@ -72,7 +49,7 @@ class ConversationRunner(EpisodeRunner):
         prompts: Prompts,
         processes: Processes,
         stack: ExitStack,
-        objects: UserObjects = NO_OBJECTS,
+        objects: UserObjects,
     ) -> None:
         """Every process makes it together."""
         self.config, self.prompts = config.env, prompts
@@ -85,22 +62,20 @@ class ConversationRunner(EpisodeRunner):
         self.environments = processes.on_each(
             lambda: stack.enter_context(closing(EnvironmentPool(config.env, objects.tools, objects.env)))
         )
-        self.gives_rewards = self.environments.gives_rewards
         # A group's episodes mostly open alike, and then hold one list of ids between them.
         self._openings: dict[str, tuple[str, list[int]]] = {}
         self.limited = lru_cache(maxsize=None)(self._limited)
-        if tools := self.environments.tools:
-            _, with_tools = self.renderer.episode_prompt(as_question("Hi"), tools)
-            _, without_tools = self.renderer.episode_prompt(as_question("Hi"), [])
-            self.tool_tokens = len(with_tools) - len(without_tools)
 
-    def new_environment(self, keeps_instance: bool, is_held_out: bool) -> Environment:
-        return self.environments.new(keeps_instance, is_held_out)
+    def tool_tokens(self) -> int:
+        """What describing the tools adds to a prompt."""
+        _, with_tools = self.renderer.episode_prompt(as_question("Hi"), self.environments.tools)
+        _, without_tools = self.renderer.episode_prompt(as_question("Hi"), [])
+        return len(with_tools) - len(without_tools)
 
     def play(
-        self, prompt: Prompt, key: int, sampling: SamplingParams, environment: Environment | None = None, seed: int = 0
+        self, prompt: Prompt, key: int, sampling: SamplingParams, environment: Environment, seed: int
     ) -> Steps[Episode]:
-        assert environment is not None
+        """`key` picks the sampler's random numbers, and `seed` the environment's."""
         return Conversation(self, environment, prompt).play(seed, key, sampling)
 
     def render(self, start: ResetResult) -> tuple[str, list[int]]:
@@ -127,7 +102,7 @@ class ConversationRunner(EpisodeRunner):
 class Conversation:
     """One episode with an environment: the turns that it takes, and the limits that end it."""
 
-    def __init__(self, runner: ConversationRunner, environment: Environment, prompt: Prompt) -> None:
+    def __init__(self, runner: EpisodeRunner, environment: Environment, prompt: Prompt) -> None:
         self._runner, self._environment = runner, environment
         self._renderer, self._config = runner.renderer, runner.config
         self._prompt = replace(prompt, content=as_question(prompt.content))

@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Iterable
 from contextlib import chdir
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from torch import Tensor
 
 from rlhf.config.schema.data import DataConfig
 from rlhf.config.schema.inference import InferenceConfig
@@ -39,6 +41,8 @@ class NamedModel:
     config: ModelConfig
     """What to load. A checkpoint's weights then go in."""
     checkpoint: tuple[Path, CheckpointState] | None = None
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    """The checkpoint's. They are mapped at once, because a run that is still training may soon delete it."""
 
     @classmethod
     def of(cls, key: str, named: ModelConfig, prefers_checkpoint: bool = False) -> "NamedModel":
@@ -57,7 +61,7 @@ class NamedModel:
         template = named.chat_template or (start.chat_template and seen_from_here(start.chat_template, directory))
         name = seen_from_here(start.name, directory)
         config = replace(named, name=name, revision=start.revision, chat_template=template)
-        return cls(key, named.name, config, (folder, state))
+        return cls(key, named.name, config, (folder, state), dict(read_tensors(folder, "model-weights")))
 
     @property
     def source(self) -> Source:
@@ -72,12 +76,13 @@ class NamedModel:
         return read_prompts(config, objects, self.config, data)
 
     def load(self, runtime: Runtime, rollout: SamplingConfig, prompts: Prompts, used: Iterable[Prompt]) -> Policy:
-        """Frozen. It must have embeddings for the prompts that will be `used`."""
+        """Frozen, and only once. It must have embeddings for the prompts that will be `used`."""
         if self.checkpoint:
             folder, state = self.checkpoint
             with chdir(directory_of_checkpoint(folder, state)):
-                model = rebuild_model(dict(read_tensors(folder, "model-weights")), state)
+                model = rebuild_model(self.weights, state)
                 policy = frozen_copy(Policy.for_rollout(model, rollout), runtime.dtype)
+            self.weights.clear()
         else:
             model = load_language_model(self.source, runtime.dtype, mapped=runtime.sharded)
             policy = Policy.for_rollout(model, rollout).requires_grad_(False)

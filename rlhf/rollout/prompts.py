@@ -1,33 +1,24 @@
-"""A run's prompts, as its model's tokenizer and context allow them, and the columns that its code may read."""
+"""A run's prompts, as its model's tokenizer and context allow them."""
 
-import functools
-import inspect
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from types import CodeType
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from rlhf.chat.template import is_for_episodes_only
 from rlhf.config.schema.data import DataConfig
-from rlhf.config.schema.fields import FROM_PYTHON
 from rlhf.config.schema.inference import InferenceConfig, ScoredInferenceConfig
 from rlhf.config.schema.model import ModelConfig
-from rlhf.config.schema.rewards import ExactSource, FunctionSource, JudgeSource, MathSource, ModelSource
+from rlhf.config.schema.rewards import ExactSource, MathSource
 from rlhf.config.schema.stages import TrainConfig
-from rlhf.data.columns.names import plain_name
-from rlhf.data.prompt_format import placeholder_names
 from rlhf.data.prompts import PromptData, PromptSet, load_prompts
-from rlhf.data.reward_model import ScoringFormat
 from rlhf.errors import UserError
 from rlhf.models.loading.source import Source, context_length
 from rlhf.models.loading.tokenizer import load_tokenizer
 from rlhf.models.packed.batching import max_packable_length
 from rlhf.rewards.math.references import accepted_answers
-from rlhf.runs.code import code_files, own_sources
+from rlhf.rollout.column_use import names_in_code
 from rlhf.types import NO_OBJECTS, Messages, Prompt, Row, UserObjects
 
 NO_LIMIT = 2**20  # For a model that names no context length.
@@ -63,6 +54,23 @@ class Prompts:
         if any(limit and limit < bound for limit in limits):
             return self._longest_prompt + self.max_new_tokens
         return bound
+
+    def require_readable_by(self, source: Source, way_out: str) -> None:
+        """A critic and a teacher read the policy's own tokens. `way_out` is for a model with other ones."""
+        theirs, own = load_tokenizer(source).get_vocab(), self.tokenizer.get_vocab()
+        if differing := {token for token, _ in theirs.items() ^ own.items()}:
+            token = min(differing)
+            there, here = (f"id {ids[token]}" if token in ids else "missing" for ids in (theirs, own))
+            raise UserError(
+                f"{source.key}: it reads the policy's tokens, so it needs the same tokenizer, and {len(differing)} "
+                f"tokens differ. For one, {token!r} is {there} for it and {here} for the policy. {way_out}"
+            )
+        context, length = context_length(source.config()), self.max_length(source.config())
+        if context and context < length:
+            raise UserError(
+                f"{source.key}: its context is {context} tokens, and a prompt with its completion may reach {length}. "
+                "Lower data.max_prompt_tokens, rollout.max_new_tokens or env.max_tokens."
+            )
 
     @cached_property
     def _longest_prompt(self) -> int:
@@ -156,77 +164,3 @@ def _blank_held_out(data: DataConfig) -> PromptSet | None:
     if isinstance(data.holdout, float):
         raise UserError("Without data.train, data.holdout is a number of episodes to evaluate on, and no fraction.")
     return BlankPrompts(data.holdout, data.system_prompt) if data.holdout else None
-
-
-def names_in_code(config: TrainConfig | InferenceConfig, objects: Iterable[object] = ()) -> set[str] | None:
-    """The columns that a run's code may read, as plain names, or None for any. None of that code is run to find out.
-
-    `objects` are the functions that were given from Python.
-    """
-    if not isinstance(config, TrainConfig | ScoredInferenceConfig) or config.env.has_class:
-        return None
-    files = code_files(config)
-    texts = [text for given in objects for text in _texts_in_object(given, set())]
-    for key, file in files.items():
-        for source in own_sources(file) if not key.startswith("env.") else ():  # Tools get no columns.
-            with suppress(SyntaxError, ValueError):  # Loading it will say what is wrong.
-                texts += _texts_in_code(compile(source, file, "exec"))
-    for name, reward in config.reward.items():
-        if isinstance(reward, FunctionSource):
-            path = reward.path or FROM_PYTHON
-            if f"reward.{name}" not in files and not path.startswith((FROM_PYTHON, "rlhf.")):
-                return None  # A library's function.
-            texts += re.findall(r"[\w -]+", repr(reward.kwargs))
-        elif isinstance(reward, JudgeSource):
-            texts += placeholder_names(reward.template or "")
-        elif isinstance(reward, ModelSource):
-            texts += _read_by_reward_model(name, reward)
-    return {plain_name(name) for text in texts for name in (text, *placeholder_names(text))}
-
-
-def _read_by_reward_model(name: str, reward: ModelSource) -> list[str]:
-    source = Source(f"reward.{name}.name", reward.name, reward.revision, reward.trust_remote_code)
-    recorded = ScoringFormat.recorded_in(load_tokenizer(source))
-    return [*placeholder_names(recorded.prompt_template or ""), *recorded.context_columns.values()] if recorded else []
-
-
-def _texts_in_code(code: CodeType) -> Iterator[str]:
-    """A column is read as a parameter, or by its name in quotes."""
-    yield from code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    constants = list(code.co_consts)
-    for constant in constants:
-        if isinstance(constant, str):
-            yield constant
-        elif isinstance(constant, CodeType):
-            yield from _texts_in_code(constant)
-        elif isinstance(constant, tuple | frozenset):
-            constants.extend(constant)
-
-
-def _texts_in_object(value: object, seen: set[int]) -> Iterator[str]:
-    """Those of a function, and of the texts and functions that it is made with or that it calls in its module."""
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    inner: list[object] = []
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, functools.partial):
-        inner = [value.func, *value.args, *value.keywords.values()]
-    elif inspect.ismethod(value):
-        inner = [value.__func__, value.__self__]
-    elif inspect.isfunction(value):
-        yield from _texts_in_code(value.__code__)
-        used = [value.__globals__[name] for name in _names_used(value.__code__) if name in value.__globals__]
-        inner = [*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ())]
-        inner += [one for one in used if getattr(one, "__module__", value.__module__) == value.__module__]
-    elif callable(value) and not inspect.isclass(value):
-        members = [*vars(type(value)).values(), *getattr(value, "__dict__", {}).values()]
-        inner = [member for member in members if isinstance(member, str) or inspect.isfunction(member)]
-    for one in inner:
-        yield from _texts_in_object(one, seen)
-
-
-def _names_used(code: CodeType) -> set[str]:
-    nested = (_names_used(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*nested)

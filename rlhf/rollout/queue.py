@@ -39,8 +39,8 @@ class RolloutQueue:
         self._batches: deque[RolloutBatch] = deque()
         """Of consecutive steps. A step's own stays until the next begins, since a step that fails is taken again."""
         self._under_way: tuple[RolloutRequest, Callable[[], RolloutBatch]] | None = None
-        self._lost_step: int | None = None
-        """Of a batch whose sampling failed, and which the same weights will not sample again."""
+        self._has_lost_batch = False
+        """The sampling of one has failed, and the same weights will not sample it again."""
         self._failure: Exception | None = None
         """Of such a batch, if it showed while a checkpoint was written. The next step raises it."""
 
@@ -50,11 +50,9 @@ class RolloutQueue:
             self._processes.raise_on_all(self._failure)
         while self._batches and self._batches[0].request.step < step:
             self._batches.popleft()
-        start = time.perf_counter()
-        self._receive()
-        waited = time.perf_counter() - start
+        waited = self._receive()
 
-        while len(self._batches) <= self._lag and not self._lost_step:
+        while len(self._batches) <= self._lag and not self._has_lost_batch:
             ahead = step + len(self._batches)
             first_prompt = self._batches[-1].next_cursor if self._batches else cursor
             request = RolloutRequest(ahead, step - 1, first_prompt, ahead <= self._last_step, curriculum)
@@ -62,9 +60,7 @@ class RolloutQueue:
                 self._under_way = request, self._worker.start(request)
             if self._lag and ahead == step + self._lag:
                 break  # This one is sampled while the step trains.
-            start = time.perf_counter()
-            self._receive()
-            waited += time.perf_counter() - start
+            waited += self._receive()
 
         batch = self._batches[0]
         phases.seconds.update(batch.seconds | {"time/wait": waited})
@@ -111,21 +107,18 @@ class RolloutQueue:
         groups = []
         for group in record["groups"]:
             prompt = prompts[group["draw"]]
-            groups.append(
-                Group(group["draw"], prompt, [_episode(one, prompt) for one in group["episodes"]], group["seed"])
-            )
+            episodes = [_episode(one, prompt) for one in group["episodes"]]
+            groups.append(Group(group["draw"], prompt, episodes, group["seed"]))
         return groups
 
-    def _receive(self) -> None:
-        if not self._under_way:
-            return
-        (request, wait), self._under_way = self._under_way, None
-        with self._forgiving_past_the_end(request):
-            try:
+    def _receive(self) -> float:
+        """Takes the batch that is under way, if one is. Returns the seconds that it waited."""
+        start = time.perf_counter()
+        if self._under_way:
+            (request, wait), self._under_way = self._under_way, None
+            with self._forgiving_past_the_end(request):
                 self._batches.append(wait())
-            except Exception:
-                self._lost_step = request.step
-                raise
+        return time.perf_counter() - start
 
     @contextmanager
     def _forgiving_past_the_end(self, request: RolloutRequest) -> Iterator[None]:
@@ -133,9 +126,9 @@ class RolloutQueue:
         try:
             yield
         except (UserError, TrainingError) as error:
+            self._has_lost_batch = True
             if request.step <= self._last_step or not self._processes.all_raised(error):
                 raise
-            self._lost_step = request.step
             logger.warning(
                 "If this run is continued, step %d will be sampled by newer weights. %s", request.step, error
             )

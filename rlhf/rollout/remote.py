@@ -58,13 +58,6 @@ class LoadedWorker:
     """How it wants the trained weights."""
 
 
-@dataclass(frozen=True)
-class EndOfRun:
-    """The trainers' last message: how the run has ended for them, and so for all."""
-
-    outcome: Run | Exception
-
-
 class WorkerServer:
     """The sampling processes' side. It answers the trainers' calls one at a time."""
 
@@ -82,7 +75,7 @@ class WorkerServer:
         self._undelivered: SimpleQueue[Scoring | None] = SimpleQueue()
 
     def serve(self) -> Run:
-        """Until the trainers end the run. Then it returns or raises as they do."""
+        """Until the trainers send how the run has ended for them. Then it returns or raises as they do."""
         groups = self._groups
         # A daemon, so that it cannot keep a process alive that has failed.
         courier = threading.Thread(target=self._deliver_scores, name="rlhf-scores", daemon=True)
@@ -90,15 +83,15 @@ class WorkerServer:
         while isinstance(message := groups.messages.broadcast(None), RemoteCall):
             groups.messages.broadcast(self._answer(message), source=groups.first_sampler)
 
-        assert isinstance(message, EndOfRun)
+        assert isinstance(message, Run | Exception)
         self._stack.close()  # It ends the scoring that no step will wait for.
         self._undelivered.put(None)
         courier.join()
         groups.messages.gather(None)
         outlive(())
-        if isinstance(message.outcome, Exception):
-            raise message.outcome
-        return message.outcome
+        if isinstance(message, Exception):
+            raise message
+        return message
 
     def open(self, dtype: torch.dtype) -> int:
         """Starts the environment and the rewards. Returns the tokens that the tools add to a prompt."""
@@ -107,7 +100,7 @@ class WorkerServer:
         self._worker = self._open_worker(runtime)
         with Phases()("loading"):
             self._worker.prepare()
-        return self._worker.runner.tool_tokens
+        return self._worker.tool_tokens
 
     def load(self) -> LoadedWorker:
         worker, runtime = self._worker, self._runtime
@@ -157,10 +150,8 @@ class WorkerServer:
     def _deliver_scores(self) -> None:
         """The trainers make the same call for each batch, when they need its scores."""
         while scoring := self._undelivered.get():
-            try:
+            with suppress(UserError, TrainingError):  # The trainers have it too, and it is theirs to end the run.
                 gather_scores(partial(_scores_of, scoring), self._worker.rewards.check_batch, self._groups.scores)
-            except (UserError, TrainingError):
-                continue  # The trainers have it too, and it is theirs to end the run.
 
 
 def _scores_of(scoring: Scoring) -> dict[int, list[Score]]:
@@ -275,7 +266,7 @@ class RemoteWorker:
         if self._open_call:
             with suppress(UserError, TrainingError):
                 self._open_call()
-        self._with_samplers(lambda: self._groups.messages.broadcast(EndOfRun(outcome)))
+        self._with_samplers(lambda: self._groups.messages.broadcast(outcome))
         while self._undelivered:
             with suppress(UserError, TrainingError):
                 self._receive_scores()

@@ -19,7 +19,7 @@ from rlhf.errors import UserError
 from rlhf.models.policy import Policy
 from rlhf.rewards.manager import RewardManager, Scoring, fill_from_batch
 from rlhf.rollout.curriculum import build_curriculum
-from rlhf.rollout.episode import ConversationRunner, EpisodeRunner
+from rlhf.rollout.episode import EpisodeRunner, play_one_turn
 from rlhf.rollout.prompts import Prompts
 from rlhf.rollout.records import rollout_metrics, scores_differ
 from rlhf.rollout.scheduler import EpisodeScheduler, Steps
@@ -74,15 +74,19 @@ class RolloutWorker:
         self.config, self.prompts, self.runtime, self.processes = config, prompts, runtime, runtime.processes
         self._stack, self._functions = stack, objects.functions
         self._failures = FailureMonitor(self.processes)
-        self.runner = EpisodeRunner()
-        if config.env.is_set:
-            self.runner = ConversationRunner(config, prompts, self.processes, stack, objects)
+        self.runner = EpisodeRunner(config, prompts, self.processes, stack, objects) if config.env.is_set else None
+        self.tool_tokens = self.runner.tool_tokens() if self.runner else 0
 
     def load_rewards(self, columns: list[str], total_steps: int = 1) -> None:
         config = self.config
         assert isinstance(config, TrainConfig | ScoredInferenceConfig)
         needs_reward = isinstance(config, TrainConfig) or config.needs_reward
-        if needs_reward and config.env.is_set and not self.runner.gives_rewards and list(config.reward) == ["env"]:
+        if (
+            needs_reward
+            and self.runner
+            and not self.runner.environments.gives_rewards
+            and list(config.reward) == ["env"]
+        ):
             raise UserError(
                 "reward is required, because the environment gives none. Give its class a get_reward method, "
                 "or add a source such as reward.mine.path=file.py:function."
@@ -118,7 +122,7 @@ class RolloutWorker:
         is_scored: bool = True,
     ) -> Rollout:
         """`stream` and `step` pick the random numbers. Nothing about the processes does, nor any tool's speed."""
-        is_held_out, processes = stream == "eval", self.processes
+        is_held_out, processes, runner = stream == "eval", self.processes, self.runner
         sampling = self._eval_sampling if is_held_out else self.sampling
         by_draw = dict(enumerate(prompts, start=first_draw))
         task_seed = 0 if is_held_out else self.config.seed  # Every seed is evaluated on the same tasks.
@@ -127,7 +131,9 @@ class RolloutWorker:
 
         def start(draw: int, sample: int) -> Steps[Episode]:
             key = derive_seed(self.config.seed, stream, step, draw, sample)
-            return self.runner.play(by_draw[draw], key, sampling, environments[draw, sample], seeds[draw])
+            if not runner:
+                return play_one_turn(by_draw[draw], key, sampling)
+            return runner.play(by_draw[draw], key, sampling, environments[draw, sample], seeds[draw])
 
         def group_of(draw: int) -> Group:
             episodes = [played[draw][sample] for sample in range(group_size)]
@@ -135,7 +141,7 @@ class RolloutWorker:
 
         own_draws = list(by_draw)[processes.rank :: processes.count]
         places = list(product(own_draws, range(group_size)))
-        environments = {place: self.runner.new_environment(keeps_instances, is_held_out) for place in places}
+        environments = {one: runner.environments.new(keeps_instances, is_held_out) for one in places} if runner else {}
         played: dict[int, dict[int, Episode]] = defaultdict(dict)
         scoring, scheduler = self.rewards.begin(step), EpisodeScheduler(self.sampler)
 
@@ -144,8 +150,8 @@ class RolloutWorker:
                 draw, sample = places[index]
                 played[draw][sample] = episode
                 if is_scored and len(played[draw]) == group_size:
-                    own = [environments[draw, member] for member in range(group_size)]
-                    scoring.add(group_of(draw), [one.instance if one else None for one in own])
+                    instances = [environments[draw, member].instance for member in range(group_size)] if runner else []
+                    scoring.add(group_of(draw), instances)
             if is_scored:
                 scoring.close()
 
@@ -160,11 +166,9 @@ class RolloutWorker:
         metrics = {"time/env": max(env_seconds)} if any(env_seconds) else {}
         return Rollout(groups, partial(self._await_scores, groups, scoring, environments.values()), scoring, metrics)
 
-    def _await_scores(
-        self, groups: list[Group], scoring: Scoring, environments: Iterable[Environment | None]
-    ) -> ScoredGroups:
+    def _await_scores(self, groups: list[Group], scoring: Scoring, environments: Iterable[Environment]) -> ScoredGroups:
         by_draw = gather_scores(scoring.result, self.rewards.check_batch, self.processes)
-        for environment in filter(None, environments):  # The rewards have seen their instances.
+        for environment in environments:  # The rewards have seen their instances.
             environment.release()
         return [(group, by_draw[group.draw]) for group in groups]
 

@@ -20,12 +20,11 @@ from rlhf.models.loading.tokenizer import require_embeddings
 from rlhf.models.loading.weights import load_classifier
 from rlhf.models.packed.batching import Example, MicroBatch
 from rlhf.models.value_model import PairScorer, add_scorer_lora, centring_shift, choose_pad_id, shifted_parameter
-from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.objective import Logs
 from rlhf.training.setup import make_trainable, weight_dtype
 from rlhf.training.supervised import SupervisedTraining, read_data
-from rlhf.types import UserObjects
+from rlhf.types import Metrics, UserObjects
 
 logger = logging.getLogger(__name__)
 
@@ -56,20 +55,16 @@ class RewardModelTraining(SupervisedTraining[Pair]):
         # Export applies these. The shift never enters the trained weights, so saving changes nothing about a run.
         self.state |= {"format": asdict(data.text.format), "pad_id": pad_id, "shift": None, "centred_at": 0}
 
-    def step(self, step: int, phases: Phases) -> Logs:
-        pairs = self.next_batch()
-        examples = self._examples(pairs)
+    def train_on(self, rows: list[Pair]) -> tuple[Metrics, int]:
+        examples = self._examples(rows)
 
         def metrics_of(module: nn.Module, part: MicroBatch) -> dict[str, Tensor]:
             scores = module([examples[index] for index in part.indices]).view(-1, 2)
             margins = scores[:, 0] - scores[:, 1]
             sums = {"train/loss": -F.logsigmoid(margins).sum(), "train/accuracy": wins(margins).sum()}
-            return {name: value / len(pairs) for name, value in sums.items()}
+            return {name: value / len(rows) for name, value in sums.items()}
 
-        with phases("update"):
-            metrics = self.update(examples, metrics_of, together=2)
-        tokens = sum(len(ids) for pair in pairs for ids in pair.ids)
-        return metrics | {"speed/trained_tokens_per_second": tokens / phases.seconds["time/update"]}, []
+        return self.update(examples, metrics_of, together=2), sum(len(ids) for pair in rows for ids in pair.ids)
 
     def evaluate_on(self, rows: list[Pair]) -> Logs:
         """Of the model as it would be saved now."""

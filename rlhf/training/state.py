@@ -3,12 +3,10 @@
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
-
-from torch import Tensor
 
 from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.run import CheckpointConfig
@@ -18,7 +16,6 @@ from rlhf.models.backbone import Backbone
 from rlhf.runs import atomic
 from rlhf.runs.checkpoint import store
 from rlhf.runs.checkpoint.manifest import Best, CheckpointState, read_in_flight, read_state
-from rlhf.runs.checkpoint.store import rescue
 from rlhf.runs.export.check import probe_rows, take_probe
 from rlhf.runs.export.model import write_model
 from rlhf.runs.folder import RunFolder
@@ -157,7 +154,7 @@ class TrainingState:
             if self.saved_step == self.step or not processes.all_raised(error):
                 raise
             with working_in(self.directory):
-                outcome = rescue(self.folder, self.objective.learners["model"], self._state_to_save(), processes)
+                outcome = store.rescue(self.folder, self.objective.learners["model"], self._state_to_save(), processes)
             raise type(error)(f"{error}\n{outcome}") from error
 
     @property
@@ -204,17 +201,16 @@ class TrainingState:
         for learner in self.objective.learners.values():
             learner.optimizer.state.clear()  # Makes room for writing the model.
         return_kept_memory()
-        with self._whole_weights(state) as weights:
-            processes.on_main(lambda: write_model(self.folder.model, weights(), state))
+        self._export(state)
         processes.on_main(lambda: self.folder.finish(summary))
 
-    @contextmanager
-    def _whole_weights(self, state: CheckpointState) -> Iterator[Callable[[], dict[str, Tensor]]]:
-        """Yields what gives the main process the trained weights. Sharded ones it maps from a checkpoint's files."""
-        learner, processes = self.objective.learners["model"], self.runtime.processes
+    def _export(self, state: CheckpointState) -> None:
+        """The main process writes it. Sharded weights it maps from a checkpoint's files."""
+        learner, processes, target = self.objective.learners["model"], self.runtime.processes, self.folder.model
         if not self.runtime.sharded:
             with learner.exact_weights():
-                yield lambda: {name: weight.detach().cpu() for name, weight in learner.parameters.items()}
+                weights = ((name, weight.detach().cpu()) for name, weight in learner.parameters.items())
+                processes.on_main(lambda: write_model(target, dict(weights), state))
             return
         source = self.folder.checkpoint(self.step)
         temporary = self.folder.path / ".weights.partial"
@@ -222,7 +218,7 @@ class TrainingState:
             source = temporary
             store.save_weights(source, learner, state, processes)
         try:
-            yield lambda: dict(store.read_tensors(source, "model-weights"))
+            processes.on_main(lambda: write_model(target, dict(store.read_tensors(source, "model-weights")), state))
         finally:
             if processes.is_main:
                 shutil.rmtree(temporary, ignore_errors=True)

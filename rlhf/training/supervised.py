@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -10,26 +11,26 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.stages import SupervisedConfig
 from rlhf.data.mixture import T
+from rlhf.data.sft import LabelledSequence
 from rlhf.data.supervised import SupervisedData
 from rlhf.models.backbone import Backbone, local_micro_batches
 from rlhf.models.loading.source import Source, context_length
-from rlhf.models.loading.tokenizer import load_tokenizer
+from rlhf.models.loading.tokenizer import load_tokenizer, require_embeddings
 from rlhf.models.loading.weights import load_language_model
 from rlhf.models.packed.batching import Example, MicroBatch
 from rlhf.models.peft.lora import lora_dropout, seed_dropout
 from rlhf.models.policy import Policy
 from rlhf.rollout.prompts import NO_LIMIT
+from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
-from rlhf.training.objective import Objective
-from rlhf.training.setup import make_learner, weight_dtype
-from rlhf.types import Metrics, UserObjects
+from rlhf.training.objective import Logs, Objective
+from rlhf.training.setup import make_learner, make_trainable, weight_dtype
+from rlhf.types import Metrics, ModelInput, UserObjects
 
 logger = logging.getLogger(__name__)
-
 
 Data = TypeVar("Data", bound=SupervisedData[Any])
 
@@ -55,8 +56,21 @@ def read_data(
     )
 
 
-def load_policy(config: ModelConfig, runtime: Runtime) -> Policy:
-    return Policy(load_language_model(Source.of(config), weight_dtype(config, runtime), mapped=runtime.sharded))
+def load_policy(
+    config: SupervisedConfig, runtime: Runtime, data: SupervisedData[T], used: Iterable[LabelledSequence], longest: int
+) -> tuple[Policy, str]:
+    """Ready to train on the sequences that will be `used`. Returns its fingerprint too."""
+    dtype = weight_dtype(config.model, runtime)
+    policy = Policy(load_language_model(Source.of(config.model), dtype, mapped=runtime.sharded))
+    require_embeddings(policy.model, data.tokenizer, (one.ids + one.targets for one in used), "model.name")
+    return policy, make_trainable(policy, config, runtime, longest)
+
+
+def sequence_example(sequence: LabelledSequence, prompt_length: int = 0, skipped: int = 0) -> Example:
+    """`prompt_length` takes the place of its own, and its first `skipped` targets are left out."""
+    split = prompt_length or sequence.prompt_length
+    prompt, rest = ModelInput(sequence.ids[:split]), sequence.ids[split:]
+    return Example(prompt, rest, sequence.read[skipped:], sequence.targets[skipped:])
 
 
 class SupervisedTraining(Objective[T]):
@@ -78,10 +92,16 @@ class SupervisedTraining(Objective[T]):
         self.state = {"cursor": 0, "tool_format": data.renderer.template.has_used_our_format}
         self.fingerprints["model.name"] = fingerprint
 
-    def next_batch(self) -> list[T]:
-        batch = self.train_set.draw(self.state["cursor"], self.batch_size)
-        self.state["cursor"] += len(batch)
-        return batch
+    def step(self, step: int, phases: Phases) -> Logs:
+        rows = self.train_set.draw(self.state["cursor"], self.batch_size)
+        self.state["cursor"] += len(rows)
+        with phases("update"):
+            metrics, tokens = self.train_on(rows)
+        return metrics | {"speed/trained_tokens_per_second": tokens / phases.seconds["time/update"]}, []
+
+    @abstractmethod
+    def train_on(self, rows: list[T]) -> tuple[Metrics, int]:
+        """The rows just before the cursor. Returns the tokens that it trained on, too."""
 
     def update(
         self,

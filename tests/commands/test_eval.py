@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from itertools import combinations
 from statistics import fmean, stdev
 
@@ -9,9 +10,10 @@ import transformers
 
 from rlhf.cli.main import main
 from rlhf.evaluation.intervals import mean_interval, pass_at, rate_interval
+from rlhf.rollout.named_model import NamedModel
 from tests.support import oracle
 from tests.support.launch import overrides
-from tests.support.small_runs import settings, untimed
+from tests.support.small_runs import settings, train, untimed
 from tests.support.supervised import read_rows, run, write_rows
 from tests.support.tiny import save_tiny, tiny_tokenizer
 
@@ -190,3 +192,16 @@ def test_figures_that_could_not_be_checked_for_overlap_say_so(tiny_llama, tmp_pa
         summary = json.loads((tmp_path / name[0] / "eval.json").read_text())
         printed = " ".join("".join(capsys.readouterr()).split())
         assert summary.get("is_overlap_unchecked", False) == ("not checked for overlap" in printed) == is_unchecked
+
+
+def test_a_checkpoint_that_its_run_deletes_meanwhile_is_still_evaluated(tiny_llama, tmp_path, monkeypatch):
+    train(tiny_llama, tmp_path / "run", train__lr=1e-2)
+    checkpoint, load = tmp_path / "run/checkpoints/step-000002", NamedModel.load
+
+    def load_after_deletion(*arguments):
+        shutil.rmtree(checkpoint, ignore_errors=True)
+        return load(*arguments)
+
+    monkeypatch.setattr(NamedModel, "load", load_after_deletion)
+    found = evaluate(shutil.copytree(tmp_path / "run/model", tmp_path / "model"), tmp_path / "eval", against=checkpoint)
+    assert found["model"] == found["against"]

@@ -14,10 +14,10 @@ from torch import Tensor
 from rlhf.data.preferences import Answer, Preference, common_length
 from rlhf.data.sft import LabelledSequence
 from rlhf.models.backbone import Backbone, infer
-from rlhf.models.packed.batching import Example
 from rlhf.runs import atomic
 from rlhf.runtime.runtime import Runtime
-from rlhf.types import ModelInput, Record
+from rlhf.training.supervised import sequence_example
+from rlhf.types import Record
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def infer_logprobs(model: Backbone, answers: Sequence[Answer], runtime: Runtime)
     """One for each answer, on the CPU. Every process calls this with the same answers."""
     ids = [answer_id(answer) for answer in answers]
     distinct = dict(zip(ids, answers, strict=True))  # Ranked answers each stand in several pairs.
-    examples = [_example(sequence) for answer in distinct.values() for sequence in answer.sequences]
+    examples = [sequence_example(sequence) for answer in distinct.values() for sequence in answer.sequences]
     by_answer = torch.cat(infer(model, examples, runtime)).split([answer.length for answer in distinct.values()])
     sums = dict(zip(distinct, map(torch.sum, by_answer), strict=True))
     return torch.stack([sums[one] for one in ids])
@@ -51,14 +51,14 @@ class PackedRow:
     """
 
     def __init__(self, row: Preference) -> None:
-        self.examples = [_example(sequence) for answer in row.answers for sequence in answer.sequences]
+        self.examples = [sequence_example(sequence) for answer in row.answers for sequence in answer.sequences]
         self._shared = 0
         if len(row.answers) == 2:
             chosen, rejected = (answer.sequences[0] for answer in row.answers)
             common = common_length(chosen.ids, rejected.ids)
             self._shared = _shared_targets(chosen, rejected, common)
-            self.examples[0] = _example(chosen, common)
-            self.examples[len(row.answers[0].sequences)] = _example(rejected, common, skipped=self._shared)
+            self.examples[0] = sequence_example(chosen, common)
+            self.examples[len(row.answers[0].sequences)] = sequence_example(rejected, common, skipped=self._shared)
         self._own = [answer.length - self._shared for answer in row.answers]
         self.targets = self._shared + sum(self._own)
 
@@ -75,13 +75,6 @@ def _shared_targets(first: LabelledSequence, second: LabelledSequence, common_id
         for one in (first, second)
     ]
     return min(common_length(*predictions), len(first.targets) - 1, len(second.targets) - 1)
-
-
-def _example(sequence: LabelledSequence, common: int = 0, skipped: int = 0) -> Example:
-    split = common or sequence.prompt_length
-    return Example(
-        ModelInput(sequence.ids[:split]), sequence.ids[split:], sequence.read[skipped:], sequence.targets[skipped:]
-    )
 
 
 def mismatched(row: Preference, other: Preference, max_tokens: int) -> list[Answer]:

@@ -15,14 +15,11 @@ from rlhf.errors import UserError
 from rlhf.evaluation.preferences import accuracy_interval, wins
 from rlhf.memory.plan import plan_supervised_memory
 from rlhf.models.lm_head import TokenLoss
-from rlhf.models.loading.tokenizer import require_embeddings
 from rlhf.models.packed.batching import MicroBatch
-from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.training.dpo.logprobs import PackedRow, ReferenceLogprobs, answers_of, infer_logprobs, mismatched
 from rlhf.training.dpo.loss import PreferenceLoss
 from rlhf.training.objective import Logs
-from rlhf.training.setup import make_trainable
 from rlhf.training.supervised import SupervisedTraining, load_policy, read_data
 from rlhf.types import Metrics, Record, UserObjects
 
@@ -42,11 +39,9 @@ class DpoTraining(SupervisedTraining[Preference]):
             longest = min(data.longest_prompt + data.longest_answer, data.max_tokens)  # Any prompt meets any answer.
         row_tokens = data.longest_packed_row if config.model.fast_path else data.longest_row
         plan_supervised_memory(config, runtime, row_tokens, scorer=False)
-        policy = load_policy(config.model, runtime)
         answers = (answer for row in chain(data.train, data.eval or ()) for answer in row.answers)
-        tokens = (one.ids + one.targets for answer in answers for one in answer.sequences)
-        require_embeddings(policy.model, data.tokenizer, tokens, "model.name")
-        fingerprint = make_trainable(policy, config, runtime, longest)
+        sequences = (one for answer in answers for one in answer.sequences)
+        policy, fingerprint = load_policy(config, runtime, data, sequences, longest)
         super().__init__(config, runtime, data, policy, fingerprint)
         self.state["stop_ids"] = data.stop_ids  # The exported model must stop where it was taught to.
 
@@ -58,15 +53,12 @@ class DpoTraining(SupervisedTraining[Preference]):
     def read_reference(self, file: Path, step: int, state: Record) -> None:
         self.reference.read(self._all_batches(state["cursor"], self.total_steps - step), self.model, file)
 
-    def step(self, step: int, phases: Phases) -> Logs:
-        mismatches = self._mismatched_in_training(self.train_set.indices(self.state["cursor"], self.batch_size))
-        rows = self.next_batch()
-        with phases("update"):
-            loss = self._loss(rows, mismatches)
-            logprobs, metrics = self._update_on(rows, loss)
-        speed = int(loss.lengths.sum()) / phases.seconds["time/update"]
+    def train_on(self, rows: list[Preference]) -> tuple[Metrics, int]:
+        indices = self.train_set.indices(self.state["cursor"] - len(rows), len(rows))
+        loss = self._loss(rows, self._mismatched_in_training(indices))
+        logprobs, metrics = self._update_on(rows, loss)
         own = {f"train/{name}": value for name, value in loss.metrics(logprobs, rows).items()}
-        return metrics | own | {"speed/trained_tokens_per_second": speed}, []
+        return metrics | own, int(loss.lengths.sum())
 
     def evaluate_on(self, rows: list[Preference]) -> Logs:
         loss = self._loss(rows, self._mismatched_held_out(rows))

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,6 +12,8 @@ from torch.nn import functional
 from rlhf.algo.true_gradient import unbiased_estimate
 from rlhf.config.schema.algo import AlgoConfig, EstimatorConfig, KlConfig, LossConfig
 from rlhf.errors import TrainingError
+from rlhf.evaluation.gradient_noise import SizeResults, measure
+from rlhf.evaluation.intervals import mean_or_none
 from rlhf.rollout.records import rollout_metrics
 from rlhf.rollout.worker import TrainingWorker
 from rlhf.runtime.distributed.parallel import local
@@ -22,23 +23,14 @@ from rlhf.tracking.display import is_milestone
 from rlhf.training.rl.batch import Batch
 from rlhf.training.rl.loop import Algorithm, PolicyTraining
 from rlhf.training.rl.replay_buffer import ReplayBuffer
-from rlhf.types import Metrics, ScoredGroups
+from rlhf.types import ScoredGroups
 
 logger = logging.getLogger(__name__)
 
 NOTES_OF_PROGRESS = 4
+BATCH_METRICS = ("reward/mean", "reward/std", "batch/equal_groups", "batch/unscored", "completion/length")
 SKETCH_SIZE = 65_537
 """A squared length is off by about the root of 2 over this, or 0.6%. A prime keeps a matrix's columns apart."""
-
-
-@dataclass(frozen=True)
-class Sketches:
-    """Of the gradients on the batches of one group size. Each array is [batches, the sketch's size]."""
-
-    arms: dict[str, np.ndarray]
-    true: np.ndarray
-    metrics: list[Metrics]
-    """Each batch's rewards and lengths."""
 
 
 class GradientMeter:
@@ -54,19 +46,22 @@ class GradientMeter:
         )
         self._true = Algorithm(plain_sum, unbiased_estimate)
 
-    def measure(self, arms: Mapping[str, Algorithm], batches: int, prompts: int, group_size: int) -> Sketches:
+    def measure(self, arms: Mapping[str, Algorithm], batches: int, completions: int, group_size: int) -> SizeResults:
         """Every process must call this together."""
         by_arm: dict[str, list[Tensor]] = defaultdict(list)
         true, metrics = [], []
         for number in range(1, batches + 1):
-            batch, scored_groups = self._sample(number, prompts, group_size)
+            batch, scored_groups = self._sample(number, completions // group_size, group_size)
             for name, arm in arms.items():
                 by_arm[name].append(self._gradient(arm, batch, scored_groups))
             true.append(self._gradient(self._true, batch, scored_groups))
             metrics.append(rollout_metrics(scored_groups))
             if is_milestone(number, batches, NOTES_OF_PROGRESS):
                 logger.info("Groups of %d: %d of %d batches.", group_size, number, batches)
-        return Sketches({name: np.stack(sketches) for name, sketches in by_arm.items()}, np.stack(true), metrics)
+
+        figures = {name: measure(np.stack(own), np.stack(true), completions) for name, own in by_arm.items()}
+        means = {key: mean_or_none(one.get(key) for one in metrics) for key in BATCH_METRICS}
+        return SizeResults(figures, {key: mean for key, mean in means.items() if mean is not None})
 
     def _sample(self, number: int, prompts: int, group_size: int) -> tuple[Batch, ScoredGroups]:
         """Prompts are drawn with replacement. In a pass over the data, the batches would not be independent."""
@@ -79,8 +74,7 @@ class GradientMeter:
     def _gradient(self, arm: Algorithm, batch: Batch, scored_groups: ScoredGroups) -> Tensor:
         training = self._training
         experience = training.advantages(arm, batch, scored_groups, kl_coef=0.0)
-        whole_batch = ReplayBuffer(experience).minibatches(epochs=1, count=1, seed=0, step=0)
-        training.update(arm, experience, 0.0, whole_batch, trains_policy=True, trains_critic=False)
+        training.update(arm, ReplayBuffer(experience), kl_coef=0.0, roles=["model"])
         if training.learners["model"].counts["skipped_in_a_row"]:  # Counted as zero, it would bias every figure.
             error = TrainingError("A gradient was not finite. Try train.precision=fp32.")
             training.runtime.processes.raise_on_all(error)

@@ -1,12 +1,8 @@
 """The loop of reinforcement learning: collect -> annotate -> advantages -> update -> log."""
 
 import logging
-from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
-
-from torch import Tensor
 
 from rlhf.algo import kl
 from rlhf.algo.estimation import Estimator
@@ -78,13 +74,12 @@ class PolicyTraining(Objective[Prompt]):
         experience = self.advantages(algorithm, batch, scored, kl_coef)
 
         # Update the models, with an optimiser step on each minibatch.
-        minibatches = ReplayBuffer(experience).minibatches(train.epochs, train.minibatches, self.config.seed, step)
-        is_warm, has_critic = step > self.models.critic_warmup_steps, self.models.critic is not None
+        buffer = ReplayBuffer(experience, train.epochs, train.minibatches, self.config.seed, step)
         with phases("update"):
-            update = self.update(algorithm, experience, kl_coef, minibatches, is_warm, has_critic)
+            update = self.update(algorithm, buffer, kl_coef, self.models.trained_at(step))
 
         # Log the step, and let the curriculum and the KL coefficient learn from it.
-        metrics, records = self.log(rollout, scored, experience, update, phases)
+        metrics, records = self.log(rollout, scored, update, phases)
         self._advance(rollout, scored, metrics)
         return metrics, records
 
@@ -96,26 +91,13 @@ class PolicyTraining(Objective[Prompt]):
         compute = partial(compute_advantages, algorithm.estimator, batch, scored, algorithm.config, kl_coef)
         return self.runtime.processes.on_each(compute)
 
-    def update(
-        self,
-        algorithm: Algorithm,
-        experience: Experience,
-        kl_coef: float,
-        minibatches: Iterable[Tensor],
-        trains_policy: bool,
-        trains_critic: bool,
-    ) -> UpdateResult:
-        algorithm.check_loss(experience, self.runtime)
-        update = Update(self.models, experience, algorithm.loss, algorithm.config, kl_coef)
-        return update.run(minibatches, trains_policy, trains_critic)
+    def update(self, algorithm: Algorithm, buffer: ReplayBuffer, kl_coef: float, roles: list[str]) -> UpdateResult:
+        algorithm.check_loss(buffer.experience, self.runtime)
+        return Update(self.models, buffer, algorithm.loss, algorithm.config, kl_coef).run(roles)
 
-    def log(
-        self, rollout: RolloutBatch, scored: ScoredGroups, experience: Experience, update: UpdateResult, phases: Phases
-    ) -> Logs:
+    def log(self, rollout: RolloutBatch, scored: ScoredGroups, update: UpdateResult, phases: Phases) -> Logs:
         """Only the main process writes logs, so only it describes the episodes."""
-        is_main, step = self.runtime.processes.is_main, rollout.request.step
-        if update.corrected_batch:
-            experience = replace(experience, batch=update.corrected_batch)
+        is_main, step, experience = self.runtime.processes.is_main, rollout.request.step, update.experience
         metrics = experience.estimator_metrics | (rollout_metrics(scored) if is_main else {}) | rollout.metrics
         metrics |= experience_metrics(experience, is_stale=self.config.rollout.lag > 0)
         metrics |= {"kl/coef": self.state["kl_coef"], "policy/staleness": step - 1 - rollout.request.version}
@@ -136,13 +118,12 @@ class PolicyTraining(Objective[Prompt]):
         state["cursor"] = rollout.next_cursor
         curriculum = self._curriculum.at(state.get("curriculum", {}))
         curriculum.observe(scored)
-        if curriculum.state:
+        if curriculum.state or "curriculum" in state:
             state["curriculum"] = curriculum.state
         if settings.target and "kl/mean" in metrics:
             episodes = sum(len(group.episodes) for group in rollout.groups)
-            state["kl_coef"] = kl.adapt(
-                state["kl_coef"], metrics["kl/mean"], settings.target, episodes, settings.horizon
-            )
+            measured = metrics["kl/mean"]
+            state["kl_coef"] = kl.adapt(state["kl_coef"], measured, settings.target, episodes, settings.horizon)
 
     def __init__(
         self,
@@ -211,7 +192,7 @@ def load_training(
     prompts = read_prompts(config, objects)  # Before any of the user's code, which may change the working directory.
     algorithm = algorithm or Algorithm(config.algo, objects.estimator, objects.loss)
     worker = remote or TrainingWorker(config, prompts, runtime, stack, objects)
-    tool_tokens = worker.open(runtime) if isinstance(worker, RemoteWorker) else worker.runner.tool_tokens
+    tool_tokens = worker.open(runtime) if isinstance(worker, RemoteWorker) else worker.tool_tokens
     plan_memory(config, runtime, prompts.training, tool_tokens)
     return PolicyTraining(config, runtime, prompts, worker, algorithm)
 

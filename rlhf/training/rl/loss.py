@@ -17,6 +17,7 @@ from rlhf.errors import UserError
 from rlhf.models.lm_head import TokenLoss
 from rlhf.models.policy import Teacher
 from rlhf.training.rl.batch import Experience
+from rlhf.training.rl.models import Models
 from rlhf.training.rl.replay_buffer import MicroBatchTokens
 from rlhf.workers.user_code import load_object
 
@@ -29,22 +30,15 @@ TRAINERS_GROUPS = ("batch", "completion", "critic", "episode", "eval", "kl", "po
 
 
 class PolicyLoss:
-    def __init__(
-        self,
-        loss: Loss,
-        experience: Experience,
-        algo: AlgoConfig,
-        kl_coef: float,
-        teacher: Teacher | None,
-        is_only_update: bool,
-    ) -> None:
+    def __init__(self, loss: Loss, experience: Experience, algo: AlgoConfig, kl_coef: float, models: Models) -> None:
         self._loss, self._experience, self._algo = loss, experience, algo
         self._kl_coef = kl_coef if algo.kl.placement == "loss" else 0.0
-        batch = experience.batch
+        self._is_alone = models.runtime.processes.count == 1
+        batch, is_only_update = experience.batch, models.old_logprobs.has_one_update
         # Then `old` is what this very pass gives. Another pass would round otherwise, and get tokens clipped for that.
         self._is_old_itself = bool(batch.pending_correction) or (is_only_update and batch.old is not batch.sampled)
         self._is_own = algo.loss.path is not None
-        self.teacher = teacher if algo.distill.form == "vocabulary" else None
+        self.teacher = models.teacher if algo.distill.form == "vocabulary" else None
         """None if its word is in the advantages already."""
         self.needs_whole_completions = self._is_own or algo.loss.ratio != "token"
         self.acts_without_advantage = bool(self._is_own or self._kl_coef or algo.loss.entropy_coef or self.teacher)
@@ -53,8 +47,8 @@ class PolicyLoss:
         self.failure: UserError | None = None
         """A user's loss has failed here. The other processes are waiting for this one's gradient, so it goes on."""
 
-    def of(self, tokens: MicroBatchTokens, weights: Tensor, is_alone: bool) -> TokenLoss:
-        """`weights` [N, T] sum the minibatch's tokens. `is_alone` says that no other process waits for this one."""
+    def of(self, tokens: MicroBatchTokens, weights: Tensor) -> TokenLoss:
+        """`weights` [N, T] sum the minibatch's tokens."""
         settings, batch = self._algo.loss, self._experience.batch
         weights, every_old = tokens.of(weights), tokens.of(batch.old)
         sampled, advantages = tokens.of(batch.sampled), tokens.of(self._experience.advantages)
@@ -62,7 +56,8 @@ class PolicyLoss:
         correction = tokens.of(batch.correction.weights) if batch.correction else None
         columns = batch.columns(tokens.rows) if self._is_own else {}
         # A loss that treats each token by itself can take any chunk of them as one row.
-        to_rows, to_flat = (tokens.pad, tokens.unpad) if self.needs_whole_completions else (_one_row, torch.flatten)
+        to_rows = tokens.pad if self.needs_whole_completions else torch.atleast_2d
+        to_flat = tokens.unpad if self.needs_whole_completions else torch.flatten
 
         def loss(logprobs: Tensor, entropy: Tensor | None, span: slice) -> Tensor:
             old = logprobs.detach() if self._is_old_itself else every_old[span]
@@ -76,7 +71,7 @@ class PolicyLoss:
                 entropy=to_rows(entropy) if entropy is not None and settings.needs_entropy else None,
                 columns=columns,
             )
-            losses, metrics = self._run(given, is_alone)
+            losses, metrics = self._run(given)
             self._add(tokens, {name: to_flat(values) for name, values in metrics.items()})
 
             terms = to_flat(losses)
@@ -97,13 +92,13 @@ class PolicyLoss:
             vocabulary_loss=self._teachers_term(self.teacher, tokens, weights) if self.teacher else None,
         )
 
-    def _run(self, batch: LossInput, is_alone: bool) -> LossOutput:
+    def _run(self, batch: LossInput) -> LossOutput:
         if not self._is_own:
             return cast(LossOutput, self._loss(batch, self._algo.loss))
         try:
             return run_own_loss(self._loss, batch, self._algo.loss)
         except UserError as error:
-            if is_alone:
+            if self._is_alone:
                 raise
             self.failure = self.failure or error
             return batch.logprobs * torch.nan, {}  # Every process then skips the optimiser's step.
@@ -129,10 +124,6 @@ class PolicyLoss:
         if not tokens.filler:
             for name, values in metrics.items():
                 self.sums[name] = values.detach().sum(dtype=torch.float32) + self.sums.get(name, 0)
-
-
-def _one_row(flat: Tensor) -> Tensor:
-    return flat[None]
 
 
 def load_loss(config: LossConfig) -> Loss:

@@ -8,11 +8,10 @@ import torch
 
 from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.stages import TrainConfig
-from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers
 from rlhf.models.layers import norm_formula
-from rlhf.models.loading.source import Source, context_length
-from rlhf.models.loading.tokenizer import load_tokenizer, require_embeddings
+from rlhf.models.loading.source import Source
+from rlhf.models.loading.tokenizer import require_embeddings
 from rlhf.models.loading.weights import load_language_model, load_value_model
 from rlhf.models.peft.lora import without_lora
 from rlhf.models.placement import freeze, reference_copy
@@ -70,6 +69,10 @@ class Models:
             updates = total_steps * per_step
             self.learners["critic"] = make_learner(self.critic, config, runtime, config.critic.lr, updates)
 
+    def trained_at(self, step: int) -> list[str]:
+        """The roles of those that learn in this step."""
+        return [role for role in self.learners if role == "critic" or step > self.critic_warmup_steps]
+
     def annotate(self, batch: Batch) -> Batch:
         """Adds what the reference, the critic and the teacher say of each token."""
         algo = self.config.algo
@@ -109,14 +112,5 @@ def _critic_source(name: str | None, policy: ModelConfig, prompts: Prompts) -> S
     if not name:
         return Source.of(policy)
     source = Source("critic.name", name, trust_remote_code=policy.trust_remote_code)
-    if load_tokenizer(source).get_vocab() != prompts.tokenizer.get_vocab():
-        raise UserError(
-            "critic.name: its tokenizer is not the policy's, and a critic reads the policy's tokens. "
-            "Give one that shares it, or leave the key out."
-        )
-    if (context := context_length(source.config())) and context < prompts.max_length(source.config()):
-        raise UserError(
-            f"critic.name: its context is {context} tokens. "
-            "Lower data.max_prompt_tokens so that a prompt and its completion fit."
-        )
+    prompts.require_readable_by(source, "Give a model of the same family, or leave the key out.")
     return source

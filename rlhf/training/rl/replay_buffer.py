@@ -1,6 +1,7 @@
 """One step's experience, dealt out in minibatches, which are cut into each process's micro-batches."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -14,17 +15,21 @@ from rlhf.runtime.seeds import derive_seed
 from rlhf.training.rl.batch import Batch, Experience
 
 
+@dataclass(frozen=True)
 class ReplayBuffer:
-    def __init__(self, experience: Experience) -> None:
-        self.experience = experience
+    experience: Experience
+    epochs: int = 1
+    minibatches: int = 1
+    seed: int = 0
+    step: int = 0
 
-    def minibatches(self, epochs: int, count: int, seed: int, step: int) -> Iterator[Tensor]:
+    def __iter__(self) -> Iterator[Tensor]:
         """The scored rows of each minibatch. Groups stay whole, and the cut does not depend on the processes."""
         groups, scored = self.experience.batch.groups, self.experience.scored
         draws = groups.unique().tolist()
-        for epoch in range(epochs):
-            order = torch.tensor(sorted(draws, key=lambda draw: derive_seed(seed, "deal", step, epoch, draw)))
-            for chosen in order.tensor_split(count):
+        for epoch in range(self.epochs):
+            order = torch.tensor(sorted(draws, key=lambda draw: derive_seed(self.seed, "deal", self.step, epoch, draw)))
+            for chosen in order.tensor_split(self.minibatches):
                 rows = (torch.isin(groups, chosen) & scored).nonzero().squeeze(1)
                 if len(rows):
                     yield rows

@@ -1,15 +1,14 @@
 """The teacher of `algo=distill`: which models can be one, loading it, and how far the student is from it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-import transformers
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.chat.turns import turn_end_id
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.errors import UserError
 from rlhf.models.compiling import compile_layers
-from rlhf.models.loading.source import Source, context_length
+from rlhf.models.loading.source import Source
 from rlhf.models.loading.tokenizer import load_tokenizer
 from rlhf.models.loading.weights import load_language_model, weights_fingerprint
 from rlhf.models.placement import freeze, prepare_model
@@ -22,8 +21,8 @@ from rlhf.training.rl.batch import Batch
 from rlhf.types import ScoredGroups
 
 OTHER_VOCABULARY = (
-    "A teacher rates the student's own tokens, so it needs the same vocabulary. Give a model of the same family, or "
-    "sample the teacher's answers with `rlhf generate` and train on their text with `rlhf sft`."
+    "Give a model of the same family, or sample the teacher's answers with `rlhf generate` and train on their text "
+    "with `rlhf sft`."
 )
 
 
@@ -31,11 +30,10 @@ def load_teacher(config: TrainConfig, runtime: Runtime, prompts: Prompts, studen
     """The frozen teacher, and the fingerprint of its weights."""
     assert config.teacher.name
     source = Source("teacher.name", config.teacher.name, config.teacher.revision, config.model.trust_remote_code)
-    max_length = prompts.max_length(source.config())
-    tokenizer = load_tokenizer(source)
-    _require_same_tokens(tokenizer.get_vocab(), prompts.tokenizer.get_vocab())
-    _require_room(source.config(), Source.of(config.model).config(), max_length)
+    prompts.require_readable_by(source, OTHER_VOCABULARY)
+    _require_as_many_embeddings(source.config(), Source.of(config.model).config())
 
+    tokenizer, max_length = load_tokenizer(source), prompts.max_length(source.config())
     teacher = Teacher.for_rollout(load_language_model(source, runtime.dtype, mapped=runtime.sharded), config.rollout)
     chat = config.env.is_set or config.data.chat is not False
     endings = _Ending.of(teacher.model, tokenizer, chat), _Ending.of(student.model, prompts.tokenizer, chat)
@@ -62,19 +60,6 @@ def kl_to_teacher(policy: Policy, teacher: Teacher, scored: ScoredGroups, runtim
     return float(log_ratios.double().sum() / len(batch.rows))
 
 
-def _require_same_tokens(teacher: Mapping[str, int], student: Mapping[str, int]) -> None:
-    differing = {token for token, _ in teacher.items() ^ student.items()}
-    if not differing:
-        return
-    token = min(differing)
-    places = [f"id {ids[token]}" if token in ids else "missing" for ids in (teacher, student)]
-    raise UserError(
-        f"teacher.name: its tokenizer has {len(teacher)} tokens and the student's {len(student)}, and "
-        f"{len(differing)} differ. For one, {token!r} is {places[0]} for the teacher and {places[1]} for the student. "
-        f"{OTHER_VOCABULARY}"
-    )
-
-
 @dataclass(frozen=True)
 class _Ending:
     """How a model ends its answers."""
@@ -85,9 +70,7 @@ class _Ending:
     configured: set[int]
 
     @classmethod
-    def of(
-        cls, model: transformers.PreTrainedModel, tokenizer: transformers.PreTrainedTokenizerBase, chat: bool
-    ) -> "_Ending":
+    def of(cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: bool) -> "_Ending":
         turn_end = turn_end_id(tokenizer) if chat else None
         expected = tokenizer.eos_token_id if turn_end is None else turn_end
         return cls(expected, tokenizer.eos_token_id, configured_stop_ids(model))
@@ -101,7 +84,7 @@ class _Ending:
 
 
 def _ending_problem(
-    teacher: _Ending, student: _Ending, tokenizer: transformers.PreTrainedTokenizerBase, stop_ids: list[int]
+    teacher: _Ending, student: _Ending, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]
 ) -> str | None:
     """If they differ, the teacher rates each of the student's stops as a mistake, and it learns never to stop."""
     theirs, own = teacher.expected, student.expected
@@ -118,16 +101,11 @@ def _ending_problem(
     )
 
 
-def _require_room(teacher: transformers.PreTrainedConfig, student: transformers.PreTrainedConfig, length: int) -> None:
+def _require_as_many_embeddings(teacher: PreTrainedConfig, student: PreTrainedConfig) -> None:
     """Models of one family pad their vocabulary to different sizes. The student may sample any id below its own."""
     teachers, students = (config.get_text_config().vocab_size for config in (teacher, student))
     if teachers < students:
         raise UserError(
             f"teacher.name: it has {teachers} embeddings, and the student can sample any of {students} ids. "
             f"Call `model.resize_token_embeddings({students})` on the teacher and save it again."
-        )
-    if (context := context_length(teacher)) and context < length:
-        raise UserError(
-            f"teacher.name: its context is {context} tokens, and a prompt with its completion may reach {length}. "
-            "Lower data.max_prompt_tokens, rollout.max_new_tokens or env.max_tokens."
         )

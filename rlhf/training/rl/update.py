@@ -1,9 +1,9 @@
 """The optimiser steps on one step's experience: the run's loss for the policy, and a regression for the critic."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from rlhf.algo.losses import Loss, aggregation_weights, value_loss
 from rlhf.config.schema.algo import AlgoConfig
 from rlhf.models.backbone import on_device
-from rlhf.training.rl.batch import Batch, Experience
+from rlhf.training.rl.batch import Experience
 from rlhf.training.rl.loss import PolicyLoss
 from rlhf.training.rl.models import Models
 from rlhf.training.rl.old_logprobs import OldFromUpdate
-from rlhf.training.rl.replay_buffer import MicroBatches, MicroBatchTokens
+from rlhf.training.rl.replay_buffer import MicroBatches, MicroBatchTokens, ReplayBuffer
 from rlhf.types import Metrics
 
 
@@ -25,29 +25,28 @@ from rlhf.types import Metrics
 class UpdateResult:
     metrics: Metrics
     trained_tokens: int
-    corrected_batch: Batch | None
-    """For a batch with a `pending_correction`: it, with the old log-probabilities that this update's pass found."""
+    experience: Experience
+    """With the old log-probabilities that this update's pass found, if its batch had a `pending_correction`."""
 
 
 class Update:
-    def __init__(self, models: Models, experience: Experience, loss: Loss, algo: AlgoConfig, kl_coef: float) -> None:
+    def __init__(self, models: Models, buffer: ReplayBuffer, loss: Loss, algo: AlgoConfig, kl_coef: float) -> None:
         self.models, self.runtime, self.algo = models, models.runtime, algo
-        self.experience, self.batch = experience, experience.batch
-        self._loss = PolicyLoss(loss, experience, algo, kl_coef, models.teacher, models.old_logprobs.has_one_update)
+        self.buffer, self.experience, self.batch = buffer, buffer.experience, buffer.experience.batch
+        self._loss = PolicyLoss(loss, self.experience, algo, kl_coef, models)
         self._micro_batches = MicroBatches(self.batch, self.runtime)
         self._series: dict[str, list[float]] = defaultdict(list)
         self._gaps: Metrics = {}
         """Between the sampler's and the trainer's log-probabilities, in the step's first update."""
         self._trained_tokens = 0
-        self._corrected_batch: Batch | None = None
 
-    def run(self, minibatches: Iterable[Tensor], trains_policy: bool, trains_critic: bool) -> UpdateResult:
-        for rows in minibatches:
-            if trains_policy:
+    def run(self, roles: Sequence[str]) -> UpdateResult:
+        for rows in self.buffer:
+            if "model" in roles:
                 self._step_policy(rows)
-            if trains_critic:
+            if "critic" in roles:
                 self._step_critic(rows)
-        return UpdateResult(self._metrics(), self._trained_tokens, self._corrected_batch)
+        return UpdateResult(self._metrics(), self._trained_tokens, self.experience)
 
     def _step_policy(self, rows: Tensor) -> None:
         processes, policy, teacher = self.runtime.processes, self.models.policy, self._loss.teacher
@@ -55,7 +54,7 @@ class Update:
         total, largest_gap, summed_gap = torch.zeros(3, device=self.runtime.device)
 
         def loss_of(module: nn.Module, tokens: MicroBatchTokens) -> Tensor:
-            loss, logprobs = module(tokens.examples, self._loss.of(tokens, weights, is_alone=processes.count == 1))
+            loss, logprobs = module(tokens.examples, self._loss.of(tokens, weights))
             if not tokens.filler:
                 total.add_(loss.detach())
                 if old:
@@ -90,7 +89,7 @@ class Update:
         for failure in filter(None, failures):
             processes.raise_on_all(failure)
         if old:
-            self._corrected_batch = old.batch()
+            self.experience = replace(self.experience, batch=old.batch())
         if not self._gaps:
             mean_gap = sum(summed_gaps) / trained_tokens
             self._gaps = {"policy/logprob_gap": max(largest_gaps), "policy/logprob_gap_mean": mean_gap}

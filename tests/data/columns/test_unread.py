@@ -9,7 +9,7 @@ from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.validation import build
 from rlhf.data.columns.names import plain_name
 from rlhf.errors import UserError
-from rlhf.rollout.prompts import names_in_code
+from rlhf.rollout.column_use import names_in_code
 from tests.data.loading import assistant, demonstrations, pairs, preferences, prompts, trained_text, user
 from tests.support.small_runs import dump, train
 from tests.support.supervised import write_rows

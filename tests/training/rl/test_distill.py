@@ -118,7 +118,7 @@ def test_a_lora_student_nears_its_teacher_and_resumes(form, tiny_llama, tmp_path
 @pytest.mark.parametrize(
     ("shape", "added", "message"),
     [
-        ({}, ["extra"], "'extra' is id 261 for the teacher and missing for the student"),
+        ({}, ["extra"], "'extra' is id 261 for it and missing for the policy"),
         ({"vocab_size": VOCAB_SIZE - 1}, [], "260 embeddings"),
         ({"max_position_embeddings": 20}, [], "its context is 20 tokens"),
     ],

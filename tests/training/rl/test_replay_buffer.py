@@ -4,14 +4,14 @@ from rlhf.training.rl.batch import Batch, Experience
 from rlhf.training.rl.replay_buffer import ReplayBuffer
 
 
-def buffer_of(groups, scored):
+def experience_of(groups, scored):
     values = torch.ones(len(groups), 2)
     batch = Batch([], [], torch.tensor(groups), values.bool(), values, values)
-    return ReplayBuffer(Experience(batch, torch.tensor(scored, dtype=torch.bool), values, values))
+    return Experience(batch, torch.tensor(scored, dtype=torch.bool), values, values)
 
 
 def dealt(groups, scored, step=1):
-    minibatches = buffer_of(groups, scored).minibatches(epochs=2, count=3, seed=0, step=step)
+    minibatches = ReplayBuffer(experience_of(groups, scored), epochs=2, minibatches=3, step=step)
     return [sorted(groups[row] for row in rows) for rows in minibatches]
 
 
