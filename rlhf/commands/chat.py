@@ -17,7 +17,7 @@ from rlhf.config.secrets import plain
 from rlhf.data.prompt_format import PromptTemplate, placeholder_names
 from rlhf.data.table import Table
 from rlhf.envs.base import Action, EnvironmentFailure, ResetResult, StepResult
-from rlhf.envs.pool import EnvironmentPool
+from rlhf.envs.pool import Environment, EnvironmentPool
 from rlhf.errors import UserError
 from rlhf.rollout.episode import EpisodeRunner, play_one_turn
 from rlhf.rollout.named_model import NamedModel
@@ -137,7 +137,7 @@ class Dialogue:
         self._runner, self._environments = runner, runner.environments
         self._system: Messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._exchanges: list[Messages] = []
-        self._tools = _Tools(self._environments)
+        self._tools = ChatEnvironment(self._environments)
 
     def reply(self, text: str, key: int, sampling: SamplingParams) -> Steps[Episode]:
         question = as_question(text)
@@ -151,7 +151,7 @@ class Dialogue:
 
     def forget(self) -> None:
         self._environments.run(self._tools.end()).result()
-        self._tools, self._exchanges = _Tools(self._environments), []
+        self._tools, self._exchanges = ChatEnvironment(self._environments), []
 
     def _what_fits(self, question: Messages) -> Messages:
         """The conversation, without as many of its oldest exchanges as the context has no room for."""
@@ -168,35 +168,29 @@ class Dialogue:
         raise _does_not_fit(len(ids), limit)
 
 
-class _Tools:
-    """An environment that lasts through a conversation's episodes. It answers calls, and the person does the rest."""
+class ChatEnvironment(Environment):
+    """It lasts through a conversation's episodes. It answers calls, and the person does the rest."""
 
-    instance = None
-
-    def __init__(self, environments: EnvironmentPool) -> None:
-        self._environment = environments.new() if environments.tools else None
+    def __init__(self, pool: EnvironmentPool) -> None:
+        super().__init__(pool, keeps_instance=False, is_held_out=False)
         self._schemas: list[Record] = []
 
     async def reset(self, messages: Messages, columns: Row, seed: int) -> ResetResult:
-        if self._environment and not self._schemas:
-            self._schemas = (await self._environment.reset(list(messages), columns, seed)).tools
+        if self._pool.tools and not self._schemas:
+            self._schemas = (await super().reset(list(messages), columns, seed)).tools
         return ResetResult(messages, self._schemas)
 
     async def step(self, action: Action) -> StepResult:
-        if self._environment and (action.calls or action.malformed):
-            return await self._environment.step(action)
+        if self._schemas and (action.calls or action.malformed):
+            return await super().step(action)
         return StepResult([], terminated=True)
 
     async def close(self) -> None:
-        pass
-
-    def release(self) -> None:
-        pass
+        """A reply's end is not the conversation's."""
 
     async def end(self) -> None:
-        if self._environment:
-            with suppress(EnvironmentFailure):  # It would only have given a reward.
-                await self._environment.close()
+        with suppress(EnvironmentFailure):  # It would only have given a reward.
+            await super().close()
 
 
 def _does_not_fit(tokens: int, limit: int) -> UserError:
