@@ -62,8 +62,8 @@ class Prompts:
             token = min(differing)
             there, here = (f"id {ids[token]}" if token in ids else "missing" for ids in (theirs, own))
             raise UserError(
-                f"{source.key}: it reads the policy's tokens, so it needs the same tokenizer, and {len(differing)} "
-                f"tokens differ. For one, {token!r} is {there} for it and {here} for the policy. {way_out}"
+                f"{source.key}: its tokenizer is not the policy's, whose tokens it reads. Of the {len(differing)} that "
+                f"differ, {token!r} is {there} for it and {here} for the policy. {way_out}"
             )
         context, length = context_length(source.config()), self.max_length(source.config())
         if context and context < length:

@@ -203,5 +203,6 @@ def test_a_checkpoint_that_its_run_deletes_meanwhile_is_still_evaluated(tiny_lla
         return load(*arguments)
 
     monkeypatch.setattr(NamedModel, "load", load_after_deletion)
-    found = evaluate(shutil.copytree(tmp_path / "run/model", tmp_path / "model"), tmp_path / "eval", against=checkpoint)
+    model = shutil.copytree(tmp_path / "run/model", tmp_path / "model")
+    found = evaluate(model, tmp_path / "eval", against=str(checkpoint))
     assert found["model"] == found["against"]
