@@ -141,7 +141,7 @@ def test_a_checkpoint_gives_the_gradient_that_its_run_took_next(rank, tiny_llama
     [
         ("gradients.group_sizes=[3]", "cannot be cut into groups of 3"),
         ("compare.algos=[ppo]", "ppo cannot be measured"),
-        ("gradients.batches=2", "at least 4"),
+        ("gradients.batches=2", "greater than or equal to 4"),
     ],
 )
 def test_what_cannot_be_measured_is_refused(argument, message, toy, tmp_path, caplog):

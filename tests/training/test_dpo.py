@@ -178,7 +178,7 @@ def test_a_refused_resume_keeps_the_references_figures(tmp_path, caplog):
     [
         (PAIRS, {"dpo__loss": "ipo", "dpo__label_smoothing": 0.1}, "dpo.label_smoothing has no effect on dpo.loss=ipo"),
         (PAIRS, {"dpo__undesirable_weight": 0}, "it needs dpo.loss=kto"),
-        (PAIRS, {"dpo__label_smoothing": 0.5}, "below 0.5"),
+        (PAIRS, {"dpo__label_smoothing": 0.5}, "less than 0.5"),
         (PAIRS, {"data__label_column": "good"}, "Add dpo.loss=kto"),
         (LABELLED, {}, "add dpo.loss=kto"),
         (LABELLED[:1], {"dpo__loss": "kto"}, "needs two rows"),
