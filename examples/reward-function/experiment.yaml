@@ -2,6 +2,7 @@ model.name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: prompts.csv
   holdout: 4
+  system_prompt: Answer in one sentence.
 reward:
   on_topic:
     path: reward.py:on_topic
@@ -12,7 +13,7 @@ reward:
 rollout:
   prompts_per_step: 4
   group_size: 4
-  max_new_tokens: 40
+  max_new_tokens: 48
 score.truncation_penalty: 0.5  # Or an answer that is cut off would count as a whole one.
 train:
   steps: 12
