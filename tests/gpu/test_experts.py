@@ -28,16 +28,17 @@ def assert_learns_and_samples_alike(folder):
     assert all(row["policy/grad_norm"] > 0 and row["policy/logprob_gap_mean"] < 0.15 for row in rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("card", "changes"),
     [
         ("a100", {"model__compile": False}),
-        pytest.param("a100", {"model__lora__rank": 4}, marks=every_card),
-        pytest.param("a100", {"train__precision": "fp32"}, marks=every_card),
-        pytest.param("l4", {}, marks=every_card),
-        pytest.param("t4", {}, marks=every_card),
-        pytest.param("h100", {}, marks=every_card),
-        pytest.param("h100", {"train__precision": "fp16"}, marks=every_card),
+        ("a100", {"model__lora__rank": 4}),
+        ("a100", {"train__precision": "fp32"}),
+        ("l4", {}),
+        ("t4", {}),
+        ("h100", {}),
+        ("h100", {"train__precision": "fp16"}),
     ],
     ids=str,
 )

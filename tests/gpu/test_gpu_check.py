@@ -64,6 +64,7 @@ def test_a_planted_fault_fails_its_check(planted, fault, tmp_path):
     assert fault in faults_of(f"tests.gpu.test_gpu_check:{planted.__name__}", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_check_runs_on_the_simulated_gpu(tmp_path):
     assert faults_of("scripts.gpu_check.machine:limits", tmp_path) == []
 

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -27,6 +28,7 @@ def rl_command(model, folder, **changes):
     return ["train", *overrides(settings(model, folder, **own | changes))]
 
 
+@pytest.mark.slow
 def test_no_rank_holds_the_whole_model(tmp_path):
     model = save_tiny(tmp_path / "model", num_hidden_layers=LAYERS, intermediate_size=INNER, dtype=torch.bfloat16)
     short = SHARDED | {"train__steps": 1, "checkpoint__every": 1}
