@@ -3,6 +3,7 @@ site_description: Train Hugging Face language models with reinforcement learning
 site_dir: build/site
 use_directory_urls: false  # So that the site also opens from disk.
 
+extra_css: [style.css]
 theme:
   name: material
   font: false
