@@ -1,15 +1,16 @@
-"""The kernels of a decoding step, as one set in plain torch and one in Triton."""
+"""The kernels of a decoding step, as one set in plain torch, one in Numba for a CPU and one in Triton."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rlhf.kernels.layers import Activation, gated, rms_norm
 from rlhf.kernels.logits import Scaling, draw_rows
 from rlhf.kernels.paged_attention import PagedAttention
 from rlhf.kernels.states import StateSteps
-from rlhf.kernels.types import Norm
+from rlhf.kernels.types import AttentionCall, Norm
 
 
 class Kernels(NamedTuple):
@@ -20,16 +21,31 @@ class Kernels(NamedTuple):
     attention: type[PagedAttention]
     draw_rows: Callable[[Tensor, Scaling, Tensor, Tensor, Tensor], Tensor]
     state_steps: type[StateSteps]
+    never_wait: bool = False
+    """They read nothing back from the device, so steps can be queued, and captured in a graph."""
 
 
 def torch_kernels() -> Kernels:
     return Kernels(rms_norm, gated, PagedAttention, draw_rows, StateSteps)
 
 
+def suits_numba(calls: list[AttentionCall], dtype: torch.dtype) -> bool:
+    """Its kernels work on whole vectors of 16 values."""
+    sizes = [heads.shape[-1] for call in calls for heads in (call.key, call.value)]
+    return dtype in (torch.float32, torch.bfloat16) and not any(size % 16 for size in sizes)
+
+
+def numba_kernels() -> Kernels:
+    from rlhf.kernels.numba import layers
+    from rlhf.kernels.numba.paged_attention import NumbaPagedAttention
+
+    return Kernels(layers.rms_norm, layers.gated, NumbaPagedAttention, draw_rows, StateSteps)
+
+
 def triton_kernels() -> Kernels:
-    """These never wait for the device, so a graph can capture them. Raises ImportError without Triton."""
+    """Raises ImportError without Triton."""
     from rlhf.kernels.triton import layers, logits
     from rlhf.kernels.triton.paged_attention import TritonPagedAttention
     from rlhf.kernels.triton.states import TritonStateSteps
 
-    return Kernels(layers.rms_norm, layers.gated, TritonPagedAttention, logits.draw_rows, TritonStateSteps)
+    return Kernels(layers.rms_norm, layers.gated, TritonPagedAttention, logits.draw_rows, TritonStateSteps, True)

@@ -57,6 +57,8 @@ class AttentionPlan:
     has_few_rows: bool = False
     """Too few for their last spans to keep the device busy. A graph repeats its launches, so this and `max_parts`
     depend on the number of rows and not on their lengths."""
+    is_prefill: bool = False
+    """Then a row may attend to what another row of the same pass writes."""
 
     @property
     def has_one_row_per_sequence(self) -> bool:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from rlhf.config.schema.rollout import SamplingConfig
-from rlhf.kernels.decoding import Kernels, torch_kernels, triton_kernels
+from rlhf.kernels.decoding import Kernels, numba_kernels, suits_numba, torch_kernels, triton_kernels
 from rlhf.kernels.logits import Softmax
 from rlhf.models.packed.attention import portable_attention
 from rlhf.models.peft.lora import lora_layers, trial_adapter
@@ -70,19 +70,22 @@ def _has_room_to_fuse(policy: Policy, runtime: Runtime) -> bool:
 
 
 def _choose_kernels(policy: Policy, runtime: Runtime) -> Kernels:
-    if runtime.device.type != "cuda":
-        return torch_kernels()
     calls = policy.distinct_attention_calls()
+    if runtime.device.type == "cuda":
+        compiled, name = triton_kernels, "Triton's kernels and CUDA graphs"
+    elif runtime.device.type == "cpu" and suits_numba(calls, runtime.dtype):
+        compiled, name = numba_kernels, "Numba's kernels"
+    else:
+        return torch_kernels()
 
     def check() -> str | None:
-        return kernel_problem(triton_kernels(), calls, runtime.dtype, runtime.device, policy.recurrences)
+        return kernel_problem(compiled(), calls, runtime.dtype, runtime.device, policy.recurrences)
 
-    is_sound = verify(check, otherwise="Sampling without Triton's kernels and CUDA graphs")
-    return triton_kernels() if is_sound else torch_kernels()
+    return compiled() if verify(check, otherwise=f"Sampling without {name}") else torch_kernels()
 
 
 def _engine(policy: Policy, runtime: Runtime, config: SamplingConfig, kernels: Kernels, is_fused: bool) -> Engine:
-    never_waits = kernels != torch_kernels()  # Triton's kernels read nothing back, so steps can be queued.
+    never_waits = kernels.never_wait
     return Engine(
         SamplerWeights(policy, runtime, kernels if is_fused else None),
         kernels,

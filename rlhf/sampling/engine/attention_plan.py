@@ -47,7 +47,7 @@ def prefill_plan(prefills: list[Prefill], span_rows: int) -> AttentionPlan:
         first_row += len(tokens)
     table = _block_table([prefill.blocks for prefill in prefills])
     owners = np.arange(len(prefills)).repeat([len(prefill.tokens) for prefill in prefills])
-    return AttentionPlan(table, owners, early=[], last=spans)
+    return AttentionPlan(table, owners, early=[], last=spans, is_prefill=True)
 
 
 def decode_plan(

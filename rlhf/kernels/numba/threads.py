@@ -1,0 +1,83 @@
+"""Runs a kernel on torch's own OpenMP threads.
+
+Numba's threads would be a second pool. The threads of both spin while they wait, so each would slow the other.
+"""
+
+import ctypes
+from functools import cache
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+Team = tuple[int, int]
+"""The address of the function that starts the threads, and their number."""
+
+
+def team() -> Team:
+    address = _start_address()
+    return address, torch.get_num_threads() if address else 1
+
+
+@cache
+def _start_address() -> int:
+    """0 if this torch has no OpenMP with GCC's interface."""
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return ctypes.cast(start, ctypes.c_void_p).value or 0
+
+
+def parallel(task):
+    """Turns the compiled `task(index, *arguments)` into `run(team, count, arguments)`, for other compiled code.
+
+    Each thread takes the next index below `count`, until none is left.
+    """
+
+    @intrinsic
+    def run(typing_context, team, count, arguments):
+        signature = typing_context.resolve_function_type(types.Dispatcher(task), (types.intp, *arguments), {})
+        compiled = task.get_compile_result(signature)
+
+        def generate(context, builder, _, values):
+            team, count, arguments = values
+            context.add_linking_libs([compiled.library])
+            shared = cgutils.alloca_once_value(builder, cgutils.pack_struct(builder, [count.type(0), count, arguments]))
+            worker = _worker(context, builder.module, shared.type, compiled, signature)
+
+            address, threads = cgutils.unpack_tuple(builder, team)
+            with builder.if_else(builder.icmp_signed(">", threads, threads.type(1))) as (several, alone):
+                with several:
+                    number = ir.IntType(32)
+                    kind = ir.FunctionType(ir.VoidType(), [worker.type, shared.type, number, number])
+                    start = builder.inttoptr(address, kind.as_pointer())
+                    builder.call(start, [worker, shared, builder.trunc(threads, number), number(0)])
+                with alone:
+                    builder.call(worker, [shared])
+
+        return types.void(team, types.intp, arguments), generate
+
+    return run
+
+
+def _worker(context, module, shared_type, compiled, signature):
+    """What each thread runs. It gets a pointer to the next index, the count and the arguments."""
+    worker = ir.Function(module, ir.FunctionType(ir.VoidType(), [shared_type]), module.get_unique_name("worker"))
+    worker.linkage = "internal"
+    entry, take, work, done = (worker.append_basic_block() for _ in range(4))
+    builder = ir.IRBuilder(entry)
+    next_index, count, arguments = (cgutils.gep_inbounds(builder, worker.args[0], 0, field) for field in range(3))
+    count, arguments = builder.load(count), cgutils.unpack_tuple(builder, builder.load(arguments))
+    builder.branch(take)
+
+    builder.position_at_end(take)
+    index = builder.atomic_rmw("add", next_index, count.type(1), "monotonic")
+    builder.cbranch(builder.icmp_signed("<", index, count), work, done)
+
+    builder.position_at_end(work)
+    context.call_internal_no_propagate(builder, compiled.fndesc, signature, [index, *arguments])
+    builder.branch(take)
+
+    builder.position_at_end(done)
+    builder.ret_void()
+    return worker

@@ -1,0 +1,204 @@
+"""A vector of 16 floats for Numba, whose own vectoriser gives up on short loops.
+
+LLVM maps it to whatever registers the processor has. Arrays hold float32, or bf16 as its bits in uint16.
+"""
+
+import math
+import operator
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+INT = ir.IntType(32)
+FLOATS, INTS, SHORTS = (ir.VectorType(lane, LANES) for lane in (ir.FloatType(), INT, ir.IntType(16)))
+
+# No bounds checks, and no Python exceptions: a division by zero gives infinity, as it does in torch.
+kernel = njit(cache=True, nogil=True, error_model="numpy")
+helper = njit(forceinline=True, error_model="numpy")
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """The same memory, as these functions take it."""
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+class VectorType(types.Type):
+    def __init__(self):
+        super().__init__("Vector")
+
+
+@register_model(VectorType)
+class VectorModel(models.PrimitiveModel):
+    def __init__(self, manager, numba_type):
+        super().__init__(manager, numba_type, FLOATS)
+
+
+vector = VectorType()
+
+
+def _pointer(context, builder, array_type, array, index, to):
+    start = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(start, [index]), to.as_pointer())
+
+
+def _call(builder, name, *values):
+    kind = ir.FunctionType(FLOATS, [FLOATS] * len(values))
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32"), values)
+
+
+def _shuffle(builder, first, second, lanes):
+    return builder.shuffle_vector(first, second, ir.Constant(INTS, list(lanes)))
+
+
+@intrinsic
+def load(_, array, index):
+    """From the element that lies `index` places after the array's first in memory."""
+
+    def generate(context, builder, _, values):
+        if array.dtype == types.float32:
+            return builder.load(_pointer(context, builder, array, *values, FLOATS), align=4)
+        bits = builder.load(_pointer(context, builder, array, *values, SHORTS), align=2)
+        return builder.bitcast(builder.shl(builder.zext(bits, INTS), INTS(16)), FLOATS)
+
+    return vector(array, types.intp), generate
+
+
+@intrinsic
+def store(_, array, index, value):
+    """To bf16 it rounds to the nearest, and ties to even."""
+
+    def generate(context, builder, _, values):
+        *place, floats = values
+        if array.dtype == types.float32:
+            builder.store(floats, _pointer(context, builder, array, *place, FLOATS), align=4)
+            return
+        bits = builder.bitcast(floats, INTS)
+        is_odd = builder.and_(builder.lshr(bits, INTS(16)), INTS(1))
+        rounded = builder.lshr(builder.add(builder.add(bits, INTS(0x7FFF)), is_odd), INTS(16))
+        kept = builder.select(builder.fcmp_unordered("uno", floats, floats), INTS(0x7FC0), rounded)
+        builder.store(builder.trunc(kept, SHORTS), _pointer(context, builder, array, *place, SHORTS), align=2)
+
+    return types.void(array, types.intp, vector), generate
+
+
+@intrinsic
+def prefetch(_, array, index):
+    """Asks for that element's cache line, without waiting. It need not exist."""
+
+    def generate(context, builder, _, values):
+        pointer = _pointer(context, builder, array, *values, ir.IntType(8))
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, INT, INT, INT])
+        for_reading, to_second_level, of_data = INT(0), INT(2), INT(1)
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [pointer, for_reading, to_second_level, of_data])
+
+    return types.void(array, types.intp), generate
+
+
+@intrinsic
+def splat(_, number):
+    def generate(context, builder, _, values):
+        first = builder.insert_element(FLOATS(ir.Undefined), values[0], INT(0))
+        return _shuffle(builder, first, first, [0] * LANES)
+
+    return vector(types.float32), generate
+
+
+@intrinsic
+def fma(_, left, right, addend):
+    return vector(vector, vector, vector), lambda context, builder, _, values: _call(builder, "fmuladd", *values)
+
+
+@intrinsic
+def maximum(_, left, right):
+    """A NaN on the right stays."""
+
+    def generate(context, builder, _, values):
+        return builder.select(builder.fcmp_ordered(">", *values), *values)
+
+    return vector(vector, vector), generate
+
+
+@intrinsic
+def pair_sums(_, left, right):
+    """The sums of neighbouring lanes: eight of the left, then eight of the right."""
+
+    def generate(context, builder, _, values):
+        even, odd = (_shuffle(builder, *values, range(first, 2 * LANES, 2)) for first in (0, 1))
+        return builder.fadd(even, odd)
+
+    return vector(vector, vector), generate
+
+
+@intrinsic
+def lane(_, value, index):
+    return types.float32(vector, types.intp), lambda context, builder, _, values: builder.extract_element(*values)
+
+
+@intrinsic
+def _round(_, value):
+    return vector(vector), lambda context, builder, _, values: _call(builder, "rint", *values)
+
+
+@intrinsic
+def _power_of_two(_, exponent):
+    """Of whole numbers from -126 to 127. -127 gives 0."""
+
+    def generate(context, builder, _, values):
+        whole = builder.bitcast(builder.fadd(values[0], FLOATS(2.0**23 + 127)), INTS)  # Its low bits hold the number.
+        return builder.bitcast(builder.shl(whole, INTS(23)), FLOATS)
+
+    return vector(vector), generate
+
+
+def _define(operation, instruction):
+    @intrinsic
+    def apply(_, left, right):
+        return vector(vector, vector), lambda context, builder, _, values: getattr(builder, instruction)(*values)
+
+    @overload(operation, jit_options={"forceinline": True})
+    def choose(left, right):
+        return (lambda left, right: apply(left, right)) if left == right == vector else None
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")
+
+LOG2_E = math.log2(math.e)
+LN2_HIGH = 0.693359375  # It has few bits, so that its product with an exponent is exact.
+LN2_LOW = math.log(2) - LN2_HIGH
+TAYLOR_TERMS = tuple(1 / math.factorial(power) for power in reversed(range(8)))
+
+
+@helper
+def exp(value):
+    """To float32's precision, for values up to 88. Those below -87.7 give 0."""
+    value = maximum(splat(-88), value)
+    exponent = _round(value * splat(LOG2_E))
+    rest = fma(exponent, splat(-LN2_LOW), fma(exponent, splat(-LN2_HIGH), value))
+    series = splat(0)
+    for term in TAYLOR_TERMS:
+        series = fma(series, rest, splat(term))
+    return series * _power_of_two(exponent)
+
+
+@helper
+def total(value):
+    for _ in range(4):
+        value = pair_sums(value, value)
+    return lane(value, 0)
+
+
+@helper
+def largest(value):
+    found = lane(value, 0)
+    for index in range(1, LANES):
+        found = max(found, lane(value, index))
+    return found
