@@ -54,7 +54,7 @@ def _rms_norm(hidden, weight, eps, result):
 
 
 @helper
-def _gate_rows(index, gate_and_up, is_silu, result):
+def _gate_rows(index, _thread, gate_and_up, is_silu, result):
     rows, width = result.shape
     for row in range(index * ROWS_AT_A_TIME, min((index + 1) * ROWS_AT_A_TIME, rows)):
         for at in range(0, width, LANES):

@@ -5,19 +5,21 @@ Rows that share blocks are neighbours, so the next one finds those in the proces
 """
 
 import math
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rlhf.kernels.numba.layers import normalize
-from rlhf.kernels.numba.threads import parallel, team
+from rlhf.kernels.numba.threads import Team, parallel, team
 from rlhf.kernels.numba.vectors import (
     LANES,
     as_array,
     exp,
     fma,
     helper,
+    item_size,
     kernel,
     largest,
     load,
@@ -29,72 +31,107 @@ from rlhf.kernels.numba.vectors import (
     total,
 )
 from rlhf.kernels.paged_attention import BLOCK_SIZE, HIDDEN, AttentionPlan, PagedAttention
-from rlhf.kernels.types import Attend, AttentionCall, Rotary
+from rlhf.kernels.types import Attend, AttentionCall, AttentionShape, Rotary
 
 assert BLOCK_SIZE == LANES, "A block's scores are one vector."
 
 NO_ANGLES = np.empty((0, 0), np.float32)
 NO_NORM = (np.empty(0, np.float32), 0.0)
-LINE_BYTES = 64
+BLOCKS_AHEAD = 2
+"""How early a block is fetched. The processor's own prefetcher stops at the end of each one."""
 
 
 class NumbaPagedAttention(PagedAttention):
     """A prefill is large products, and stays with torch. Every head's size must be a multiple of `LANES`."""
 
     def load(self, plan: AttentionPlan) -> None:
-        self._decoding_table = None if plan.is_prefill else plan.table
+        self._plan = plan
         if plan.is_prefill:
             super().load(plan)
 
     def at(self, positions: Tensor) -> Attend:
-        if self._decoding_table is None:
+        if self._plan.is_prefill:
             return super().at(positions)
-        return partial(self._decode, positions.numpy())
+        longest = self._plan.table.shape[1] * BLOCK_SIZE
+        shapes = set(self.cache.shapes.values())
+        room = max((shape.queries_per_key + 1) * (longest + shape.key_dim + shape.value_dim) for shape in shapes)
+        threads = team()
+        scratch = torch.empty(threads[1], room, dtype=torch.float32).numpy()
+        return partial(self._decode, threads, scratch, positions.numpy())
 
-    def _decode(self, positions: np.ndarray, call: AttentionCall, rotary: Rotary | None = None) -> Tensor:
+    def _decode(
+        self,
+        threads: Team,
+        scratch: np.ndarray,
+        positions: np.ndarray,
+        call: AttentionCall,
+        rotary: Rotary | None = None,
+    ) -> Tensor:
         angles, norms = rotary or Rotary()
-        keys, values = self.cache.keys[call.layer], self.cache.values[call.layer]
-        output = values.new_empty(len(positions), len(call.query), values.shape[-1])
-        _attend(
-            team(),
-            _heads(call.query),
-            _heads(call.key),
-            _heads(call.value),
-            tuple(angle.float().contiguous().numpy() for angle in angles) if angles else (NO_ANGLES, NO_ANGLES),
+        shape, keys, values = self.cache.shapes[call.layer], self.cache.keys[call.layer], self.cache.values[call.layer]
+        output = values.new_empty(len(positions), shape.heads, shape.value_dim)
+        arguments = (
+            _as_lengths(shape),
+            (_heads(call.query), _heads(call.key), _heads(call.value)),
+            (_floats(angles[0]), _floats(angles[1])) if angles else (NO_ANGLES, NO_ANGLES),
             tuple((norm.weight.numpy(), norm.eps) for norm in norms) if norms else (NO_NORM, NO_NORM),
-            as_array(keys),
-            as_array(values),
-            self._decoding_table,
-            positions,
+            (as_array(keys), as_array(values), self._plan.table, positions),
             (float(call.scale), call.window or 0, float(call.softcap or 0)),
+            scratch,
             as_array(output),
         )
+        _attend(threads, shape.kv_heads * len(positions), arguments)
         return output
 
 
+@cache
+def _as_lengths(shape: AttentionShape) -> tuple[tuple[int, ...], ...]:
+    """A tuple's length is a part of its type. So each shape is compiled apart, with its short loops unrolled."""
+    return tuple((0,) * size for size in (shape.queries_per_key, shape.key_dim // LANES, shape.value_dim // LANES))
+
+
+def _floats(tensor: Tensor) -> np.ndarray:
+    return tensor.float().contiguous().numpy()
+
+
 def _heads(tensor: Tensor) -> tuple[np.ndarray, int, int]:
-    """[heads, rows, dim] as its memory and two strides. Numba would compile anew for each layout of an array."""
+    """[heads, rows, dim] as its first head and two strides. Numba would compile anew for each layout of an array."""
     if tensor.stride(2) != 1:
         tensor = tensor.contiguous()
     head_stride, row_stride, _ = tensor.stride()
-    return as_array(tensor[0, 0]), head_stride, row_stride
+    return as_array(tensor)[0, 0], head_stride, row_stride
 
 
 @helper
-def _prepare(heads, head, row, norm, angles, target, start):
-    """Copies one head's query or key to float32, with its norm and rotation."""
-    source, head_stride, row_stride = heads
-    for at in range(0, len(source), LANES):
-        store(target, start + at, load(source, head * head_stride + row * row_stride + at))
+def _copy(source, source_start, target, target_start, length):
+    for at in range(0, length, LANES):
+        store(target, target_start + at, load(source, source_start + at))
+
+
+@helper
+def _copy_head(heads, head, row, target, start):
+    first, head_stride, row_stride = heads
+    _copy(first, head * head_stride + row * row_stride, target, start, len(first))
+
+
+@helper
+def _rotate(head, norm, angles, row):
+    """In place, after the head's norm if it has one."""
     weight, eps = norm
     if len(weight):
-        normalize(target, start, weight, eps, target, start)
+        normalize(head, 0, weight, eps, head, 0)
     cos, sin = angles
     half = cos.shape[1] // 2
-    for at in range(half):
-        first, second = target[start + at], target[start + half + at]
-        target[start + at] = first * cos[row, at] - second * sin[row, at]
-        target[start + half + at] = second * cos[row, half + at] + first * sin[row, half + at]
+    in_vectors = half - half % LANES
+    for at in range(0, in_vectors, LANES):
+        angle = 2 * half * row + at
+        firsts, seconds = load(head, at), load(head, half + at)
+        store(head, at, firsts * load(cos, angle) - seconds * load(sin, angle))
+        store(head, half + at, seconds * load(cos, half + angle) + firsts * load(sin, half + angle))
+    for at in range(in_vectors, half):
+        first, second = head[at], head[half + at]
+        head[at] = first * cos[row, at] - second * sin[row, at]
+        head[half + at] = second * cos[row, half + at] + first * sin[row, half + at]
 
 
 @helper
@@ -121,48 +158,40 @@ def _block_scores(queries, query, keys, key, dim):
 
 @helper
 def _add_block(weights, weight, values, value, dim, sums, start):
-    """Adds a block's values, weighted, to one query's sums. Four chains of additions keep the processor busy."""
+    """Adds a block's values, weighted, to one query's sums."""
     for at in range(0, dim, LANES):
-        first = second = third = fourth = splat(0)
-        for token in range(0, BLOCK_SIZE, 4):
-            own = value + token * dim + at
-            first = fma(splat(weights[weight + token]), load(values, own), first)
-            second = fma(splat(weights[weight + token + 1]), load(values, own + dim), second)
-            third = fma(splat(weights[weight + token + 2]), load(values, own + 2 * dim), third)
-            fourth = fma(splat(weights[weight + token + 3]), load(values, own + 3 * dim), fourth)
-        store(sums, start + at, load(sums, start + at) + ((first + second) + (third + fourth)))
+        even, odd = load(sums, start + at), splat(0)
+        for token in range(0, BLOCK_SIZE, 2):
+            even = fma(splat(weights[weight + token]), load(values, value + token * dim + at), even)
+            odd = fma(splat(weights[weight + token + 1]), load(values, value + (token + 1) * dim + at), odd)
+        store(sums, start + at, even + odd)
 
 
 @helper
-def _block_start(cached, head, block):
-    _, slots, dim = cached.shape
-    return (head * slots + block * BLOCK_SIZE) * dim
+def _prefetch_share(cached, start, size, share, shares):
+    """Asking for a whole block at once would stall the processor."""
+    line = 64 // item_size(cached)
+    lines = (size // line + shares - 1) // shares
+    for number in range(lines):
+        prefetch(cached, start + (share * lines + number) * line)
 
 
 @helper
-def _prefetch_share(cached, head, block, share, shares):
-    """The processor's own prefetcher stops at the end of a block. Asking for all of one at once would stall it."""
-    start, size = _block_start(cached, head, block), BLOCK_SIZE * cached.shape[2]
-    for at in range(size * share // shares, size * (share + 1) // shares, LINE_BYTES // cached.itemsize):
-        prefetch(cached, start + at)
-
-
-@helper
-def _softmax(scores, start, length, seen_from, seen_to, scale, softcap):
+def _softmax(scores, seen_from, seen_to, scale, softcap):
     """Turns one query's products into weights that are not yet normalised, and returns their sum."""
     if softcap:
-        for at in range(start, start + length):
+        for at in range(seen_from, seen_to):
             scores[at] = math.tanh(scores[at] * scale / softcap) * softcap / scale
     for at in range(seen_from):
-        scores[start + at] = HIDDEN
-    for at in range(seen_to, length):
-        scores[start + at] = HIDDEN
+        scores[at] = HIDDEN
+    for at in range(seen_to, len(scores)):
+        scores[at] = HIDDEN
 
     peaks = splat(HIDDEN)
-    for at in range(start, start + length, LANES):
+    for at in range(0, len(scores), LANES):
         peaks = maximum(peaks, load(scores, at))
     peak, sums = splat(largest(peaks)), splat(0)
-    for at in range(start, start + length, LANES):
+    for at in range(0, len(scores), LANES):
         weights = exp((load(scores, at) - peak) * splat(scale))
         store(scores, at, weights)
         sums = sums + weights
@@ -170,62 +199,62 @@ def _softmax(scores, start, length, seen_from, seen_to, scale, softcap):
 
 
 @helper
-def _attend_one(task, query, key, value, angles, norms, keys, values, table, positions, settings, output):
+def _attend_one(task, thread, lengths, new, angles, norms, cached, settings, scratch, output):
+    group, dim, value_dim = len(lengths[0]), len(lengths[1]) * LANES, len(lengths[2]) * LANES
+    keys, values, table, positions = cached
     scale, window, softcap = settings
-    rows, heads, value_dim = output.shape
-    kv_heads, _, dim = keys.shape
-    group = heads // kv_heads
-    head, row = divmod(task, rows)
+    head, row = divmod(task, len(positions))
 
     position = positions[row]
     first_seen = max(position + 1 - window, 0) if window else 0
-    first_block, last_block = first_seen // BLOCK_SIZE, position // BLOCK_SIZE
-    origin, length = first_block * BLOCK_SIZE, (last_block + 1 - first_block) * BLOCK_SIZE
+    blocks = table[row, first_seen // BLOCK_SIZE : position // BLOCK_SIZE + 1]
+    origin, length = first_seen - first_seen % BLOCK_SIZE, len(blocks) * BLOCK_SIZE
+    first_slot = head * keys.shape[1]
 
-    queries = np.empty((group + 1) * dim, np.float32)  # And, after them, the new key.
-    for member in range(group):
-        _prepare(query, head * group + member, row, norms[0], angles, queries, member * dim)
-    _prepare(key, head, row, norms[1], angles, queries, group * dim)
-    new_key = _block_start(keys, head, table[row, last_block]) + position % BLOCK_SIZE * dim
-    for at in range(0, dim, LANES):
-        store(keys, new_key + at, load(queries, group * dim + at))
-    new_value = _block_start(values, head, table[row, last_block]) + position % BLOCK_SIZE * value_dim
-    source, head_stride, row_stride = value
-    for at in range(0, value_dim, LANES):
-        store(values, new_value + at, load(source, head * head_stride + row * row_stride + at))
+    queries = scratch[thread]  # And, after them, the new key.
+    sums = queries[(group + 1) * dim :]
+    scores = sums[group * value_dim :]
+    for member in range(group + 1):
+        if member < group:
+            _copy_head(new[0], head * group + member, row, queries, member * dim)
+        else:
+            _copy_head(new[1], head, row, queries, member * dim)
+        _rotate(queries[member * dim :], norms[member // group], angles, row)
+    new_slot = first_slot + blocks[-1] * BLOCK_SIZE + position % BLOCK_SIZE
+    _copy(queries, group * dim, keys, new_slot * dim, dim)
+    _copy_head(new[2], head, row, values, new_slot * value_dim)
 
-    scores = np.empty(group * length, np.float32)
-    for block in range(first_block, last_block + 1):
-        start = _block_start(keys, head, table[row, block])
+    for number in range(len(blocks)):
+        slot = first_slot + blocks[number] * BLOCK_SIZE
+        ahead = first_slot + blocks[min(number + BLOCKS_AHEAD, len(blocks) - 1)] * BLOCK_SIZE
         for member in range(group):
-            _prefetch_share(keys, head, table[row, min(block + 2, last_block)], member, group)
-            products = _block_scores(queries, member * dim, keys, start, dim)
-            store(scores, member * length + block * BLOCK_SIZE - origin, products)
+            _prefetch_share(keys, ahead * dim, BLOCK_SIZE * dim, member, group)
+            products = _block_scores(queries, member * dim, keys, slot * dim, dim)
+            store(scores, member * length + number * BLOCK_SIZE, products)
 
-    totals = np.empty(group, np.float32)
+    totals = queries  # They have been read.
     for member in range(group):
-        _prefetch_share(values, head, table[row, first_block], member, group)
-        seen = first_seen - origin, position + 1 - origin
-        totals[member] = _softmax(scores, member * length, length, seen[0], seen[1], scale, softcap)
+        own = scores[member * length : (member + 1) * length]
+        totals[member] = _softmax(own, first_seen - origin, position + 1 - origin, scale, softcap)
 
-    sums = np.zeros(group * value_dim, np.float32)
-    for block in range(first_block, last_block + 1):
-        start = _block_start(values, head, table[row, block])
+    for at in range(0, group * value_dim, LANES):
+        store(sums, at, splat(0))
+    for number in range(len(blocks)):
+        slot = first_slot + blocks[number] * BLOCK_SIZE
+        ahead = first_slot + blocks[min(number + BLOCKS_AHEAD, len(blocks) - 1)] * BLOCK_SIZE
         for member in range(group):
-            _prefetch_share(values, head, table[row, min(block + 2, last_block)], member, group)
-            weight = member * length + block * BLOCK_SIZE - origin
-            _add_block(scores, weight, values, start, value_dim, sums, member * value_dim)
+            _prefetch_share(values, ahead * value_dim, BLOCK_SIZE * value_dim, member, group)
+            weight = member * length + number * BLOCK_SIZE
+            _add_block(scores, weight, values, slot * value_dim, value_dim, sums, member * value_dim)
 
-    for member in range(group):
-        start = (row * heads + head * group + member) * value_dim
-        for at in range(0, value_dim, LANES):
-            store(output, start + at, load(sums, member * value_dim + at) / splat(totals[member]))
+    start = (row * output.shape[1] + head * group) * value_dim
+    for at in range(0, group * value_dim, LANES):
+        store(output, start + at, load(sums, at) / splat(totals[at // value_dim]))
 
 
 _attend_all = parallel(_attend_one)
 
 
 @kernel
-def _attend(team, query, key, value, angles, norms, keys, values, table, positions, settings, output):
-    arguments = (query, key, value, angles, norms, keys, values, table, positions, settings, output)
-    _attend_all(team, len(keys) * len(positions), arguments)
+def _attend(threads, tasks, arguments):
+    _attend_all(threads, tasks, arguments)

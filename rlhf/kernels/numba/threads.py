@@ -29,20 +29,23 @@ def _start_address() -> int:
 
 
 def parallel(task):
-    """Turns the compiled `task(index, *arguments)` into `run(team, count, arguments)`, for other compiled code.
+    """Turns the compiled `task(index, thread, *arguments)` into `run(team, count, arguments)`, for other compiled code.
 
     Each thread takes the next index below `count`, until none is left.
     """
 
     @intrinsic
     def run(typing_context, team, count, arguments):
-        signature = typing_context.resolve_function_type(types.Dispatcher(task), (types.intp, *arguments), {})
+        signature = typing_context.resolve_function_type(
+            types.Dispatcher(task), (types.intp, types.intp, *arguments), {}
+        )
         compiled = task.get_compile_result(signature)
 
         def generate(context, builder, _, values):
             team, count, arguments = values
             context.add_linking_libs([compiled.library])
-            shared = cgutils.alloca_once_value(builder, cgutils.pack_struct(builder, [count.type(0), count, arguments]))
+            fields = [count.type(0), count.type(0), count, arguments]
+            shared = cgutils.alloca_once_value(builder, cgutils.pack_struct(builder, fields))
             worker = _worker(context, builder.module, shared.type, compiled, signature)
 
             address, threads = cgutils.unpack_tuple(builder, team)
@@ -61,13 +64,14 @@ def parallel(task):
 
 
 def _worker(context, module, shared_type, compiled, signature):
-    """What each thread runs. It gets a pointer to the next index, the count and the arguments."""
+    """What each thread runs. It gets a pointer to the next index and thread number, the count and the arguments."""
     worker = ir.Function(module, ir.FunctionType(ir.VoidType(), [shared_type]), module.get_unique_name("worker"))
     worker.linkage = "internal"
     entry, take, work, done = (worker.append_basic_block() for _ in range(4))
     builder = ir.IRBuilder(entry)
-    next_index, count, arguments = (cgutils.gep_inbounds(builder, worker.args[0], 0, field) for field in range(3))
+    next_index, next_thread, count, arguments = (cgutils.gep(builder, worker.args[0], 0, at) for at in range(4))
     count, arguments = builder.load(count), cgutils.unpack_tuple(builder, builder.load(arguments))
+    thread = builder.atomic_rmw("add", next_thread, count.type(1), "monotonic")
     builder.branch(take)
 
     builder.position_at_end(take)
@@ -75,7 +79,7 @@ def _worker(context, module, shared_type, compiled, signature):
     builder.cbranch(builder.icmp_signed("<", index, count), work, done)
 
     builder.position_at_end(work)
-    context.call_internal_no_propagate(builder, compiled.fndesc, signature, [index, *arguments])
+    context.call_internal_no_propagate(builder, compiled.fndesc, signature, [index, thread, *arguments])
     builder.branch(take)
 
     builder.position_at_end(done)

@@ -17,9 +17,9 @@ LANES = 16
 INT = ir.IntType(32)
 FLOATS, INTS, SHORTS = (ir.VectorType(lane, LANES) for lane in (ir.FloatType(), INT, ir.IntType(16)))
 
-# No bounds checks, and no Python exceptions: a division by zero gives infinity, as it does in torch.
-kernel = njit(cache=True, nogil=True, error_model="numpy")
-helper = njit(forceinline=True, error_model="numpy")
+# They raise nothing and allocate nothing. Without `_nrt`, threads do not contend for arrays' reference counts.
+kernel = njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
+helper = njit(forceinline=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -98,6 +98,12 @@ def prefetch(_, array, index):
         builder.call(function, [pointer, for_reading, to_second_level, of_data])
 
     return types.void(array, types.intp), generate
+
+
+@intrinsic
+def item_size(_, array):
+    """In bytes, as a constant."""
+    return types.intp(array), lambda context, *_: context.get_constant(types.intp, array.dtype.bitwidth // 8)
 
 
 @intrinsic
