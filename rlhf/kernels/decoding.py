@@ -1,6 +1,7 @@
 """The kernels of a decoding step, as one set in plain torch, one in Numba for a CPU and one in Triton."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -36,10 +37,10 @@ def suits_numba(calls: list[AttentionCall], dtype: torch.dtype) -> bool:
 
 
 def numba_kernels() -> Kernels:
-    from rlhf.kernels.numba import layers
+    from rlhf.kernels.numba import layers, logits
     from rlhf.kernels.numba.paged_attention import NumbaPagedAttention
 
-    return Kernels(layers.rms_norm, layers.gated, NumbaPagedAttention, draw_rows, StateSteps)
+    return Kernels(layers.rms_norm, layers.gated, NumbaPagedAttention, partial(draw_rows, draw=logits.draw), StateSteps)
 
 
 def triton_kernels() -> Kernels:

@@ -5,6 +5,7 @@ cumulative sum, a maximum hardly ever changes when logits move by a rounding err
 the vocabulary and then within the chosen block, which is exact and needs hundreds of numbers per token.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 VOCABULARY_BLOCK = 256
 IMPOSSIBLE = -1e4  # A logit whose probability is exactly 0 in float32, yet whose product with it is not NaN.
+SPLITMIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 USUAL_NUCLEUS = 256
 """Top-p seldom keeps more tokens than this."""
 
@@ -73,20 +75,6 @@ class Softmax:
         return gradient.to(dtype)
 
 
-def draw_rows(products: Tensor, scaling: Scaling, keys: Tensor, positions: Tensor, settings: Tensor) -> Tensor:
-    """`draw` from an output layer's products, where `settings` holds each row's temperature, top-k, top-p and min-p."""
-    drawn = products.new_empty(3, len(products))
-    distinct_settings = set(map(tuple, settings.tolist()))
-    for values in distinct_settings:
-        rows: slice | Tensor = slice(None)  # Usually all rows are alike, and a slice copies nothing.
-        if len(distinct_settings) > 1:
-            rows = (settings == settings.new_tensor(values)).all(1)
-        temperature, top_k, top_p, min_p = values
-        logits = scaling._replace(temperature=temperature or 1.0).logits_in_place(products[rows])
-        drawn[:, rows] = draw(logits, keys[rows], positions[rows], temperature, int(top_k), top_p, min_p)
-    return drawn
-
-
 def draw(
     logits: Tensor, keys: Tensor, positions: Tensor, temperature: float, top_k: int, top_p: float, min_p: float
 ) -> Tensor:
@@ -104,6 +92,27 @@ def draw(
     logprobs = distribution.gather(1, tokens[:, None]).squeeze(1)
     entropy = -mass.mul_(distribution).sum(-1)
     return torch.stack([tokens.float(), logprobs, entropy])  # Token ids are exact in float32 up to 16 million.
+
+
+def draw_rows(
+    products: Tensor,
+    scaling: Scaling,
+    keys: Tensor,
+    positions: Tensor,
+    settings: Tensor,
+    draw: Callable[..., Tensor] = draw,
+) -> Tensor:
+    """`draw` from an output layer's products, where `settings` holds each row's temperature, top-k, top-p and min-p."""
+    drawn = products.new_empty(3, len(products))
+    distinct_settings = set(map(tuple, settings.tolist()))
+    for values in distinct_settings:
+        rows: slice | Tensor = slice(None)  # Usually all rows are alike, and a slice copies nothing.
+        if len(distinct_settings) > 1:
+            rows = (settings == settings.new_tensor(values)).all(1)
+        temperature, top_k, top_p, min_p = values
+        logits = scaling._replace(temperature=temperature or 1.0).logits_in_place(products[rows])
+        drawn[:, rows] = draw(logits, keys[rows], positions[rows], temperature, int(top_k), top_p, min_p)
+    return drawn
 
 
 def _gumbel_max(mass: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
@@ -124,16 +133,13 @@ def _gumbel_max(mass: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
 
 def gumbel_noise(keys: Tensor, positions: Tensor, count: int) -> Tensor:
     """[rows, count], from the SplitMix64 sequence that starts at each key. int64 products wrap around."""
+    step, first_mixer, second_mixer = (constant - 2**64 for constant in SPLITMIX)  # As int64.
     counter = positions[:, None] * count + torch.arange(1, count + 1, device=keys.device)
-    bits = keys[:, None] + counter * _as_int64(0x9E3779B97F4A7C15)
-    bits = (bits ^ _shift_right(bits, 30)) * _as_int64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ _shift_right(bits, 27)) * _as_int64(0x94D049BB133111EB)
+    bits = keys[:, None] + counter * step
+    bits = (bits ^ _shift_right(bits, 30)) * first_mixer
+    bits = (bits ^ _shift_right(bits, 27)) * second_mixer
     uniform = (_shift_right(bits, 41).float() + 0.5) / 2**23  # 23 bits, so that it is never rounded to 0 or 1.
     return -(-uniform.log()).log()
-
-
-def _as_int64(constant: int) -> int:
-    return constant - 2**64
 
 
 def _shift_right(bits: Tensor, by: int) -> Tensor:

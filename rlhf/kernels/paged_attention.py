@@ -95,6 +95,10 @@ class KVCache:
             by_block = tensor.view(len(tensor), self.blocks, -1)
             by_block.index_copy_(1, targets, by_block.index_select(1, sources))
 
+    def copy_tokens(self, sources: Tensor, targets: Tensor) -> None:
+        for tensor in (*self.keys.values(), *self.values.values()):
+            tensor.index_copy_(1, targets, tensor.index_select(1, sources))
+
     def _blank(self, *shape: int) -> Tensor:
         # Zeros, since a hidden token's weight of 0 would not hide a NaN.
         return torch.zeros(shape, dtype=self.dtype, device=self.device)

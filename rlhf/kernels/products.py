@@ -21,6 +21,12 @@ def prefers_onednn() -> bool:
     return False
 
 
+def onednn_takes(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def _onednn_is_right() -> bool:
     """The operator is not public, so it is tried on both layouts of a matrix."""
     left, right = torch.arange(12.0).view(3, 4), torch.arange(20.0).view(4, 5)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlhf.errors import TrainingError
 from rlhf.kernels.decoding import Kernels
+from rlhf.kernels.products import onednn_takes
 from rlhf.models.peft.quantization import is_quantized
 from rlhf.models.placement import copy_with
 from rlhf.models.policy import Policy
@@ -66,8 +67,7 @@ class SamplerWeights:
         self._runtime = runtime
         self._loads_to_watch = 0
         self._first_copies: list[WeightSample] | None = None
-        is_cpu_float32 = (runtime.device.type, runtime.dtype) == ("cpu", torch.float32)
-        self._for_onednn = fused_with is not None and is_cpu_float32 and torch.backends.mkldnn.is_available()
+        self._for_onednn = fused_with is not None and runtime.device.type == "cpu" and onednn_takes(runtime.dtype)
 
         replacements = stand_ins(trained.model.base_model, fused_with) if fused_with else {}
         head = trained.model.get_output_embeddings()

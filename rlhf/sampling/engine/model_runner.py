@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rlhf.kernels.decoding import Kernels
+from rlhf.kernels.logits import Scaling
 from rlhf.kernels.paged_attention import AttentionPlan, KVCache
 from rlhf.kernels.recurrence import Branch, Tree, recur
 from rlhf.kernels.states import SCRATCH_SLOT, StateCache
@@ -22,7 +23,7 @@ from rlhf.sampling.base import SamplingParams
 from rlhf.sampling.engine.attention_plan import decode_plan, prefill_passes, prefill_plan
 from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture, Step, batch_size_for
 from rlhf.sampling.engine.scheduler import Admission, Prefill
-from rlhf.sampling.engine.sequence import Sequence
+from rlhf.sampling.engine.sequence import Sequence, Twins, find_twins
 from rlhf.sampling.stopping import StopRule
 
 _ROW_INPUTS = attrgetter("newest_token", "position", "drawn", "request.key", "unread", "row")
@@ -71,8 +72,12 @@ class ModelRunner:
     def decode(self, batch: list[Sequence], steps: int) -> Download:
         """Queues a burst. Its result is [3, rows, steps]: the tokens, their log-probabilities and the entropies."""
         rows = batch_size_for(len(batch)) if self.capture else len(batch)
-        self._load(batch, rows)
         step = self.graphs.get(rows) or partial(self.step, rows)
+        # On a GPU a few more rows cost nothing, and the host does not know the newest tokens.
+        twins = None if self.kernels.never_wait or self.is_hybrid or steps > 1 else find_twins(batch)
+        self._load(batch, rows, twins)
+        if twins:
+            step = partial(self._step_with_twins, twins)
         results = []
         for _ in range(steps):
             step()
@@ -84,12 +89,23 @@ class ModelRunner:
 
     def step(self, rows: int) -> None:
         """Feeds each row's token, draws the next one, and leaves that as the next step's input."""
-        tokens, positions, counts = self._tokens[:rows], self._positions[:rows], self._drawn_counts[:rows]
+        self._draw(*self._products(self._tokens[:rows], self._positions[:rows]))
+
+    def _step_with_twins(self, twins: Twins) -> None:
+        products, scaling = self._products(self._tokens[twins.computed], self._positions[twins.computed])
+        self.cache.copy_tokens(*to_device(twins.copies, self.device).T)
+        self._draw(products[twins.sources], scaling)
+
+    def _products(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Scaling]:
         recur = numbered(self.state_steps) if self.is_hybrid else None
         hidden = self.policy.run_flat(tokens, positions, self.attention.at(positions), recur)
         head = LmHead(self.policy.model, self.policy.compute_dtype)
-        products = head.products(hidden)
-        results = self.kernels.draw_rows(products, head.scaling, self._keys[:rows], counts, self._settings[:rows])
+        return head.products(hidden), head.scaling
+
+    def _draw(self, products: Tensor, scaling: Scaling) -> None:
+        rows = len(products)
+        tokens, positions, counts = self._tokens[:rows], self._positions[:rows], self._drawn_counts[:rows]
+        results = self.kernels.draw_rows(products, scaling, self._keys[:rows], counts, self._settings[:rows])
         self._results[:, :rows] = results
         tokens.copy_(results[0])
         positions.add_(1)
@@ -125,9 +141,10 @@ class ModelRunner:
         recur = numbered(StatePrefill(self.states, prefills)) if self.is_hybrid else None
         self.policy.run_flat(tokens, positions, self.attention.at(positions), recur)
 
-    def _load(self, batch: list[Sequence], rows: int) -> None:
+    def _load(self, batch: list[Sequence], rows: int, twins: Twins | None = None) -> None:
         """Sets a burst's inputs, with filler after the batch."""
-        self.attention.load(self._plan(batch, rows))
+        computed = [batch[row] for row in twins.computed] if twins else batch
+        self.attention.load(self._plan(computed, len(computed) if twins else rows))
         filler = rows - len(batch)
         if self.is_hybrid:
             self.state_steps.load([sequence.slot for sequence in batch] + [SCRATCH_SLOT] * filler)

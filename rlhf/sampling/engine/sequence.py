@@ -1,5 +1,8 @@
 """A request while the engine works on it."""
 
+from typing import NamedTuple
+
+from rlhf.kernels.paged_attention import BLOCK_SIZE
 from rlhf.kernels.states import SCRATCH_SLOT
 from rlhf.sampling.base import SamplingRequest
 from rlhf.sampling.engine.block_manager import Before
@@ -42,7 +45,43 @@ class Sequence:
     def newest_token(self) -> int:
         return (self.output.ids or self.request.prompt.ids)[-1]
 
+    @property
+    def cache_slot(self) -> int:
+        """Where the keys and values of the token to feed next go."""
+        return self.blocks[self.position // BLOCK_SIZE] * BLOCK_SIZE + self.position % BLOCK_SIZE
+
     def fed_tokens(self, start: int = 0) -> list[int]:
         """All that the host has seen but the newest: those whose keys and values belong in the blocks."""
         prompt = self.request.prompt.ids
         return (prompt[start:] + self.output.ids[max(start - len(prompt), 0) :])[:-1]
+
+
+class Twins(NamedTuple):
+    """A batch in which some rows have the same tokens so far, as a group's do at first. One row stands for those."""
+
+    computed: list[int]
+    """The rows that go through the model."""
+    sources: list[int]
+    """For each row, which of those has its result."""
+    copies: list[tuple[int, int]]
+    """From a computed row's slot in the cache to its twin's."""
+
+
+def find_twins(batch: list[Sequence]) -> Twins | None:
+    if any(sequence.unread for sequence in batch):
+        return None
+    twins = Twins([], [], [])
+    alike: dict[tuple[int, int], list[int]] = {}  # Few rows get past this cheap test to the whole comparison.
+    for row, sequence in enumerate(batch):
+        candidates = alike.setdefault((sequence.position, sequence.newest_token), [])
+        for source in candidates:
+            other = batch[twins.computed[source]]
+            if other.output.ids == sequence.output.ids and other.request.prompt == sequence.request.prompt:
+                twins.copies.append((other.cache_slot, sequence.cache_slot))
+                break
+        else:
+            source = len(twins.computed)
+            candidates.append(source)
+            twins.computed.append(row)
+        twins.sources.append(source)
+    return twins if twins.copies else None

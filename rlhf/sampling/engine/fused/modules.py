@@ -51,14 +51,14 @@ class Projection(nn.Module):
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), ONEDNN_USUAL_ROWS)
 
     def release(self) -> None:
-        """oneDNN's copy is made anew for every rollout, so the update can have its memory."""
-        if self.weight is not None and self.weight.is_mkldnn:
+        """oneDNN's copy is made anew after every update, which meanwhile can have its memory."""
+        if self.weight is not None and self.weight.is_mkldnn and self.is_trained:
             self.weight = self.bias = None
 
     def beside_sources(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each source's matrix before it is rounded, and our rows for it. A collective if the sources are sharded."""
         assert self.weight is not None
-        own_parts = self.weight.split([_matrix_shape(source)[0] for source in self.sources])
+        own_parts = self.weight.to_dense().split([_matrix_shape(source)[0] for source in self.sources])
         for source, own in zip(self.sources, own_parts, strict=True):
             matrix = _matrix(source, own.dtype)
             yield merged(matrix, source) if _has_adapter(source) else matrix, own
