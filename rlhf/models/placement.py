@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from rlhf.errors import UserError
 from rlhf.kernels.products import use_faster_products
 from rlhf.models.backbone import Backbone
+from rlhf.models.cpu_layers import use_cpu_kernels
 from rlhf.models.experts import choose_experts
-from rlhf.models.layers import fuse_layers
+from rlhf.models.layers import fuse_gelu
 from rlhf.models.lm_head import choose_softmax
 from rlhf.models.loading.source import quiet_transformers
 from rlhf.models.packed.batching import Example
@@ -58,7 +59,9 @@ def _speed_up(backbone: Backbone, runtime: Runtime, max_length: int) -> None:
     if not all(runtime.processes.gather(backbone.uses_packing)):  # The processes must cut micro-batches alike.
         backbone.use_attention(None)
     is_cpu_float32 = (runtime.device.type, runtime.dtype) == ("cpu", torch.float32)
-    fuse_layers(backbone, norms=backbone.uses_packing and is_cpu_float32)
+    fuse_gelu(backbone)
+    if backbone.uses_packing and runtime.device.type == "cpu":
+        use_cpu_kernels(backbone, runtime.dtype)
     if isinstance(backbone, Policy) and backbone.chunked_head:
         backbone.softmax = choose_softmax(runtime.device, runtime.dtype)
     if is_cpu_float32:

@@ -93,15 +93,24 @@ def _add_noise(weight: Tensor, dtype: torch.dtype, sign: int) -> None:
     own, first_place = _own_part(weight.detach())
     values = own.contiguous()
     noise = _noise(dtype, own.device)[first_place % PERIOD :][:PERIOD]
-    for piece in values.view(-1).split(PERIOD * PERIODS_AT_ONCE):
+    if values.is_cpu and values.numel() > PERIOD:
+        from rlhf.kernels.numba.dither import add_noise
+
+        add_noise(values.view(-1), noise, sign)
+    else:
+        _add_noise_in_pieces(values.view(-1), noise, sign)
+    if values is not own:
+        own.copy_(values)
+
+
+def _add_noise_in_pieces(values: Tensor, noise: Tensor, sign: int) -> None:
+    for piece in values.split(PERIOD * PERIODS_AT_ONCE):
         in_whole_periods = len(piece) - len(piece) % PERIOD
         for rows in (piece[:in_whole_periods].view(-1, PERIOD), piece[None, in_whole_periods:]):
             if rows.numel():
                 size = rows.abs()
                 is_ordinary = (size > 1e-30) & (size < 1e30)  # The bits beside those of 0 and of infinity are NaN.
                 rows.view(torch.int32).add_(noise[: rows.shape[1]] * is_ordinary, alpha=sign)
-    if values is not own:
-        own.copy_(values)
 
 
 def _own_part(weight: Tensor) -> tuple[Tensor, int]:

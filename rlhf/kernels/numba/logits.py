@@ -7,7 +7,7 @@ from torch import Tensor
 from rlhf.kernels import logits as plain
 from rlhf.kernels.logits import IMPOSSIBLE, SPLITMIX, VOCABULARY_BLOCK
 from rlhf.kernels.numba.threads import parallel, team
-from rlhf.kernels.numba.vectors import LANES, exp, fma, helper, kernel, load, maximum, splat, total
+from rlhf.kernels.numba.vectors import LANES, exp, fma, helper, load, maximum, splat, total
 
 STEP, FIRST_MIXER, SECOND_MIXER = map(np.uint64, SPLITMIX)
 
@@ -49,8 +49,8 @@ def _mass_and_entropy(logprobs):
     return mass, entropy
 
 
-@helper
-def _draw_one(row, _thread, distribution, keys, positions, is_greedy, drawn):
+@parallel
+def _draw(row, _thread, distribution, keys, positions, is_greedy, drawn):
     logprobs = distribution[row]
     blocks = -(-len(logprobs) // VOCABULARY_BLOCK)
     first_counter = positions[row] * (VOCABULARY_BLOCK + blocks) + 1
@@ -72,11 +72,3 @@ def _draw_one(row, _thread, distribution, keys, positions, is_greedy, drawn):
         if score > best:
             best, token = score, candidate
     drawn[0, row], drawn[1, row], drawn[2, row] = token, logprobs[token], entropy
-
-
-_draw_all = parallel(_draw_one)
-
-
-@kernel
-def _draw(threads, rows, arguments):
-    _draw_all(threads, rows, arguments)

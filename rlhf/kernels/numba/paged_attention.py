@@ -20,7 +20,6 @@ from rlhf.kernels.numba.vectors import (
     fma,
     helper,
     item_size,
-    kernel,
     largest,
     load,
     maximum,
@@ -119,7 +118,7 @@ def _rotate(head, norm, angles, row):
     """In place, after the head's norm if it has one."""
     weight, eps = norm
     if len(weight):
-        normalize(head, 0, weight, eps, head, 0)
+        normalize(head, weight, eps, head)
     cos, sin = angles
     half = cos.shape[1] // 2
     in_vectors = half - half % LANES
@@ -198,8 +197,8 @@ def _softmax(scores, seen_from, seen_to, scale, softcap):
     return total(sums)
 
 
-@helper
-def _attend_one(task, thread, lengths, new, angles, norms, cached, settings, scratch, output):
+@parallel
+def _attend(task, thread, lengths, new, angles, norms, cached, settings, scratch, output):
     group, dim, value_dim = len(lengths[0]), len(lengths[1]) * LANES, len(lengths[2]) * LANES
     keys, values, table, positions = cached
     scale, window, softcap = settings
@@ -250,11 +249,3 @@ def _attend_one(task, thread, lengths, new, angles, norms, cached, settings, scr
     start = (row * output.shape[1] + head * group) * value_dim
     for at in range(0, group * value_dim, LANES):
         store(output, start + at, load(sums, at) / splat(totals[at // value_dim]))
-
-
-_attend_all = parallel(_attend_one)
-
-
-@kernel
-def _attend(threads, tasks, arguments):
-    _attend_all(threads, tasks, arguments)

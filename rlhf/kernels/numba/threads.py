@@ -5,12 +5,15 @@ Numba's threads would be a second pool. The threads of both spin while they wait
 
 import ctypes
 from functools import cache
+from types import FunctionType
 
 import torch
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from rlhf.kernels.numba.vectors import helper
 
 Team = tuple[int, int]
 """The address of the function that starts the threads, and their number."""
@@ -28,12 +31,23 @@ def _start_address() -> int:
     return ctypes.cast(start, ctypes.c_void_p).value or 0
 
 
-def parallel(task):
-    """Turns the compiled `task(index, thread, *arguments)` into `run(team, count, arguments)`, for other compiled code.
+def parallel(function):
+    """Compiles `function(index, thread, *arguments)` into `launch(team, count, arguments)`.
 
     Each thread takes the next index below `count`, until none is left.
     """
+    # Numba keys its cache by a function's file, name and closure. So this copy has the kernel's, and no closure.
+    code = _launch.__code__.replace(co_filename=function.__code__.co_filename)
+    launch = FunctionType(code, {"__name__": function.__module__, "in_threads": _in_threads(helper(function))})
+    launch.__qualname__ = function.__qualname__ + "_in_threads"
+    return njit(launch, cache=True, nogil=True, _nrt=False)
 
+
+def _launch(team, count, arguments):
+    in_threads(team, count, arguments)  # noqa: F821
+
+
+def _in_threads(task):
     @intrinsic
     def run(typing_context, team, count, arguments):
         signature = typing_context.resolve_function_type(
@@ -49,6 +63,7 @@ def parallel(task):
             worker = _worker(context, builder.module, shared.type, compiled, signature)
 
             address, threads = cgutils.unpack_tuple(builder, team)
+            threads = builder.select(builder.icmp_signed(">", count, count.type(1)), threads, count)
             with builder.if_else(builder.icmp_signed(">", threads, threads.type(1))) as (several, alone):
                 with several:
                     number = ir.IntType(32)

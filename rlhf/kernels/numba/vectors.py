@@ -17,14 +17,13 @@ LANES = 16
 INT = ir.IntType(32)
 FLOATS, INTS, SHORTS = (ir.VectorType(lane, LANES) for lane in (ir.FloatType(), INT, ir.IntType(16)))
 
-# They raise nothing and allocate nothing. Without `_nrt`, threads do not contend for arrays' reference counts.
-kernel = njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
+# Kernels raise nothing and allocate nothing. Without `_nrt`, threads do not contend for reference counts.
 helper = njit(forceinline=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """The same memory, as these functions take it."""
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=tensor.requires_grad)
 
 
 class VectorType(types.Type):

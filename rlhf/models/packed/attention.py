@@ -144,11 +144,18 @@ def _blocks(layout: Layout) -> Iterator[tuple[slice, slice, bool]]:
             yield slice(segment.end, segment.subtree_end), slice(segment.start, segment.end), False
 
 
+def _for_flash(tensor: Tensor) -> Tensor:
+    """Without AMX, torch's flash attention takes up to three times as long in 16 bits."""
+    return tensor if torch.cpu._is_amx_tile_supported() else tensor.float()
+
+
 class _BlockAttention(torch.autograd.Function):
     """Flash attention block by block, merged by log-sum-exp: no mask is built and no key is copied."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
+        inputs = query, key, value
+        query, key, value = map(_for_flash, inputs)
         _, heads, tokens, _ = query.shape
         result = query.new_empty(tokens, heads, value.shape[-1])
         output = result.transpose(0, 1)[None]
@@ -163,13 +170,15 @@ class _BlockAttention(torch.autograd.Function):
                 share = torch.sigmoid(part_total - total[:, :, rows])
                 output[:, :, rows].lerp_(part, share[..., None].to(part.dtype))
                 total[:, :, rows] = torch.logaddexp(total[:, :, rows], part_total)
-        ctx.save_for_backward(query, key, value, result, total)
+        result = result.to(inputs[0].dtype)
+        ctx.save_for_backward(*inputs, result, total)
         ctx.layout, ctx.scale = layout, scale
         return result
 
     @staticmethod
     def backward(ctx: Any, grad_result: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, result, total = ctx.saved_tensors
+        *saved, total = ctx.saved_tensors
+        query, key, value, result, grad_result = map(_for_flash, (*saved, grad_result))
         grad_query, grad_key, grad_value = (torch.zeros_like(tensor) for tensor in (query, key, value))
         # torch gives each key head one thread. With key heads as the batch, every query head gets its own.
         groups = (key.shape[1], query.shape[1] // key.shape[1])
