@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from rlhf.models.layers import FusedRmsNorm, RmsNormFunction, fuse_layers, rebuild_cheap_activations
+from rlhf.kernels.numba.layers import RmsNormFunction
+from rlhf.models.layers import FusedRmsNorm, fuse_layers, rebuild_cheap_activations
 from tests.models.packed.test_fast_path import build
 from tests.support import oracle
 

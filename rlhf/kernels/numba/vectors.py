@@ -100,6 +100,33 @@ def prefetch(_, array, index):
 
 
 @intrinsic
+def item(_, array, index):
+    """One float32, found as `load` finds its first. Indexing would test for a negative index."""
+
+    def generate(context, builder, _, values):
+        return builder.load(_pointer(context, builder, array, *values, ir.FloatType()))
+
+    return types.float32(array, types.intp), generate
+
+
+@intrinsic
+def _transpose_square(_, source, start, stride, target, target_start, target_stride):
+    def generate(context, builder, _, values):
+        def rows(array_type, array, first, stride):
+            places = (builder.add(first, builder.mul(stride, stride.type(row))) for row in range(LANES))
+            return [_pointer(context, builder, array_type, array, place, FLOATS) for place in places]
+
+        square = [builder.load(pointer, align=4) for pointer in rows(source, *values[:3])]
+        for _ in range(4):  # Each round turns the bits of every element's index by one place.
+            pairs = list(zip(square[::2], square[1::2], strict=True))
+            square = [_shuffle(builder, *pair, range(first, 2 * LANES, 2)) for first in (0, 1) for pair in pairs]
+        for row, pointer in zip(square, rows(target, *values[3:]), strict=True):
+            builder.store(row, pointer, align=4)
+
+    return types.void(source, types.intp, types.intp, target, types.intp, types.intp), generate
+
+
+@intrinsic
 def item_size(_, array):
     """In bytes, as a constant."""
     return types.intp(array), lambda context, *_: context.get_constant(types.intp, array.dtype.bitwidth // 8)
@@ -192,6 +219,14 @@ def exp(value):
     for term in TAYLOR_TERMS:
         series = fma(series, rest, splat(term))
     return series * _power_of_two(exponent)
+
+
+@helper
+def transpose(source, rows, columns, target):
+    """Of float32, in whole squares of `LANES`."""
+    for row in range(0, rows, LANES):
+        for column in range(0, columns, LANES):
+            _transpose_square(source, row * columns + column, columns, target, column * rows + row, rows)
 
 
 @helper

@@ -24,6 +24,7 @@ MOST_MASKED_PAIRS = 2**22
 AttentionKernel = Callable[[Layout, AttentionCall], Tensor]
 """Attention over a packed row. Returns [T, heads, value_dim]."""
 FLASH_MAX_DIM = 256
+NUMBA_TILE = 32
 SHORT_WINDOW = 5
 """For the proof, whose sequences a model's own window would cover whole."""
 # Flash attention takes grouped heads as they are. Newer releases of torch want to be told.
@@ -132,6 +133,11 @@ def cpu_flash_attention(layout: Layout, call: AttentionCall) -> Tensor:
     window_hides_tokens = (call.window or layout.longest) < layout.longest
     if call.softcap is not None or window_hides_tokens:
         return portable_attention(layout, call)
+    dim = call.key.shape[-1]
+    if dim % NUMBA_TILE == 0 and dim == call.value.shape[-1] and call.value.dtype != torch.float16:
+        from rlhf.kernels.numba.tree_attention import TreeAttention
+
+        return TreeAttention.apply(call.query, call.key, call.value, layout.branches, float(call.scale))
     return _BlockAttention.apply(call.query[None], call.key[None], call.value[None], layout, call.scale)
 
 
@@ -144,18 +150,11 @@ def _blocks(layout: Layout) -> Iterator[tuple[slice, slice, bool]]:
             yield slice(segment.end, segment.subtree_end), slice(segment.start, segment.end), False
 
 
-def _for_flash(tensor: Tensor) -> Tensor:
-    """Without AMX, torch's flash attention takes up to three times as long in 16 bits."""
-    return tensor if torch.cpu._is_amx_tile_supported() else tensor.float()
-
-
 class _BlockAttention(torch.autograd.Function):
     """Flash attention block by block, merged by log-sum-exp: no mask is built and no key is copied."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
-        inputs = query, key, value
-        query, key, value = map(_for_flash, inputs)
         _, heads, tokens, _ = query.shape
         result = query.new_empty(tokens, heads, value.shape[-1])
         output = result.transpose(0, 1)[None]
@@ -170,15 +169,13 @@ class _BlockAttention(torch.autograd.Function):
                 share = torch.sigmoid(part_total - total[:, :, rows])
                 output[:, :, rows].lerp_(part, share[..., None].to(part.dtype))
                 total[:, :, rows] = torch.logaddexp(total[:, :, rows], part_total)
-        result = result.to(inputs[0].dtype)
-        ctx.save_for_backward(*inputs, result, total)
+        ctx.save_for_backward(query, key, value, result, total)
         ctx.layout, ctx.scale = layout, scale
         return result
 
     @staticmethod
     def backward(ctx: Any, grad_result: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, total = ctx.saved_tensors
-        query, key, value, result, grad_result = map(_for_flash, (*saved, grad_result))
+        query, key, value, result, total = ctx.saved_tensors
         grad_query, grad_key, grad_value = (torch.zeros_like(tensor) for tensor in (query, key, value))
         # torch gives each key head one thread. With key heads as the batch, every query head gets its own.
         groups = (key.shape[1], query.shape[1] // key.shape[1])
