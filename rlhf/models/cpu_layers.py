@@ -1,6 +1,6 @@
 """Has a model on a CPU compute its norms, gated MLPs and rotary embedding with Numba's kernels.
 
-Each class of module is first held to its own forward and backward pass. Weights keep their names.
+Each module is first held to its own forward pass. Weights keep their names.
 """
 
 import sys
@@ -29,13 +29,11 @@ def use_cpu_kernels(backbone: Backbone, dtype: torch.dtype) -> None:
     if not verify(partial(_kernel_problem, dtype), otherwise="Training without Numba's kernels"):
         return
     body = backbone.model.base_model
-    forwards: dict[object, Callable[..., Tensor] | None] = {}
     for module in body.modules():
-        kind = type(module), type(getattr(module, "act_fn", None))
-        if kind not in forwards:
-            forwards[kind] = _norm_forward(module) or _mlp_forward(module)
-        if forward := forwards[kind]:
-            module.forward = MethodType(forward, module)
+        if formula := norm_formula(module):
+            vars(module).update(formula=formula, forward=MethodType(_norm, module))
+        elif activation := _gated_activation(module):
+            vars(module).update(gated_activation=activation, forward=MethodType(_mlp, module))
     _fuse_rotation(body)
 
 
@@ -50,22 +48,18 @@ def _suits(tensor: Tensor, multiple: int = 16) -> bool:
     return not torch.compiler.is_compiling() and tensor.is_cpu and tensor.shape[-1] % multiple == 0
 
 
-def _norm_forward(module: nn.Module) -> Callable[..., Tensor] | None:
-    formula = norm_formula(module)
-    return partial(_norm, offset=formula.offset) if formula else None
-
-
-def _norm(module: Any, hidden: Tensor, *, offset: float) -> Tensor:
+def _norm(module: Any, hidden: Tensor) -> Tensor:
     if not _suits(hidden):
         return type(module).forward(module, hidden)
-    eps = getattr(module, "variance_epsilon", None) or module.eps
+    eps, offset = module.formula
     # Under autocast each layer that reads the result would cast it anew.
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype
     weight = module.weight.float() + offset if offset else module.weight
     return _kernels().RmsNormFunction.apply(hidden, weight, eps, dtype)
 
 
-def _mlp_forward(module: nn.Module) -> Callable[..., Tensor] | None:
+def _gated_activation(module: nn.Module) -> Activation | None:
+    """The one with which `_mlp` gives this module's outputs."""
     projections = ("gate_proj", "up_proj", "down_proj")
     if {name for name, _ in module.named_children()} != {*projections, "act_fn"}:
         return None
@@ -75,12 +69,12 @@ def _mlp_forward(module: nn.Module) -> Callable[..., Tensor] | None:
     vars(probe).update(vars(module) | {"_modules": module._modules | stand_ins})
     inputs = _random()(1, 3, PROBE_WIDTH) * torch.tensor([0.05, 1.0, 100.0])[:, None]
 
-    def problem(forward: Callable[..., Tensor]) -> str | None:
-        found, expected = forward(probe, inputs), type(module).forward(probe, inputs)
+    def problem(activation: Activation) -> str | None:
+        vars(probe)["gated_activation"] = activation
+        found, expected = _mlp(probe, inputs), type(module).forward(probe, inputs)
         return kernel_disagreement(list(found[0]), list(expected[0]), torch.float32)
 
-    forwards = (partial(_mlp, activation=activation) for activation in get_args(Activation))
-    return next((forward for forward in forwards if not find_problem(partial(problem, forward))), None)
+    return next((one for one in get_args(Activation) if not find_problem(partial(problem, one))), None)
 
 
 class _Scaled(nn.Module):
@@ -92,11 +86,11 @@ class _Scaled(nn.Module):
         return inputs * self.factor
 
 
-def _mlp(module: Any, hidden: Tensor, *, activation: Activation) -> Tensor:
+def _mlp(module: Any, hidden: Tensor) -> Tensor:
     gate, up = module.gate_proj(hidden), module.up_proj(hidden)
     if not _suits(gate):
         return module.down_proj(module.act_fn(gate) * up)
-    return module.down_proj(_kernels().GatedFunction.apply(gate, up, activation))
+    return module.down_proj(_kernels().GatedFunction.apply(gate, up, module.gated_activation))
 
 
 def _fuse_rotation(body: nn.Module) -> None:

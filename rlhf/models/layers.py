@@ -35,7 +35,7 @@ def norm_formula(module: nn.Module) -> NormFormula | None:
     weights = dict(module.named_parameters())
     if not type(module).__name__.endswith("RMSNorm") or not eps or list(weights) != ["weight"]:
         return None
-    if weights["weight"].dim() != 1 or len(signature(module.forward).parameters) != 1:
+    if weights["weight"].dim() != 1 or len(signature(type(module).forward).parameters) != 2:
         return None
     generator = torch.Generator().manual_seed(0)
     width = len(weights["weight"])

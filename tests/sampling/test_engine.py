@@ -231,3 +231,12 @@ def test_garbage_in_a_reused_block_is_never_seen():
     engine = engine_for(build("llama"))
     engine.runner.cache._blank = lambda *shape: torch.full(shape, 1e4)
     assert_as_if_alone(generate(engine, RELATED), build("llama"))
+
+
+def test_siblings_with_the_same_tokens_so_far_go_through_the_model_once():
+    engine, fed = engine_for(build("llama")), []
+    engine.weights.policy.model.lm_head.register_forward_hook(lambda _, inputs, __: fed.append(len(inputs[0])))
+    results = generate(engine, RELATED[:2], SamplingParams(StopRule(2 * BLOCK_SIZE), temperature=0.05), samples=6)
+    starts = {(*request.prompt.ids, *one.ids[:length]) for request, one in results for length in range(len(one.ids))}
+    assert sum(fed) == len(starts) < 0.8 * sum(len(one.ids) for _, one in results)
+    assert_as_if_alone(results, build("llama"))

@@ -58,3 +58,15 @@ def save_tiny(folder, model_type="llama", chat=False, **settings):
     tiny_model(model_type, **settings).save_pretrained(folder)
     tiny_tokenizer(chat).save_pretrained(folder)
     return str(folder)
+
+
+WIDE = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}
+"""Enough for Numba's kernels."""
+
+
+def wide_model(model_type="llama", **settings):
+    model = tiny_model(model_type, **WIDE | settings)
+    for weight in model.parameters():  # A norm's weights of 1 would hide where they are applied.
+        if weight.dim() == 1:
+            weight.data += 0.3 * torch.randn_like(weight)
+    return model

@@ -91,7 +91,7 @@ class GatedFunction(torch.autograd.Function):
 
 
 class RotationFunction(torch.autograd.Function):
-    """The rotary embedding of [tokens, heads, dim], by cosines and sines of [tokens, dim] whose two halves are equal."""
+    """The rotary embedding of [tokens, heads, dim], by cosines and sines whose two halves are equal."""
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -4,7 +4,10 @@ Numba's threads would be a second pool. The threads of both spin while they wait
 """
 
 import ctypes
+import logging
+import zlib
 from functools import cache
+from pathlib import Path
 from types import FunctionType
 
 import torch
@@ -14,6 +17,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from rlhf.kernels.numba.vectors import helper
+
+logger = logging.getLogger(__name__)
 
 Team = tuple[int, int]
 """The address of the function that starts the threads, and their number."""
@@ -39,17 +44,30 @@ def parallel(function):
     # Numba keys its cache by a function's file, name and closure. So this copy has the kernel's, and no closure.
     code = _launch.__code__.replace(co_filename=function.__code__.co_filename)
     launch = FunctionType(code, {"__name__": function.__module__, "in_threads": _in_threads(helper(function))})
-    launch.__qualname__ = function.__qualname__ + "_in_threads"
+    launch.__qualname__ = f"{function.__qualname__}_{_sources_checksum()}"
     return njit(launch, cache=True, nogil=True, _nrt=False)
+
+
+@cache
+def _sources_checksum() -> str:
+    """Numba would not notice a change in a helper that another file holds."""
+    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+    return f"{zlib.crc32(sources):08x}"
 
 
 def _launch(team, count, arguments):
     in_threads(team, count, arguments)  # noqa: F821
 
 
+@cache
+def _announce_compiling() -> None:
+    logger.info("Compiling kernels for this processor and model. That takes some seconds, and only the first time.")
+
+
 def _in_threads(task):
     @intrinsic
     def run(typing_context, team, count, arguments):
+        _announce_compiling()
         signature = typing_context.resolve_function_type(
             types.Dispatcher(task), (types.intp, types.intp, *arguments), {}
         )

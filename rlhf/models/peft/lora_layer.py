@@ -16,13 +16,21 @@ class LoraLinear(Linear):
     """
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not torch.is_autocast_enabled(x.device.type):
+        if torch.is_autocast_enabled(x.device.type):
+            return self._in_16_bits(x)
+        if x.dtype != torch.float32:
             return super().forward(x, *args, **kwargs)
-        rows = x.reshape(-1, x.shape[-1]).to(torch.get_autocast_dtype(x.device.type))
-        narrow = self.lora_A["default"](self.lora_dropout["default"](rows))
-        change = self.lora_B["default"](narrow * self.scaling["default"])
+        is_off = not torch.compiler.is_compiling() and not self.scaling["default"]  # As for the reference.
+        return self.base_layer(x) if is_off else self.base_layer(x) + self._change(x)
 
-        base = self.base_layer
+    def _change(self, x: Tensor) -> Tensor:
+        """Scaled while it is still narrow."""
+        narrow = self.lora_A["default"](self.lora_dropout["default"](x))
+        return self.lora_B["default"](narrow * self.scaling["default"])
+
+    def _in_16_bits(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).to(torch.get_autocast_dtype(x.device.type))
+        change, base = self._change(rows), self.base_layer
         if isinstance(base, QuantizedLinear):
             outputs = base.add_product(change, rows)
         else:
