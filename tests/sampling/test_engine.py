@@ -38,6 +38,11 @@ def count_fed_tokens(engine):
     return fed
 
 
+def distinct_steps(results):
+    """Siblings share a step for as long as they have the same tokens."""
+    return len({(*request.prompt.ids, *one.ids[:length]) for request, one in results for length in range(len(one.ids))})
+
+
 def random_request(rng, earlier):
     """A new prompt, another's again, a part of one, or the next turn of a finished request."""
     prompt = rng.choices(range(261), k=rng.choice([1, 2, BLOCK_SIZE, BLOCK_SIZE + 1, 40]))
@@ -97,7 +102,7 @@ def test_finished_rows_leave_and_waiting_ones_take_their_place(monkeypatch):
     monkeypatch.setattr(engine_module, "CPU_MAX_ROWS", 4)
     engine, fed = engine_for(build("llama")), []
     engine.weights.policy.model.lm_head.register_forward_hook(lambda _, inputs, __: fed.append(len(inputs[0])))
-    lengths = [len(one.ids) for _, one in generate(engine, RELATED)]
+    lengths = [len(one.ids) for _, one in generate(engine, [[*START, last] for last in range(15)], samples=1)]
     assert len(set(lengths)) > 3 and sum(fed) == sum(lengths)
     assert fed[0] == 4 and fed == sorted(fed, reverse=True)
 
@@ -106,7 +111,7 @@ def test_a_group_s_prompt_and_a_shared_start_are_computed_once():
     engine = engine_for(build("llama"))
     fed, system = count_fed_tokens(engine), START[: 2 * BLOCK_SIZE]
     results = generate(engine, [[*system, 1, 2, 3], [*system, 4, 5]], samples=4)
-    assert sum(fed) == len(system) + 2 + 1 + sum(len(one.ids) for _, one in results)
+    assert sum(fed) == len(system) + 2 + 1 + distinct_steps(results)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
@@ -115,7 +120,7 @@ def test_equal_tokens_are_shared_only_under_equal_keys(family):
     fed = count_fed_tokens(engine)
     requests = [SamplingRequest(ModelInput(ids, key), 0, SamplingParams(StopRule(1))) for key in "abab"]
     complete(engine, requests)
-    assert sum(fed) == 2 * (len(ids) - 1) + len(requests)
+    assert sum(fed) == 2 * (len(ids) - 1) + (len(requests) if engine.runner.is_hybrid else 2)
 
 
 def test_the_next_turn_goes_on_from_the_blocks_of_the_last():
@@ -237,6 +242,5 @@ def test_siblings_with_the_same_tokens_so_far_go_through_the_model_once():
     engine, fed = engine_for(build("llama")), []
     engine.weights.policy.model.lm_head.register_forward_hook(lambda _, inputs, __: fed.append(len(inputs[0])))
     results = generate(engine, RELATED[:2], SamplingParams(StopRule(2 * BLOCK_SIZE), temperature=0.05), samples=6)
-    starts = {(*request.prompt.ids, *one.ids[:length]) for request, one in results for length in range(len(one.ids))}
-    assert sum(fed) == len(starts) < 0.8 * sum(len(one.ids) for _, one in results)
+    assert sum(fed) == distinct_steps(results) < 0.8 * sum(len(one.ids) for _, one in results)
     assert_as_if_alone(results, build("llama"))

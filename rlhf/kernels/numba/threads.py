@@ -33,7 +33,7 @@ def team() -> Team:
 def _start_address() -> int:
     """0 if this torch has no OpenMP with GCC's interface."""
     start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return ctypes.cast(start, ctypes.c_void_p).value or 0
+    return (start and ctypes.cast(start, ctypes.c_void_p).value) or 0
 
 
 def parallel(function):

@@ -11,6 +11,7 @@ from rlhf.kernels.paged_attention import BLOCK_SIZE, blocks_for
 from rlhf.kernels.states import FIRST_ROW_SLOT
 from rlhf.kernels.transfer import Download
 from rlhf.runtime.allocator import release_cached_memory
+from rlhf.runtime.device import memory_capacity
 from rlhf.runtime.out_of_memory import is_out_of_memory
 from rlhf.sampling.base import Finished, SamplingRequest
 from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture
@@ -24,7 +25,8 @@ logger = logging.getLogger(__name__)
 # Past these, more rows make a token no cheaper and only take memory for logits.
 CPU_MAX_ROWS = 128
 GPU_MAX_ROWS = BATCH_SIZES[-1]
-CPU_CACHE_BYTES = 2**30
+CPU_CACHE_SHARE = 1 / 8
+"""Of all the memory that the process may use."""
 GPU_CACHE_SHARE = 0.7
 """Of the memory that is free when a rollout starts."""
 CPU_STATE_BYTES = 3 * 2**29
@@ -196,7 +198,7 @@ class Engine:
         cache = self.runner.cache
         block_bytes = BLOCK_SIZE * cache.token_bytes
         if self.device.type != "cuda":
-            return CPU_CACHE_BYTES // block_bytes // 2**self._halvings
+            return int(memory_capacity(self.device) * CPU_CACHE_SHARE) // block_bytes // 2**self._halvings
         available = self._free_gpu_memory() + cache.blocks * block_bytes
         return int(available * GPU_CACHE_SHARE) // block_bytes // 2**self._halvings
 

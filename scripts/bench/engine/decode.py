@@ -23,6 +23,7 @@ from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.runtime import Runtime
 from rlhf.sampling.base import SamplingParams, SamplingRequest
 from rlhf.sampling.engine.engine import Engine
+from rlhf.sampling.engine.fused.modules import is_linear
 from rlhf.sampling.selection import build_sampler
 from rlhf.sampling.stopping import StopRule
 from rlhf.types import ModelInput
@@ -69,14 +70,10 @@ def step_seconds(engine: Engine, policy: Policy, case: Case) -> float:
 
 def floor_seconds(engine: Engine, policy: Policy, case: Case, gflops: float, gigabytes: float) -> float:
     rows = case.prompts * case.group_size
-    weights = sum(module.weight.numel() for module in policy.modules() if _is_product(module))
+    weights = sum(module.get_parameter("weight").numel() for module in policy.modules() if is_linear(module))
     cached_tokens = case.prompts * case.prompt_tokens + rows * case.steps / 2
     read = weights * policy.compute_dtype.itemsize + cached_tokens * engine.runner.cache.token_bytes
     return max(2 * rows * weights / gflops, read / gigabytes) / 1e9
-
-
-def _is_product(module: torch.nn.Module) -> bool:
-    return getattr(module, "weight", torch.empty(0)).dim() == 2 and not isinstance(module, torch.nn.Embedding)
 
 
 def main() -> None:
