@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import get_scheduler
 
 from rlhf.config.schema.train import OptimizationConfig
 from rlhf.errors import TrainingError, UserError
@@ -92,6 +92,18 @@ def _keep_embeddings_in_32_bits(optimizer: Any, module: nn.Module) -> None:
             weakref.finalize(optimizer, optimizer.mng.pid2config.pop, id(layer.weight), None)
 
 
+def rate_factor(config: OptimizationConfig, total_updates: int, updates: int) -> float:
+    """transformers' schedules. Importing those would import peft."""
+    if updates < config.warmup_steps:
+        return updates / config.warmup_steps
+    decaying = max(1, total_updates - config.warmup_steps)
+    if config.schedule == "linear":
+        return max(0.0, (total_updates - updates) / decaying)
+    if config.schedule == "cosine":
+        return 0.5 * (1.0 + math.cos(math.pi * ((updates - config.warmup_steps) / decaying)))
+    return 1.0
+
+
 @dataclass(frozen=True)
 class LossScale:
     """Without it fp16 rounds small gradients to zero.
@@ -145,8 +157,7 @@ class Learner:
         self.optimizer = make_optimizer(module, config, lr, offload=runtime.offload_optimizer)
         self.max_grad_norm = config.max_grad_norm or math.inf
         # The rate is a function of our own count, so a checkpoint needs no scheduler state.
-        name = "constant_with_warmup" if config.schedule == "constant" else config.schedule
-        self._rate_factor = get_scheduler(name, self.optimizer, config.warmup_steps, total_updates).lr_lambdas[0]
+        self._rate_factor = partial(rate_factor, config, total_updates)
         self._peak_lr = lr
         self.counts = {"updates": 0, "skipped": 0, "skipped_in_a_row": 0}
         self.loss_scale = LossScale() if runtime.dtype == torch.float16 else None
