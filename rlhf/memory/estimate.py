@@ -10,12 +10,12 @@ from rlhf.models.lm_head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from rlhf.models.packed.attention import MOST_MASKED_PAIRS
 from rlhf.models.peft.quantization import BYTES_PER_WEIGHT
 from rlhf.sampling.engine.engine import (
-    CPU_CACHE_SHARE,
     CPU_MAX_ROWS,
     CPU_STATE_BYTES,
     GPU_CACHE_SHARE,
     GPU_MAX_ROWS,
     GPU_STATE_SHARE,
+    cpu_cache_bytes,
 )
 from rlhf.sampling.selection import FUSED_COPY_SHARE
 
@@ -255,7 +255,7 @@ class RunShape:
         saved_states = 2 * GPU_MAX_ROWS if self.is_gpu else prompt_copies
         states = sum(min(count * model.state * FLOAT, state_budget) for count in (rows, saved_states))
         free -= states
-        cache_bytes = free * GPU_CACHE_SHARE if self.is_gpu else self.capacity * CPU_CACHE_SHARE
+        cache_bytes = free * GPU_CACHE_SHARE if self.is_gpu else cpu_cache_bytes(self.capacity)
         budget = self.cache_tokens or cache_bytes / per_token
         tokens = max(min(wanted, budget), self.step.longest)
         prefill_tokens = min(self.micro_batch_tokens, prompt_copies * step.longest_prompt)

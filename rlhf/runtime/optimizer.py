@@ -159,6 +159,7 @@ class Learner:
         # The rate is a function of our own count, so a checkpoint needs no scheduler state.
         self._rate_factor = partial(rate_factor, config, total_updates)
         self._peak_lr = lr
+        self.optimizer.param_groups[0]["lr"] = lr * self._rate_factor(0)
         self.counts = {"updates": 0, "skipped": 0, "skipped_in_a_row": 0}
         self.loss_scale = LossScale() if runtime.dtype == torch.float16 else None
 

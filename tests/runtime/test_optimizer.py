@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from rlhf.config.schema.train import OptimizationConfig
@@ -10,7 +11,7 @@ from rlhf.models.packed.batching import MicroBatch
 from rlhf.runs.checkpoint import store
 from rlhf.runs.checkpoint.manifest import read_state
 from rlhf.runtime import optimizer
-from rlhf.runtime.optimizer import Learner, LossScale
+from rlhf.runtime.optimizer import Learner, LossScale, rate_factor
 from rlhf.runtime.runtime import Runtime
 from tests.support.tiny import tiny_model
 
@@ -97,3 +98,13 @@ def test_a_checkpoint_with_8_bit_embedding_state_goes_on_exactly(tmp_path, monke
     train_language_model(new)
     assert state_types(new)["model.embed_tokens.weight"] == torch.uint8
     assert all(torch.equal(weight, old.parameters[name]) for name, weight in new.parameters.items())
+
+
+@pytest.mark.parametrize("warmup_steps", [0, 3, 10])
+@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
+def test_the_schedules_are_those_of_transformers(schedule, warmup_steps):
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
+    name = "constant_with_warmup" if schedule == "constant" else schedule
+    expected = transformers.get_scheduler(name, optimizer, warmup_steps, 10).lr_lambdas[0]
+    config = OptimizationConfig(schedule=schedule, warmup_steps=warmup_steps)
+    assert [rate_factor(config, 10, updates) for updates in range(13)] == [expected(updates) for updates in range(13)]

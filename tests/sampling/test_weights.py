@@ -86,7 +86,8 @@ def test_a_bf16_copy_follows_the_trained_weights(kernels):
     weights.load()
     own, trained = weights.policy.model, policy.model
     down = own.model.layers[0].down if kernels else own.model.layers[0].mlp.down_proj
-    assert torch.equal(down.weight, trained.model.layers[0].mlp.down_proj.weight.bfloat16())
-    assert torch.equal(own.lm_head.weight, trained.lm_head.weight.bfloat16())
-    assert own.lm_head.weight is own.model.embed_tokens.weight
+    assert torch.equal(down.weight.to_dense(), trained.model.layers[0].mlp.down_proj.weight.bfloat16())
+    assert torch.equal(own.lm_head.weight.to_dense(), trained.lm_head.weight.bfloat16())
+    assert torch.equal(own.model.embed_tokens.weight, trained.lm_head.weight.bfloat16())
+    assert own.lm_head.weight.is_mkldnn or own.lm_head.weight is own.model.embed_tokens.weight
     assert own.model.rotary_emb.inv_freq.dtype == torch.float32

@@ -73,8 +73,8 @@ class SamplingConfig:
     stop_ids: list[Count] = field(default_factory=list, metadata=SCALE)
     """Token ids that end a completion, besides the model's own."""
     cache_tokens: PositiveCount | None = field(default=None, metadata=SPEED)
-    """The size of the sampler's paged cache, in tokens. With null it takes up to an eighth of the memory on a CPU,
-    and up to 70% of the free memory on a GPU. When it is full, the youngest completion waits and is computed
+    """The size of the sampler's paged cache, in tokens. With null it takes up to 3 GiB or an eighth of the memory on a
+    CPU, and up to 70% of the free memory on a GPU. When it is full, the youngest completion waits and is computed
     again, which changes no result."""
     cuda_graphs: bool = field(default=True, metadata=SPEED)
     """Decode with CUDA graphs on a GPU. They replay a recorded step, which saves launching each of its kernels."""

@@ -25,8 +25,6 @@ logger = logging.getLogger(__name__)
 # Past these, more rows make a token no cheaper and only take memory for logits.
 CPU_MAX_ROWS = 128
 GPU_MAX_ROWS = BATCH_SIZES[-1]
-CPU_CACHE_SHARE = 1 / 8
-"""Of all the memory that the process may use."""
 GPU_CACHE_SHARE = 0.7
 """Of the memory that is free when a rollout starts."""
 CPU_STATE_BYTES = 3 * 2**29
@@ -37,6 +35,11 @@ GPU_BURST = 8
 MOST_HALVINGS = 4
 UNSETTLED_ROLLOUTS = 3
 """The optimiser's state comes after these, and would break up any large blocks that the allocator had kept."""
+
+
+def cpu_cache_bytes(capacity: float) -> int:
+    """A larger share would be missed beside a model that nearly fills the memory."""
+    return int(min(capacity / 8, 3 * 2**30))
 
 
 class Engine:
@@ -198,7 +201,7 @@ class Engine:
         cache = self.runner.cache
         block_bytes = BLOCK_SIZE * cache.token_bytes
         if self.device.type != "cuda":
-            return int(memory_capacity(self.device) * CPU_CACHE_SHARE) // block_bytes // 2**self._halvings
+            return cpu_cache_bytes(memory_capacity(self.device)) // block_bytes // 2**self._halvings
         available = self._free_gpu_memory() + cache.blocks * block_bytes
         return int(available * GPU_CACHE_SHARE) // block_bytes // 2**self._halvings
 

@@ -9,8 +9,6 @@ import time
 from dataclasses import dataclass
 from statistics import median
 
-import torch
-
 import rlhf
 from rlhf.config.schema.rollout import SamplingConfig
 from rlhf.config.schema.train import ComputeConfig
