@@ -7,13 +7,15 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rlhf.api.arguments import Arguments, ConfigArgument, Rewards, Tools, listed
+from rlhf.commands.preflight import preflight
 from rlhf.config.load import note_demo
 from rlhf.config.schema.inference import EvalConfig
 from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, TrainConfig
 from rlhf.runs.logs import Run
 from rlhf.runtime.distributed.failures import ending_together
+from rlhf.runtime.environment import importing_quickly
 from rlhf.tracking.console import notes_for_a_caller
-from rlhf.types import Callback, Kind, Record
+from rlhf.types import Callback, Kind, Record, UserObjects
 
 if TYPE_CHECKING:
     from rlhf.algo.estimation import Estimator
@@ -121,11 +123,13 @@ def evaluate(
     with notes_for_a_caller():
         resolved = arguments.config()
 
-        from rlhf.api.starting_model import in_a_temporary_folder  # It loads torch.
-        from rlhf.commands.eval import eval as run
+        with preflight(resolved, UserObjects(**arguments.objects)):
+            with importing_quickly():  # They load torch.
+                from rlhf.api.starting_model import in_a_temporary_folder
+                from rlhf.commands.eval import eval as run
 
-        with in_a_temporary_folder(resolved, arguments.model, tokenizer):
-            return run(resolved, **arguments.objects)
+            with in_a_temporary_folder(resolved, arguments.model, tokenizer):
+                return run(resolved, **arguments.objects)
 
 
 def _run(kind: Kind, arguments: Arguments, callbacks: Callback | Iterable[Callback]) -> Run:
@@ -135,8 +139,10 @@ def _run(kind: Kind, arguments: Arguments, callbacks: Callback | Iterable[Callba
         if kind == "train":
             note_demo(arguments.request())
 
-        from rlhf.api.starting_model import in_a_run  # It loads torch.
-        from rlhf.commands import train as commands
+        with preflight(resolved, UserObjects(**arguments.objects)):
+            with importing_quickly():  # They load torch.
+                from rlhf.api.starting_model import in_a_run
+                from rlhf.commands import train as commands
 
-        with in_a_run(resolved, kind, arguments.model, arguments.tokenizer):
-            return getattr(commands, kind)(resolved, callbacks=listeners, **arguments.objects)
+            with in_a_run(resolved, kind, arguments.model, arguments.tokenizer):
+                return getattr(commands, kind)(resolved, callbacks=listeners, **arguments.objects)

@@ -1,13 +1,13 @@
 """The owner of a model's chat format: from messages to what it sees, learns or is scored on, and back to messages."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Any, Literal, Self, cast
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from rlhf.chat.control_tokens import BREAK, ControlTokens, split_at_breaks, without_breaks, without_trailing
 from rlhf.chat.dialects import REASONING_FIELDS, is_empty, is_switch, unread_fields
@@ -37,6 +37,9 @@ from rlhf.chat.tool_format import QUESTION, calling, probe_call, probe_tool
 from rlhf.chat.turns import WITHOUT_REASONING, TurnEncoder, TurnEnd, special_ids
 from rlhf.errors import UserError
 from rlhf.types import CHARS_PER_TOKEN, Message, Messages, Record
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 

@@ -1,12 +1,13 @@
 """Applying a chat template in the forms that it knows, finding what it silently leaves out, and exporting it."""
 
+from __future__ import annotations
+
 import json
 import logging
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING
 
 from rlhf.chat import tool_format
 from rlhf.chat.dialects import REASONING_FIELDS, is_switch
@@ -15,6 +16,9 @@ from rlhf.chat.tool_format import ToolSupport, probe_call, probe_tool
 from rlhf.errors import UserError
 from rlhf.literals import is_blank
 from rlhf.types import Message, Messages, Record
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 

@@ -3,13 +3,13 @@
 No marks in the chat template are needed: a turn is what the template writes after the generation prompt.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, cast
-
-from transformers import PreTrainedTokenizerBase
 
 from rlhf.chat.control_tokens import without_trailing
 from rlhf.chat.messages import Content, as_question, as_reply, is_learned, is_reply, offering, with_variables_of
@@ -25,6 +25,9 @@ from rlhf.chat.template import ChatTemplate
 from rlhf.chat.tool_format import QUESTION, calling, probe_call
 from rlhf.errors import UserError
 from rlhf.types import Message, Messages, Record
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 if TYPE_CHECKING:
     from rlhf.chat.renderer import Renderer
@@ -58,7 +61,7 @@ class TurnEnd:
     """The first control token after the last answer or, where that is left open, before the next question."""
 
     @classmethod
-    def of(cls, template: ChatTemplate, tokenizer: PreTrainedTokenizerBase) -> "TurnEnd":
+    def of(cls, template: ChatTemplate, tokenizer: PreTrainedTokenizerBase) -> TurnEnd:
         """The last answer comes first, since a template may end earlier turns with a token that is used within one."""
         answered = [QUESTION, *as_reply(_ANSWER)]
         text = template.render_unchecked(answered, add_generation_prompt=False)
@@ -97,7 +100,7 @@ class EncodedTurn:
 class TurnEncoder:
     """The part of a `Renderer` that makes the tokens of replies, and of what lies between two of them."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, renderer: "Renderer") -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, renderer: Renderer) -> None:
         self._tokenizer = tokenizer
         self._renderer = renderer
         self._added = tokenizer.added_tokens_decoder

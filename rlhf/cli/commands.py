@@ -29,6 +29,7 @@ from rlhf.runs.results import stored_arms
 from rlhf.runs.settings import require_read, with_model
 from rlhf.runs.trust import remote_code_in, require_trust
 from rlhf.runtime.distributed.failures import from_first_rank
+from rlhf.runtime.environment import importing_quickly
 from rlhf.types import Kind
 
 
@@ -88,7 +89,8 @@ class Command:
     def function(self) -> Callable[..., object]:
         """It is imported only now, because nothing may load torch before the config is valid."""
         module = "train" if self.name in get_args(Kind) else self.name
-        return pkgutil.resolve_name(f"rlhf.commands.{module}:{self.name}")
+        with importing_quickly():
+            return pkgutil.resolve_name(f"rlhf.commands.{module}:{self.name}")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -127,7 +129,7 @@ def stage(command: Command, args: Namespace) -> None:
     elif sweep:
         sweep.run(command.function, command.name, requests[0], configs)
     else:
-        command.function(configs[0])
+        _start(command, args, configs[0])
 
 
 def check(command: Command, args: Namespace) -> None:
@@ -222,7 +224,10 @@ def _start(command: Command, args: Namespace, config: object) -> Any:
     if args.cfg:
         _print_configs(config)
         return None
-    return command.function(config)
+    from rlhf.commands.preflight import preflight  # `--help` need not wait for it.
+
+    with preflight(config):
+        return command.function(config)
 
 
 def _print_configs(*configs: object) -> None:

@@ -1,10 +1,11 @@
 """Keeping rows within the token limit, while tokenising as little as possible."""
 
+from __future__ import annotations
+
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING
 
 from rlhf.chat.messages import Content
 from rlhf.chat.renderer import Renderer
@@ -12,6 +13,9 @@ from rlhf.chat.turns import EncodedTurn, History
 from rlhf.config.schema.data import SourcesConfig
 from rlhf.errors import UserError
 from rlhf.types import Messages
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _MARGIN = 8  # Tokens for each text: a tokenizer may add a space, and merge otherwise where the text meets the template.
 _BATCH_CHARS = 500_000

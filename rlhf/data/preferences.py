@@ -1,7 +1,7 @@
 """Preference data: a chosen and a rejected answer, or a single one with a label, and `rlhf dpo`'s tokens for them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -24,6 +24,7 @@ from rlhf.data.columns.unread import require_all_read
 from rlhf.data.mixture import SourceDataset
 from rlhf.data.prompt_format import PromptFormat, placeholder_names, split_started_reply, without_answer
 from rlhf.data.sft import SFT_ROLES, Demonstration, PolicyData, as_finished, label
+from rlhf.data.splits import EvalRows, preview_splits
 from rlhf.data.supervised import EncodedRow
 from rlhf.data.table import Table
 from rlhf.errors import UserError
@@ -179,7 +180,7 @@ class DPOData(PolicyData[Preference]):
     """With a pair's prompt counted once."""
 
     def _roles(self) -> Mapping[str, Sequence[str]]:
-        return PAIR_ROLES | LABELLED_ROLES if self.takes_labels else PAIR_ROLES
+        return _roles(self.takes_labels)
 
     def _dataset(self, table: Table, found: ColumnRoles) -> SourceDataset[Preference]:
         _choose_columns(table, found, self.takes_labels)
@@ -229,6 +230,18 @@ class DPOData(PolicyData[Preference]):
             self.longest = max(self.longest, len(sequence.ids))
             self.longest_prompt = max(self.longest_prompt, sequence.prompt_length)
             self.longest_answer = max(self.longest_answer, len(sequence.ids) - sequence.prompt_length)
+
+
+def preview_preferences(data: PairsConfig, rows: object, eval_rows: EvalRows | None, takes_labels: bool) -> None:
+    def row_reader(table: Table, found: ColumnRoles) -> Callable[[Row], object]:
+        _choose_columns(table, found, takes_labels)
+        return PreferenceReader(table, found, data, chat=True, may_be_formatted=False).read
+
+    preview_splits(data, _roles(takes_labels), row_reader, rows, eval_rows)
+
+
+def _roles(takes_labels: bool) -> Mapping[str, Sequence[str]]:
+    return PAIR_ROLES | LABELLED_ROLES if takes_labels else PAIR_ROLES
 
 
 def choose_pair_columns(table: Table, found: ColumnRoles) -> None:

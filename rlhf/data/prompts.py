@@ -1,11 +1,14 @@
 """The prompts of `rlhf train` and `rlhf eval`."""
 
+from __future__ import annotations
+
 import logging
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-
-from transformers import PreTrainedTokenizerBase
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING
 
 from rlhf.chat.messages import Content, as_paragraphs
 from rlhf.chat.renderer import Renderer, opening
@@ -25,11 +28,14 @@ from rlhf.data.lengths import ClippingRenderer, LengthFilter, longest_length
 from rlhf.data.mixture import Mixture, SourceDataset
 from rlhf.data.prompt_format import PromptFormat, without_copy
 from rlhf.data.readers import reasoning_gym
-from rlhf.data.splits import EvalRows, load_splits, rows_left, warn_of_rows
+from rlhf.data.splits import EvalRows, load_splits, preview_splits, rows_left, warn_of_rows
 from rlhf.data.table import OnDoubt, Table
 from rlhf.errors import UserError
 from rlhf.literals import is_blank
 from rlhf.types import Messages, Prompt, Record, Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +43,7 @@ ANSWER_COLUMNS = (
     *("answer", "reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer", "correct_answer"),
     *("answers", "solution", "target", "reference", "expected", "label", "completion", "response", "output"),
 )
+ROLES = {"prompt": PROMPT_COLUMNS, "answer": ANSWER_COLUMNS}
 AnswerReader = Callable[[object, OnDoubt], object]
 """A reward's own way to read an answer, which tells its second argument of one that it cannot read."""
 
@@ -44,7 +51,7 @@ AnswerReader = Callable[[object, OnDoubt], object]
 class PromptSet(Mixture[Prompt]):
     def __init__(self, parts: Sequence[SourceDataset[Prompt]], seed: int, shuffle: bool) -> None:
         super().__init__(parts, seed, shuffle)
-        self.columns = list(dict.fromkeys(column for part in parts for column in part.columns))
+        self.columns = _joined(part.columns for part in parts)
 
     def __getitem__(self, index: int) -> Prompt:
         """Every prompt has every column: None where its own source lacks one."""
@@ -81,15 +88,15 @@ def load_prompts(
 
     def examples(table: Table, found: ColumnRoles) -> SourceDataset[Prompt]:
         renderer.doubt = table.doubt
-        readers[table] = _PromptReader(table, found, data, renderer, columns_set_the_task, names_in_code)
-        return readers[table].examples(max_tokens, read_answer)
+        chat = renderer.uses_chat(data.chat)
+        readers[table] = _PromptReader(table, found, data, chat, columns_set_the_task, names_in_code)
+        return readers[table].examples(renderer, max_tokens, read_answer)
 
     def contents() -> Iterator[Content]:
         for part in (*train, *held_out):
             yield from (readers[part.table].content(part.table[index]) for index in part.rows.tolist())
 
-    roles = {"prompt": PROMPT_COLUMNS, "answer": ANSWER_COLUMNS}
-    train, held_out = load_splits(data, roles, examples, rows, eval_rows)
+    train, held_out = load_splits(data, ROLES, examples, rows, eval_rows)
     _point_out_mismatches(train, held_out)
     return PromptData(
         train=PromptSet(train, seed, data.shuffle) if train else None,
@@ -97,6 +104,26 @@ def load_prompts(
         longest=lambda: longest_length(renderer, contents()),
         uses_tool_format=renderer.template.has_used_our_format,
     )
+
+
+def preview_prompts(
+    data: DataConfig, rows: object, eval_rows: EvalRows | None, names_in_code: NamesInCode
+) -> tuple[list[str] | None, list[str] | None]:
+    """The columns that the training prompts and the held-out ones will have, if there are any such prompts."""
+    readers: dict[Table, _PromptReader] = {}
+
+    def row_reader(table: Table, found: ColumnRoles) -> Callable[[Row], object]:
+        readers[table] = _PromptReader(table, found, data, True, False, names_in_code)
+        return readers[table].content
+
+    sources = preview_splits(data, ROLES, row_reader, rows, eval_rows)
+    train = [readers[one.table].columns for one in sources if one.set_name is None]
+    held_out = [readers[one.table].columns for one in sources if one.set_name is not None]
+    return _joined(train) if train else None, _joined(held_out) if held_out else None
+
+
+def _joined(columns: Iterable[Sequence[str]]) -> list[str]:
+    return list(dict.fromkeys(chain.from_iterable(columns)))
 
 
 def _point_out_mismatches(train: list[SourceDataset[Prompt]], held_out: list[SourceDataset[Prompt]]) -> None:
@@ -123,18 +150,17 @@ class _PromptReader:
         table: Table,
         found: ColumnRoles,
         data: DataConfig,
-        renderer: Renderer,
+        chat: bool,
         columns_set_the_task: bool,
         names_in_code: NamesInCode,
     ) -> None:
         self._columns_set_the_task = columns_set_the_task
         self._table = table
-        self._renderer = renderer
         self._column = found["prompt"]
         self._answer_column = found["answer"]
         if not self._column and not data.prompt_template:
             raise missing_column(table, "prompt")
-        self._format = PromptFormat.for_table(table, self._column, found.spare, data, renderer.uses_chat(data.chat))
+        self._format = PromptFormat.for_table(table, self._column, found.spare, data, chat)
         require_all_read(table, found, self._format.columns, names_in_code=names_in_code)
         self._whole_conversations = plain_name(self._column or "") in CONVERSATION_COLUMNS
         decimal_mark = "none" if reasoning_gym.COLUMN in table.columns else data.decimal_mark  # No person wrote them.
@@ -145,13 +171,14 @@ class _PromptReader:
         self._passed |= {column: column for column in others}
         if self._answer_column:
             self._passed["answer"] = self._answer_column
+        self.columns = [*self._passed, "answer"] if self._whole_conversations else list(self._passed)
 
-    def build(self, index: int) -> Prompt:
+    def build(self, renderer: Renderer, index: int) -> Prompt:
         row = self._table[index]
         asked, reference = self._read(row)
         raw = self._format.context.with_input(asked, row)
         content = self._format.apply(raw, row)
-        text, ids = self._renderer.prompt(content)
+        text, ids = renderer.prompt(content)
         columns = {name: self._value(row, column) for name, column in self._passed.items()}
         if self._whole_conversations:
             columns.setdefault("answer", reference)
@@ -169,11 +196,11 @@ class _PromptReader:
         columns = sorted((plain_name(name), str(value)) for name, value in row.items() if name != self._column)
         return [*messages, {"role": "system", "content": str(columns)}]
 
-    def examples(self, max_tokens: int, read_answer: AnswerReader | None) -> SourceDataset[Prompt]:
+    def examples(self, renderer: Renderer, max_tokens: int, read_answer: AnswerReader | None) -> SourceDataset[Prompt]:
         table = self._table
         empty, without_tokens, unanswered = array("q"), array("q"), array("q")
         unreadable: list[str] = []
-        lengths = LengthFilter(self._renderer, max_tokens)
+        lengths = LengthFilter(renderer, max_tokens)
         for index, row in enumerate(table):
             try:
                 content = self.content(row)
@@ -189,7 +216,7 @@ class _PromptReader:
                     table.doubt(f"{table.where(index)}: {unreadable[0]}")
             if not content:
                 empty.append(index)
-            elif not self._renderer.has_tokens(content):
+            elif not renderer.has_tokens(content):
                 without_tokens.append(index)
             elif self._answer_column and is_blank(answer):
                 unanswered.append(index)
@@ -203,8 +230,8 @@ class _PromptReader:
             f"have over {limit}": lengths.too_long(),
         }
         rows = rows_left(table, reasons)
-        columns = [*self._passed, "answer"] if self._whole_conversations else list(self._passed)
-        return SourceDataset(table, self.build, self.asked, rows, len(table) - len(rows), columns)
+        build = partial(self.build, renderer)
+        return SourceDataset(table, build, self.asked, rows, len(table) - len(rows), self.columns)
 
     def _read(self, row: Row) -> tuple[Content, str | None]:
         """The prompt, and the last reply if the column holds whole conversations."""

@@ -1,10 +1,11 @@
 """The data of `rlhf rm`, and how a prompt and an answer become a reward model's tokens, there and as a reward."""
 
-from collections.abc import Collection, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING
 
 from rlhf.chat.control_tokens import without_trailing
 from rlhf.chat.messages import Content, as_paragraphs, as_question, is_marked_off, with_system_in_question
@@ -21,9 +22,13 @@ from rlhf.data.preferences import (
     repeats_prompt,
 )
 from rlhf.data.prompt_format import ContextColumns, PromptFormat, PromptTemplate
+from rlhf.data.splits import EvalRows, preview_splits
 from rlhf.data.supervised import EncodedRow, SupervisedData
 from rlhf.data.table import Table
 from rlhf.types import Record, Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 RECORD = "rlhf_scoring_format"
 """A key of tokenizer_config.json, which an adapter's folder has too."""
@@ -45,7 +50,7 @@ class ScoringFormat:
     control_tokens: bool = False
 
     @classmethod
-    def recorded_in(cls, tokenizer: PreTrainedTokenizerBase) -> "ScoringFormat | None":
+    def recorded_in(cls, tokenizer: PreTrainedTokenizerBase) -> ScoringFormat | None:
         """None for a model that `rlhf rm` did not train."""
         record = tokenizer.init_kwargs.get(RECORD)
         return cls(**record) if record else None
@@ -132,10 +137,7 @@ class RewardModelData(SupervisedData[Pair]):
         return PAIR_ROLES
 
     def _dataset(self, table: Table, found: ColumnRoles) -> SourceDataset[Pair]:
-        choose_pair_columns(table, found)
-        for role in ("chosen", "rejected"):
-            if not found[role]:
-                raise missing_column(table, role)
+        _choose_columns(table, found)
         if hasattr(self, "text"):
             reader = PreferenceReader(table, found, self.config, self.text.format.chat, may_be_formatted=False)
         else:
@@ -182,3 +184,18 @@ class RewardModelData(SupervisedData[Pair]):
         # Pairs with no prompt are not all about one thing.
         key = prompt_key(reader.format.asked(parts.prompt, row) or chosen)
         return Pair(raw, (chosen, rejected), (chosen_ids, rejected_ids), chosen_was_cut or rejected_was_cut, key)
+
+
+def preview_pairs(data: PairsConfig, rows: object, eval_rows: EvalRows | None) -> None:
+    def row_reader(table: Table, found: ColumnRoles) -> Callable[[Row], object]:
+        _choose_columns(table, found)
+        return PreferenceReader(table, found, data, chat=True, may_be_formatted=False).read
+
+    preview_splits(data, PAIR_ROLES, row_reader, rows, eval_rows)
+
+
+def _choose_columns(table: Table, found: ColumnRoles) -> None:
+    choose_pair_columns(table, found)
+    for role in ("chosen", "rejected"):
+        if not found[role]:
+            raise missing_column(table, role)

@@ -1,13 +1,13 @@
 """The data of `rlhf sft`: prompts with their completions, or whole conversations."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from rlhf.chat.dialects import REASONING_FIELDS
 from rlhf.chat.messages import Content, as_question, as_reply, follows
 from rlhf.chat.turns import EncodedTurn
-from rlhf.config.schema.data import DemonstrationsConfig, PreferencesConfig
+from rlhf.config.schema.data import DemonstrationsConfig, LabelledDataConfig, PreferencesConfig
 from rlhf.data.columns.labels import RowMarks
 from rlhf.data.columns.names import (
     CONVERSATION_COLUMNS,
@@ -23,6 +23,7 @@ from rlhf.data.columns.unread import require_all_read
 from rlhf.data.lengths import ClippingRenderer
 from rlhf.data.mixture import SourceDataset, T
 from rlhf.data.prompt_format import PromptFormat, split_started_reply, without_answer
+from rlhf.data.splits import EvalRows, preview_splits
 from rlhf.data.supervised import EncodedRow, SupervisedData
 from rlhf.data.table import Table
 from rlhf.errors import UserError
@@ -80,14 +81,13 @@ class SFTData(PolicyData[Demonstration]):
         return SFT_ROLES
 
     def _dataset(self, table: Table, found: ColumnRoles) -> SourceDataset[Demonstration]:
-        _choose_columns(table, found, has_template=bool(self.config.prompt_template))
-        reader = _DemonstrationReader(table, found, self)
+        reader = _DemonstrationReader(table, found, self.config, self.renderer.uses_chat(self.config.chat))
         return self._scan(table, found, partial(self._encode, reader), reader.asked)
 
     def _encode(self, reader: "_DemonstrationReader", row: Row) -> EncodedRow[Demonstration]:
         if reader.marks.exclude(row):
             return EncodedRow(None, f"are marked as not to be learned by {quoted(reader.marks.columns)}")
-        turns = as_finished(reader.turns(row), row.get("finish_reason"))
+        turns = as_finished(reader.turns(row, self), row.get("finish_reason"))
         if sequences := label(turns, self.max_tokens):
             self.longest = max(self.longest, *(len(sequence.ids) for sequence in sequences))
             warnings = [f"Rows that lose their end at {self.max_tokens} tokens"] if self.is_cut(turns) else []
@@ -95,6 +95,14 @@ class SFTData(PolicyData[Demonstration]):
         if any(turn.prompt for turn in turns):
             return EncodedRow(None, f"have no answer within {self._limit}")
         return EncodedRow(None, "have no prompt or no answer, or only turns that are marked as not to be learned")
+
+
+def preview_demonstrations(data: DemonstrationsConfig, rows: object, eval_rows: EvalRows | None) -> None:
+    def row_reader(table: Table, found: ColumnRoles) -> Callable[[Row], object]:
+        reader = _DemonstrationReader(table, found, data, chat=True)
+        return lambda row: reader.marks.exclude(row) or reader.read(row)
+
+    preview_splits(data, SFT_ROLES, row_reader, rows, eval_rows)
 
 
 def _choose_columns(table: Table, found: ColumnRoles, has_template: bool) -> None:
@@ -131,13 +139,12 @@ def _holds_lists(table: Table, column: str) -> bool:
 class _DemonstrationReader:
     """Turns the rows of one table into the turns to learn."""
 
-    def __init__(self, table: Table, found: ColumnRoles, data: SFTData) -> None:
+    def __init__(self, table: Table, found: ColumnRoles, data: LabelledDataConfig, chat: bool) -> None:
+        _choose_columns(table, found, has_template=bool(data.prompt_template))
         self._table = table
         self._found = found
-        self._data = data
-        chat = data.renderer.uses_chat(data.config.chat)
         column = found["prompt"] or found["messages"]
-        self._format = PromptFormat.for_table(table, column, found.spare, data.config, chat)
+        self._format = PromptFormat.for_table(table, column, found.spare, data, chat)
         in_template = self._format.template.other_columns if self._format.template else []
         spare = [column for column in found.spare if column not in in_template]
         self.marks = RowMarks(table, found["label"], spare)
@@ -148,26 +155,26 @@ class _DemonstrationReader:
         require_all_read(table, found, also_read, learns_by_imitation=True)
 
     def asked(self, row: Row) -> Messages:
-        prompt, answer = self._read(row)
+        prompt, answer = self.read(row)
         return self._format.asked(answer[:-1] if self._is_conversation(prompt, answer) else prompt, row)
 
-    def turns(self, row: Row) -> list[EncodedTurn]:
-        raw, answer = self._read(row)
+    def turns(self, row: Row, data: SFTData) -> list[EncodedTurn]:
+        raw, answer = self.read(row)
         if not answer:
             return []
         replies = self._with_reasoning_column(as_reply(answer), row)
         if not self._is_conversation(raw, answer):
             prompt = self._format.apply(self._format.context.with_input(raw, row), row)
-            return self._data.answer_turns(prompt, replies, is_text=isinstance(answer, str)) if prompt else []
+            return data.answer_turns(prompt, replies, is_text=isinstance(answer, str)) if prompt else []
 
         conversation = self._format.apply(replies, row)
         if isinstance(conversation, str):
             return []
         first = len(conversation) - len(replies)  # The turns of a history column are context only.
         has_own_system = replies[0]["role"] == "system"  # It stands before the history.
-        return self._data.renderer.learned_turns(conversation, first + has_own_system, self._data.config.history)
+        return data.renderer.learned_turns(conversation, first + has_own_system, data.config.history)
 
-    def _read(self, row: Row) -> tuple[Content, Content]:
+    def read(self, row: Row) -> tuple[Content, Content]:
         """The prompt, which is empty if the answer is a whole conversation, and the answer."""
         table, found = self._table, self._found
         answer = text_or_messages(table, row, found["messages"] or found["completion"])

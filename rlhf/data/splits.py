@@ -5,8 +5,11 @@ import logging
 import pkgutil
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from typing import Any, Generic, Self
 
 import numpy as np
@@ -19,7 +22,8 @@ from rlhf.data.readers.sources import open_source, pick_split, read_table
 from rlhf.data.table import Table
 from rlhf.errors import UserError
 from rlhf.literals import as_list
-from rlhf.types import Messages, Metrics
+from rlhf.runtime.handover import handed_over
+from rlhf.types import Messages, Metrics, Row
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +32,9 @@ EvalRows = Mapping[str, object]
 
 KEY = np.dtype([("question", "<u8"), ("setting", "<u8")])
 """The hashes of a row's conversation, and of its system messages."""
+
+PREVIEWED_ROWS = 10_000
+"""Of each table. The form of a later row is checked once the tokenizer has loaded."""
 
 
 def load_splits(
@@ -41,27 +48,15 @@ def load_splits(
 
     `roles` has each role's usual column names, best first, which `data.<role>_column` overrides.
     """
-    sets = data.held_out_sets
-    if data.holdout and sets:
-        raise UserError("data.holdout and data.eval both give evaluation data. Set one of them to null.")
     loader_class = pkgutil.resolve_name(data.migration) if data.migration else SourceLoader
     loader: SourceLoader[T] = loader_class(data, roles, scan)
     train, held_out = [], []
-    for source in _training_sources(data, rows):
-        opened = open_source("data.train", source.path, source.config, source.split) if rows is None else rows
-        examples = loader.load(source, opened, training=True)
-        train.append(replace(examples, weight=source.weight))
-        if isinstance(opened, Mapping) and source.eval_split and not sets and not data.holdout:
-            if rows is None and source.eval_split not in opened:  # Only a slice was opened.
-                opened = open_source("data.train", source.path, source.config, source.eval_split)
-            held_out.append(loader.load(source, opened, training=False))
-    for name, given in sets.items():
-        own_rows = (eval_rows or {}).get(name)
-        for source in _sources("data.eval", given if own_rows is None else name or "eval_data", data):
-            opened = own_rows
-            if opened is None:
-                opened = open_source("data.eval", source.path, source.config, source.eval_split)
-            held_out.append(replace(loader.load(source, opened, training=False), set_name=name))
+    for source in _TableReader(data, roles, loader.read).all(rows, eval_rows):
+        examples = loader.load(source)
+        if source.set_name is None:
+            train.append(replace(examples, weight=source.weight))
+        else:
+            held_out.append(replace(examples, set_name=source.set_name))
     if data.holdout and train:
         pairs = loader.split(train, data.holdout)
         total = sum(len(part.rows) for part in train)
@@ -73,20 +68,70 @@ def load_splits(
     return train, held_out
 
 
-@dataclass
-class SourceLoader(Generic[T]):
-    """A migration overrides its last three methods."""
+def preview_splits(
+    data: DataConfig | LabelledDataConfig,
+    roles: Mapping[str, Sequence[str]],
+    row_reader: Callable[[Table, ColumnRoles], Callable[[Row], object]],
+    rows: object,
+    eval_rows: EvalRows | None,
+) -> list["SourceTable"]:
+    """Raises those errors of `load_splits` that take no tokenizer to find. A handover keeps the tables for it."""
+    sources = []
+    for source in _TableReader(data, roles, read_table).all(rows, eval_rows):
+        with _without_notes():  # `load_splits` gives them.
+            list(islice(source.table.map(row_reader(source.table, source.found)), PREVIEWED_ROWS))
+        sources.append(source)
+    return sources
 
+
+@contextmanager
+def _without_notes() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+@dataclass(frozen=True)
+class SourceTable:
+    table: Table
+    found: ColumnRoles
+    weight: float | None
+    set_name: str | None
+    """Of its held-out set. None is for training."""
+
+
+@dataclass
+class _TableReader:
     data: DataConfig | LabelledDataConfig
     roles: Mapping[str, Sequence[str]]
-    scan: Callable[[Table, ColumnRoles], SourceDataset[T]]
+    read: Callable[[str, object, Collection[str], str | None], Table]
 
-    def load(self, source: SourceConfig, opened: object, training: bool) -> SourceDataset[T]:
+    def all(self, rows: object, eval_rows: EvalRows | None) -> Iterator[SourceTable]:
+        data, sets = self.data, self.data.held_out_sets
+        if data.holdout and sets:
+            raise UserError("data.holdout and data.eval both give evaluation data. Set one of them to null.")
+        for source in _training_sources(data, rows):
+            opened = _open("data.train", source, source.split) if rows is None else rows
+            yield self._one(source, opened, None)
+            if isinstance(opened, Mapping) and source.eval_split and not sets and not data.holdout:
+                if rows is None and source.eval_split not in opened:  # Only a slice was opened.
+                    opened = _open("data.train", source, source.eval_split)
+                yield self._one(source, opened, "")
+        for name, given in sets.items():
+            own_rows = (eval_rows or {}).get(name)
+            for source in _sources("data.eval", given if own_rows is None else name or "eval_data", data):
+                opened = _open("data.eval", source, source.eval_split) if own_rows is None else own_rows
+                yield self._one(source, opened, name)
+
+    def _one(self, source: SourceConfig, opened: object, set_name: str | None) -> SourceTable:
         name, roles = source.path, self.roles
         if unknown := source.columns.keys() - roles.keys():
             raise UserError(f"{name}: `columns` takes {quoted(roles)}, not {quoted(sorted(unknown))}.")
         if isinstance(opened, Mapping):
-            if training:
+            if set_name is None:
                 split = pick_split("data.split", name, opened, source.split, ["train"])
             else:
                 split = pick_split("data.eval_split", name, opened, source.eval_split, ["test", "validation"])
@@ -96,11 +141,28 @@ class SourceLoader(Generic[T]):
         chosen = {role: source.columns.get(role) or getattr(self.data, f"{role}_column") for role in roles}
         usual_names = [usual for names in roles.values() for usual in names]
         names = [*usual_names, *chosen.values(), *placeholder_names(self.data.prompt_template or "")]
-        table = self.read(name, opened, {plain_name(column) for column in names if column}, source.encoding)
-        found = ColumnRoles(table, roles, chosen, self.data.ignore_columns)
-        examples = self.prepare(table, found)
-        taken = "".join(f", {role} from {column!r}" for role, column in found.items() if column)
-        logger.info("%s: %s rows%s.", table.name, f"{len(examples.rows):,}", taken)
+        expected = frozenset(plain_name(column) for column in names if column)
+        read = partial(self.read, name, opened, expected, source.encoding)
+        table = handed_over(("table", repr(source), set_name, expected), read)
+        return SourceTable(table, ColumnRoles(table, roles, chosen, self.data.ignore_columns), source.weight, set_name)
+
+
+def _open(key: str, source: SourceConfig, split: str | None) -> object:
+    return handed_over((key, repr(source), split), partial(open_source, key, source.path, source.config, split))
+
+
+@dataclass
+class SourceLoader(Generic[T]):
+    """A migration overrides its last three methods."""
+
+    data: DataConfig | LabelledDataConfig
+    roles: Mapping[str, Sequence[str]]
+    scan: Callable[[Table, ColumnRoles], SourceDataset[T]]
+
+    def load(self, source: SourceTable) -> SourceDataset[T]:
+        examples = self.prepare(source.table, source.found)
+        taken = "".join(f", {role} from {column!r}" for role, column in source.found.items() if column)
+        logger.info("%s: %s rows%s.", source.table.name, f"{len(examples.rows):,}", taken)
         return examples
 
     def read(self, name: str, opened: object, expected: Collection[str], encoding: str | None) -> Table:

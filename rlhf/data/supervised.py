@@ -1,12 +1,12 @@
 """What the data of `rlhf sft`, `rm` and `dpo` has in common: one scan, which encodes and checks every row."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass, field
-from typing import Generic, cast
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, Generic, cast
 
 from rlhf.chat.renderer import Renderer
 from rlhf.config.schema.data import LabelledDataConfig
@@ -15,6 +15,9 @@ from rlhf.data.mixture import Mixture, SourceDataset, T
 from rlhf.data.splits import EvalRows, load_splits, rows_left, warn_of_rows
 from rlhf.data.table import Table
 from rlhf.types import Messages, Record, Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass

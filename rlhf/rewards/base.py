@@ -30,6 +30,8 @@ class Sample:
     """The text that the last turn saw, if that is more than the prompt."""
     environment: object = None
     """The instance of the user's class, or a Snapshot of it. Only that can go to a worker."""
+    total_steps: int = 1
+    """Of the run."""
 
     @property
     def prompt(self) -> Prompt:
@@ -78,7 +80,6 @@ class RewardContext:
     """What a reward may need to know about the run."""
 
     max_new_tokens: int
-    total_steps: int
     columns: list[str]
     has_instances: bool
     """Whether each episode has an instance of an environment's class."""

@@ -54,7 +54,6 @@ class RewardCaller:
         self._key = key
         self._input = spec.input
         self._columns = run.columns
-        self._total_steps = run.total_steps
         self._loop: EventLoop | None = None
 
         self._function: RewardFunction = target
@@ -102,7 +101,7 @@ class RewardCaller:
         table: dict[str, object] = {}
         finished_steps = max(samples[0].step - 1, 0)
         on_request = {
-            "trainer_state": SimpleNamespace(global_step=finished_steps, max_steps=self._total_steps),
+            "trainer_state": SimpleNamespace(global_step=finished_steps, max_steps=samples[0].total_steps),
             "log_metric": lambda name, value: metrics.setdefault(name, []).append(float(value)),
             "log_extra": lambda column, values: table.update({column: values}),
         }

@@ -6,15 +6,16 @@ import contextlib
 import importlib
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, compress, pairwise
 from typing import TYPE_CHECKING, Self
 
-from rlhf.config.schema.rewards import EnvSource, ModelSource, RewardSource, ScoreConfig
+from rlhf.config.schema.rewards import EnvSource, FunctionSource, ModelSource, RewardSource, ScoreConfig
 from rlhf.config.secrets import plain
 from rlhf.errors import UserError
 from rlhf.rewards.base import Pending, Reward, RewardContext, RewardResult, Sample, Start
+from rlhf.runtime.handover import handed_over
 from rlhf.types import Episode, Group, Metrics, RewardFunction, Score
 from rlhf.workers.failure import Failure
 
@@ -37,6 +38,54 @@ def reward_class(kind: str) -> type[Reward]:
     """`reasoning_gym` is `ReasoningGymReward`, in `reasoning_gym.py`."""
     module = importlib.import_module(f"rlhf.rewards.{MODULES.get(kind, kind)}")
     return getattr(module, kind.title().replace("_", "") + "Reward")
+
+
+def reward_context(
+    sources: Mapping[str, RewardSource],
+    max_new_tokens: int,
+    columns: list[str],
+    runtime: Runtime | None,
+    functions: Mapping[str, RewardFunction] | None,
+) -> RewardContext:
+    has_instances = any(isinstance(source, EnvSource) for source in sources.values())
+    by_key = {f"reward.{name}": function for name, function in (functions or {}).items()}
+    return RewardContext(max_new_tokens, list(columns), has_instances, runtime, by_key)
+
+
+def start_rewards_outside_trainer(sources: Mapping[str, RewardSource], run: RewardContext) -> dict[str, Reward]:
+    """All but models and `in_process` functions, which must wait until this process has its device."""
+    own = {
+        name: source
+        for name, source in sources.items()
+        if not isinstance(source, ModelSource) and not (isinstance(source, FunctionSource) and source.in_process)
+    }
+    return handed_over(("rewards", repr(own), run.max_new_tokens, *run.columns), lambda: _start(own, run), _close)
+
+
+def _start(sources: Mapping[str, RewardSource], run: RewardContext) -> dict[str, Reward]:
+    """Their workers load side by side."""
+    rewards: dict[str, Reward] = {}
+    with _closing_on_error(rewards):
+        for name, source in sources.items():
+            rewards[name] = reward_class(source.type)(f"reward.{name}", source, run)
+        for reward in rewards.values():
+            reward.wait_until_ready()
+    return rewards
+
+
+@contextlib.contextmanager
+def _closing_on_error(rewards: Mapping[str, Reward]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        _close(rewards)
+        raise
+
+
+def _close(rewards: Mapping[str, Reward]) -> None:
+    with contextlib.ExitStack() as stack:  # All of them, even if one fails to.
+        for reward in rewards.values():
+            stack.callback(reward.close)
 
 
 class RewardManager:
@@ -63,21 +112,14 @@ class RewardManager:
         self._traced: set[str] = set()
         self._last_failure: dict[str, str] = {}
         self._largest_scored = dict.fromkeys(sources, 0)
-        self.rewards: dict[str, Reward] = {}
-        has_instances = any(isinstance(source, EnvSource) for source in sources.values())
-        by_key = {f"reward.{name}": function for name, function in (functions or {}).items()}
-        run = RewardContext(max_new_tokens, total_steps, list(columns), has_instances, runtime, by_key)
-        # Workers load side by side. Models come last, so that a mistake elsewhere shows before a long download.
-        models = [name for name, source in sources.items() if isinstance(source, ModelSource)]
-        others = [name for name in sources if name not in models]
-        with contextlib.ExitStack() as stack:
-            for names in (others, models):
-                for name in names:
-                    self.rewards[name] = reward_class(sources[name].type)(f"reward.{name}", sources[name], run)
-                    stack.callback(self.rewards[name].close)
-                for name in names:
-                    self.rewards[name].wait_until_ready()
-            self._stack = stack.pop_all()
+        self._total_steps = total_steps
+        run = reward_context(sources, max_new_tokens, columns, runtime, functions)
+        self.rewards = start_rewards_outside_trainer(sources, run)
+        with _closing_on_error(self.rewards):
+            # Models come last, so that a mistake elsewhere shows before a long download.
+            for name in sorted(sources, key=lambda name: isinstance(sources[name], ModelSource)):
+                if name not in self.rewards:
+                    self.rewards |= _start({name: sources[name]}, run)
         self.reads_environments = any(reward.reads_environments for reward in self.rewards.values())
         self.fingerprints = {
             f"reward.{name}.name": reward.fingerprint for name, reward in self.rewards.items() if reward.fingerprint
@@ -87,7 +129,7 @@ class RewardManager:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        _close(self.rewards)
         self.rewards.clear()  # A reward model's memory goes with it.
 
     def begin(self, step: int) -> Scoring:
@@ -112,7 +154,7 @@ class RewardManager:
                 stop_token = decode(ids[-1:])
             if len(episode.turns) > 1:
                 context = decode(last.context or episode.prompt.ids + episode.ids[: -len(ids)])
-        return Sample(step, group.draw, index, episode, stop_token, context, environment)
+        return Sample(step, group.draw, index, episode, stop_token, context, environment, self._total_steps)
 
     def score(self, episode: Episode, sample: Sample | None, results: dict[str, RewardResult]) -> Score:
         if sample is None:  # Its environment failed. Before its first turn, that cannot be the policy's doing.

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType
 
@@ -14,17 +14,17 @@ from rlhf.config.schema.stages import TrainConfig
 from rlhf.data.columns.names import plain_name
 from rlhf.data.prompt_format import placeholder_names
 from rlhf.data.reward_model import ScoringFormat
-from rlhf.models.loading.source import Source
-from rlhf.models.loading.tokenizer import load_tokenizer
 from rlhf.runs.code import code_files, own_sources
+from rlhf.types import NO_OBJECTS, UserObjects
 
 
-def names_in_code(config: TrainConfig | InferenceConfig, objects: Iterable[object] = ()) -> set[str] | None:
-    """As plain names, or None for any. `objects` are the functions that were given from Python."""
+def names_in_code(config: TrainConfig | InferenceConfig, objects: UserObjects = NO_OBJECTS) -> set[str] | None:
+    """As plain names, or None for any."""
     if not isinstance(config, TrainConfig | ScoredInferenceConfig) or config.env.has_class:
         return None
     files = code_files(config)
-    texts = [text for given in objects for text in _texts_in_object(given, set())]
+    functions = [*(objects.functions or {}).values(), objects.estimator, objects.loss]
+    texts = [text for given in functions for text in _texts_in_object(given, set())]
     for key, file in files.items():
         for source in own_sources(file) if not key.startswith("env.") else ():  # Tools get no columns.
             with suppress(SyntaxError, ValueError):  # Loading it will say what is wrong.
@@ -43,6 +43,9 @@ def names_in_code(config: TrainConfig | InferenceConfig, objects: Iterable[objec
 
 
 def _read_by_reward_model(name: str, reward: ModelSource) -> list[str]:
+    from rlhf.models.loading.source import Source  # It loads torch.
+    from rlhf.models.loading.tokenizer import load_tokenizer
+
     source = Source(f"reward.{name}.name", reward.name, reward.revision, reward.trust_remote_code)
     recorded = ScoringFormat.recorded_in(load_tokenizer(source))
     return [*placeholder_names(recorded.prompt_template or ""), *recorded.context_columns.values()] if recorded else []

@@ -139,7 +139,6 @@ def read_prompts(
     if has_training_data or data.held_out_sets:
         rewards = scored.reward.values() if scored else ()
         checks_answers = any(isinstance(reward, MathSource | ExactSource) for reward in rewards)
-        functions = [*(objects.functions or {}).values(), objects.estimator, objects.loss]
         loaded = load_prompts(
             data,
             tokenizer,
@@ -149,7 +148,7 @@ def read_prompts(
             rows=objects.rows,
             eval_rows=objects.eval_rows,
             columns_set_the_task=env.has_class,
-            names_in_code=partial(names_in_code, config, functions),
+            names_in_code=partial(names_in_code, config, objects),
             read_answer=accepted_answers if checks_answers else None,
         )
     else:

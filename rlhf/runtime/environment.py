@@ -1,7 +1,10 @@
 """Settings of the whole process. torch reads them when it first needs them, so this does not import it."""
 
+import gc
 import os
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _TORCH_SWITCH = "THP_MEM_ALLOC_ENABLE"
@@ -9,6 +12,7 @@ _KERNEL_SWITCH = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 # oneDNN and torch's wrapper each keep the code for 1,024 shapes, at a megabyte apiece. Nearly every pass has new ones.
 _SHAPE_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 _SHAPES_KEPT = 64  # One layer's backward pass, with LoRA and recomputation, has over 32.
+_MANY_MODULES = 500
 
 _is_tuned = False
 
@@ -30,3 +34,17 @@ def tune_process() -> None:
     with suppress(OSError):
         if "[never]" not in _KERNEL_SWITCH.read_text():
             os.environ.setdefault(_TORCH_SWITCH, "1")
+
+
+@contextmanager
+def importing_quickly() -> Iterator[None]:
+    """torch and transformers make a million lasting objects, which Python would search for garbage again and again."""
+    was_enabled, modules = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if process_is_ours() and len(sys.modules) - modules > _MANY_MODULES:
+            gc.freeze()  # Later searches pass them over too.
+        if was_enabled:
+            gc.enable()
