@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from rlhf.config.schema.inference import EvalConfig, GenerateConfig
+from rlhf.config.schema.inference import EvalConfig, GenerateConfig, InferenceConfig
 from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, StageConfig, TrainConfig
 from rlhf.data.preferences import preview_preferences
 from rlhf.data.prompts import preview_prompts
@@ -29,12 +29,13 @@ def preflight(config: object, objects: UserObjects = NO_OBJECTS) -> Iterator[Non
 
     Every process does this by itself. The command still makes all of its own checks.
     """
-    if not isinstance(config, StageConfig | EvalConfig | GenerateConfig) or _goes_on(config):
+    if not isinstance(config, StageConfig | InferenceConfig):  # Each run of a study has its own settings.
         yield
         return
     with holding_commits({}), holding_files(code_files(config).values()), handing_over() as handover:
-        with absolute_paths(config):
-            _check(config, objects)
+        if isinstance(config, StageConfig | EvalConfig | GenerateConfig) and not _goes_on(config):
+            with absolute_paths(config):
+                _check(config, objects)
         handover.is_filling = False
         yield
 

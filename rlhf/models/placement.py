@@ -20,6 +20,7 @@ from rlhf.models.packed.fast_path import choose_path, probe_output, random_token
 from rlhf.models.packed.hybrids import keep_fla_to_16_bits
 from rlhf.models.peft.lora import trial_adapter
 from rlhf.models.policy import Policy
+from rlhf.models.proof_cache import ProofRecord
 from rlhf.models.value_model import ValueModel
 from rlhf.models.verify import find_problem
 from rlhf.runtime.distributed.parallel import shard
@@ -122,6 +123,10 @@ def freeze(backbone: Backbone, runtime: Runtime) -> None:
 @torch.no_grad()
 def check_causality(backbone: Backbone) -> None:
     """Sets `is_causal`. A policy has to be, or it would learn to read its targets off the later tokens."""
+    record = ProofRecord("causality", backbone)
+    if record.has_passed:
+        backbone.is_causal = True
+        return
     start, *ends = (random_tokens(backbone.model, 6, seed) for seed in range(3))
     examples = [Example(ModelInput(start), end, read=range(len(start) - 1), targets=start[1:]) for end in ends]
     limit = POLICY_LIMIT if isinstance(backbone, Policy) else SCORER_LIMIT
@@ -133,6 +138,8 @@ def check_causality(backbone: Backbone) -> None:
 
     problem = find_problem(check)
     backbone.is_causal = problem is None
+    if not problem:
+        record.note_pass()
     if not problem or not isinstance(backbone, Policy):
         return
     name = type(backbone.model).__name__

@@ -3,9 +3,11 @@
 Its client would take each file from the newest commit, and retry each for 23 seconds.
 """
 
+import fnmatch
 import functools
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +16,13 @@ from contextvars import ContextVar
 logger = logging.getLogger(__name__)
 
 SECONDS_AN_ANSWER_HOLDS = 300
+USUAL_VOCABULARIES = {"tokenizer.json", "vocab.json", "vocab.txt"}
+LOADED_FILES = (
+    *("config.json", "generation_config.json", "adapter_config.json", "model*.safetensors*", "*.py"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
+"""Patterns for all that is read of a model with safetensors and one of the usual vocabularies."""
 
 _commits: ContextVar[dict[str, str] | None] = ContextVar("commits", default=None)
 
@@ -62,6 +71,36 @@ def _newest_data_commit(name: str) -> str | None:
     from huggingface_hub import HfApi, constants
 
     return None if constants.HF_HUB_OFFLINE else HfApi().dataset_info(name, expand=["sha"]).sha
+
+
+def repository_files(name: str, revision: str | None) -> frozenset[str] | None:
+    """The names of a model's files at a commit. None for a folder, a branch, or if the hub does not say."""
+    from huggingface_hub import constants
+
+    if _is_local(name) or constants.HF_HUB_OFFLINE or not re.fullmatch("[0-9a-f]{40}", revision or ""):
+        return None
+    return _listed_files(constants.ENDPOINT, name, revision)
+
+
+@functools.cache
+def _listed_files(_endpoint: str, name: str, commit: str) -> frozenset[str] | None:
+    from huggingface_hub import HfApi
+
+    try:
+        return frozenset(HfApi().list_repo_files(name, revision=commit))
+    except Exception:  # Loading will meet the same trouble, and explain it.
+        return None
+
+
+def is_cached(name: str, revision: str | None) -> bool:
+    """Whether a model and its tokenizer can load with no request. transformers would ask for each file that it lacks."""
+    from huggingface_hub import try_to_load_from_cache
+
+    files = repository_files(name, revision) or ()
+    if not fnmatch.filter(files, "model*.safetensors") or USUAL_VOCABULARIES.isdisjoint(files):
+        return False
+    loaded = [file for pattern in LOADED_FILES for file in fnmatch.filter(files, pattern)]
+    return all(isinstance(try_to_load_from_cache(name, file, revision=revision), str) for file in loaded)
 
 
 def _is_local(name: str) -> bool:

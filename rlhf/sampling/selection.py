@@ -14,6 +14,7 @@ from rlhf.models.packed.attention import portable_attention
 from rlhf.models.peft.lora import lora_layers, trial_adapter
 from rlhf.models.placement import copy_with
 from rlhf.models.policy import Policy
+from rlhf.models.proof_cache import ProofRecord
 from rlhf.models.verify import verify
 from rlhf.runtime.device import memory_capacity
 from rlhf.runtime.runtime import Runtime
@@ -51,11 +52,14 @@ def _fastest_sampler(policy: Policy, runtime: Runtime, config: SamplingConfig) -
         for is_fused in choices:
             build = partial(_engine, policy, runtime, config, kernels, is_fused)
             check = partial(_engine_problem, policy=_runnable_in_place(policy), exact=runtime.dtype == torch.float32)
-            engine = _proven(build, check, runtime, "fused layers" if is_fused else "the engine")
+            name = "fused layers" if is_fused else "the engine"
+            record = ProofRecord(name, policy, kernels, runtime.micro_batch_tokens, config.cache_tokens)
+            engine = _proven(build, check, runtime, name, record)
             if engine:
                 return engine
     plain = partial(PlainSampler, SamplerWeights(policy, runtime), config.cache_tokens)
-    return _proven(plain, _cache_problem, runtime, "a cache") or plain(use_cache=False)
+    record = ProofRecord("plain cache", policy, config.cache_tokens)
+    return _proven(plain, _cache_problem, runtime, "a cache", record) or plain(use_cache=False)
 
 
 def _has_room_to_fuse(policy: Policy, runtime: Runtime) -> bool:
@@ -96,17 +100,22 @@ def _engine(policy: Policy, runtime: Runtime, config: SamplingConfig, kernels: K
     )
 
 
-def _proven(build: Callable[[], S], problem_of: Callable[[S], str | None], runtime: Runtime, name: str) -> S | None:
+def _proven(
+    build: Callable[[], S], problem_of: Callable[[S], str | None], runtime: Runtime, name: str, record: ProofRecord
+) -> S | None:
     """The sampler, if it can be built and has no problem. `name` is what the warning says is left out."""
     samplers = []
 
     def check() -> str | None:
         samplers.append(build())
-        return problem_of(samplers[0])
+        return None if record.has_passed else problem_of(samplers[0])
 
     # The processes must agree, since they gather sharded weights in the order in which their sampler holds them.
     is_sound = verify(check, otherwise=f"Sampling without {name}", processes=runtime.processes)
-    return samplers[0] if is_sound else None
+    if not is_sound:
+        return None
+    record.note_pass()
+    return samplers[0]
 
 
 def _engine_problem(engine: Engine, policy: Policy, exact: bool) -> str | None:

@@ -205,8 +205,18 @@ def _users_wandb_settings() -> "wandb.Settings":
     return settings
 
 
+def _may_use_wandb() -> bool:
+    """Whether any of the places exists where wandb finds a login or a mode. Asking wandb itself takes a second."""
+    if "wandb" in sys.modules or any(name.startswith("WANDB_") or name == "NETRC" for name in os.environ):
+        return True
+    files = ("~/.netrc", "~/_netrc", "~/.config/wandb/settings", "wandb/settings", ".wandb/settings")
+    return any(os.path.exists(os.path.expanduser(file)) for file in files)
+
+
 def wandb_mode(mode: str) -> WandbMode:
     if mode == "auto" and os.environ.get("WANDB_DISABLED", "").lower() in ("1", "true", "yes", "on"):
+        return "disabled"
+    if mode == "auto" and not _may_use_wandb():
         return "disabled"
     wanted = mode if mode != "auto" else os.environ.get("WANDB_MODE") or _users_wandb_settings().mode
     if wanted in ("offline", "dryrun"):

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from transformers import PreTrainedTokenizerBase
+
 from rlhf.data.mixture import Mixture
 from rlhf.data.splits import overlap_metrics
 from rlhf.errors import UserError
@@ -24,6 +26,7 @@ class Objective(ABC, Generic[T]):
     """`T` is one example of its data. Every process calls its methods together."""
 
     total_steps: int
+    tokenizer: PreTrainedTokenizerBase
     sampler_name: str | None = None
     learners: dict[str, Learner]
     """By role. The one called `model` is the run's result."""

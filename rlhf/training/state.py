@@ -8,9 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from rlhf.config.schema.model import ModelConfig
 from rlhf.config.schema.run import CheckpointConfig
-from rlhf.config.validation import build
 from rlhf.errors import TrainingError, UserError
 from rlhf.models.backbone import Backbone
 from rlhf.runs import atomic
@@ -81,7 +79,6 @@ class TrainingState:
         self.earlier_bests: list[int] = []
         self.saved_step = 0
         self.saved_at = time.monotonic()
-        self._probe_rows = probe_rows(build(ModelConfig, config["model"]))
 
     def note_evaluation(self, best_metric: float | None) -> None:
         """The one after the current step. The starting model is never the best checkpoint."""
@@ -226,6 +223,7 @@ class TrainingState:
     def _state_to_save(self) -> CheckpointState:
         self.objective.prepare_to_save()
         model = cast(Backbone, self.objective.learners["model"].module)
+        rows = probe_rows(self.objective.tokenizer, model.model.config)
         return {
             "step": self.step,
             "seconds": self.seconds,
@@ -237,5 +235,5 @@ class TrainingState:
             "fingerprints": self.objective.fingerprints,
             "commits": held_commits(),
             "sharded": self.runtime.sharded,
-            "probe": take_probe(model, self._probe_rows, self.objective.state.get("shift"), self.runtime),
+            "probe": take_probe(model, rows, self.objective.state.get("shift"), self.runtime),
         }

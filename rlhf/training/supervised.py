@@ -89,6 +89,7 @@ class SupervisedTraining(Objective[T]):
             logger.info("The data has fewer rows than train.batch_size, so each step takes all %d.", rows)
         self.total_steps = config.train.steps or math.ceil(config.train.epochs * rows / self.batch_size)
         self.learners = {"model": make_learner(model, config, runtime, config.train.lr, self.total_steps)}
+        self.tokenizer = data.tokenizer
         self.state = {"cursor": 0, "tool_format": data.renderer.template.has_used_our_format}
         self.fingerprints["model.name"] = fingerprint
 

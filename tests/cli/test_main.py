@@ -19,6 +19,7 @@ OWN = ["model.name=m", "data.train=d.csv", "reward=math"]
 def calls(monkeypatch, tmp_path):
     """What each command is called with."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("rlhf.commands.preflight._check", lambda *_: None)  # The data is made up.
     calls = []
 
     for name in ("train", "check", "sft", "rm", "dpo", "eval", "export"):

@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig
 from rlhf.config.schema.model import ModelConfig
 from rlhf.errors import UserError
 from rlhf.models.verify import first_line
-from rlhf.runtime.hub import HubUnreachable, cache_if_hub_is_unreachable, held_revision
+from rlhf.runtime.hub import HubUnreachable, cache_if_hub_is_unreachable, held_revision, is_cached, repository_files
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,18 @@ class Source:
                 self.location,
                 revision=self.held_revision,
                 trust_remote_code=self.trust_remote_code,
+                local_files_only=not self.trust_remote_code and is_cached(self.location, self.held_revision),
                 **options,
             )
 
     def file(self, name: str) -> str | None:
         """The path of one of its files, if it has that."""
-        return self._file_at(self.held_revision, name)
+        return None if self._is_known_to_lack(name) else self._file_at(self.held_revision, name)
+
+    def _is_known_to_lack(self, name: str) -> bool:
+        with self.explained():
+            files = repository_files(self.location, self.held_revision)
+        return files is not None and name not in files
 
     def _file_at(self, revision: str | None, name: str) -> str | None:
         with self.explained():
@@ -79,6 +85,8 @@ class Source:
 
     def base(self) -> "Source":
         """The model under an adapter, or this one if it is whole."""
+        if self._is_known_to_lack("adapter_config.json"):
+            return self
         with self.explained():
             found = transformers.utils.find_adapter_config_file(self.location, revision=self.held_revision)
         if found is None:

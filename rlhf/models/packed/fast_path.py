@@ -17,6 +17,7 @@ from rlhf.models.packed.hybrids import route_recurrences
 from rlhf.models.packed.layout import Layout
 from rlhf.models.packed.recurrence import choose_scan
 from rlhf.models.policy import Policy
+from rlhf.models.proof_cache import ProofRecord
 from rlhf.models.verify import find_problem, output_disagreement, verify, warn_of_fallback
 from rlhf.types import ModelInput
 
@@ -47,16 +48,18 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
     The model runs where it stands, under `in_float32`. `device` and `dtype` are where it is going to run.
     """
     examples = _probe_examples(backbone.model)
+    record = ProofRecord("fast path", backbone)
     with quiet_transformers():  # It would advise kernels for recurrent layers, which only the plain path uses.
-        expected = probe_output(backbone, examples)
+        expected = None if record.has_passed else probe_output(backbone, examples)
 
     def compare() -> str | None:
-        return output_disagreement(probe_output(backbone, examples), expected, exact=True)
+        found = probe_output(backbone, examples)
+        return None if expected is None else output_disagreement(found, expected, exact=True)
 
     plain_path = f"{type(backbone.model).__name__} takes the plain path (the same maths)"
     if isinstance(backbone, Policy):
         backbone.chunked_head = True
-        if problem := find_problem(compare):
+        if not record.has_passed and (problem := find_problem(compare)):
             backbone.chunked_head = False
             warn_of_fallback(plain_path, f"its logits are not a linear layer's, scaled or capped ({problem})")
             return
@@ -65,7 +68,7 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
     backbone.use_attention(partial(_recording_attention, calls))
 
     def compare_packed() -> str | None:
-        difference = compare()
+        difference = compare()  # Even after an earlier pass, since this notes the calls.
         return _calls_problem(backbone.text_config, list(calls.values()), max_length) or difference
 
     structure = partial(_structural_problem, backbone, max_length)
@@ -74,6 +77,7 @@ def choose_path(backbone: Backbone, max_length: int, device: torch.device, dtype
         backbone.use_attention(None)
         backbone.recurrences = []
         return
+    record.note_pass()
     backbone.attention_calls = list(calls.values())
     kernel = choose_attention_kernel(Layout(examples, device), backbone.distinct_attention_calls(), dtype)
     backbone.use_attention(kernel)

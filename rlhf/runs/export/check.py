@@ -10,9 +10,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from rlhf.config.schema.model import ModelConfig
 from rlhf.models.backbone import Backbone, infer
 from rlhf.models.loading.source import Source, context_length, quiet_transformers
 from rlhf.models.loading.tokenizer import load_tokenizer
@@ -39,9 +38,7 @@ TEXTS = (
 MOST_TOKENS = 24
 
 
-def probe_rows(model: ModelConfig) -> list[list[int]]:
-    source = Source.of(model)
-    tokenizer, config = load_tokenizer(source), source.config()
+def probe_rows(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[list[int]]:
     length = min(MOST_TOKENS, context_length(config) or MOST_TOKENS)
     vocabulary = getattr(config.get_text_config(), "vocab_size", None) or len(tokenizer)
     return [[token % vocabulary for token in tokenizer(text).input_ids[:length]] for text in TEXTS]
@@ -71,7 +68,8 @@ class ExportCheck:
         """`rebuilt` is the checkpoint's model before it is merged, rounded or saved. It is not kept."""
         config = model_config(state)
         self._probe = state.get("probe")  # A checkpoint of release 0.1.0 has none.
-        self._rows = self._probe["rows"] if self._probe else probe_rows(config)
+        source = Source.of(config)
+        self._rows = self._probe["rows"] if self._probe else probe_rows(load_tokenizer(source), source.config())
         self._temperature = self._probe["temperature"] if self._probe else 1.0
         self._is_rounded = is_rounded
         self._adapter = _adapter_weights(rebuilt)

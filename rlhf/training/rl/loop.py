@@ -109,7 +109,7 @@ class PolicyTraining(Objective[Prompt]):
         self._watchdog.observe(step, metrics)
         records = completion_records(scored)
         if self.config.log.tokens:
-            for record, details in zip(records, token_details(experience, self._tokenizer), strict=True):
+            for record, details in zip(records, token_details(experience, self.tokenizer), strict=True):
                 record |= details
         return metrics, records
 
@@ -151,7 +151,7 @@ class PolicyTraining(Objective[Prompt]):
             self.fingerprints |= self.models.fingerprints | worker.rewards.fingerprints
             self.sampler_name = worker.sampler.name
 
-        self._tokenizer, self._watchdog = prompts.tokenizer, Watchdog(config, runtime.is_exact)
+        self.tokenizer, self._watchdog = prompts.tokenizer, Watchdog(config, runtime.is_exact)
         self._curriculum = build_curriculum(config, prompts.training)
         self.rollouts = RolloutQueue(worker, self._curriculum, config.rollout, self.total_steps, runtime.processes)
         self.learners = self.models.learners

@@ -10,6 +10,7 @@ from rlhf.config.validation import build
 from rlhf.data.columns.names import plain_name
 from rlhf.errors import UserError
 from rlhf.rollout.column_use import names_in_code
+from rlhf.types import UserObjects
 from tests.data.loading import assistant, demonstrations, pairs, preferences, prompts, trained_text, user
 from tests.support.small_runs import dump, train
 from tests.support.supervised import write_rows
@@ -241,7 +242,7 @@ def _overlap(completions, context, **_):
 
 class TestColumnsThatCodeReads:
     def reads(self, column, objects=(), **values):
-        names = names_in_code(build(TrainConfig, values), objects)
+        names = names_in_code(build(TrainConfig, values), UserObjects(functions=dict(enumerate(objects))))
         return names is None or plain_name(column) in names
 
     @pytest.mark.parametrize(
