@@ -93,7 +93,7 @@ def _listed_files(_endpoint: str, name: str, commit: str) -> frozenset[str] | No
 
 
 def is_cached(name: str, revision: str | None) -> bool:
-    """Whether a model and its tokenizer can load with no request. transformers would ask for each file that it lacks."""
+    """Whether a model and its tokenizer can load with no request. transformers would ask for each absent file."""
     from huggingface_hub import try_to_load_from_cache
 
     files = repository_files(name, revision) or ()

@@ -100,7 +100,7 @@ def test_a_mistake_exits_with_2_before_any_stage(arguments, message, calls, caps
     ("error", "code"),
     [(rlhf.UserError, 2), (rlhf.TrainingError, 1), (rlhf.Interrupted, 75), (KeyboardInterrupt, 130)],
 )
-def test_exit_codes(error, code, monkeypatch, capsys):
+def test_exit_codes(error, code, calls, monkeypatch, capsys):
     def fail(config):
         raise error("Interrupted, or worse")
 

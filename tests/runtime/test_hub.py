@@ -1,14 +1,17 @@
 """A hub that cannot be reached, played by a local server that hangs up."""
 
+import os
 import socketserver
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import datasets
 import pytest
 from datasets.packaged_modules.text.text import Text
 
+from rlhf.runtime.hub import is_cached
 from tests.support.launch import ROOT
 from tests.support.tiny import save_tiny
 
@@ -68,3 +71,17 @@ def test_what_is_cached_loads_and_the_rest_fails_without_retries(dead_hub, tmp_p
     assert [error.partition(":")[0] for error in errors] == ["model.name", "critic.name", "data.train"]
     assert all(f"{address} cannot be reached" in error for error in errors)
     assert len(connections) <= 4, "at most one for each model or data set"
+
+
+def test_a_model_loads_from_the_cache_alone_only_if_all_that_is_read_is_there(tmp_path, monkeypatch):
+    commit = "1" * 40
+    snapshot = Path(save_tiny(tmp_path / "models--owner--cached/snapshots" / commit, chat=True))
+    files, asked = ["README.md", "onnx/config.json", *os.listdir(snapshot)], []
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.HfApi.list_repo_files", lambda *_, revision: asked.append(revision) or files)
+
+    assert is_cached("owner/cached", commit) and not is_cached("owner/cached", "main")
+    (snapshot / "chat_template.jinja").unlink()
+    assert not is_cached("owner/cached", commit)
+    assert asked == [commit]
