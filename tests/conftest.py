@@ -66,3 +66,9 @@ def tiny_llama(tmp_path_factory):
 def no_report(monkeypatch):
     """Drawing the report takes longer than a tiny run."""
     monkeypatch.setattr("rlhf.tracking.tracker.write_report", lambda *_: None)
+
+
+@pytest.fixture
+def no_preflight(monkeypatch):
+    """For a test that stands in for a command, and makes up the names of its files."""
+    monkeypatch.setattr("rlhf.commands.preflight._check", lambda *_: None)

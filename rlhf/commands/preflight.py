@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from rlhf.config.schema.inference import EvalConfig, GenerateConfig, InferenceConfig
-from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, StageConfig, TrainConfig
+from rlhf.config.schema.inference import ChatConfig, EvalConfig, GenerateConfig
+from rlhf.config.schema.stages import DpoConfig, RmConfig, SftConfig, SupervisedConfig, TrainConfig
 from rlhf.data.preferences import preview_preferences
 from rlhf.data.prompts import preview_prompts
 from rlhf.data.reward_model import preview_pairs
@@ -22,6 +22,8 @@ from rlhf.runtime.hub import holding_commits
 from rlhf.types import NO_OBJECTS, UserObjects
 from rlhf.workers.user_code import holding_files
 
+WithData = TrainConfig | SupervisedConfig | EvalConfig | GenerateConfig
+
 
 @contextmanager
 def preflight(config: object, objects: UserObjects = NO_OBJECTS) -> Iterator[None]:
@@ -29,18 +31,18 @@ def preflight(config: object, objects: UserObjects = NO_OBJECTS) -> Iterator[Non
 
     Every process does this by itself. The command still makes all of its own checks.
     """
-    if not isinstance(config, StageConfig | InferenceConfig):  # Each run of a study has its own settings.
+    if not isinstance(config, WithData | ChatConfig):  # Each run of a study has its own settings.
         yield
         return
     with holding_commits({}), holding_files(code_files(config).values()), handing_over() as handover:
-        if isinstance(config, StageConfig | EvalConfig | GenerateConfig) and not _goes_on(config):
+        if isinstance(config, WithData) and not _goes_on(config):
             with absolute_paths(config):
                 _check(config, objects)
         handover.is_filling = False
         yield
 
 
-def _goes_on(config: StageConfig | EvalConfig | GenerateConfig) -> bool:
+def _goes_on(config: WithData) -> bool:
     """Work that has begun may be held to other settings than these, or be finished and need no data."""
     if config.data.migration:
         return True
@@ -49,7 +51,7 @@ def _goes_on(config: StageConfig | EvalConfig | GenerateConfig) -> bool:
     return bool(config.run.dir and RunFolder(Path(config.run.dir).expanduser()).is_run)
 
 
-def _check(config: StageConfig | EvalConfig | GenerateConfig, objects: UserObjects) -> None:
+def _check(config: WithData, objects: UserObjects) -> None:
     if isinstance(config, SftConfig):
         preview_demonstrations(config.data, objects.rows, objects.eval_rows)
     elif isinstance(config, RmConfig):

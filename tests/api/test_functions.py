@@ -18,7 +18,7 @@ def brevity(prompts, completions, **columns):
 
 
 @pytest.fixture
-def train(monkeypatch):
+def train(no_preflight, monkeypatch):
     """`rlhf.train`, returning what it hands to the command."""
     monkeypatch.setattr("rlhf.commands.train.train", lambda config, **given: SimpleNamespace(config=config, **given))
     return rlhf.train

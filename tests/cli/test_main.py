@@ -16,10 +16,9 @@ OWN = ["model.name=m", "data.train=d.csv", "reward=math"]
 
 
 @pytest.fixture
-def calls(monkeypatch, tmp_path):
+def calls(monkeypatch, tmp_path, no_preflight):
     """What each command is called with."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rlhf.commands.preflight._check", lambda *_: None)  # The data is made up.
     calls = []
 
     for name in ("train", "check", "sft", "rm", "dpo", "eval", "export"):
@@ -100,7 +99,7 @@ def test_a_mistake_exits_with_2_before_any_stage(arguments, message, calls, caps
     ("error", "code"),
     [(rlhf.UserError, 2), (rlhf.TrainingError, 1), (rlhf.Interrupted, 75), (KeyboardInterrupt, 130)],
 )
-def test_exit_codes(error, code, calls, monkeypatch, capsys):
+def test_exit_codes(error, code, no_preflight, monkeypatch, capsys):
     def fail(config):
         raise error("Interrupted, or worse")
 

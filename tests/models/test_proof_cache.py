@@ -28,17 +28,14 @@ def cache(tmp_path, monkeypatch):
 def proofs(monkeypatch):
     """Counts the comparisons that are made."""
     counts = Counter()
-    for module, name in (
-        (placement, "probe_output"),
-        (fast_path, "output_disagreement"),
-        (selection, "sampler_problem"),
-    ):
 
-        def counted(*arguments, name=name, real=vars(module)[name], **keywords):
-            counts[name] += 1
-            return real(*arguments, **keywords)
+    def count(module, name):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, **named: counts.update([name]) or real(*given, **named))
 
-        monkeypatch.setattr(module, name, counted)
+    count(placement, "probe_output")
+    count(fast_path, "output_disagreement")
+    count(selection, "sampler_problem")
     return counts
 
 
@@ -50,10 +47,10 @@ def load():
 
 @pytest.mark.parametrize("changes", [{}, {"train__precision": "bf16", "model__lora__rank": 2}])
 def test_a_second_run_proves_nothing_and_has_the_same_bits(tiny_llama, tmp_path, proofs, no_report, changes):
-    first = train(tiny_llama, tmp_path / "first", **changes).path
+    first = train(tiny_llama, tmp_path / "first", **changes).folder
     assert len(proofs) == 3
     proofs.clear()
-    second = train(tiny_llama, tmp_path / "second", **changes).path
+    second = train(tiny_llama, tmp_path / "second", **changes).folder
     assert not proofs
     assert (untimed(first), dump(first, 2)) == (untimed(second), dump(second, 2))
 
