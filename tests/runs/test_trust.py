@@ -23,7 +23,7 @@ FUNCTION = {"mine": {"path": "reward.py:score"}}
 
 
 @pytest.fixture(autouse=True)
-def started(tmp_path, monkeypatch):
+def started(tmp_path, monkeypatch, no_preflight):
     """The commands that got as far as loading anything."""
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
