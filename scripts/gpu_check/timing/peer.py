@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from scripts.bench.comparison.peer import StepClock
+from scripts.bench.comparison.peer_training import StepClock
 from scripts.gpu_check.harness.context import CheckContext
 from scripts.gpu_check.reward import wanted_tokens
 from scripts.gpu_check.timing.workloads import KL_COEF, WORKLOADS
