@@ -1,1 +1,1 @@
-"""Benchmarks beside TRL and transformers, on the same workloads."""
+"""The table of `make bench`: every command beside another checkout and beside other libraries, on the same work."""

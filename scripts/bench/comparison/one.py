@@ -1,39 +1,41 @@
-"""Runs one trainer on one workload in this process and writes the measurements as JSON."""
+"""Does the job that is pickled in the current folder, and writes its result beside it.
 
-import argparse
+A result has `seconds` if a step was timed, and `began`, the moment when its first step did. Otherwise the whole
+command counts, up to the moment `ended`. `tokens` are those read and written, or those trained on.
+"""
+
 import importlib
 import json
-from contextlib import nullcontext
-from dataclasses import replace
+import pickle
+import time
+from collections.abc import Callable
 from pathlib import Path
-from unittest.mock import patch
+from typing import Any
 
-from scripts.bench.comparison.workloads import WORKLOADS, build_rows, read_gsm8k
-from scripts.bench.measure import matmul_gflops, peak_memory_gb
+from scripts.bench.comparison.cases import Job, Result
+
+JOB, RESULT = "job.pickle", "result.json"
+MODULES = {"rlhf": "ours", "trl": "peer_training"}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trainer", choices=["trl", "grpo", "ppo"])
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--gsm8k")
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the prompts per step")
-    parser.add_argument("--mkl", action="store_true", help="trains with torch's own products on any processor")
-    args = parser.parse_args()
+def run(job: Job) -> Result:
+    """A side imports only its own libraries, since that is part of its time."""
+    module = MODULES.get(job.side.program, "peer_inference")
+    return importlib.import_module(f"{__package__}.{module}").run(job)
 
-    workload = WORKLOADS[args.workload]
-    workload = replace(workload, prompts=workload.prompts * args.scale)
-    rows = build_rows(workload, read_gsm8k(args.gsm8k), workload.prompts * args.steps)
-    if args.trainer == "trl":
-        result = importlib.import_module(".peer", __package__).run(workload, rows, args.steps)
-    else:
-        with patch("rlhf.kernels.products.prefers_onednn", lambda: False) if args.mkl else nullcontext():
-            result = importlib.import_module(".ours", __package__).run(workload, rows, args.steps, args.trainer)
-    result |= {"peak_gb": peak_memory_gb(), "gflops": matmul_gflops()}
-    args.output.write_text(json.dumps(result))
+
+def timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
+    """Adds the time of each call to `seconds`."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        start = time.perf_counter()
+        result = function(*args, **kwargs)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    return wrapper
 
 
 if __name__ == "__main__":
-    main()
+    result = run(pickle.loads(Path(JOB).read_bytes()))
+    Path(RESULT).write_text(json.dumps(result))

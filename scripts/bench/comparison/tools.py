@@ -6,6 +6,7 @@ A small model seldom writes a call. So both trainers sample every turn to its li
 import asyncio
 import random
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 MOST_SECONDS = 2.0
@@ -16,9 +17,9 @@ OBSERVATION = f"<|im_start|>user\n<tool_response>\n{RESULT}\n</tool_response><|i
 """Turns are counted by the whole of it. The model imitates its parts, but it is longer than a turn."""
 
 
-def chat_template() -> str:
+def chat_template_file() -> Path:
     """Qwen 2.5's, which has SmolLM2's control tokens and knows tools. TRL refuses SmolLM2's own."""
-    return files("trl").joinpath("chat_templates/qwen2_5.jinja").read_text(encoding="utf-8")
+    return Path(str(files("trl")), "chat_templates/qwen2_5.jinja")
 
 
 async def look_up(seconds: float) -> str:

@@ -1,55 +1,85 @@
-"""The benchmark's workloads. Both trainers take their prompts, reward and settings from here."""
+"""The benchmark's workloads. Every side takes its prompts, reward and settings from here."""
 
 import json
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+IFEVAL_PROMPTS = 541
 LEARNING_RATE = 1e-6
-# The weights in linear layers: (the body's, the head's).
-WEIGHTS = {
-    DISTILGPT2: (6 * 12 * 768**2, 50257 * 768),
-    SMOLLM2: (30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 49152 * 576),
-}
 
 
 @dataclass(frozen=True)
 class Workload:
     model: str
     prompt_form: str
-    prompts: int
-    group_size: int
-    new_tokens: int
-    peer_micro_batch: int
-    steps: int = 3
-    peer_steps: int | None = None  # Fewer, where one takes minutes.
+    prompts: int  # In a step, where there are steps.
+    group_size: int = 1
+    new_tokens: int = 0
+    peer_micro_batch: int = 8
+    steps: int = 2
+    lora_rank: int = 0
+    is_greedy: bool = False
+    ignores_stops: bool = False  # Every completion then has `new_tokens`.
     kl_coef: float = 0.04
     # One group in this many has rewards that differ; the rest have nothing to learn from.
     informative_every: int = 1
     # Many stop ids make lengths roughly geometric, whatever the model writes.
     extra_stop_ids: tuple[int, ...] = ()
-    # With more than one, each has exactly `new_tokens`, and a tool is called between them.
+    # With more than one, a tool is called between them.
     turns: int = 1
 
 
 WORKLOADS = {
-    "short": Workload(DISTILGPT2, "opening", 16, 4, 24, peer_micro_batch=16, steps=4),
+    "short": Workload(DISTILGPT2, "opening", 16, 4, 24, peer_micro_batch=16),
     "chat": Workload(SMOLLM2, "question", 4, 8, 128, peer_micro_batch=4),
-    "long": Workload(SMOLLM2, "few_shot", 2, 8, 64, peer_micro_batch=2, steps=4, peer_steps=2),
+    "long": Workload(SMOLLM2, "few_shot", 2, 8, 64, peer_micro_batch=2),
     "sparse": Workload(SMOLLM2, "question", 4, 8, 128, peer_micro_batch=4, kl_coef=0.0, informative_every=4),
     "ragged": Workload(SMOLLM2, "question", 4, 8, 128, peer_micro_batch=4, extra_stop_ids=tuple(range(40, 49152, 40))),
-    "tools": Workload(SMOLLM2, "system", 1, 8, 16, peer_micro_batch=2, steps=2, turns=4),
+    "tools": Workload(SMOLLM2, "system", 1, 8, 16, peer_micro_batch=2, ignores_stops=True, turns=4),
 }
 
 
+def read_rows(path: str | Path) -> list[dict[str, Any]]:
+    with open(path, encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+@cache
 def read_gsm8k(path: str | None) -> list[dict[str, str]]:
-    if path:
-        return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+    return read_rows(path) if path else _from_the_hub("openai/gsm8k", "main")
+
+
+def read_ifeval(path: str | None) -> list[dict[str, str]]:
+    return read_rows(path) if path else _from_the_hub("google/IFEval")
+
+
+def _from_the_hub(*name: str) -> list[dict[str, str]]:
     from datasets import load_dataset
 
-    return list(load_dataset("openai/gsm8k", "main", split="train"))
+    return list(load_dataset(*name, split="train"))
+
+
+def ifeval_rows(ifeval: list[dict[str, str]], count: int) -> list[dict[str, Any]]:
+    """Evenly spread over the file."""
+    prompts = [ifeval[index * len(ifeval) // count]["prompt"] for index in range(count)]
+    return [{"prompt": [{"role": "user", "content": prompt}]} for prompt in prompts]
+
+
+def answered_rows(gsm8k: list[dict[str, str]], count: int, answers: tuple[str, ...]) -> list[dict[str, Any]]:
+    """The first of the `answers` columns holds a question's own answer, and a second one another question's."""
+    rows = []
+    for index in range(count):
+        row = {"prompt": [{"role": "user", "content": gsm8k[index]["question"]}]}
+        for place, column in enumerate(answers):
+            row[column] = [{"role": "assistant", "content": gsm8k[index + place * count]["answer"]}]
+        rows.append(row)
+    return rows
 
 
 def build_rows(workload: Workload, gsm8k: list[dict[str, str]], count: int) -> list[dict[str, Any]]:
@@ -75,3 +105,12 @@ def build_rows(workload: Workload, gsm8k: list[dict[str, str]], count: int) -> l
 def checksum(completion_ids: list[list[int]], informative: list[bool], **_: Any) -> list[float]:
     """A reward that costs nothing and varies within a group."""
     return [sum(ids) % 97 / 97 if varies else 0.0 for ids, varies in zip(completion_ids, informative, strict=True)]
+
+
+def count_tokens(workload: Workload, rows: list[dict[str, Any]], answers: list[str]) -> list[int]:
+    """In the prompts' messages and in the answers. They are counted from text, since some sides give no more."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(workload.model)
+    asked = [message["content"] for row in rows for message in row["prompt"]] * workload.group_size
+    return [sum(map(len, tokenizer(texts, add_special_tokens=False).input_ids)) for texts in (asked, answers)]

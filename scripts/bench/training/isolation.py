@@ -16,7 +16,7 @@ import psutil
 from rlhf.config.schema.env import EnvConfig
 from rlhf.envs.base import Action
 from rlhf.envs.pool import Environment, EnvironmentPool
-from scripts.bench.__main__ import print_table
+from scripts.markdown import markdown_table
 
 EPISODES = 16
 """The task's 4 prompts, with 4 episodes each. Each makes one call."""
@@ -57,7 +57,9 @@ def main() -> None:
         added = workers - threads
         share = [f"{added / float(sys.argv[1]):.3%}"] if sys.argv[1:] else []
         rows.append([clock, *(f"{1000 * one:.1f}" for one in (threads, workers, added)), *share])
-    print_table(["ms a step", "threads", "workers", "added", *(["of the step"] if sys.argv[1:] else [])], rows)
+    print(
+        markdown_table(["ms a step", "threads", "workers", "added", *(["of the step"] if sys.argv[1:] else [])], rows)
+    )
 
 
 if __name__ == "__main__":

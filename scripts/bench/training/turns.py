@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlhf
 from rlhf.training.rl.loop import PolicyTraining
-from scripts.bench.__main__ import print_table
+from scripts.markdown import markdown_table
 from tests.support.tiny import save_tiny, tiny_config
 
 TURNS = (4, 40)
@@ -111,7 +111,7 @@ def main() -> None:
             tokens, pairs = needed(records)
             ratios = (counts["tokens"] / (PASSES * tokens), counts["pairs"] / (PASSES * heads * pairs))
             rows.append([str(turns), str(tokens), *(f"{one:.2f}" for one in ratios), f"{counts['calls'] / tokens:.0f}"])
-    print_table(["turns", "tokens", "fed / needed", "attention / needed", "Python calls a token"], rows)
+    print(markdown_table(["turns", "tokens", "fed / needed", "attention / needed", "Python calls a token"], rows))
 
 
 if __name__ == "__main__":
