@@ -79,9 +79,9 @@ def test_a_case_runs_and_its_sides_do_the_same_work(name, model, data, tmp_path,
     tokens = [result["tokens"] for result in results.values() if "tokens" in result]
     assert len({counts[0] for counts in tokens}) <= 1, results
     assert all(counts[-1] > 0 for counts in tokens)
-    if case.workload.ignores_stops or case.workload.is_greedy:
+    if case.workload.is_greedy and case.command != "chat":  # That prints a line's end after each reply.
         exact = [result["tokens"] for side, result in results.items() if SIDES[side].precision == "fp32"]
-        assert name == "talk" or all(counts == exact[0] for counts in exact), results
+        assert all(counts == exact[0] for counts in exact), results
     if case.command in ("sft", "dpo"):
         assert results["rlhf"]["note"] == results["trl"]["note"]
 

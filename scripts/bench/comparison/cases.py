@@ -49,7 +49,7 @@ class Side:
 
 # A cache of 32k tokens. By default it is sized to the free memory.
 CONTINUOUS = {"page_size": 64, "num_blocks": 512, "max_batch_tokens": 512}
-TRL_STOCK = {"activation_checkpointing": True, "model_init_kwargs": {"dtype": "float32"}}
+TRL_STOCK = {"bf16": True, "activation_checkpointing": True, "model_init_kwargs": {"dtype": "float32"}}
 TRL_CONTINUOUS = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": CONTINUOUS}
 TRL_VLLM = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 2048}
 
@@ -112,7 +112,7 @@ SHORT, CHAT = WORKLOADS["short"], WORKLOADS["chat"]
 ROWS = Workload(SMOLLM2, "question", prompts=8, peer_micro_batch=4)
 MORE_ROWS = Workload(SMOLLM2_360M, "question", prompts=8, peer_micro_batch=4)
 QUESTIONS = Workload(SMOLLM2, "question", prompts=32, new_tokens=64, is_greedy=True)
-THOUSAND = replace(CHAT, prompts=1, group_size=4, new_tokens=1000, peer_micro_batch=1, ignores_stops=True, steps=1)
+THOUSAND = replace(CHAT, prompts=1, group_size=2, new_tokens=1000, peer_micro_batch=1, ignores_stops=True, steps=1)
 IFEVAL = Workload(SMOLLM2, "ifeval", prompts=IFEVAL_PROMPTS, new_tokens=1280, is_greedy=True)
 
 # Training comes first. It compiles the kernels outside its timed step, and the later cases find them in the cache.
@@ -144,8 +144,8 @@ LARGE = {
     "tools": Case("train", WORKLOADS["tools"], BESIDE_TRL, (40, 110)),
     "groups-of-2": Case("train", replace(CHAT, prompts=8, group_size=2, new_tokens=64), BESIDE_TRL_VLLM, (18, 35)),
     "groups-of-32": Case("train", replace(CHAT, prompts=1, group_size=32, new_tokens=64), BESIDE_TRL_VLLM, (22, 65)),
-    "1000-tokens": Case("train", THOUSAND, BESIDE_TRL_VLLM, (70, 130)),
-    "train-360m": Case("train", replace(CHAT, model=SMOLLM2_360M, prompts=2, new_tokens=64), BESIDE_TRL_VLLM, (35, 85)),
+    "1000-tokens": Case("train", THOUSAND, BESIDE_TRL_VLLM, (40, 70)),
+    "train-360m": Case("train", replace(CHAT, model=SMOLLM2_360M, prompts=1, new_tokens=64), BESIDE_TRL_VLLM, (22, 45)),
     "lora-1.7b": Case(
         "train",
         Workload(SMOLLM2_1_7B, "question", 1, 4, 32, peer_micro_batch=2, lora_rank=16),
@@ -155,7 +155,9 @@ LARGE = {
     "sft-360m": Case("sft", MORE_ROWS, BESIDE_TRL, (25, 55)),
     "rm-360m": Case("rm", replace(MORE_ROWS, prompts=4), BESIDE_TRL, (20, 45)),
     "dpo-360m": Case("dpo", replace(MORE_ROWS, prompts=4), BESIDE_TRL, (25, 65)),
-    "eval-360m": Case("eval", replace(QUESTIONS, model=SMOLLM2_360M, new_tokens=128), BESIDE_LM_EVAL, (25, 60)),
+    "eval-360m": Case(
+        "eval", replace(QUESTIONS, model=SMOLLM2_360M, prompts=16, new_tokens=128), BESIDE_LM_EVAL, (16, 35)
+    ),
     "generate-ragged": Case(
         "generate",
         replace(WORKLOADS["ragged"], prompts=16),

@@ -143,6 +143,7 @@ def _train_keys(job: Job, folder: Path) -> Keys:
         "algo.kl.coef": workload.kl_coef,
         "rollout.prompts_per_step": workload.prompts,
         "rollout.group_size": workload.group_size,
+        "data.chat": workload.prompt_form != "opening",
         "log.tokens": True,
     }
     return _sampling_keys(job) | _training_keys(job, folder) | own

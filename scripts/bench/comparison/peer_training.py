@@ -71,7 +71,8 @@ def train(job: Job, patches: ExitStack) -> Result:
     rows = Dataset.from_list(job.rows)
     trainer = getattr(trl, f"{name}Trainer")(model, reward, config, rows, callbacks=[clock], **arguments)
     trainer.train()
-    read = trainer.state.num_input_tokens_seen - sum(written)
+    sampled = round(trainer.state.log_history[0]["completions/mean_length"] * len(written))  # Without tools' results.
+    read = trainer.state.num_input_tokens_seen - sampled
     return {"seconds": clock.seconds[0], "began": clock.beginnings[0], "tokens": [read, sum(written)]}
 
 
@@ -102,7 +103,7 @@ def _settings(job: Job, rows_in_a_step: int) -> dict[str, Any]:
     return {
         "output_dir": "run",
         "model_init_kwargs": {"dtype": job.side.dtype},
-        "bf16": job.side.precision == "bf16",
+        "bf16": False,  # This is autocast, which bf16 weights do not need. Continuous batching fails under it.
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": rows_in_a_step // micro_batch,
         "learning_rate": LEARNING_RATE,
