@@ -117,14 +117,14 @@ IFEVAL = Workload(SMOLLM2, "ifeval", prompts=IFEVAL_PROMPTS, new_tokens=1280, is
 
 # Training comes first. It compiles the kernels outside its timed step, and the later cases find them in the cache.
 SMALL = {
-    "short": Case("train", SHORT, (*FIRST_STEPS, "trl-liger", "trl-continuous", "trl-vllm"), (12, 21)),
+    "short": Case("train", SHORT, (*FIRST_STEPS, "trl-continuous", "trl-vllm"), (12, 21)),
     "rloo": Case("train", SHORT, (*OURS, "trl"), (12, 21), {"algo": "rloo"}),
     "ppo": Case("train", SHORT, OURS, (18, 0), {"algo": "ppo"}),
     "reinforce_pp": Case("train", SHORT, OURS, (12, 0), {"algo": "reinforce_pp"}),
     "gdpo": Case("train", SHORT, OURS, (12, 0), {"algo": "gdpo"}),
     "maxrl": Case("train", SHORT, OURS, (12, 0), {"algo": "maxrl"}),
     "lora": Case("train", replace(SHORT, lora_rank=16), (*OURS, "trl"), (10, 18)),
-    "sft": Case("sft", ROWS, FIRST_STEPS, (10, 25)),
+    "sft": Case("sft", ROWS, (*FIRST_STEPS, "trl-liger"), (10, 25)),
     "rm": Case("rm", replace(ROWS, prompts=4), FIRST_STEPS, (8, 20)),
     "dpo": Case("dpo", replace(ROWS, prompts=4), (*FIRST_STEPS, "trl-precompute"), (10, 30)),
     "eval": Case("eval", replace(QUESTIONS, prompts=16), (*BESIDE_LM_EVAL, "rlhf-python", "lm-eval-stock"), (6, 12)),

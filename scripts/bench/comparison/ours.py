@@ -25,7 +25,7 @@ def run(job: Job) -> Result:
     if not job.side.from_python:
         rlhf.tune_process()  # As the command does, but before a patch imports torch.
     commands = {"train": train, "eval": evaluate, "generate": generate, "chat": chat, "export": export}
-    commands |= {"sft": supervised, "rm": supervised, "dpo": supervised, "help": help, "refuse": refuse, "demo": demo}
+    commands |= {"sft": supervised, "rm": supervised, "dpo": supervised, "help": usage, "refuse": refuse, "demo": demo}
     with ExitStack() as patches:
         if job.case.workload.ignores_stops:
             patches.enter_context(patch("rlhf.sampling.stopping.StopRule.reason", _ends_only_at_the_limit))
@@ -91,7 +91,7 @@ def export(job: Job, folder: Path, _: ExitStack) -> Result:
     return {"ended": time.time()}
 
 
-def help(*_: object) -> Result:
+def usage(job: Job, folder: Path, _: ExitStack) -> Result:
     _command("--help")
     return {"ended": time.time()}
 

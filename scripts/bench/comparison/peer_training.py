@@ -47,7 +47,7 @@ def train(job: Job, patches: ExitStack) -> Result:
         written.extend(map(len, completion_ids))
         return checksum(completion_ids, informative)
 
-    settings = _settings(job, workload.prompts * workload.group_size) | {
+    settings: dict[str, Any] = _settings(job, workload.prompts * workload.group_size) | {
         "max_steps": 1,
         "num_generations": workload.group_size,
         "max_completion_length": workload.new_tokens,
