@@ -8,7 +8,7 @@ import operator
 
 import numpy as np
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
@@ -110,7 +110,7 @@ def item(_, array, index):
 
 
 @intrinsic
-def _transpose_square(_, source, start, stride, target, target_start, target_stride):
+def transpose_square(_, source, start, stride, target, target_start, target_stride):
     def generate(context, builder, _, values):
         def rows(array_type, array, first, stride):
             places = (builder.add(first, builder.mul(stride, stride.type(row))) for row in range(LANES))
@@ -144,6 +144,20 @@ def splat(_, number):
 @intrinsic
 def fma(_, left, right, addend):
     return vector(vector, vector, vector), lambda context, builder, _, values: _call(builder, "fmuladd", *values)
+
+
+@intrinsic
+def multiply_add(_, left, right, addend, in_pairs):
+    """`fma`, unless the tuple `in_pairs` has an item. A lane then holds two bf16, and both products are added."""
+
+    def generate(context, builder, _, values):
+        if not len(in_pairs):
+            return _call(builder, "fmuladd", *values[:3])
+        binding.initialize_native_asmparser()
+        kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
+        return builder.asm(kind, "vdpbf16ps $1, $2, $0", "=v,v,v,0", values[:3], side_effect=False)
+
+    return vector(vector, vector, vector, in_pairs), generate
 
 
 @intrinsic
@@ -226,7 +240,7 @@ def transpose(source, rows, columns, target):
     """Of float32, in whole squares of `LANES`."""
     for row in range(0, rows, LANES):
         for column in range(0, columns, LANES):
-            _transpose_square(source, row * columns + column, columns, target, column * rows + row, rows)
+            transpose_square(source, row * columns + column, columns, target, column * rows + row, rows)
 
 
 @helper
