@@ -10,6 +10,7 @@ from torch import Tensor
 from rlhf.kernels.layers import Activation, gated, rms_norm
 from rlhf.kernels.logits import Scaling, draw_rows
 from rlhf.kernels.paged_attention import PagedAttention
+from rlhf.kernels.products import PackedMatrix, onednn_packing
 from rlhf.kernels.states import StateSteps
 from rlhf.kernels.types import AttentionCall, Norm
 
@@ -22,6 +23,8 @@ class Kernels(NamedTuple):
     attention: type[PagedAttention]
     draw_rows: Callable[[Tensor, Scaling, Tensor, Tensor, Tensor], Tensor]
     state_steps: type[StateSteps]
+    packing: Callable[[torch.dtype], type[PackedMatrix] | None] = onednn_packing
+    """How a CPU holds weights of that type."""
     never_wait: bool = False
     """They read nothing back from the device, so steps can be queued, and captured in a graph."""
 
@@ -37,10 +40,11 @@ def suits_numba(calls: list[AttentionCall], dtype: torch.dtype) -> bool:
 
 
 def numba_kernels() -> Kernels:
-    from rlhf.kernels.numba import layers, logits
+    from rlhf.kernels.numba import layers, logits, products
     from rlhf.kernels.numba.paged_attention import NumbaPagedAttention
 
-    return Kernels(layers.rms_norm, layers.gated, NumbaPagedAttention, partial(draw_rows, draw=logits.draw), StateSteps)
+    draw = partial(draw_rows, draw=logits.draw)
+    return Kernels(layers.rms_norm, layers.gated, NumbaPagedAttention, draw, StateSteps, products.packing)
 
 
 def triton_kernels() -> Kernels:
@@ -49,4 +53,6 @@ def triton_kernels() -> Kernels:
     from rlhf.kernels.triton.paged_attention import TritonPagedAttention
     from rlhf.kernels.triton.states import TritonStateSteps
 
-    return Kernels(layers.rms_norm, layers.gated, TritonPagedAttention, logits.draw_rows, TritonStateSteps, True)
+    return Kernels(
+        layers.rms_norm, layers.gated, TritonPagedAttention, logits.draw_rows, TritonStateSteps, never_wait=True
+    )

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 SLAB_ROWS = 2048
+ONEDNN_USUAL_ROWS = 32
+"""The batch size for which oneDNN lays a weight out."""
 
 
 @cache
@@ -19,12 +21,6 @@ def prefers_onednn() -> bool:
         has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
         return has_avx512 and "AuthenticAMD" in Path("/proc/cpuinfo").read_text() and _onednn_is_right()
     return False
-
-
-def onednn_takes(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _onednn_is_right() -> bool:
@@ -72,6 +68,34 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total += left @ right
+
+
+class PackedMatrix:
+    """A linear layer's weight and bias, laid out for products with few rows on a CPU. oneDNN does that here."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), ONEDNN_USUAL_ROWS)
+        self._bias = bias
+
+    def unpacked(self) -> Tensor:
+        return self._weight.to_dense()
+
+    def apply(self, inputs: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """`dtype` is the result's, if it is not to be the weight's."""
+        result = torch.ops.mkldnn._linear_pointwise(
+            inputs.to(self._weight.dtype), self._weight, self._bias, "none", [], ""
+        )
+        return result.to(dtype) if dtype else result
+
+    def add_to(self, total: Tensor, inputs: Tensor) -> Tensor:
+        return total.add_(self.apply(inputs))
+
+
+def onednn_packing(dtype: torch.dtype) -> type[PackedMatrix] | None:
+    if not torch.backends.mkldnn.is_available():
+        return None
+    is_supported = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return PackedMatrix if is_supported else None
 
 
 class OneDnnLinear(nn.Linear):

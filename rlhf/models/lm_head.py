@@ -54,8 +54,10 @@ class LmHead:
 
     def products(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary] in float32, before any scaling. No gradient flows through this."""
-        if self.weight.is_mkldnn or self.weight.dtype == self.linear.weight.dtype == torch.float32:
-            return self.linear(hidden.to(self.weight.dtype)).float()  # The sampler's module has packed its weights.
+        if self.weight.is_meta:  # The sampler's module has packed its weights.
+            return self.linear(hidden, torch.float32)
+        if self.weight.dtype == self.linear.weight.dtype == torch.float32:
+            return self.linear(hidden)
         products = float_product(hidden.to(self.weight.dtype), self.weight.T)
         return products if self.linear.bias is None else products.add_(self.linear.bias)
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from rlhf.errors import TrainingError
 from rlhf.kernels.decoding import Kernels
-from rlhf.kernels.products import onednn_takes
 from rlhf.models.peft.quantization import is_quantized
 from rlhf.models.placement import copy_with
 from rlhf.models.policy import Policy
@@ -67,11 +66,11 @@ class SamplerWeights:
         self._runtime = runtime
         self._loads_to_watch = 0
         self._first_copies: list[WeightSample] | None = None
-        self._for_onednn = fused_with is not None and runtime.device.type == "cpu" and onednn_takes(runtime.dtype)
+        self._packing = fused_with.packing(runtime.dtype) if fused_with and runtime.device.type == "cpu" else None
 
         replacements = stand_ins(trained.model.base_model, fused_with) if fused_with else {}
         head = trained.model.get_output_embeddings()
-        if self._for_onednn and is_linear(head):
+        if self._packing and is_linear(head):
             replacements[head] = Projection([head])
         self.policy = copy_with(trained, replacements)
         self.policy.awaits_sharding = False
@@ -87,7 +86,7 @@ class SamplerWeights:
             copy.copy_(whole(self._trained.get_parameter(name)))
         runtime = self._runtime
         may_share = not runtime.sharded
-        load_stand_ins(self.policy, runtime.dtype, runtime.device, may_share=may_share, for_onednn=self._for_onednn)
+        load_stand_ins(self.policy, runtime.dtype, runtime.device, may_share=may_share, packing=self._packing)
         if self._loads_to_watch:
             self._check_updates()
 

@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 
@@ -9,7 +10,7 @@ from rlhf.config.layers import merge, to_layer
 from rlhf.config.schema.stages import TrainConfig
 from rlhf.config.validation import build
 from rlhf.errors import UserError
-from rlhf.kernels.logits import draw
+from rlhf.kernels.logits import draw, draw_rows
 from rlhf.memory import plan as memory
 from rlhf.runtime.optimizer import Learner
 from tests.support.tiny import save_tiny
@@ -91,7 +92,7 @@ def test_it_sees_a_sampler_that_disagrees_with_the_trainer(config_for, monkeypat
     def drifting(logits, keys, positions, *rest):  # Late enough to pass the sampler's own check at the start.
         return draw(logits * (1 + (positions[:, None] > 3)), keys, positions, *rest)
 
-    monkeypatch.setattr("rlhf.kernels.logits.draw", drifting)
+    monkeypatch.setattr("rlhf.kernels.decoding.draw_rows", partial(draw_rows, draw=drifting))
     assert check(config_for("varied")).keys() == {"sampler_gap"}
 
 

@@ -6,7 +6,7 @@ import torch
 
 from rlhf.kernels.decoding import numba_kernels
 from rlhf.kernels.logits import draw
-from rlhf.kernels.numba import dither, logits
+from rlhf.kernels.numba import dither, logits, products
 from rlhf.kernels.numba.paged_attention import NumbaPagedAttention
 from rlhf.kernels.numba.threads import parallel, team
 from rlhf.kernels.numba.tree_attention import TreeAttention
@@ -100,6 +100,23 @@ def test_attention_over_any_tree_is_the_portable_one_on_any_number_of_threads(se
     torch.testing.assert_close(alone, expected, rtol=1e-4, atol=1e-4)
     threads(3)
     torch.testing.assert_close(results(TreeAttention.apply(*inputs, branches, 0.4)), alone, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("outputs", "inputs"), [(128, 64), (200, 70)])
+def test_packed_products_are_torchs_and_the_same_in_any_batch(outputs, inputs, dtype, threads):
+    if products.packing(dtype) is not products.PanelMatrix:
+        pytest.skip("this processor uses oneDNN")
+    torch.manual_seed(0)
+    weight, bias, rows = (torch.randn(shape).to(dtype) for shape in ((outputs, inputs), (outputs,), (19, inputs)))
+    matrix = products.PanelMatrix(weight, bias)
+    assert torch.equal(matrix.unpacked(), weight)
+    whole = matrix.apply(rows, torch.float32)
+    torch.testing.assert_close(whole, rows.float() @ weight.float().T + bias.float(), rtol=1e-5, atol=1e-4)
+    threads(3)
+    for count in (1, 2, 3, 6):
+        assert torch.equal(matrix.apply(rows[-count:], torch.float32), whole[-count:])
+    torch.testing.assert_close(matrix.add_to(torch.ones_like(whole), rows), whole + 1, rtol=0.01, atol=0.01)
 
 
 def test_dither_has_the_bits_of_torchs():

@@ -75,6 +75,10 @@ def test_lora_counts_at_its_present_weights_and_the_model_is_left_as_it_was(mode
     assert_as_if_alone(results, plain)
 
 
+def matrix(layer):
+    return layer.packed.unpacked() if layer.weight.is_meta else layer.weight
+
+
 @pytest.mark.parametrize("kernels", [None, torch_kernels()])
 def test_a_bf16_copy_follows_the_trained_weights(kernels):
     policy, runtime = oracle.prepared_policy(build("llama", tie_word_embeddings=True), precision="bf16")
@@ -86,8 +90,8 @@ def test_a_bf16_copy_follows_the_trained_weights(kernels):
     weights.load()
     own, trained = weights.policy.model, policy.model
     down = own.model.layers[0].down if kernels else own.model.layers[0].mlp.down_proj
-    assert torch.equal(down.weight.to_dense(), trained.model.layers[0].mlp.down_proj.weight.bfloat16())
-    assert torch.equal(own.lm_head.weight.to_dense(), trained.lm_head.weight.bfloat16())
+    assert torch.equal(matrix(down), trained.model.layers[0].mlp.down_proj.weight.bfloat16())
+    assert torch.equal(matrix(own.lm_head), trained.lm_head.weight.bfloat16())
     assert torch.equal(own.model.embed_tokens.weight, trained.lm_head.weight.bfloat16())
-    assert own.lm_head.weight.is_mkldnn or own.lm_head.weight is own.model.embed_tokens.weight
+    assert own.lm_head.weight.is_meta or own.lm_head.weight is own.model.embed_tokens.weight
     assert own.model.rotary_emb.inv_freq.dtype == torch.float32

@@ -6,6 +6,7 @@ next panel of 64 outputs while it works on the last. A row's result does not dep
 
 import torch
 import torch.nn.functional as F
+from numba.core.registry import cpu_target
 from torch import Tensor
 
 from rlhf.kernels.numba.threads import parallel, team
@@ -21,6 +22,7 @@ from rlhf.kernels.numba.vectors import (
     store,
     transpose_square,
 )
+from rlhf.kernels.products import PackedMatrix, onednn_packing
 
 PANEL = 4 * LANES
 ROWS = 4
@@ -29,7 +31,15 @@ STEPS_AHEAD = 32
 NO_BIAS = torch.empty(0, dtype=torch.float32).numpy()
 
 
-class PackedMatrix:
+def packing(dtype: torch.dtype) -> type[PackedMatrix] | None:
+    """Ours where it is the faster. AMX multiplies bf16 several times as fast, and only oneDNN uses it."""
+    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    has_pairs = "+avx512bf16" in features and "+amx-bf16" not in features
+    is_faster = "+avx512f" in features if dtype == torch.float32 else has_pairs
+    return PanelMatrix if is_faster else onednn_packing(dtype)
+
+
+class PanelMatrix(PackedMatrix):
     """A linear layer's weight as [panels, steps, PANEL] of 32 bits: one float32, or two neighbouring inputs' bf16."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:

@@ -225,7 +225,7 @@ def _candidates(call: AttentionCall) -> Iterator[LayerSpec]:
 def _fusion_problem(layer: nn.Module, spec: LayerSpec, inputs: _LayerInputs) -> str | None:
     kernels = torch_kernels()
     fused = FusedLayer(copy_with(layer, stand_ins(layer, kernels)), spec, kernels)
-    load_stand_ins(fused, torch.float32, inputs.hidden.device, may_share=True, for_onednn=False)
+    load_stand_ins(fused, torch.float32, inputs.hidden.device, may_share=True)
     _, found = _run(fused, inputs)
     _, expected = _run(layer, inputs)
     return None if relative_error(found, expected) < TOLERANCE else "it differs"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.kernels.decoding import Kernels
-from rlhf.kernels.products import ONEDNN_LAYERS
+from rlhf.kernels.products import ONEDNN_LAYERS, PackedMatrix
 from rlhf.kernels.types import Norm
 from rlhf.models.layers import NormFormula, norm_formula
 from rlhf.models.peft.lora import merged
@@ -17,8 +17,7 @@ from rlhf.runtime.distributed.parallel import whole
 from rlhf.runtime.precision import rounded
 
 LINEAR_TYPES = {*ONEDNN_LAYERS, *ONEDNN_LAYERS.values()}  # Not subclasses, whose forward pass may do more.
-ONEDNN_USUAL_ROWS = 32
-"""The batch size for which oneDNN lays a weight out."""
+Packing = type[PackedMatrix] | None
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -33,13 +32,15 @@ class Projection(nn.Module):
         self.sources = sources  # A list, so that they do not become its children.
         self.weight: Tensor | None = None
         self.bias: Tensor | None = None
+        self.packed: PackedMatrix | None = None
+        """With this, `weight` has only a shape and a type."""
 
     @property
     def is_trained(self) -> bool:
         return any(weight.requires_grad for source in self.sources for weight in source.parameters())
 
-    def load(self, dtype: torch.dtype, device: torch.device, *, may_share: bool, for_onednn: bool) -> None:
-        """Later calls write to the same addresses, unless the weight is laid out for oneDNN, as is faster on a CPU."""
+    def load(self, dtype: torch.dtype, device: torch.device, *, may_share: bool, packing: Packing) -> None:
+        """Later calls write to the same addresses, unless the weight is packed, as is faster on a CPU."""
         if self.weight is not None and not self.is_trained:
             return
         self.release()
@@ -47,32 +48,37 @@ class Projection(nn.Module):
             self.weight, self.bias = _matrix(self.sources[0], dtype), _bias(self.sources[0])
         else:
             self.weight = self._copy_sources(dtype, device)
-        if for_onednn:
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), ONEDNN_USUAL_ROWS)
+        if packing:
+            self.packed = packing(self.weight, self.bias)
+            self.weight = torch.empty_like(self.weight, device="meta")
 
     def release(self) -> None:
-        """oneDNN's copy is made anew after every update, which meanwhile can have its memory."""
-        if self.weight is not None and self.weight.is_mkldnn and self.is_trained:
-            self.weight = self.bias = None
+        """A packed copy is made anew after every update, which meanwhile can have its memory."""
+        if self.packed and self.is_trained:
+            self.weight = self.bias = self.packed = None
 
     def beside_sources(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each source's matrix before it is rounded, and our rows for it. A collective if the sources are sharded."""
         assert self.weight is not None
-        own_parts = self.weight.to_dense().split([_matrix_shape(source)[0] for source in self.sources])
+        weight = self.packed.unpacked() if self.packed else self.weight
+        own_parts = weight.split([_matrix_shape(source)[0] for source in self.sources])
         for source, own in zip(self.sources, own_parts, strict=True):
             matrix = _matrix(source, own.dtype)
             yield merged(matrix, source) if _has_adapter(source) else matrix, own
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A packed one can give its result in another `dtype`."""
         assert self.weight is not None
-        if self.weight.is_mkldnn:
-            return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
+        if self.packed:
+            return self.packed.apply(inputs, dtype)
         return F.linear(inputs, self.weight, self.bias)
 
     def add_to(self, residual: Tensor, inputs: Tensor) -> Tensor:
         """In place, and if it can in the product's own launch."""
         assert self.weight is not None
-        if self.weight.is_mkldnn or self.bias is not None:
+        if self.packed:
+            return self.packed.add_to(residual, inputs)
+        if self.bias is not None:
             return residual.add_(self(inputs))
         return residual.addmm_(inputs, self.weight.T)
 
@@ -143,11 +149,11 @@ def stand_ins(module: nn.Module, kernels: Kernels) -> dict[nn.Module, nn.Module]
 
 
 def load_stand_ins(
-    module: nn.Module, dtype: torch.dtype, device: torch.device, *, may_share: bool, for_onednn: bool
+    module: nn.Module, dtype: torch.dtype, device: torch.device, *, may_share: bool, packing: Packing = None
 ) -> None:
     for part in module.modules():
         if isinstance(part, Projection):
-            part.load(dtype, device, may_share=may_share, for_onednn=for_onednn)
+            part.load(dtype, device, may_share=may_share, packing=packing)
         elif isinstance(part, FusedNorm):
             part.load(device)
 
