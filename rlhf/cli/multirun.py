@@ -278,6 +278,9 @@ class HydraPlugins:
             sweeper.sweep(space)
         except FailedTrial:
             logger.warning("The search ends, since more trials failed than hydra.sweeper.max_failure_rate allows.")
+        except RuntimeError as error:
+            if "`Study.stop`" not in str(error):  # The plugin lets that through if a grid's last trial fails.
+                raise
         except ValueError:
             if figures:  # Without one, Optuna has no best trial to write down.
                 raise

@@ -128,7 +128,9 @@ def test_a_failed_trial_does_not_end_a_search_unless_it_is_to(stage, capsys, fai
     assert message in capsys.readouterr().err
 
 
-def test_a_trial_whose_values_do_not_go_together_fails_alone(stage, capsys):
+@pytest.mark.parametrize("pick", [min, max])
+def test_a_trial_whose_values_do_not_go_together_fails_alone(stage, capsys, monkeypatch, pick):
+    monkeypatch.setattr("random.choice", pick)  # The grid's order: it comes first or last.
     space = ["algo=ppo,grpo", "rollout.group_size=2,1", "hydra/sweeper/sampler=grid"]
     assert main([*TRAIN, *OPTUNA, *space]) == 2
     assert len(stage.started) == 3 and "1 of 4 runs failed" in capsys.readouterr().err
