@@ -6,6 +6,7 @@ Numba's threads would be a second pool. The threads of both spin while they wait
 import ctypes
 import logging
 import zlib
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import FunctionType
@@ -45,7 +46,10 @@ def parallel(function):
     code = _launch.__code__.replace(co_filename=function.__code__.co_filename)
     launch = FunctionType(code, {"__name__": function.__module__, "in_threads": _in_threads(helper(function))})
     launch.__qualname__ = f"{function.__qualname__}_{_sources_checksum()}"
-    return njit(launch, cache=True, nogil=True, _nrt=False)
+    compiled = njit(launch, nogil=True, _nrt=False)
+    with suppress(RuntimeError):  # No folder can be written, so each start compiles.
+        compiled.enable_caching()
+    return compiled
 
 
 @cache
