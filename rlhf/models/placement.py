@@ -50,6 +50,8 @@ def prepare_model(backbone: Backbone, runtime: Runtime, max_length: int, *, fast
             check_causality(backbone)
     if fast_path and not is_encoder:
         _speed_up(backbone, runtime, max_length)
+    elif fast_path and (runtime.device.type, runtime.dtype) == ("cpu", torch.float32):
+        use_faster_products(backbone)
     backbone.device = runtime.device
     backbone.compute_dtype = runtime.dtype
 
