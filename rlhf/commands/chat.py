@@ -22,7 +22,7 @@ from rlhf.errors import UserError
 from rlhf.rollout.episode import EpisodeRunner, play_one_turn
 from rlhf.rollout.named_model import NamedModel
 from rlhf.rollout.prompts import Prompts
-from rlhf.rollout.scheduler import EpisodeScheduler, Steps
+from rlhf.rollout.scheduler import Steps, play_alone
 from rlhf.rollout.worker import RolloutWorker
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
@@ -50,7 +50,6 @@ def chat(config: ChatConfig) -> None:
         dialogue = _open_dialogue(config, worker, stack)
         reply = dialogue.reply if dialogue else partial(_continuation, prompts, config.data.system_prompt)
         worker.load_sampler(model.load(runtime, config.rollout, prompts, ()))
-        scheduler = EpisodeScheduler(worker.sampler)
         logger.info("Type a line, and press Enter. %s starts again, and %s or Ctrl-D ends.", START_AGAIN, QUIT)
         for number, line in enumerate(_typed_lines()):
             if line.strip() == START_AGAIN:
@@ -59,7 +58,7 @@ def chat(config: ChatConfig) -> None:
                 continue
             key = derive_seed(config.seed, "chat", number)
             try:
-                ((_, episode),) = scheduler.play([reply(wrap(line), key, worker.sampling)])
+                episode = play_alone(worker.sampler, reply(wrap(line), key, worker.sampling))
             except UserError as error:  # One bad line need not end the conversation.
                 logger.warning("%s", error)
             else:

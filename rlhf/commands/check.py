@@ -1,4 +1,4 @@
-"""`rlhf check`: tries `train`'s arguments on a few prompts, and says what will stop the run from learning."""
+"""`rlhf check`: tries `train`'s arguments on a few prompts, and says what will stop the run and how long it takes."""
 
 import logging
 import math
@@ -22,8 +22,11 @@ from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.tracking.console import print_table
 from rlhf.tracking.diagnostics import find_troubles
-from rlhf.tracking.formatting import number, prompt_text, shorten
+from rlhf.tracking.formatting import duration, number, prompt_text, shorten
+from rlhf.tracking.progress import showing_progress
+from rlhf.training.bf16_gain import suggest_bf16
 from rlhf.training.rl.batch import Experience
+from rlhf.training.rl.forecast import Forecast, Trial, forecast, without_learning
 from rlhf.training.rl.loop import Algorithm, PolicyTraining
 from rlhf.training.rl.teacher import kl_to_teacher
 from rlhf.types import Metrics, Prompt, ScoredGroups
@@ -54,20 +57,28 @@ def check(config: TrainConfig) -> dict[str, str]:
         if shape and config.train.check_memory:
             _require_room_to_sample(shape, runtime)
 
-        with Phases()("loading"):
-            training = PolicyTraining(config, runtime, prompts, worker, algorithm)
+        with Phases()("loading"), showing_progress("Loading"):
+            training = PolicyTraining(without_learning(config), runtime, prompts, worker, algorithm)
         runtime.announce(training.sampler_name)
+        suggest_bf16(training.models.policy, runtime)
         stack.enter_context(runtime.tf32())
-        scored, found, experience = _try_a_batch(training, worker, groups)
+        trial, found, experience = _try_a_batch(training, worker, groups)
+        scored = trial.scored
         if runtime.processes.is_main:
             if config.env.is_set:
                 _show_episode(scored, prompts.tokenizer)
             _show_groups(scored)
             _show_metrics(f"Over {len(scored)} groups of {config.rollout.group_size}", scored, found)
         algorithm.check_loss(experience, runtime)
-        held_out_trouble = None
+        held_out_trouble, held_out_trials = None, {}
         for name, held_out in training.held_out.items():
-            held_out_trouble = _try_held_out(worker, name, held_out.first(groups)) or held_out_trouble
+            held_out_trials[name], trouble = _try_held_out(worker, name, held_out.first(groups))
+            held_out_trouble = trouble or held_out_trouble
+        if experience.scored.any() and not (shape and shortage(shape)):
+            with Phases()("update"), showing_progress("Timing an update"):
+                expected = forecast(training, trial, experience, held_out_trials)
+            if runtime.processes.is_main:
+                _show_time(expected, training)
         del training, worker
 
     metrics = rollout_metrics(scored) | found
@@ -99,38 +110,43 @@ def _groups_to_sample(rollout: RolloutConfig, runtime: Runtime) -> int:
     return 8 if rollout.group_size * rollout.max_new_tokens <= 512 else 4
 
 
-def _try_a_batch(
-    training: PolicyTraining, worker: TrainingWorker, groups: int
-) -> tuple[ScoredGroups, Metrics, Experience]:
+def _try_a_batch(training: PolicyTraining, worker: TrainingWorker, groups: int) -> tuple[Trial, Metrics, Experience]:
     """The first step of the run up to where its update would begin."""
     models, group_size, phases = training.models, training.config.rollout.group_size, Phases()
     logger.info("Sampling %d groups of %d.", groups, group_size)
-    with phases("rollout"):
-        rollout = worker.sample(worker.curriculum.choose(0, groups), group_size, stream="train", step=1)
-    with phases("reward"):
-        scored = rollout.await_scores()
-    with phases("forward"):
-        batch = training.annotate(rollout.groups)
-        gaps = (batch.infer(models.policy, models.runtime) - batch.sampled).abs()
+    with showing_progress("Trying a step"):
+        with phases("rollout"):
+            rollout = worker.sample(worker.curriculum.choose(0, groups), group_size, stream="train", step=1)
+        with phases("reward"):
+            scored = rollout.await_scores()
+        with phases("forward"):
+            batch = training.annotate(rollout.groups)
+        own_pass = Phases()  # A step does not make it.
+        with own_pass("forward"):
+            gaps = (batch.infer(models.policy, models.runtime) - batch.sampled).abs()
     experience = training.advantages(training.algorithm, batch, scored, training.state["kl_coef"])
     metrics = experience.estimator_metrics | {"policy/logprob_gap": gaps.max().item()}
     if models.teacher:
         metrics["teacher/kl"] = kl_to_teacher(models.policy, models.teacher, scored, models.runtime)
-    return scored, metrics, experience
+    return Trial(scored, phases.seconds | {"time/policy": own_pass.seconds["time/forward"]}), metrics, experience
 
 
-def _try_held_out(worker: TrainingWorker, name: str, prompts: list[Prompt]) -> str | None:
+def _try_held_out(worker: TrainingWorker, name: str, prompts: list[Prompt]) -> tuple[Trial, str | None]:
     key = f"data.eval.{name}" if name else "data.eval"
     advice = f"Check that the rows of {key} have the columns that the reward reads."
+    phases = Phases()
     try:
-        with Phases()("eval"):
-            scored = worker.evaluate(prompts)
+        with Phases()("eval"), showing_progress("Trying held-out prompts"):
+            rollout = worker.sample_held_out(prompts)
+            with phases("reward"):
+                scored = rollout.await_scores()
     except UserError as error:
         raise UserError(f"On held-out rows: {error} {advice}") from None
     if worker.processes.is_main:
         _show_metrics(f"Over {len(scored)} held-out prompts{name and ' of '}{name}", scored)
     share = rollout_metrics(scored)["batch/unscored"]
-    return f"{share:.0%} of held-out completions have no score. {advice}" if share >= 0.25 else None
+    trouble = f"{share:.0%} of held-out completions have no score. {advice}" if share >= 0.25 else None
+    return Trial(scored, phases.seconds), trouble
 
 
 def _conclude(troubles: dict[str, str], metrics: Metrics) -> None:
@@ -175,6 +191,20 @@ def _show_memory(run: RunShape) -> None:
         f"with {choices(run)}"
     )
     print_table(title, ["when", "size", "of which, in GB"], rows)
+
+
+def _show_time(expected: Forecast, training: PolicyTraining) -> None:
+    steps, every, step = training.total_steps, training.config.eval.every, sum(expected.step.values())
+    evaluations = 1 + (math.ceil(steps / every) if every else 1)
+    phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in expected.step.items() if seconds >= 0.05)
+    rows = [("step", steps, f"{step:.1f}", phases)]
+    if expected.evaluation:
+        rows.append(("evaluation", evaluations, f"{expected.evaluation:.1f}", ""))
+    total = steps * step + evaluations * expected.evaluation
+    title = f"Estimated time: {duration(total)}, if completions stay this long"
+    if steps * expected.skipped > total / 10:
+        title += f". Up to {duration(total + steps * expected.skipped)}, as more groups' rewards come to differ"
+    print_table(title, ["", "how many", "seconds each", "of which"], rows)
 
 
 def _listed(parts: dict[str, float]) -> str:

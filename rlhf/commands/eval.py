@@ -35,11 +35,12 @@ from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.distributed.failures import ending_together
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
+from rlhf.tracking.progress import showing_progress
 from rlhf.types import Prompt, Record, ScoredGroups, UserObjects
 
 logger = logging.getLogger(__name__)
 
-PROMPTS_AT_ONCE = 256  # Per process, between two notes of progress.
+PROMPTS_AT_ONCE = 256  # For each process, the prompts that are scored together.
 EPISODES_WITHOUT_DATA = 256
 
 PromptsBySet = dict[str, list[Prompt]]
@@ -57,19 +58,21 @@ def eval(config: EvalConfig, **given: Any) -> Record:
         named = {"model.name": config.model}
         if config.against:
             named["against"] = replace(config.model, name=config.against, revision=None)
-        models = [EvaluatedModel(NamedModel.of(key, model), config, objects) for key, model in named.items()]
+        with showing_progress("Reading the prompts"):
+            models = [EvaluatedModel(NamedModel.of(key, model), config, objects) for key, model in named.items()]
         # One model at a time, so that only one need fit.
         for model, sets in zip(models, common_prompts(models, config.eval.max_prompts), strict=True):
             with ExitStack() as stack:
-                # Each model has its own rewards, since a reward function may decode `completion_ids`.
-                worker = RolloutWorker(config, model.prompts, runtime, stack, objects)
-                worker.load_rewards(model.held_out.columns)
-                policy = model.named.load(runtime, config.eval_rollout, model.prompts, model.held_out)
-                _start_sampling(worker, policy)
+                with showing_progress(f"Loading {model.named.name}"):
+                    # Each model has its own rewards, since a reward function may decode `completion_ids`.
+                    worker = RolloutWorker(config, model.prompts, runtime, stack, objects)
+                    worker.load_rewards(model.held_out.columns)
+                    policy = model.named.load(runtime, config.eval_rollout, model.prompts, model.held_out)
+                    _start_sampling(worker, policy)
                 with runtime.tf32():
                     results.append({name: _answer(worker, own, config, model.named.name) for name, own in sets.items()})
             if len(results) == 2 and model.prompts.tokenizer.get_vocab() == models[0].prompts.tokenizer.get_vocab():
-                with runtime.tf32():
+                with runtime.tf32(), showing_progress("Measuring the KL"):
                     kl = {name: kl_by_prompt(results[0][name], policy, sets[name], runtime) for name in sets}
             del policy, worker
             gc.collect()
@@ -189,9 +192,11 @@ def _start_sampling(worker: RolloutWorker, policy: Policy) -> None:
 def _answer(worker: RolloutWorker, prompts: list[Prompt], config: EvalConfig, model_name: str) -> ScoredGroups:
     """With the random numbers of `train`'s own evaluation, and the same ones for both models."""
     scored: ScoredGroups = []
-    while chunk := prompts[len(scored) : len(scored) + PROMPTS_AT_ONCE * worker.processes.count]:
-        scored += worker.sample(chunk, config.eval.samples, stream="eval", first_draw=len(scored)).await_scores()
-        logger.info("%s: %d of %d prompts.", model_name, len(scored), len(prompts))
+    draws, at_once = range(len(prompts)), PROMPTS_AT_ONCE * worker.processes.count
+    with showing_progress(f"Evaluating {model_name}"):
+        worker.sample_in_batches(
+            prompts, draws, config.eval.samples, stream="eval", batch_size=at_once, take=scored.extend
+        )
     return scored
 
 

@@ -31,11 +31,12 @@ from rlhf.runtime.allocator import reused_memory
 from rlhf.runtime.hub import holding_commits
 from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
-from rlhf.types import Episode, Group, Messages, Prompt, Record, Row, Score
+from rlhf.tracking.progress import showing_progress
+from rlhf.types import Episode, Group, Messages, Prompt, Record, Row, Score, ScoredGroups
 
 logger = logging.getLogger(__name__)
 
-# For each process, between two writes. More keep the sampler busier, and a kill loses them.
+# For each process, the completions that are scored and written together.
 COMPLETIONS_AT_ONCE = {"cuda": 4096, "other": 256}
 RENAMED = "source_"
 """Goes before the name of a row's column that would clash with the line's own, or that training would misread."""
@@ -57,7 +58,9 @@ def generate(config: GenerateConfig) -> None:
     """Every process calls this."""
     runtime = Runtime(config.train)
     with reused_memory(runtime.device), Phases()("rollout"), ExitStack() as stack:
-        DataGenerator(config, runtime, stack).run()
+        with showing_progress("Loading"):
+            generator = DataGenerator(config, runtime, stack)
+        generator.run()
 
 
 class DataGenerator:
@@ -104,20 +107,21 @@ class DataGenerator:
         at_once = math.ceil(completions / samples) * self.runtime.processes.count
         if self.first_prompt:
             logger.info("%s has the first %d prompts already.", settings.output, self.first_prompt)
-        for first in range(self.first_prompt, total, at_once):
-            end = min(first + at_once, total)
-            self._add_prompts(first, end, samples)
-            logger.info("%d of %d prompts.", end, total)
+        draws = range(self.first_prompt, total)
+        with showing_progress("Generating"):
+            # A prompt's number picks its random numbers, so where a batch begins changes nothing.
+            self.worker.sample_in_batches(
+                self.prompts, draws, samples, stream="generate", batch_size=at_once, take=self._write
+            )
         self.on_main(lambda: _summarise(self.file, settings.keep, max(total, self.first_prompt)))
 
-    def _add_prompts(self, first: int, end: int, samples: int) -> None:
-        """A prompt's number picks its random numbers, so where a batch begins changes nothing."""
-        settings, prompts = self.config.generate, [self.prompts[index] for index in range(first, end)]
-        lines = []
-        for group, scores in self.worker.sample(prompts, samples, stream="generate", first_draw=first).await_scores():
+    def _write(self, scored: ScoredGroups) -> None:
+        settings, lines = self.config.generate, []
+        for group, scores in scored:
             row = self.prompts.row(group.draw)
             lines += kept_lines(group, scores, row, settings.keep, settings.min_score, self.config.env.history)
-        self.on_main(lambda: self.file.add(lines, end))
+        last_group, _ = scored[-1]
+        self.on_main(lambda: self.file.add(lines, last_group.draw + 1))
 
 
 def _summarise(file: GenerationFile, keep: Keep, prompts: int) -> None:

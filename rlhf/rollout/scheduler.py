@@ -1,13 +1,13 @@
 """Plays many episodes at once, so that the sampler works for some while others wait for their environments."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator
 from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import TypeVar, cast
+from typing import Self, TypeVar, cast
 
 from rlhf.sampling.base import Sampler, SamplingRequest
-from rlhf.types import Completion, Episode
+from rlhf.types import Completion
 
 T = TypeVar("T")
 
@@ -25,48 +25,67 @@ def awaited(future: Future[T]) -> Steps[T]:
 
 
 class EpisodeScheduler:
-    """Everything but the futures' own work happens on the caller's thread."""
+    """Entering it loads the sampler's weights, which every process must do together. Leaving it frees the cache.
+
+    Everything but the futures' own work happens on the caller's thread.
+    """
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
-        self._ready: SimpleQueue[tuple[int, Completion | None]] = SimpleQueue()
-        """The episodes that can go on, by index."""
-        self._requests: dict[SamplingRequest, int] = {}
-        self._futures: dict[int, Future] = {}
+        self._ready: SimpleQueue[tuple[Steps[object], Completion | None]] = SimpleQueue()
+        """The episodes that can go on."""
+        self._requests: dict[SamplingRequest, Steps[object]] = {}
+        self._futures: dict[Steps[object], Future] = {}
+        self.open = self.ended = 0
+        """Counts of episodes."""
         self.env_seconds = 0.0
         """For how long at least one episode was waiting for its environment."""
 
-    def play(self, episodes: Sequence[Steps[Episode]]) -> Iterator[tuple[int, Episode]]:
-        """Yields each episode with its index as soon as it ends."""
-        for index in range(len(episodes)):
-            self._ready.put((index, None))
+    def __enter__(self) -> Self:
         self._sampler.load_weights()
-        try:
-            while self._requests or self._futures or not self._ready.empty():
-                index, answer = self._next_ready()
-                try:
-                    self._start(index, episodes[index].send(answer))
-                except StopIteration as end:
-                    yield index, end.value
-        finally:
-            self._sampler.release()
+        return self
 
-    def _next_ready(self) -> tuple[int, Completion | None]:
+    def __exit__(self, *_: object) -> None:
+        self._sampler.release()
+
+    def start(self, episode: Steps[object]) -> None:
+        """At any time, whatever others are open."""
+        self.open += 1
+        self._ready.put((episode, None))
+
+    def finish_one(self) -> object:
+        """Plays until some episode ends, and returns its result."""
+        while True:
+            episode, answer = self._next_ready()
+            try:
+                self._wait_for(episode, episode.send(answer))
+            except StopIteration as end:
+                self.open -= 1
+                self.ended += 1
+                return end.value
+
+    def _next_ready(self) -> tuple[Steps[object], Completion | None]:
         """Samples until some episode can go on. With nothing to sample, it sleeps until then."""
         start = time.perf_counter()
         while self._requests and self._ready.empty():
             for request, completion in self._sampler.step():
                 self._ready.put((self._requests.pop(request), completion))
-        index, answer = self._ready.get()
+        episode, answer = self._ready.get()
         if self._futures:
             self.env_seconds += time.perf_counter() - start
-        self._futures.pop(index, None)
-        return index, answer
+        self._futures.pop(episode, None)
+        return episode, answer
 
-    def _start(self, index: int, wanted: SamplingRequest | Future) -> None:
+    def _wait_for(self, episode: Steps[object], wanted: SamplingRequest | Future) -> None:
         if isinstance(wanted, SamplingRequest):
-            self._requests[wanted] = index
+            self._requests[wanted] = episode
             self._sampler.submit(wanted)
         else:
-            self._futures[index] = wanted
-            wanted.add_done_callback(lambda _: self._ready.put((index, None)))
+            self._futures[episode] = wanted
+            wanted.add_done_callback(lambda _: self._ready.put((episode, None)))
+
+
+def play_alone(sampler: Sampler, episode: Steps[T]) -> T:
+    with EpisodeScheduler(sampler) as scheduler:
+        scheduler.start(episode)
+        return cast(T, scheduler.finish_one())

@@ -2,12 +2,12 @@
 
 import logging
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
+from itertools import product, takewhile
 
 from rlhf.config.schema.inference import EvalConfig, InferenceConfig, ScoredInferenceConfig
 from rlhf.config.schema.limits import MAX_FRUITLESS_REFILLS, check_evaluation_size
@@ -28,7 +28,9 @@ from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.seeds import derive_seed
 from rlhf.sampling.base import Sampler, SamplingParams
+from rlhf.sampling.engine.engine import most_rows
 from rlhf.sampling.selection import build_sampler
+from rlhf.tracking.progress import Tally, counting
 from rlhf.types import NO_OBJECTS, Episode, Group, Metrics, Prompt, Record, Score, ScoredGroups, UserObjects
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,8 @@ HOPELESS_SHARE = 0.9
 FEWEST_JUDGED = 32
 """A smaller batch is judged along with the episodes before it, since one bad seed fails a whole group."""
 MOST_SHOWN = 3
+MOST_OPEN_BATCHES = 32
+"""Bounds the episodes that have ended, and that wait in memory behind an earlier batch's last."""
 
 
 @dataclass(frozen=True)
@@ -107,9 +111,9 @@ class RolloutWorker:
         """Before the policy is sharded or compiled."""
         config, tokenizer = self.config, self.prompts.tokenizer
         self.sampler = build_sampler(policy, self.runtime, config.rollout)
-        self.sampling = self._eval_sampling = SamplingParams.from_config(config.rollout, policy.model, tokenizer)
+        self.sampling = self.eval_sampling = SamplingParams.from_config(config.rollout, policy.model, tokenizer)
         if isinstance(config, TrainConfig | EvalConfig):
-            self._eval_sampling = SamplingParams.from_config(config.eval_rollout, policy.model, tokenizer)
+            self.eval_sampling = SamplingParams.from_config(config.eval_rollout, policy.model, tokenizer)
 
     def sample(
         self,
@@ -122,55 +126,140 @@ class RolloutWorker:
         is_scored: bool = True,
     ) -> Rollout:
         """`stream` and `step` pick the random numbers. Nothing about the processes does, nor any tool's speed."""
-        is_held_out, processes, runner = stream == "eval", self.processes, self.runner
-        sampling = self._eval_sampling if is_held_out else self.sampling
+        scheduler = EpisodeScheduler(self.sampler)
         by_draw = dict(enumerate(prompts, start=first_draw))
-        task_seed = 0 if is_held_out else self.config.seed  # Every seed is evaluated on the same tasks.
-        seeds = {draw: derive_seed(task_seed, "env", stream, step, draw) % SEEDS for draw in by_draw}
-        keeps_instances = is_scored and self.rewards.reads_environments
-
-        def start(draw: int, sample: int) -> Steps[Episode]:
-            key = derive_seed(self.config.seed, stream, step, draw, sample)
-            if not runner:
-                return play_one_turn(by_draw[draw], key, sampling)
-            return runner.play(by_draw[draw], key, sampling, environments[draw, sample], seeds[draw])
-
-        def group_of(draw: int) -> Group:
-            episodes = [played[draw][sample] for sample in range(group_size)]
-            return Group(draw, by_draw[draw], episodes, seeds[draw] if self.config.env.has_class else None)
-
-        own_draws = list(by_draw)[processes.rank :: processes.count]
-        places = list(product(own_draws, range(group_size)))
-        environments = {one: runner.environments.new(keeps_instances, is_held_out) for one in places} if runner else {}
-        played: dict[int, dict[int, Episode]] = defaultdict(dict)
-        scoring, scheduler = self.rewards.begin(step), EpisodeScheduler(self.sampler)
+        batch = OpenBatch(self, scheduler, by_draw, group_size, stream, step, is_scored)
 
         def play() -> None:
-            for index, episode in scheduler.play([start(*place) for place in places]):
-                draw, sample = places[index]
-                played[draw][sample] = episode
-                if is_scored and len(played[draw]) == group_size:
-                    instances = [environments[draw, member].instance for member in range(group_size)] if runner else []
-                    scoring.add(group_of(draw), instances)
+            with scheduler, counting(self._tally(scheduler, batch.open)):
+                while batch.open:
+                    scheduler.finish_one()
             if is_scored:
-                scoring.close()
+                batch.scoring.close()
 
-        processes.on_each(play)
+        self.processes.on_each(play)
+        return self._gather(batch, scheduler.env_seconds)
 
+    def sample_in_batches(
+        self,
+        prompts: Sequence[Prompt] | PromptSet,
+        draws: range,
+        group_size: int,
+        *,
+        stream: str,
+        batch_size: int,
+        take: Callable[[ScoredGroups], None],
+    ) -> None:
+        """Gives `take` what `sample` would for each batch of prompts, in order.
+
+        Later batches fill the sampler's rows while an earlier one's longest answers go on.
+        """
+        processes = self.processes
+        parts = (draws[first : first + batch_size] for first in range(0, len(draws), batch_size))
+        waiting = ({draw: prompts[draw] for draw in part} for part in parts)
+        if self.runtime.offload_frozen:  # A reward model has to take turns with the sampler's cache.
+            for by_draw in waiting:
+                rollout = self.sample([*by_draw.values()], group_size, stream=stream, first_draw=min(by_draw))
+                take(rollout.await_scores())
+            return
+
+        scheduler, rows = EpisodeScheduler(self.sampler), most_rows(self.runtime.device)
+        batches: deque[OpenBatch] = deque()
+
+        def play_a_round() -> int:
+            """Returns how many of the oldest batches have ended here."""
+            while scheduler.open <= rows and len(batches) < MOST_OPEN_BATCHES and (by_draw := next(waiting, None)):
+                batches.append(OpenBatch(self, scheduler, by_draw, group_size, stream))
+            is_draining = scheduler.open <= rows
+            while batches and (batches[0].open if is_draining else scheduler.open > rows):
+                scheduler.finish_one()
+                # Several processes meet after equal work instead, so that none waits for another's longest answer.
+                if processes.count == 1 and not batches[0].open:
+                    break
+            return len(list(takewhile(lambda batch: not batch.open, batches)))
+
+        own_episodes = len(draws[processes.rank :: processes.count]) * group_size
+        with ExitStack() as stack:
+            processes.on_each(lambda: stack.enter_context(scheduler))
+            stack.enter_context(counting(self._tally(scheduler, own_episodes)))
+            left = math.ceil(len(draws) / batch_size)
+            while left:
+                for _ in range(min(processes.gather(processes.on_each(play_a_round)))):
+                    take(self._gather(batches.popleft()).await_scores())
+                    left -= 1
+
+    def _tally(self, scheduler: EpisodeScheduler, own_episodes: int) -> Tally:
+        sampler, before = self.sampler, self.sampler.written_tokens
+        return Tally(own_episodes, lambda: (scheduler.ended, sampler.written_tokens - before), self.processes.count > 1)
+
+    def _gather(self, batch: "OpenBatch", own_env_seconds: float = 0.0) -> Rollout:
+        played = batch.played
         own = {draw: {sample: one.with_arrays() for sample, one in group.items()} for draw, group in played.items()}
-        shares, env_seconds = zip(*processes.gather((own, scheduler.env_seconds)), strict=True)
+        shares, env_seconds = zip(*self.processes.gather((own, own_env_seconds)), strict=True)
         for share in shares:
             played |= share
-        groups = [group_of(draw) for draw in by_draw]
-        self._failures.observe([episode for group in groups for episode in group.episodes], step)
+        groups = [batch.group(draw) for draw in batch.prompts]
+        self._failures.observe([episode for group in groups for episode in group.episodes], batch.step)
         metrics = {"time/env": max(env_seconds)} if any(env_seconds) else {}
-        return Rollout(groups, partial(self._await_scores, groups, scoring, environments.values()), scoring, metrics)
+        await_scores = partial(self._await_scores, groups, batch.scoring, batch.environments.values())
+        return Rollout(groups, await_scores, batch.scoring, metrics)
 
     def _await_scores(self, groups: list[Group], scoring: Scoring, environments: Iterable[Environment]) -> ScoredGroups:
         by_draw = gather_scores(scoring.result, self.rewards.check_batch, self.processes)
         for environment in environments:  # The rewards have seen their instances.
             environment.release()
         return [(group, by_draw[group.draw]) for group in groups]
+
+
+class OpenBatch:
+    """This process's share of a batch's episodes. Making one starts them, and a group is scored once it has ended."""
+
+    def __init__(
+        self,
+        worker: RolloutWorker,
+        scheduler: EpisodeScheduler,
+        prompts: dict[int, Prompt],
+        group_size: int,
+        stream: str,
+        step: int = 0,
+        is_scored: bool = True,
+    ) -> None:
+        """`prompts` are by draw."""
+        self.prompts, self.step = prompts, step
+        self._worker, self._group_size, self._stream, self._is_scored = worker, group_size, stream, is_scored
+        self._is_held_out = stream == "eval"
+        task_seed = 0 if self._is_held_out else worker.config.seed  # Every seed is evaluated on the same tasks.
+        self._seeds = {draw: derive_seed(task_seed, "env", stream, step, draw) % SEEDS for draw in prompts}
+        self.played: dict[int, dict[int, Episode]] = defaultdict(dict)
+        self.environments: dict[tuple[int, int], Environment] = {}
+        self.scoring = worker.rewards.begin(step)
+        own_draws = list(prompts)[worker.processes.rank :: worker.processes.count]
+        self.open = len(own_draws) * group_size
+        """The episodes that have yet to end."""
+        for draw, sample in product(own_draws, range(group_size)):
+            scheduler.start(self._play(draw, sample))
+
+    def group(self, draw: int) -> Group:
+        episodes = [self.played[draw][sample] for sample in range(self._group_size)]
+        seed = self._seeds[draw] if self._worker.config.env.has_class else None
+        return Group(draw, self.prompts[draw], episodes, seed)
+
+    def _play(self, draw: int, sample: int) -> Steps[None]:
+        worker, runner, prompt = self._worker, self._worker.runner, self.prompts[draw]
+        key = derive_seed(worker.config.seed, self._stream, self.step, draw, sample)
+        sampling = worker.eval_sampling if self._is_held_out else worker.sampling
+        if runner:
+            keeps_instance = self._is_scored and worker.rewards.reads_environments
+            environment = self.environments[draw, sample] = runner.environments.new(keeps_instance, self._is_held_out)
+            episode = yield from runner.play(prompt, key, sampling, environment, self._seeds[draw])
+        else:
+            episode = yield from play_one_turn(prompt, key, sampling)
+
+        self.played[draw][sample] = episode
+        self.open -= 1
+        if self._is_scored and len(self.played[draw]) == self._group_size:
+            members = range(self._group_size) if runner else ()
+            self.scoring.add(self.group(draw), [self.environments[draw, member].instance for member in members])
 
 
 def gather_scores(
@@ -250,9 +339,12 @@ class TrainingWorker(RolloutWorker):
         return self.being_scored.pop(batch.request.step).await_scores()
 
     def evaluate(self, prompts: Sequence[Prompt]) -> ScoredGroups:
+        return self.sample_held_out(prompts).await_scores()
+
+    def sample_held_out(self, prompts: Sequence[Prompt]) -> Rollout:
         """Every evaluation uses the same random numbers, so that a change in its figure is the model's."""
         check_evaluation_size(len(prompts), self.config.eval.samples)
-        return self.sample(prompts, self.config.eval.samples, stream="eval").await_scores()
+        return self.sample(prompts, self.config.eval.samples, stream="eval")
 
     def _sample_once(self, request: RolloutRequest) -> RolloutBatch:
         phases, needs_scores_now = Phases(), self.rewards.reads_environments

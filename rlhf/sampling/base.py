@@ -60,6 +60,10 @@ Finished = list[tuple[SamplingRequest, Completion]]
 class Sampler(Protocol):
     name: str
 
+    @property
+    def written_tokens(self) -> int:
+        """In all of its life, for showing progress."""
+
     def load_weights(self) -> None:
         """Takes the trainer's current weights, while no request is open. Every process must call this together."""
 

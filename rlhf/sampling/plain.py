@@ -17,6 +17,7 @@ DEFAULT_CACHE_TOKENS = 32768
 
 class PlainSampler:
     name = "plain"
+    written_tokens = 0
 
     def __init__(self, weights: SamplerWeights, cache_tokens: int | None = None, *, use_cache: bool = True) -> None:
         """Without a cache, the whole sequence is fed again for every token. That cannot differ from the trainer."""
@@ -64,6 +65,7 @@ class PlainSampler:
             positions = torch.full_like(keys, ids.shape[1] - prompts.shape[1])
             drawn = sampling.draw(logits, keys, positions)
             for output, (token, logprob, entropy) in zip(outputs, drawn.T.tolist(), strict=True):
+                self.written_tokens += not output.completion
                 output.add(int(token), logprob, entropy)
             tokens = drawn[0].long()
             return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)

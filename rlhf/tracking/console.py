@@ -35,6 +35,11 @@ def stderr_console() -> "Console":
     return _console(None)
 
 
+def can_redraw() -> bool:
+    """Whether standard error is a terminal, on which a line can change in place."""
+    return stderr_console().is_terminal and not stderr_console().is_dumb_terminal
+
+
 def say(text: str, style: str = "") -> None:
     """Write a line to standard error, unwrapped, so that paths can be copied and logs searched."""
     from rich.text import Text

@@ -14,7 +14,7 @@ from rich.text import Text
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import RunHistory, dumps_by_step
 from rlhf.runs.records import read_records
-from rlhf.tracking.console import print_table, say, stderr_console
+from rlhf.tracking.console import can_redraw, print_table, say, stderr_console
 from rlhf.tracking.formatting import (
     HEADLINES,
     HELD_OUT_HEADLINES,
@@ -51,7 +51,7 @@ class Display:
         self.total_steps = total_steps
         self._step_ends = deque([monotonic()], maxlen=100)
         console = stderr_console()
-        self._has_bar = console.is_terminal and not console.is_dumb_terminal
+        self._has_bar = can_redraw()
         self._bar = Progress(
             TextColumn("step {task.completed}/{task.total}"),
             BarColumn(),

@@ -29,7 +29,9 @@ from rlhf.runtime.out_of_memory import Phases
 from rlhf.runtime.precision import choose_dtype
 from rlhf.runtime.runtime import Runtime
 from rlhf.runtime.signals import StopRequest
+from rlhf.tracking.progress import showing_progress
 from rlhf.tracking.tracker import Tracker
+from rlhf.training.bf16_gain import suggest_bf16
 from rlhf.training.objective import Logs, Objective, require_same_inputs
 from rlhf.training.state import TrainingState, is_evaluated, is_finished, starting_checkpoint
 from rlhf.types import Callback, Kind, Metrics, Record
@@ -109,6 +111,8 @@ def open_and_run(
             else:
                 objective.read_reference(state.folder.reference_file, 0, objective.state)
     runtime.announce(objective.sampler_name)
+    if not checkpoint:  # A run keeps the precision that it began with.
+        suggest_bf16(objective.learners["model"].module, runtime)
 
     stack.enter_context(runtime.tf32())
     stack.enter_context(spare_small_blocks())  # Only now, or loading would use them up.
@@ -215,7 +219,7 @@ class Trainer:
         return bool(self.objective.held_out) and (is_regular or step == self.objective.total_steps)
 
     def _evaluate(self, phases: Phases) -> Metrics:
-        with phases("eval"):
+        with phases("eval"), showing_progress("Evaluating"):
             metrics, records = self.objective.evaluate()
         if "eval/is_training_data" not in metrics:  # On those, the best checkpoint would be the most overfitted.
             self.state.note_evaluation(self.objective.best_metric(metrics))

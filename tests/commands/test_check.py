@@ -2,6 +2,7 @@ import re
 from functools import partial
 
 import pytest
+import torch
 
 from rlhf.cli.main import main
 from rlhf.commands.check import check
@@ -35,7 +36,15 @@ def chat_model(tmp_path_factory):
 @pytest.fixture
 def config_for(chat_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Learner, "update", lambda *_: pytest.fail("check made an update"))
+    update = Learner.update
+
+    def update_that_changes_nothing(learner, *arguments):
+        before = [weight.clone() for weight in learner.parameters.values()]
+        norm = update(learner, *arguments)
+        assert all(map(torch.equal, before, learner.parameters.values()))
+        return norm
+
+    monkeypatch.setattr(Learner, "update", update_that_changes_nothing)
     (tmp_path / "rows.csv").write_text(f"question,answer\n[red]one\x1b[2J,007\ntwo,2\n{'long ' * 20},3\n")
     (tmp_path / "rewards.py").write_text(REWARDS)
 

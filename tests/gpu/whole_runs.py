@@ -122,6 +122,7 @@ class Replay:
     """A sampler that writes what another run's did. Rounding would otherwise change a token now and then."""
 
     name = "replay"
+    written_tokens = 0
 
     def __init__(self, records):
         self._open, self._turns = [], []

@@ -1,5 +1,6 @@
 """Token sequences, and how they are cut into micro-batches and spread over processes."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
@@ -98,6 +99,12 @@ def plan_micro_batches(
     passes = max(len(plan) for plan in plans)
     filler = MicroBatch(list(smallest.indices), filler=True)
     return [plan + [filler] * (passes - len(plan)) for plan in plans]
+
+
+def count_tokens(examples: Sequence[Example], budget: int = sys.maxsize) -> int:
+    """What packed passes of up to `budget` tokens compute for these examples."""
+    units = sorted((_Unit(examples, range(i, i + 1)) for i in range(len(examples))), key=lambda unit: unit.prompt)
+    return sum(sum(_packed_costs(batch)) for batch in _cut_packed(units, budget))
 
 
 class _Unit:

@@ -1,24 +1,26 @@
 """Our own sampler. It takes requests at any time, and keeps their keys and values in blocks that they share."""
 
-import gc
-import logging
 from collections import deque
-
-import torch
-
 from rlhf.kernels.decoding import Kernels
-from rlhf.kernels.paged_attention import BLOCK_SIZE, blocks_for
+from rlhf.kernels.paged_attention import BLOCK_SIZE
+from rlhf.kernels.paged_attention import blocks_for
 from rlhf.kernels.states import FIRST_ROW_SLOT
 from rlhf.kernels.transfer import Download
 from rlhf.runtime.allocator import release_cached_memory
 from rlhf.runtime.device import memory_capacity
 from rlhf.runtime.out_of_memory import is_out_of_memory
-from rlhf.sampling.base import Finished, SamplingRequest
-from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture
+from rlhf.sampling.base import Finished
+from rlhf.sampling.base import SamplingRequest
+from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES
+from rlhf.sampling.engine.cuda_graphs import Capture
 from rlhf.sampling.engine.model_runner import ModelRunner
-from rlhf.sampling.engine.scheduler import HybridScheduler, Scheduler
+from rlhf.sampling.engine.scheduler import HybridScheduler
+from rlhf.sampling.engine.scheduler import Scheduler
 from rlhf.sampling.engine.sequence import Sequence
 from rlhf.sampling.weights import SamplerWeights
+import gc
+import logging
+import torch
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +44,13 @@ def cpu_cache_bytes(capacity: float) -> int:
     return int(min(capacity / 8, 3 * 2**30))
 
 
+def most_rows(device: torch.device) -> int:
+    return GPU_MAX_ROWS if device.type == "cuda" else CPU_MAX_ROWS
+
+
 class Engine:
     name = "engine"
+    written_tokens = 0
 
     def __init__(
         self,
@@ -59,7 +66,7 @@ class Engine:
         self.weights = weights
         self.cache_tokens = cache_tokens
         self.device = weights.policy.device
-        max_rows = GPU_MAX_ROWS if self.device.type == "cuda" or capture else CPU_MAX_ROWS
+        max_rows = GPU_MAX_ROWS if capture else most_rows(self.device)
         self.scheduler = (HybridScheduler if weights.policy.recurrences else Scheduler)(max_rows, burst)
         self.runner = ModelRunner(weights.policy, kernels, max_rows, prefill_tokens, capture)
         self._open: dict[SamplingRequest, None] = {}
@@ -153,6 +160,7 @@ class Engine:
                 continue
             own = slice(row * steps, (row + 1) * steps)
             sequence.output.extend(tokens[own], logprobs[own], entropies[own])
+            self.written_tokens += steps
             if sequence.output.completion:
                 self.scheduler.retire(sequence)
                 finished.append((sequence.request, sequence.output.completion))

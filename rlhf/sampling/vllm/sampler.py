@@ -68,6 +68,10 @@ class VllmSampler:
         self._proof = WeightsProof(policy, self._backend, self._requests, runtime)
         self._loaded_checksums: list[int] | None = None
 
+    @property
+    def written_tokens(self) -> int:
+        return self._requests.written_tokens
+
     def load_weights(self) -> None:
         processes = self._runtime.processes
         current = checksums(self._policy)
@@ -136,6 +140,7 @@ class OpenRequests:
     def __init__(self, backend: VllmBackend) -> None:
         self._backend = backend
         self._numbers = count()
+        self.written_tokens = 0
         self._open: dict[str, tuple[SamplingRequest, PartialCompletion]] = {}
 
     def submit(self, request: SamplingRequest) -> None:
@@ -147,6 +152,7 @@ class OpenRequests:
             if output.request_id not in self._open:  # vLLM was ahead of an abort.
                 continue
             request, so_far = self._open[output.request_id]
+            self.written_tokens += len(output.ids)
             for token, logprob in zip(output.ids, output.logprobs, strict=True):
                 # vLLM gives no entropy. Over the draws of a token, its surprise has the entropy as its mean.
                 so_far.add(token, logprob, entropy=-logprob)

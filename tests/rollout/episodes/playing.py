@@ -42,6 +42,7 @@ class ScriptedSampler:
     """Writes the script's reply for each turn, and its last one from then on. A random model would call no tool."""
 
     name = "scripted"
+    written_tokens = 0
 
     def __init__(self, script):
         self.script, self.waiting = script, []
