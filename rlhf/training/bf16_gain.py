@@ -39,10 +39,10 @@ def suggest_bf16(model: nn.Module, runtime: Runtime) -> None:
 
 def product_gain() -> float:
     """How many times as fast matrices are multiplied in bf16. It takes some hundredths of a second."""
-    rows, weight = torch.ones(256, 1024), torch.ones(1024, 1024)
+    rows, weight = torch.ones(256, 512), torch.ones(1024, 512)
     narrow = rows.bfloat16(), weight.bfloat16()
     in_float32 = in_bf16 = math.inf
-    for _ in range(5):  # The least of each, so that neither a first call nor a busy moment counts.
+    for _ in range(10):  # The least of each, so that neither a first call nor a busy moment counts.
         in_float32 = min(in_float32, timeit(lambda: product(rows, weight.T), number=1))
         in_bf16 = min(in_bf16, timeit(lambda: functional.linear(*narrow), number=1))
     return in_float32 / in_bf16

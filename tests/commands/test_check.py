@@ -14,6 +14,8 @@ from rlhf.errors import UserError
 from rlhf.kernels.logits import draw, draw_rows
 from rlhf.memory import plan as memory
 from rlhf.runtime.optimizer import Learner
+from rlhf.training.rl import forecast
+from rlhf.training.rl.loop import PolicyTraining
 from tests.support.tiny import save_tiny
 
 REWARDS = """
@@ -77,6 +79,27 @@ def test_it_shows_the_run_without_starting_it(config_for, capsys, tmp_path):
     assert float(figure(output, "gap in a log-probability")) < 1e-4
     assert "Estimated memory" in output
     assert {path.name for path in tmp_path.iterdir()} <= {"rows.csv", "rewards.py", "__pycache__"}
+
+
+@pytest.mark.parametrize(
+    ("reward", "kl", "update"), [("varied", 0.0, "10.0"), ("constant", 0.1, "10.0"), ("constant", 0.0, "2.0")]
+)
+def test_it_scales_what_it_times_to_the_whole_run(reward, kl, update, config_for, capsys, monkeypatch):
+    """On a clock by which an optimiser's step takes 1 s, and the passes over a completion of one token 1/16 s."""
+    now, real_update = [0.0], PolicyTraining.update
+
+    def timed_update(training, algorithm, buffer, *rest):
+        now[0] += 1 + int(buffer.experience.scored.sum()) / 16
+        return real_update(training, algorithm, buffer, *rest)
+
+    monkeypatch.setattr(PolicyTraining, "update", timed_update)
+    monkeypatch.setattr(forecast, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(forecast, "_tokens", lambda _, examples: len(examples))
+    settings = {"rollout.prompts_per_step": 32, "train.minibatches": 2, "train.steps": 100, "algo.kl.coef": kl}
+    check(config_for(reward, **settings, **{"data.eval": "rows.csv", "eval.every": 30}))
+    output = capsys.readouterr().out
+    assert re.search(rf"step +100 .*update {update}", output) and re.search(r"evaluation +5 ", output)
+    assert ("Up to" in output) == (update == "2.0")
 
 
 def test_it_says_what_will_stop_learning(config_for, caplog):

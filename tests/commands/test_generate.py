@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -154,6 +155,50 @@ def test_a_stopped_or_torn_file_ends_as_an_unbroken_one(tiny_llama, whole, tmp_p
     assert output.read_bytes() == whole.read_bytes()
 
 
+class SlowOnTheFirst(ScriptedSampler):
+    """Ends one request in a step, and the very first only when no other is open."""
+
+    def __init__(self):
+        super().__init__(["Yes."])
+        self.first = None
+        self.loads, self.open_at_steps, self.submitted_before_first_end = 0, [], 0
+
+    def load_weights(self):
+        self.loads += 1
+
+    def submit(self, request):
+        super().submit(request)
+        self.first = self.first or request
+        self.submitted_before_first_end += self.first in self.waiting
+
+    def step(self):
+        self.open_at_steps.append(len(self.waiting))
+        self.waiting.sort(key=lambda request: request is self.first)
+        return super().step()
+
+
+@pytest.mark.parametrize(("most_batches", "fewest_open", "held"), [(10, 3, 20), (4, 1, 8)])
+def test_later_prompts_fill_the_rows_behind_a_long_answer_as_far_as_memory_allows(
+    most_batches, fewest_open, held, chat_model, tmp_path, monkeypatch
+):
+    sampler = SlowOnTheFirst()
+    monkeypatch.setattr("rlhf.rollout.worker.build_sampler", lambda *_: sampler)
+    monkeypatch.setattr("rlhf.rollout.worker.most_rows", lambda _: 2)
+    monkeypatch.setattr("rlhf.rollout.worker.MOST_OPEN_BATCHES", most_batches)
+    monkeypatch.setitem(command.COMPLETIONS_AT_ONCE, "other", 2)
+    lines = generate(chat_model, tmp_path / "out.jsonl", ROWS * 4, generate__samples=1)
+    assert [line["group"] for line in lines] == list(range(20))
+    assert (sampler.loads, sampler.submitted_before_first_end) == (1, held)
+    assert min(sampler.open_at_steps[:-2]) == fewest_open and max(sampler.open_at_steps) == 4
+
+
+def test_progress_counts_every_answer_and_token(tiny_llama, tmp_path, monkeypatch):
+    tallies = []
+    monkeypatch.setattr("rlhf.rollout.worker.counting", lambda tally: nullcontext(tallies.append(tally)))
+    generate(tiny_llama, tmp_path / "out.jsonl", rollout__temperature=0, rollout__stop_ids=[], generate__samples=1)
+    assert [(tally.total, *tally.read()) for tally in tallies] == [(5, 5, 5 * 6)]
+
+
 def edited_copy(whole, tmp_path, edit):
     """Of the first seven lines, and the keys with which the command goes on with it."""
     shutil.copy(whole.with_name(".all.jsonl.json"), tmp_path)
@@ -235,3 +280,12 @@ def test_two_processes_write_the_same_lines(tiny_llama, whole, tmp_path):
     output = tmp_path / "out.jsonl"
     run_commands(2, [arguments(tiny_llama, output, generate__max_prompts=most, **REWARD) for most in (1, None)])
     assert output.read_bytes() == whole.read_bytes()
+
+
+@pytest.mark.slow
+def test_two_processes_keep_the_order_over_several_batches(tiny_llama, tmp_path):
+    many = {"generate__samples": 200, "generate__keep": "best", **REWARD}
+    run_commands(2, [arguments(tiny_llama, tmp_path / "two.jsonl", ROWS * 2 + ROWS[:3], **many)])
+    assert read_rows(tmp_path / "two.jsonl") == generate(
+        tiny_llama, tmp_path / "one.jsonl", ROWS * 2 + ROWS[:3], **many
+    )

@@ -5,10 +5,10 @@ scaled by tokens.
 """
 
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from time import perf_counter
 
 import torch
 
@@ -168,8 +168,8 @@ def _lengths(scored: ScoredGroups) -> list[list[int]]:
 
 
 def _timed(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = perf_counter()
     action()
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return perf_counter() - start
