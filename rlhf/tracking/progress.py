@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from threading import Event, Thread
 from time import monotonic
 
+from rlhf.config.secrets import plain
 from rlhf.tracking.console import can_redraw, stderr_console
 from rlhf.tracking.formatting import duration
 
@@ -101,7 +102,7 @@ def _live_line(work: Work) -> AbstractContextManager[object]:
     from rich.live import Live
 
     return Live(
-        get_renderable=work.line,
+        get_renderable=lambda: plain(work.line()),
         console=stderr_console(),
         transient=True,
         refresh_per_second=2,

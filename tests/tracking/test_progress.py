@@ -41,7 +41,7 @@ def test_the_time_left_follows_from_the_answers_so_far(monkeypatch):
 
 def test_a_terminal_gets_one_line_and_only_while_progress_is_shown(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "rlhf")
-    console = Console(file=io.StringIO(), force_terminal=True, width=120, _environ={})
+    console = Console(file=io.StringIO(), force_terminal=True, highlight=False, width=120, _environ={})
     monkeypatch.setattr(progress, "stderr_console", lambda: console)
     monkeypatch.setattr(progress, "can_redraw", lambda: True)
     tally = Tally(8, lambda: (1, 5), is_share=False)

@@ -123,7 +123,7 @@ class UpdateCost:
         self._training, self._experience = training, experience
         runtime, rows = training.runtime, experience.scored.nonzero().flatten().tolist()
         shortest = [min(rows, key=lambda row: self._tokens([row]))]
-        enough = self._tokens(shortest) + runtime.micro_batch_tokens * runtime.processes.count // 2
+        enough = self._tokens(shortest) + runtime.micro_batch_tokens * runtime.processes.count // 3
         count = next((count for count in range(1, len(rows)) if self._tokens(rows[:count]) >= enough), len(rows))
 
         self._seconds_for(shortest)  # The first also makes the optimiser's state.
