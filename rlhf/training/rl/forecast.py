@@ -26,6 +26,8 @@ from rlhf.training.rl.replay_buffer import ReplayBuffer
 from rlhf.types import ModelInput, ScoredGroups
 
 PROBE_TOKENS = 16
+CPU_MICRO_BATCH_SHARE = 0.15
+"""This much of a micro-batch already keeps a CPU busy."""
 
 
 @dataclass(frozen=True)
@@ -123,10 +125,11 @@ class UpdateCost:
         self._training, self._experience = training, experience
         runtime, rows = training.runtime, experience.scored.nonzero().flatten().tolist()
         shortest = [min(rows, key=lambda row: self._tokens([row]))]
-        enough = self._tokens(shortest) + runtime.micro_batch_tokens * runtime.processes.count // 3
+        share = 1 if runtime.device.type == "cuda" else CPU_MICRO_BATCH_SHARE
+        enough = self._tokens(shortest) + share * runtime.micro_batch_tokens * runtime.processes.count
         count = next((count for count in range(1, len(rows)) if self._tokens(rows[:count]) >= enough), len(rows))
 
-        self._seconds_for(shortest)  # The first also makes the optimiser's state.
+        self._seconds_for(rows[:count])  # The first also waits for fresh memory, and makes the optimiser's state.
         several, one = self._seconds_for(rows[:count]), self._seconds_for(shortest)
         self._token = max(several - one, 0.0) / max(self._tokens(rows[:count]) - self._tokens(shortest), 1)
         self.fixed = max(one - self.of_passes(shortest), 0.0)
