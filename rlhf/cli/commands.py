@@ -30,6 +30,7 @@ from rlhf.runs.settings import require_read, with_model
 from rlhf.runs.trust import remote_code_in, require_trust
 from rlhf.runtime.distributed.failures import from_first_rank
 from rlhf.runtime.environment import importing_quickly
+from rlhf.tracking.progress import showing_progress
 from rlhf.types import Kind
 
 
@@ -89,7 +90,7 @@ class Command:
     def function(self) -> Callable[..., object]:
         """It is imported only now, because nothing may load torch before the config is valid."""
         module = "train" if self.name in get_args(Kind) else self.name
-        with importing_quickly():
+        with showing_progress("Starting"), importing_quickly():
             return pkgutil.resolve_name(f"rlhf.commands.{module}:{self.name}")
 
 

@@ -1,26 +1,24 @@
 """Our own sampler. It takes requests at any time, and keeps their keys and values in blocks that they share."""
 
+import gc
+import logging
 from collections import deque
+
+import torch
+
 from rlhf.kernels.decoding import Kernels
-from rlhf.kernels.paged_attention import BLOCK_SIZE
-from rlhf.kernels.paged_attention import blocks_for
+from rlhf.kernels.paged_attention import BLOCK_SIZE, blocks_for
 from rlhf.kernels.states import FIRST_ROW_SLOT
 from rlhf.kernels.transfer import Download
 from rlhf.runtime.allocator import release_cached_memory
 from rlhf.runtime.device import memory_capacity
 from rlhf.runtime.out_of_memory import is_out_of_memory
-from rlhf.sampling.base import Finished
-from rlhf.sampling.base import SamplingRequest
-from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES
-from rlhf.sampling.engine.cuda_graphs import Capture
+from rlhf.sampling.base import Finished, SamplingRequest
+from rlhf.sampling.engine.cuda_graphs import BATCH_SIZES, Capture
 from rlhf.sampling.engine.model_runner import ModelRunner
-from rlhf.sampling.engine.scheduler import HybridScheduler
-from rlhf.sampling.engine.scheduler import Scheduler
+from rlhf.sampling.engine.scheduler import HybridScheduler, Scheduler
 from rlhf.sampling.engine.sequence import Sequence
 from rlhf.sampling.weights import SamplerWeights
-import gc
-import logging
-import torch
 
 logger = logging.getLogger(__name__)
 
