@@ -18,8 +18,8 @@ INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")
 """The last is Arm's."""
 FEWEST_WEIGHTS = 50_000_000
 """A smaller model's step is mostly not matrix products."""
-PRODUCTS_SHARE = 0.6
-"""What bf16 speeds up of a float32 step. It is set by whole steps of a model with 135M weights."""
+PRODUCTS_SHARE = 0.65
+"""What bf16 speeds up of a float32 step. On SmolLM2-135M, products that gain 1.9 times make a step gain 1.5."""
 LEAST_GAIN = 1.2
 
 
