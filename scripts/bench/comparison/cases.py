@@ -103,9 +103,11 @@ class Case:
 OURS = ("rlhf", "released")
 WITH_BF16 = (*OURS, "rlhf-bf16")
 BESIDE_TRL = (*WITH_BF16, "trl", "trl-bf16")
-BESIDE_TRL_VLLM = (*WITH_BF16, "trl", "trl-vllm")
 BESIDE_TRANSFORMERS = (*WITH_BF16, "transformers", "transformers-bf16", "vllm")
 BESIDE_LM_EVAL = (*WITH_BF16, "lm-eval", "lm-eval-bf16", "lm-eval-vllm")
+# Where each further side costs minutes, a peer runs only in its quicker precision.
+TRL_AT_BEST = (*WITH_BF16, "trl-bf16")
+TRANSFORMERS_AT_BEST = (*WITH_BF16, "transformers-bf16", "vllm")
 FIRST_STEPS = (*BESIDE_TRL, "rlhf-python", "trl-stock")
 
 SHORT, CHAT = WORKLOADS["short"], WORKLOADS["chat"]
@@ -138,41 +140,41 @@ SMALL = {
 }
 LARGE = {
     "chat": Case("train", CHAT, (*BESIDE_TRL, "trl-continuous", "trl-vllm"), (50, 105)),
-    "long": Case("train", WORKLOADS["long"], BESIDE_TRL_VLLM, (35, 225)),
-    "sparse": Case("train", WORKLOADS["sparse"], BESIDE_TRL_VLLM, (25, 90)),
-    "ragged": Case("train", WORKLOADS["ragged"], BESIDE_TRL_VLLM, (25, 75)),
+    "long": Case("train", WORKLOADS["long"], BESIDE_TRL, (35, 225)),
+    "sparse": Case("train", WORKLOADS["sparse"], BESIDE_TRL, (25, 90)),
+    "ragged": Case("train", WORKLOADS["ragged"], (*BESIDE_TRL, "trl-vllm"), (25, 75)),
     "tools": Case("train", WORKLOADS["tools"], BESIDE_TRL, (40, 110)),
-    "groups-of-2": Case("train", replace(CHAT, prompts=8, group_size=2, new_tokens=64), BESIDE_TRL_VLLM, (18, 35)),
-    "groups-of-32": Case("train", replace(CHAT, prompts=1, group_size=32, new_tokens=64), BESIDE_TRL_VLLM, (22, 65)),
-    "1000-tokens": Case("train", THOUSAND, BESIDE_TRL_VLLM, (40, 70)),
-    "train-360m": Case("train", replace(CHAT, model=SMOLLM2_360M, prompts=1, new_tokens=64), BESIDE_TRL_VLLM, (22, 45)),
+    "groups-of-2": Case("train", replace(CHAT, prompts=8, group_size=2, new_tokens=64), BESIDE_TRL, (18, 35)),
+    "groups-of-32": Case("train", replace(CHAT, prompts=1, group_size=32, new_tokens=64), BESIDE_TRL, (22, 65)),
+    "1000-tokens": Case("train", THOUSAND, (*BESIDE_TRL, "trl-vllm"), (40, 70)),
+    "train-360m": Case("train", replace(CHAT, model=SMOLLM2_360M, prompts=1, new_tokens=64), TRL_AT_BEST, (22, 45)),
     "lora-1.7b": Case(
         "train",
         Workload(SMOLLM2_1_7B, "question", 1, 4, 32, peer_micro_batch=2, lora_rank=16),
-        BESIDE_TRL,
+        TRL_AT_BEST,
         (50, 60),
     ),
-    "sft-360m": Case("sft", MORE_ROWS, BESIDE_TRL, (25, 55)),
-    "rm-360m": Case("rm", replace(MORE_ROWS, prompts=4), BESIDE_TRL, (20, 45)),
-    "dpo-360m": Case("dpo", replace(MORE_ROWS, prompts=4), BESIDE_TRL, (25, 65)),
+    "sft-360m": Case("sft", MORE_ROWS, TRL_AT_BEST, (25, 55)),
+    "rm-360m": Case("rm", replace(MORE_ROWS, prompts=4), TRL_AT_BEST, (20, 45)),
+    "dpo-360m": Case("dpo", replace(MORE_ROWS, prompts=4), TRL_AT_BEST, (25, 65)),
     "eval-360m": Case(
         "eval", replace(QUESTIONS, model=SMOLLM2_360M, prompts=16, new_tokens=128), BESIDE_LM_EVAL, (16, 35)
     ),
     "generate-ragged": Case(
         "generate",
         replace(WORKLOADS["ragged"], prompts=16),
-        (*BESIDE_TRANSFORMERS, "transformers-continuous"),
+        (*TRANSFORMERS_AT_BEST, "transformers-continuous"),
         (18, 75),
     ),
     "generate-1.7b": Case(
-        "generate", replace(QUESTIONS, model=SMOLLM2_1_7B, prompts=16), BESIDE_TRANSFORMERS, (35, 55)
+        "generate", replace(QUESTIONS, model=SMOLLM2_1_7B, prompts=16), TRANSFORMERS_AT_BEST, (35, 55)
     ),
-    "talk-1.7b": Case("chat", replace(QUESTIONS, model=SMOLLM2_1_7B, prompts=2), BESIDE_TRANSFORMERS, (30, 35)),
+    "talk-1.7b": Case("chat", replace(QUESTIONS, model=SMOLLM2_1_7B, prompts=2), TRANSFORMERS_AT_BEST, (30, 35)),
     "export-1.7b": Case("export", Workload(SMOLLM2_1_7B, "question", 1, lora_rank=16), (*OURS, "peft"), (20, 15)),
     "ifeval": Case(
         "generate",
         IFEVAL,
-        ("rlhf", "rlhf-bf16", "released-bf16", "transformers-bf16", "transformers-continuous", "vllm"),
+        ("rlhf-bf16", "released-bf16", "transformers-continuous", "vllm"),
         (2000, 8000),
     ),
 }
