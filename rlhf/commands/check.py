@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.config.schema.rollout import RolloutConfig
 from rlhf.config.schema.stages import TrainConfig
-from rlhf.errors import UserError
+from rlhf.errors import TrainingError, UserError
 from rlhf.memory.advice import gigabytes, shortage
 from rlhf.memory.estimate import RunShape
 from rlhf.memory.plan import choices, describe_run, first_prompts, may_refuse
@@ -70,21 +70,28 @@ def check(config: TrainConfig) -> dict[str, str]:
             _show_groups(scored)
             _show_metrics(f"Over {len(scored)} groups of {config.rollout.group_size}", scored, found)
         algorithm.check_loss(experience, runtime)
-        held_out_trouble, held_out_trials = None, {}
+        held_out_trouble, update_trouble, held_out_trials = None, None, {}
         for name, held_out in training.held_out.items():
             held_out_trials[name], trouble = _try_held_out(worker, name, held_out.first(groups))
             held_out_trouble = trouble or held_out_trouble
         if experience.scored.any() and not (shape and shortage(shape)):
-            with Phases()("update"), showing_progress("Timing an update"):
-                expected = forecast(training, trial, experience, held_out_trials)
-            if runtime.processes.is_main:
-                _show_time(expected, training)
+            try:
+                with Phases()("update"), showing_progress("Timing an update"):
+                    expected = forecast(training, trial, experience, held_out_trials)
+                if runtime.processes.is_main:
+                    _show_time(expected, training)
+            except TrainingError as error:
+                if runtime.processes.count > 1:  # The others may be waiting for this one.
+                    raise
+                update_trouble = f"A trial update failed. {error}"
         del training, worker
 
     metrics = rollout_metrics(scored) | found
     troubles = find_troubles(config, runtime.is_exact, metrics, metrics)
     if shape and (message := shortage(shape)):
         troubles["memory"] = message
+    if update_trouble:
+        troubles["update"] = update_trouble
     if held_out_trouble and "unscored" not in troubles:
         troubles["held out"] = held_out_trouble
     if prompts.data.eval and all(one.is_training_data for one in prompts.data.eval.by_set().values()):

@@ -54,7 +54,7 @@ class LmHead:
 
     def products(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary] in float32, before any scaling. No gradient flows through this."""
-        if self.weight.is_meta:  # The sampler's module has packed its weights.
+        if getattr(self.linear, "packed", None):  # The sampler's module, on a CPU.
             return self.linear(hidden, torch.float32)
         if self.weight.dtype == self.linear.weight.dtype == torch.float32:
             return self.linear(hidden)

@@ -41,8 +41,8 @@ HOPELESS_SHARE = 0.9
 FEWEST_JUDGED = 32
 """A smaller batch is judged along with the episodes before it, since one bad seed fails a whole group."""
 MOST_SHOWN = 3
-MOST_OPEN_BATCHES = 32
-"""Bounds the episodes that have ended, and that wait in memory behind an earlier batch's last."""
+MOST_OPEN_BATCHES = 8
+"""Bounds the episodes that have ended and wait behind an earlier batch's last. A kill loses those."""
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,11 @@
 
 import resource
 import sys
-import time
 import timeit
 from collections.abc import Callable
 from functools import partial
 
-import psutil
 import torch
-
-
-def seconds_since_launch() -> float:
-    return time.time() - psutil.Process().create_time()
 
 
 def peak_memory_gb() -> float:

@@ -128,6 +128,12 @@ def test_it_sees_a_sampler_that_disagrees_with_the_trainer(config_for, monkeypat
     assert check(config_for("varied")).keys() == {"sampler_gap"}
 
 
+def test_an_update_that_fails_is_one_more_trouble(config_for, monkeypatch):
+    monkeypatch.setattr("rlhf.runtime.optimizer._gradient_norm", lambda _: float("nan"))
+    monkeypatch.setattr("rlhf.runtime.optimizer.MAX_SKIPS_IN_A_ROW", 1)
+    assert "The gradient was not finite" in check(config_for("varied"))["update"]
+
+
 def test_it_says_what_runs(config_for, caplog):
     caplog.set_level("INFO", "rlhf")
     check(config_for("varied", train={"device": "cpu"}))

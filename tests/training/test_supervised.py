@@ -12,6 +12,7 @@ from tests.support.launch import run_commands
 from tests.support.oracle import relative_error
 from tests.support.small_runs import untimed
 from tests.support.supervised import ANSWERS, LABELLED, PAIRS, command, held_out_scores, read_rows, run, write_rows
+from tests.support.tiny import WIDE, save_tiny
 from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -49,12 +50,14 @@ def first_gradient(folder):
 def test_two_processes_give_the_gradient_and_the_figures_of_one(tiny_llama, tmp_path):
     # With a batch of one, a process has no work of its own.
     cases = [("sft", "ddp", 5), ("sft", "fsdp2", 1), ("rm", "fsdp2", 5), ("rm", "ddp", 5)]
+    wide = save_tiny(tmp_path / "wide", **WIDE)  # Numba's kernels must leave FSDP2 its weights to free.
+    models = [tiny_llama, wide, tiny_llama, tiny_llama]
 
     def commands(name):
         common = {"train__steps": 1, "train__micro_batch_tokens": 40, "train__lr": 1e-5}
         training = [
             command(
-                kind, tiny_llama, tmp_path / f"{name}-{index}", train__sharding=how, train__batch_size=size, **common
+                kind, models[index], tmp_path / f"{name}-{index}", train__sharding=how, train__batch_size=size, **common
             )
             for index, (kind, how, size) in enumerate(cases)
         ]

@@ -41,7 +41,7 @@ def gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
 def normalized(hidden: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     result = hidden.new_empty(hidden.shape, dtype=dtype)
     rows = _rows(hidden)
-    _norm(team(), _tasks(len(rows)), (rows, _flat(weight.float()), eps, _rows(result)))
+    _norm(team(), _tasks(len(rows)), (rows, _copied(weight), eps, _rows(result)))
     return result
 
 
@@ -65,7 +65,7 @@ class RmsNormFunction(torch.autograd.Function):
         hidden, weight = ctx.saved_tensors
         rows, grad_hidden = _rows(hidden), hidden.new_empty(hidden.shape)
         by_task = torch.zeros(_tasks(len(rows)), len(weight), dtype=torch.float32)
-        arguments = (rows, _flat(weight.float()), ctx.eps, _rows(grad), _rows(grad_hidden), by_task.numpy())
+        arguments = (rows, _copied(weight), ctx.eps, _rows(grad), _rows(grad_hidden), by_task.numpy())
         _norm_backward(team(), len(by_task), arguments)
         return grad_hidden, by_task.sum(0), None, None
 
@@ -113,6 +113,11 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tenso
 
 def _flat(tensor: Tensor) -> np.ndarray:
     return as_array(tensor.contiguous()).reshape(-1)
+
+
+def _copied(weight: Tensor) -> np.ndarray:
+    """FSDP2 frees a gathered weight by resizing it, which torch refuses once NumPy has seen its memory."""
+    return weight.detach().to(torch.float32, copy=True).numpy()
 
 
 def _rows(tensor: Tensor) -> np.ndarray:

@@ -49,7 +49,7 @@ class PanelMatrix(PackedMatrix):
         self._words = torch.empty(-(-len(words) // PANEL), words.shape[1], PANEL, dtype=torch.float32)
         _pack(team(), len(self._words), (words.numpy(force=True), self._words.numpy()))
         self._panels = self._words.numpy()
-        self._bias = NO_BIAS if bias is None else F.pad(bias.detach().float(), (0, padding)).numpy()
+        self._padded_bias = NO_BIAS if bias is None else F.pad(bias.detach().float(), (0, padding)).numpy()
         self._in_pairs = (0,) if weight.dtype == torch.bfloat16 else ()  # A tuple's length is known when compiling.
 
     def unpacked(self) -> Tensor:
@@ -69,7 +69,15 @@ class PanelMatrix(PackedMatrix):
     def _multiply(self, inputs: Tensor, result: Tensor, adds: bool) -> None:
         rows = inputs.to(self.dtype).contiguous().view(torch.float32).numpy().reshape(-1, self._panels.shape[1])
         threads = team()
-        arguments = (threads[1], rows, self._panels, self._bias, self._in_pairs, adds, as_array(result).reshape(-1))
+        arguments = (
+            threads[1],
+            rows,
+            self._panels,
+            self._padded_bias,
+            self._in_pairs,
+            adds,
+            as_array(result).reshape(-1),
+        )
         _multiply(threads, threads[1], arguments)
 
 
