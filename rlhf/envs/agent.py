@@ -70,6 +70,7 @@ class AgentPool:
         new_worker: Callable[[], Worker]
         with contextlib.ExitStack() as resources:
             resources.enter_context(_with_variables(_keeping_episodes_here()))
+            self._redirected = resources.enter_context(contextlib.ExitStack())  # Until the agents have been ended.
             self._loop = resources.enter_context(contextlib.closing(EventLoop("agents")))
             if is_isolated:
                 server = fork_server(program.key, program.load, variables=client_variables(base_url, NO_KEY))
@@ -78,7 +79,8 @@ class AgentPool:
                 new_worker = functools.partial(ProcessWorker, server)
             else:
                 self._shared_loop = resources.enter_context(user_threads())
-                new_worker = functools.partial(ThreadWorker, program.load(), self._shared_loop)
+                with _with_variables(self._redirection):  # Its file may make a client.
+                    new_worker = functools.partial(ThreadWorker, program.load(), self._shared_loop)
             most = config.workers or MOST_WORKERS
             most = within_file_limit(min(most, config.concurrency or most), files_each=1)
             self._workers = WorkerPool(new_worker, most, memory_for_workers(config), ConcurrencyLimit(None))
@@ -89,7 +91,7 @@ class AgentPool:
     def play(self, arguments: tuple[Row, str, str], seed: int, activity: Activity) -> Future[float | None]:
         """Gives the agent's reward, or raises EnvironmentFailure."""
         if self._redirection:  # Not before, since rewards load after this pool, and may ask OpenAI on purpose.
-            self._resources.enter_context(_with_variables(self._redirection))
+            self._redirected.enter_context(_with_variables(self._redirection))
             self._redirection = {}
         batch = CallBatch([MethodCall("run", arguments, read=read_reward)], EpisodeRng(seed), timeout=math.inf)
         return self._loop.submit(self._play(batch, activity))

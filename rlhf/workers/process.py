@@ -71,11 +71,11 @@ class Process:
         self._guard: subprocess.Popen[bytes] | None = None
         self._relay: OutputRelay | None = None
 
-    def spawn(self, main: str, defaults: Mapping[str, str]) -> None:
-        """Starts an interpreter on one of serving.py's main functions. `defaults` are environment variables."""
+    def spawn(self, main: str, environment: Mapping[str, str]) -> None:
+        """Starts an interpreter on one of serving.py's main functions."""
         inherited = {
             name: value
-            for name, value in os.environ.items()
+            for name, value in environment.items()
             if name not in LAUNCHER_NAMES and not name.startswith(LAUNCHER_PREFIXES)
         }
         self._relay = OutputRelay()
@@ -87,7 +87,7 @@ class Process:
                 stdout=self._relay.descriptor,
                 stderr=self._relay.descriptor,
                 pass_fds=[descriptor],
-                env={"PYTHONHASHSEED": "0", **defaults, **inherited},  # A set's order must survive a resume.
+                env={"PYTHONHASHSEED": "0", **inherited},  # A set's order must survive a resume.
                 start_new_session=True,
             )
 
@@ -202,7 +202,7 @@ class ForkServer:
             while not (self._server and self._server.is_idle):
                 await self.stop()
                 self._server = Process()
-                self._server.spawn("serve_forks", {"OMP_NUM_THREADS": "1"})
+                self._server.spawn("serve_forks", {"OMP_NUM_THREADS": "1", **os.environ})
                 holds_nothing = await self._server.load(self._key, (self._load, self._loads_first))
                 if self._loads_first and not (holds_nothing or self._is_safe_to_fork):
                     self._loads_first = False  # Each worker then opens connections of its own.
@@ -225,6 +225,7 @@ class FunctionWorker:
         self._key = key
         self._load = load
         self._timeout = timeout
+        self._environment = dict(os.environ)  # An agent on threads later redirects this process's OpenAI clients.
         self._process: Process | None = None
         self._loop = EventLoop(key)
         self._is_closed = False
@@ -253,7 +254,7 @@ class FunctionWorker:
             if self._process:
                 await self._process.stop()
             self._process = Process()
-            self._process.spawn("serve", {})
+            self._process.spawn("serve", self._environment)
             await self._process.load(self._key, self._load)
         return await self._process.ask(request, self._timeout)
 

@@ -2,8 +2,11 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
+from rlhf.workers.process import FunctionWorker
 from tests.support.launch import ROOT
+from tests.workers.unruly import variable_reader
 
 PARENT = """
 import multiprocessing, os, signal
@@ -33,3 +36,10 @@ def test_a_child_outlasts_a_request_to_stop_but_not_its_parent(tmp_path):
     # The child has the same output, which therefore ends only when it has gone too.
     done = subprocess.run(command, env=environment, capture_output=True, text=True, start_new_session=True, timeout=120)
     assert (done.stdout, done.returncode) == ("SIGTERM still here\n", -signal.SIGKILL), done.stderr
+
+
+def test_a_worker_that_starts_late_has_the_variables_of_when_it_was_made(monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "the-judges")
+    with closing(FunctionWorker("reward", variable_reader, timeout=60)) as worker:
+        monkeypatch.setenv("OPENAI_BASE_URL", "the-trainers")
+        assert worker.ask("OPENAI_BASE_URL") == "the-judges"

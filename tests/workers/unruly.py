@@ -73,3 +73,7 @@ class Desk:
 
 
 CLASSES = {"game": Game, "desk": Desk}
+
+
+def variable_reader():
+    return os.getenv

@@ -30,6 +30,7 @@ from rlhf.types import Episode, FinishReason, Prompt, UserObjects
 
 MODEL_NAME = "policy"
 """What `/v1/models` lists. A call may name any model."""
+KEY_PREFIX = "rlhf-episode-"
 
 
 class AgentRunner(ChatRunner):
@@ -57,7 +58,7 @@ class AgentRunner(ChatRunner):
         self, prompt: Prompt, key: int, sampling: SamplingParams, scheduler: EpisodeScheduler, seed: int
     ) -> Steps[Episode]:
         """`key` picks the sampler's random numbers, and `seed` the agent's."""
-        api_key = "rlhf-" + secrets.token_urlsafe(24)
+        api_key = KEY_PREFIX + secrets.token_urlsafe(24)
         session = self._sessions[api_key] = Session(self, scheduler, prompt, key, sampling)
         arguments = agent_row(prompt, seed), self._endpoint.base_url, api_key
         reward, failure = None, None
@@ -69,8 +70,15 @@ class AgentRunner(ChatRunner):
         return session.end(reward, failure)
 
     def _session(self, api_key: str) -> "Session | None":
-        session = self._sessions.get(api_key)
-        if session is None and api_key in (NO_KEY, os.environ.get("OPENAI_API_KEY")):
+        session, exported = self._sessions.get(api_key), os.environ.get("OPENAI_API_KEY", "")
+        if exported.startswith(KEY_PREFIX) and self.config.concurrency != 1:
+            raise ApiError(
+                "The agent put its key in OPENAI_API_KEY, which episodes on threads share, so a call could be trained "
+                "in another episode. Pass api_key to the client, or set env.concurrency=1.",
+                401,
+                "invalid_api_key",
+            )
+        if session is None and api_key in (NO_KEY, exported):
             raise ApiError(
                 "This client took its key from OPENAI_API_KEY, so the trainer keeps its calls from OpenAI. Give it the "
                 "base_url and api_key that the agent gets. A client for another model needs its own base_url, and "

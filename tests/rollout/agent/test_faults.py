@@ -133,13 +133,15 @@ def test_a_client_in_the_trainers_process_that_is_given_nothing_stays_on_the_mac
     assert os.environ["OPENAI_BASE_URL"] == "the-users-address" and "OPENAI_API_BASE" not in os.environ
 
 
-def test_an_agent_may_put_its_episodes_key_in_the_environment(play, monkeypatch):
+def test_only_an_agent_that_runs_alone_may_put_its_key_in_the_trainers_environment(play, monkeypatch):
     def exporting(row, base_url, api_key):
         monkeypatch.setenv("OPENAI_API_KEY", api_key)
         return two_turns(row, base_url, api_key)
 
     records = play(agent=exporting, env__concurrency=1)
     assert records and all(record["finish_reason"] != "env_error" for record in records)
+    with pytest.raises(rlhf.UserError, match="could be trained in another episode"):
+        play(agent=exporting)
 
 
 @pytest.mark.slow
