@@ -73,7 +73,7 @@ def commands(model: str, folder: Path) -> list[list[str]]:
     supervised = "train.batch_size=16 train.lr=1e-4 train.schedule=linear"
     ppo = (
         "algo=ppo algo.kl.coef=0.05 rollout.prompts_per_step=8 rollout.group_size=3 rollout.max_new_tokens=12 "
-        "train.steps=12 train.lr=3e-5 critic.lr=3e-5"
+        "train.steps=12 train.lr=3e-5 critic.lr=3e-5 algo.estimator.lam=0.95"
     )
     judged = [f"reward.rule.path={__file__}:rule", "eval.samples=2"]
     # `rlhf eval` takes these from a run of `train`. DPO's model is given the same.

@@ -14,8 +14,8 @@ from .commands import Command, measure_gradients, warm_up_critic
 HEADS, TAILS = "H", "T"
 ARMS = (
     "compare.algos=[ppo,rloo,reinforce_pp]",
+    "compare.arms.ppo.algo.estimator.lam=0.95",
     "compare.arms.ppo_lam_1.algo=ppo",
-    "compare.arms.ppo_lam_1.algo.estimator.lam=1",
     # RLOO without the leaving out.
     "compare.arms.group_mean.algo=grpo",
     "compare.arms.group_mean.algo.estimator.normalize=false",
@@ -55,7 +55,6 @@ class Coins:
             "rollout.prompts_per_step=4",
             "rollout.group_size=8",
             "algo.kl.coef=0",
-            "algo.estimator.lam=1",  # The critic learns from the scores themselves.
             "critic.lr=3e-3",
             "train.schedule=linear",
         ]

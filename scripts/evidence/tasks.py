@@ -11,6 +11,7 @@ from .commands import Command, measure_gradients, warm_up_critic
 ESTIMATORS = list(DEFAULT_ALGOS)
 SEEDS = 3
 CRITIC_LR = "critic.lr=1e-4"  # At the default rate, so short a run would leave the critic near its first guess of 0.
+LAMBDA = "algo.estimator.lam=0.95"  # Below the default, so that PPO leans on its critic.
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Task:
         return self.steps // 2
 
     def training(self, folder: Path) -> list[Command]:
-        keys = [*self.keys, CRITIC_LR, "eval.every=0", "checkpoint.every=0"]
+        keys = [*self.keys, CRITIC_LR, LAMBDA, "eval.every=0", "checkpoint.every=0"]
         algos = f"compare.algos=[{','.join(ESTIMATORS)}]"
         study = ["compare", *keys, algos, f"train.steps={self.steps}", f"run.dir={folder / 'study'}"]
         return [
@@ -38,7 +39,7 @@ class Task:
         """By the folder that each writes."""
         runs = {folder / "start": folder / "critic", folder / "middle": folder / "study/ppo-seed0"}
         return {
-            output: measure_gradients(RunFolder(run).checkpoint(self.middle), self.gradient_keys, output)
+            output: measure_gradients(RunFolder(run).checkpoint(self.middle), (*self.gradient_keys, LAMBDA), output)
             for output, run in runs.items()
         }
 

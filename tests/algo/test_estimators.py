@@ -16,9 +16,15 @@ GAE = [0.813676, 0.751237, 0.58025, 0.295, 0.1]
 
 
 def test_gae_worked_example():
-    estimate = built_in("ppo")(batch_of([1], tokens=5, values=torch.tensor([VALUES])), EstimatorConfig())
+    estimate = built_in("ppo")(batch_of([1], tokens=5, values=torch.tensor([VALUES])), EstimatorConfig(lam=0.95))
     assert_near(estimate.advantages[0], GAE, 1e-6)
     assert_near(estimate.returns[0], [0.913676, 0.951237, 0.98025, 0.995, 1.0], 1e-6)
+
+
+def test_by_default_an_untrained_critic_does_not_favour_the_shorter_of_two_equal_answers():
+    mask = torch.arange(200) < torch.tensor([[5], [200]])
+    advantages = advantages_of("ppo", batch_of([1, 1], tokens=200, mask=mask, values=torch.zeros(2, 200)))
+    assert_near(advantages[mask], [1.0] * 205)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +125,7 @@ def test_huge_scores_and_tiny_differences_keep_their_signal():
 def test_gae_puts_the_score_on_the_last_real_token_whatever_the_padding():
     mask = torch.tensor([[1, 1, 1, 1, 1, 0, 0, 0], [0, 1, 1, 0, 1, 0, 1, 1], [1, 0, 0, 0, 0, 0, 0, 0]]).bool()
     values = torch.full((3, 8), 99.0).masked_scatter(mask, torch.tensor([*VALUES, *VALUES, 0.25]))
-    advantages = advantages_of("ppo", batch_of([1, 1, 1], tokens=8, mask=mask, values=values))
+    advantages = advantages_of("ppo", batch_of([1, 1, 1], tokens=8, mask=mask, values=values), lam=0.95)
     assert_near(advantages[mask], [*GAE, *GAE, 0.75], 1e-6)
     assert not advantages[~mask].any()
 

@@ -40,9 +40,9 @@ class EstimatorConfig:
     scored member counts as unscored. It is false for `ppo` and `reinforce_pp`."""
     gamma: Fraction = 1.0
     """The discount for each token between an action and a later reward."""
-    lam: Fraction = 0.95
+    lam: Fraction = 1.0
     """The lambda of PPO's generalised advantage estimation. Near 1 it leans on the rewards, and near 0 on the
-    critic."""
+    critic. Below 1, an untrained critic favours short completions."""
     eps: NonNegative = 1e-8
     """Added to the standard deviation that `normalize` divides by, or to the mean that `maxrl` divides by."""
     std_correction: ZeroOrOne = 1

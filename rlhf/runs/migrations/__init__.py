@@ -81,6 +81,7 @@ DEFAULTS = {
         Default("algo.loss.aggregation", was="token_mean", now="constant", when=_is("algo.name", "dppo")),
         Default("algo.estimator.normalize", was=True, now=False, when=_is("algo.name", "dppo")),
         Default("algo.kl.coef", was=0.15, now=0.02, when=_is_dppo_demo),
+        Default("algo.estimator.lam", was=0.95, now=1.0),
         Default("algo.estimator.eps", was=1e-8, now=1e-6, when=_is("algo.name", "maxrl")),
         Default("algo.estimator.shift_negative", was=False, now=True, when=_is("algo.estimator.name", "maxrl")),
         Default("rollout.max_refills", was=0, now=3, when=_is("algo.name", "cispo")),

@@ -17,6 +17,8 @@ from tests.training.marks import slow
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
+PPO = {"algo__estimator__lam": 0.95, "critic__lr": 3e-3}
+
 
 @pytest.fixture(scope="module")
 def tiny_critic(tmp_path_factory):
@@ -55,7 +57,7 @@ def slow_advantages(rows, algo, placement, beta):
         rewards[-1] += x
         values = [*row.get("values", [0.0] * len(rewards)), 0.0]
         deltas = [reward + values[t + 1] - values[t] for t, reward in enumerate(rewards)]
-        decay = 0.95 if algo == "ppo" else 1
+        decay = PPO["algo__estimator__lam"] if algo == "ppo" else 1
         row["expected"] = [sum(decay**n * delta for n, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
         row["returns"] = torch.tensor(row["expected"]) + torch.tensor(values[:-1])
     if algo == "ppo":
@@ -96,7 +98,7 @@ def test_a_step_is_the_documented_maths(algo, placement, aggregation, more, tiny
             train__epochs=2,
             train__lr=3e-3,
             rollout__temperature=temperature,
-            **changes | more | ({"critic__name": tiny_critic, "critic__lr": 3e-3} if algo == "ppo" else {}),
+            **changes | more | (PPO | {"critic__name": tiny_critic} if algo == "ppo" else {}),
         )
     policy_steps, critic_steps = (seen[0::2], seen[1::2]) if algo == "ppo" else (seen, [])
     dumped, metrics = dump(tmp_path, 2), run.metrics[1]
