@@ -142,6 +142,7 @@ def test_only_an_agent_that_runs_alone_may_put_its_key_in_the_trainers_environme
     assert records and all(record["finish_reason"] != "env_error" for record in records)
     with pytest.raises(rlhf.UserError, match="could be trained in another episode"):
         play(agent=exporting)
+    assert all(record["finish_reason"] != "env_error" for record in play(agent=two_turns))
 
 
 @pytest.mark.slow
