@@ -1,7 +1,7 @@
 """Whether more pictures in the data take more memory: python -m scripts.bench.training.picture_memory [COUNT ...]
 
-Each count gets a short run of `task=counting` in a process of its own. The pictures are noise, which JPEG cannot shrink,
-and are stored inside a Parquet file, as the hub's data sets have them.
+Each count gets a short run of `task=counting` in a process of its own. The pictures are noise, which JPEG cannot
+shrink, and are stored inside a Parquet file, as the hub's data sets have them.
 """
 
 import io
