@@ -3,7 +3,7 @@
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -163,14 +163,23 @@ def onednn_packing(dtype: torch.dtype) -> type[PackedMatrix] | None:
 
 class CpuLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if _suits_onednn(input, self.weight):
-            return _affine(input, self.weight.T, self.bias)
+        weight = self.weight
+        if _suits_onednn(input, weight):
+            return _affine(input, weight.T, self.bias)
         if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16:
             rows = input.reshape(-1, input.shape[-1]).bfloat16()
-            if self.weight.is_contiguous() and _suits_numba(rows, self.weight.T):
+            if weight.is_contiguous() and _suits_numba(rows, weight.T):
                 bias = None if self.bias is None else self.bias.bfloat16().expand(len(rows), -1)
-                return _NumbaLinear.apply(rows, self.weight, bias).view(*input.shape[:-1], -1)
-        return super().forward(input)
+                return _NumbaLinear.apply(rows, weight, bias).view(*input.shape[:-1], -1)
+        return nn.functional.linear(input, weight, self.bias)
+
+
+class NarrowLinear(CpuLinear):
+    """A frozen float32 layer that keeps its matrix in bf16, and widens it for whoever reads it."""
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return cast(Tensor, self._parameters["weight"]).float()
 
 
 class CpuConv1D(Conv1D):
@@ -188,6 +197,16 @@ def use_faster_products(model: nn.Module) -> None:
     if prefers_onednn():
         for module in model.modules():
             module.__class__ = CPU_LAYERS.get(type(module), type(module))
+
+
+def narrow_where_exact(frozen: nn.Module) -> None:
+    """Most checkpoints are in bf16, so this halves a float32 model that is only read, and changes none of its bits."""
+    for layer in frozen.modules():
+        if type(layer) in (nn.Linear, CpuLinear):
+            weight = cast(nn.Linear, layer).weight
+            if (narrow := weight.bfloat16()).float().equal(weight):
+                layer.weight = nn.Parameter(narrow, requires_grad=False)
+                layer.__class__ = NarrowLinear
 
 
 def _affine(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:

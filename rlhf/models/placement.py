@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.errors import UserError
-from rlhf.kernels.products import use_faster_products
+from rlhf.kernels.products import narrow_where_exact, use_faster_products
 from rlhf.models.backbone import Backbone
 from rlhf.models.cpu_layers import use_cpu_kernels
 from rlhf.models.experts import choose_experts
@@ -88,7 +88,11 @@ def reference_copy(policy: Policy, dtype: torch.dtype) -> Policy:
     """
     uncast: set[Tensor] = {weight for weight in policy.parameters() if weight.dim() < 2}
     uncast |= {module.weight for module in policy.modules() if isinstance(module, nn.Embedding | nn.Conv1d)}
-    return frozen_copy(policy, dtype, kept_wide=uncast)
+    reference = frozen_copy(policy, dtype, kept_wide=uncast)
+    if (policy.device.type, dtype) == ("cpu", torch.float32) and not policy.awaits_sharding:
+        for layer in reference.layers():
+            narrow_where_exact(layer)
+    return reference
 
 
 def frozen_copy(
