@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NoReturn, cast
@@ -70,7 +70,7 @@ class AgentPool:
         new_worker: Callable[[], Worker]
         with contextlib.ExitStack() as resources:
             resources.enter_context(_with_variables(_keeping_episodes_here()))
-            self._redirected = resources.enter_context(contextlib.ExitStack())  # Until the agents have been ended.
+            resources.enter_context(_restoring(client_variables(base_url, NO_KEY)))  # An agent may set its key too.
             self._loop = resources.enter_context(contextlib.closing(EventLoop("agents")))
             if is_isolated:
                 server = fork_server(program.key, program.load, variables=client_variables(base_url, NO_KEY))
@@ -90,9 +90,7 @@ class AgentPool:
 
     def play(self, arguments: tuple[Row, str, str], seed: int, activity: Activity) -> Future[float | None]:
         """Gives the agent's reward, or raises EnvironmentFailure."""
-        if self._redirection:  # Not before, since rewards load after this pool, and may ask OpenAI on purpose.
-            self._redirected.enter_context(_with_variables(self._redirection))
-            self._redirection = {}
+        os.environ.update(self._redirection)  # Only now, since rewards load after this pool, and may ask OpenAI.
         batch = CallBatch([MethodCall("run", arguments, read=read_reward)], EpisodeRng(seed), timeout=math.inf)
         return self._loop.submit(self._play(batch, activity))
 
@@ -157,11 +155,17 @@ def _keeping_episodes_here() -> dict[str, str]:
 
 @contextlib.contextmanager
 def _with_variables(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
+    with _restoring(variables):
+        os.environ.update(variables)
+        yield
+
+
+@contextlib.contextmanager
+def _restoring(names: Collection[str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in names if name in os.environ}
     try:
         yield
     finally:
-        for name in variables:
+        for name in names:
             os.environ.pop(name, None)
         os.environ.update(before)

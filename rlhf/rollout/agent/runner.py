@@ -49,8 +49,6 @@ class AgentRunner(ChatRunner):
         self.format = ReplyFormat(self.renderer, prompts.tokenizer)
         self._sessions: dict[str, Session] = {}
         """By API key."""
-        self._key_before = os.environ.get("OPENAI_API_KEY")
-        """The agent of an earlier run may have left its own there."""
         self._endpoint = stack.enter_context(closing(Endpoint(self._session, MODEL_NAME)))
         self._agents = processes.on_each(
             lambda: stack.enter_context(closing(AgentPool(config.env, objects.agent, self._endpoint.base_url)))
@@ -73,7 +71,7 @@ class AgentRunner(ChatRunner):
 
     def _session(self, api_key: str) -> "Session | None":
         session, exported = self._sessions.get(api_key), os.environ.get("OPENAI_API_KEY", "")
-        if exported.startswith(KEY_PREFIX) and exported != self._key_before and self.config.concurrency != 1:
+        if exported.startswith(KEY_PREFIX) and self.config.concurrency != 1:
             raise ApiError(
                 "The agent put its key in OPENAI_API_KEY, which episodes on threads share, so a call could be trained "
                 "in another episode. Pass api_key to the client, or set env.concurrency=1.",

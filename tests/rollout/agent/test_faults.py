@@ -135,13 +135,15 @@ def test_a_client_in_the_trainers_process_that_is_given_nothing_stays_on_the_mac
 
 def test_only_an_agent_that_runs_alone_may_put_its_key_in_the_trainers_environment(play, monkeypatch):
     def exporting(row, base_url, api_key):
-        monkeypatch.setenv("OPENAI_API_KEY", api_key)
+        os.environ["OPENAI_API_KEY"] = api_key
         return two_turns(row, base_url, api_key)
 
+    monkeypatch.setenv("OPENAI_API_KEY", "the-users-own")
     records = play(agent=exporting, env__concurrency=1)
     assert records and all(record["finish_reason"] != "env_error" for record in records)
     with pytest.raises(rlhf.UserError, match="could be trained in another episode"):
         play(agent=exporting)
+    assert os.environ["OPENAI_API_KEY"] == "the-users-own"
     assert all(record["finish_reason"] != "env_error" for record in play(agent=two_turns))
 
 
