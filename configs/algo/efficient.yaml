@@ -1,9 +1,10 @@
 # @package _global_
-# GRPO on the prompts whose groups are likely to be mixed. See docs/results/efficiency.md.
+# GRPO that learns more from each sampled token. See docs/results/efficiency.md.
 algo:
   name: efficient
   estimator: {name: grpo, needs_critic: false, needs_groups: true}
   kl: {placement: loss}
   whiten: false
-curriculum:
-  name: adaptive
+train:
+  epochs: 2
+  betas: [0.5, 0.99]

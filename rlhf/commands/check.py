@@ -135,7 +135,7 @@ def check(config: TrainConfig) -> dict[str, str]:
             "Give other prompts in data.eval, or use data.holdout in its place."
         )
     if runtime.processes.is_main:
-        _suggest_a_curriculum(config, metrics)
+        _suggest_efficient(config, metrics)
         _conclude(troubles, metrics, advice)
     return troubles
 
@@ -208,14 +208,13 @@ def _try_held_out(worker: TrainingWorker, name: str, prompts: list[Prompt]) -> t
     return Trial(scored, phases.seconds), trouble
 
 
-def _suggest_a_curriculum(config: TrainConfig, metrics: Metrics) -> None:
-    share, curriculum = metrics.get("batch/equal_groups", 0), config.curriculum
-    is_wasted = config.algo.estimator.needs_groups and not config.algo.distill.coef
-    if share > 0.5 and is_wasted and not (curriculum.is_adaptive or curriculum.path):
+def _suggest_efficient(config: TrainConfig, metrics: Metrics) -> None:
+    share, algo = metrics.get("batch/equal_groups", 0), config.algo
+    is_wasted = algo.estimator.needs_groups and not algo.distill.coef
+    if share > 0.5 and is_wasted and algo.name != "efficient":
         logger.info(
-            "%.0f%% of the groups have equal rewards, and teach nothing. Try algo=efficient, which spends its samples "
-            "on the prompts that do. Name a column of levels or kinds in curriculum.by, and one of worked solutions in "
-            "curriculum.hint_column, if the data has them.",
+            "%.0f%% of the groups have equal rewards, and teach nothing. Try algo=efficient, which learns more from "
+            "the others. If the data has worked solutions, name their column in curriculum.hint_column.",
             100 * share,
         )
 

@@ -66,6 +66,8 @@ class Endpoint:
             access_log=False,
             lifespan="off",
             ws="none",
+            proxy_headers=False,
+            server_header=False,
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=1,

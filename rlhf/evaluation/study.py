@@ -257,7 +257,7 @@ class StudyResults:
 def _has_curriculum(run: RunHistory) -> bool:
     """Its training reward then follows the prompts and hints, even among runs that have the same one."""
     own = run.config.get("curriculum", {})
-    return own.get("name") == "adaptive" or any(own.get(key) for key in ("hint_column", "own_hints", "path"))
+    return own.get("name") == "adaptive" or any(own.get(key) for key in ("hint_column", "path"))
 
 
 def _is_detail(metric: str) -> bool:

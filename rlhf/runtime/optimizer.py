@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor
 from rlhf.config.schema.train import OptimizationConfig
 from rlhf.errors import TrainingError, UserError
 from rlhf.runtime.distributed.parallel import Replicas, local, shard, whole
-from rlhf.runtime.muon import Muon
 from rlhf.runtime.out_of_memory import Checkpointing, P, run_passes
 from rlhf.runtime.precision import add_dither, remove_dither
 from rlhf.runtime.runtime import Runtime
@@ -63,13 +62,7 @@ class OffloadedAdamW(torch.optim.AdamW):
 
 
 def make_optimizer(
-    module: nn.Module,
-    config: OptimizationConfig,
-    lr: float,
-    *,
-    layers: Iterable[nn.Module] = (),
-    dtype: torch.dtype = torch.float32,
-    offload: bool = False,
+    module: nn.Module, config: OptimizationConfig, lr: float, *, offload: bool = False
 ) -> torch.optim.Optimizer:
     weights = [weight for weight in module.parameters() if weight.requires_grad]
     settings: dict[str, Any] = {"lr": lr, "betas": config.betas, "eps": config.eps, "weight_decay": config.weight_decay}
@@ -77,12 +70,7 @@ def make_optimizer(
         kind = OffloadedAdamW if offload else torch.optim.AdamW
         return kind(weights, **settings, fused=True)
     if isinstance(weights[0], DTensor):
-        raise UserError(f"train.optimizer: {config.optimizer} cannot be sharded. Use train.sharding=ddp, or adamw.")
-    if config.optimizer == "muon":
-        in_layers = {weight for layer in layers for weight in layer.parameters()}
-        if matrices := [weight for weight in weights if weight in in_layers and weight.dim() == 2]:
-            return Muon(weights, matrices, config.muon_lr_factor, dtype, **settings)
-        raise UserError("train.optimizer: muon is for the layers' matrices, and this run trains none. Use adamw.")
+        raise UserError("train.optimizer: adamw_8bit cannot be sharded. Use train.sharding=ddp, or adamw.")
     try:
         from bitsandbytes.optim import AdamW8bit
     except ImportError as error:
@@ -166,9 +154,7 @@ class Learner:
         """In a 16-bit run they are dithered, so that every cast of them keeps what has been learned."""
         for weight in self.parameters.values():
             add_dither(weight, runtime.dtype)
-        self.optimizer = make_optimizer(
-            module, config, lr, layers=layers, dtype=runtime.dtype, offload=runtime.offload_optimizer
-        )
+        self.optimizer = make_optimizer(module, config, lr, offload=runtime.offload_optimizer)
         self.max_grad_norm = config.max_grad_norm or math.inf
         # The rate is a function of our own count, so a checkpoint needs no scheduler state.
         self._rate_factor = partial(rate_factor, config)

@@ -10,18 +10,19 @@ from .tables import tables
 from .tasks import TASKS
 from .workers import Workers
 
-STAGES = ("tune", "screen", "final", "control", "shares", "sentiment")
+STAGES = ("tune", "screen", "final", "control", "sentiment")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", default=STAGES, help=f"some of {', '.join(STAGES)}; or peer, or tables")
     parser.add_argument("--output", type=Path, default=Path("runs/efficiency"), help="where the runs go")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--completions", type=int, default=4800, help="in a whole run")
+    parser.add_argument("--completions", type=int, default=2304, help="in a whole run")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="further keys of `rlhf train`")
-    parser.add_argument("--peer-task", choices=TASKS, default="quiz")
+    parser.add_argument("--peer-task", choices=TASKS, default="chains")
     parser.add_argument("--peer-minutes", type=float, default=60, help="of TRL's training, for each seed")
     parser.add_argument("--peer-seeds", type=int, default=1)
     arguments = parser.parse_args(argv)
@@ -33,10 +34,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(argv)
     folder = arguments.output.resolve()
+    tasks = [TASKS[name] for name in arguments.tasks]
     for task in TASKS.values():
         task.write(folder)
     with closing(Workers(arguments.jobs, folder / "logs")) as workers:
-        study = Study(folder, arguments.model, arguments.completions, arguments.set, workers)
+        study = Study(folder, tasks, arguments.model, arguments.completions, arguments.set, workers)
         for stage in arguments.stages:
             if stage == "peer":
                 from .peer import race  # It needs TRL.

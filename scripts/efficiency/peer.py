@@ -1,4 +1,4 @@
-"""TRL's GRPO with the tuned settings, against the chosen arm. Each run has the machine to itself."""
+"""TRL's GRPO with the tuned settings, against `algo=efficient`. Each run has the machine to itself."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from rlhf.runs.logs import read_run
 from scripts.ifeval import trl_grpo
 from scripts.ifeval.curves import config_of
 
-from .study import EVALUATIONS, FINAL_SEEDS, Study
+from .study import EVALUATIONS, FINAL_SEEDS, Study, efficient
 from .tasks import Task
 from .workers import Job
 
@@ -23,7 +23,7 @@ def race(study: Study, task: Task, minutes: float, seeds: int) -> None:
     score, folder = final_score(baseline), study.folder / "peer" / task.name
     ours, theirs = [], []
     for seed in FINAL_SEEDS[:seeds]:
-        job = Job(folder / f"ours-seed{seed}", study.final_job(task, study.arm, seed).keys)
+        job = Job(folder / f"ours-seed{seed}", study.final_job(task, efficient(task), seed).keys)
         study.workers.run([job])
         ours.append(_curve(job.folder))
         keys = [*study.final_job(task, [], seed).keys, "algo=trl_grpo"]

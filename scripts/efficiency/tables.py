@@ -8,15 +8,15 @@ from rlhf.evaluation.race import Race
 from rlhf.runs.logs import RunHistory, read_run
 from scripts.markdown import markdown_table
 
-from .study import FINAL_SEEDS
+from .study import FINAL_SEEDS, mean_score
 
 
 def tables(folder: Path) -> str:
     blocks = []
     for task in sorted(folder.glob("tune/*/")):
-        blocks += [f"Tuning on {task.name}", _choices(task, last=3)]
+        blocks += [f"Tuning on {task.name}", _choices(task)]
     for task in sorted(folder.glob("screen/*/")):
-        blocks += [f"Screening on {task.name}", _choices(task, last=0)]
+        blocks += [f"Screening on {task.name}", _choices(task)]
     for task in sorted(folder.glob("final/*/")):
         blocks += [f"Test set of {task.name}", _results(task)]
     return "\n\n".join(blocks)
@@ -30,10 +30,8 @@ def _scores(run: RunHistory) -> dict[int, float]:
     return run.series("eval/reward/mean")
 
 
-def _choices(task: Path, last: int) -> str:
-    """By the mean of the `last` evaluations, or with 0 of all but the start's."""
-    rows = [[run.folder.name, f"{fmean(list(_scores(run).values())[1:][-last:]):.3f}"] for run in _finished(task)]
-    return markdown_table(["Run", "Score"], rows)
+def _choices(task: Path) -> str:
+    return markdown_table(["Run", "Score"], [[run.folder.name, f"{mean_score(run):.3f}"] for run in _finished(task)])
 
 
 def _results(task: Path) -> str:

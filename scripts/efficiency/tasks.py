@@ -43,8 +43,8 @@ class Task:
 STOPS_WITH_THE_ANSWER = "reward.math.require_stop=true"
 FOLLOWS = ("reward.instructions.require_stop=true", "data.ignore_columns=[origin,subject]")
 
-CHAINS = Task("chains", problems.chains, (STOPS_WITH_THE_ANSWER, "rollout.max_new_tokens=72"), "level", lr=7e-6)
-QUIZ = Task("quiz", problems.quiz, (STOPS_WITH_THE_ANSWER, "rollout.max_new_tokens=32"), "kind", lr=1e-5)
+CHAINS = Task("chains", problems.chains, (STOPS_WITH_THE_ANSWER, "rollout.max_new_tokens=72"), "level", lr=1e-5)
+QUIZ = Task("quiz", problems.quiz, (STOPS_WITH_THE_ANSWER, "rollout.max_new_tokens=32"), "kind", lr=1.6e-5)
 INSTRUCTIONS = Task(
     "instructions", problems.instructions, (*FOLLOWS, "rollout.max_new_tokens=64"), "instruction_id_list", lr=3e-5
 )

@@ -117,6 +117,9 @@ def test_equal_groups_bring_advice_and_a_hint_is_shown(config_for, capsys, caplo
     check(config_for("constant", **{"curriculum.hint_column": "solution"}))
     assert "100% of the groups have equal rewards, and teach nothing. Try algo=efficient" in caplog.text
     assert re.search(r"sum<\|end\|><\|assistant\|>5\+3\s", capsys.readouterr().out)
+    caplog.clear()
+    check(config_for("constant", **{"algo.name": "efficient"}))
+    assert "Try algo=efficient" not in caplog.text
 
 
 def warm_start(folder, answer):

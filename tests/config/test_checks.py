@@ -45,7 +45,6 @@ def test_groups_of_one_are_fine_for_an_estimator_that_needs_none():
         ("train.minibatches=33", "rollout.prompts_per_step=32"),
         ("algo.kl.target=6 algo.kl.coef=0", "algo.kl.target"),
         ("train.optimizer=adamw_8bit train.sharding=fsdp2", "train.sharding=ddp"),
-        ("train.optimizer=muon train.sharding=fsdp2", "train.optimizer=adamw, or train.sharding=ddp"),
         ("algo.estimator.name=rlo", "Did you mean rloo?"),
         ("algo.estimator.name=ppo", "algo=ppo"),
         ("algo.estimator.path=mine.py", "file.py:name"),

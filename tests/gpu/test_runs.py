@@ -36,7 +36,6 @@ def case(name, settings, card="h100", in_ci=False):
 CASES = [
     *(case(algo, {"algo": algo}, in_ci=algo == "ppo") for algo in ESTIMATORS),
     case("lora", LORA),
-    case("muon", {"train.optimizer": "muon"}),
     *(case(recipe, {"algo": recipe}) for recipe in RECIPES),
     *(case(precision, {"train.precision": precision}) for precision in ("fp16", "fp32")),
     case("ppo-lora", LORA | {"algo": "ppo"}),

@@ -30,18 +30,15 @@ def test_a_chains_solution_is_right_and_has_the_answer_only_at_its_end():
 
 
 def test_the_stages_choose_on_validation_and_report_on_other_seeds_and_prompts(tmp_path, monkeypatch, capsys):
-    for name, value in {"TASKS": {"chains": CHAINS}, "GRID": [(2, 2, 1.0)], "ADDITIONS": ["adaptive"]}.items():
-        monkeypatch.setattr(study, name, value)
-    monkeypatch.setattr(study, "QUIZ", CHAINS)
-    monkeypatch.setattr(study, "MUONS", ["muon6"])
+    monkeypatch.setattr(study, "GRID", [(2, 2, 1.0)])
     for module in (study, tables):
         monkeypatch.setattr(module, "FINAL_SEEDS", [2])
     small = ["eval.max_prompts=2", "rollout.max_new_tokens=4", "train.precision=fp32"]
     model = save_tiny(tmp_path / "model", chat=True, max_position_embeddings=1024)
     common = ["--model", str(model), "--output", str(tmp_path), "--completions", "8", "--set", *small]
-    efficiency.main(["tune", "screen", "final", "control", *common])
+    efficiency.main(["tune", "screen", "final", "control", "--tasks", "chains", *common])
     printed = capsys.readouterr().out
-    assert "failed" not in printed and "Test set of chains-after-sft" in printed
+    assert "failed" not in printed and "| sft+grpo |" in printed and "| efficient+hints |" in printed
     assert json.loads((tmp_path / "tuned.json").read_text())["chains"] == [2, 2, CHAINS.lr]
     for stage, split, seeds in (("tune", "validation", "0"), ("screen", "validation", "1"), ("final", "test", "2")):
         configs = [file.read_text() for file in tmp_path.glob(f"{stage}/*/*/config.yaml")]

@@ -50,7 +50,6 @@ def assert_same_run(first, second):
         (signal.SIGTERM, {}),
         slow(signal.SIGUSR1, {"model__lora__rank": 2}),
         slow(signal.SIGINT, {"train__optimizer": "adamw_8bit"}),
-        slow(signal.SIGINT, {"train__optimizer": "muon"}),
     ],
 )
 def test_a_signal_saves_and_the_same_call_goes_on_bit_for_bit(number, more, tiny_llama, tmp_path, monkeypatch):

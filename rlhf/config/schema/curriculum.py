@@ -18,12 +18,10 @@ class CurriculumConfig:
     by: str | None = None
     """A column, such as a level or a kind, whose rows with the same value share what is known of them. It serves
     `adaptive` and hints. A list counts under each of its items."""
-    revisits: Count = 3
+    revisits: Count = 0
     """The most extra visits that `adaptive` gives a row whose scores differ far more than most rows' do."""
     hint_column: str | None = None
     """A column of worked solutions. The reply to a prompt that is too hard starts with some of its solution."""
-    own_hints: bool = False
-    """Keep a rare success as the solution of a row that has none, and give hints from it at later visits."""
     pass_score: float = 0.5
     """A completion passes if its score is above this. Hints grow where none passes, and shrink where some do."""
     path: str | None = field(default=None, metadata=PUBLIC | LATE_PATH)
@@ -33,14 +31,7 @@ class CurriculumConfig:
     def is_adaptive(self) -> bool:
         return self.name == "adaptive" and not self.path
 
-    @property
-    def adapts_hints(self) -> bool:
-        return bool(self.hint_column) or self.own_hints
-
     def check(self, env: EnvConfig) -> None:
         check_code_path(self.path, "curriculum.path", "class")
-        if self.adapts_hints and env.has_agent:
-            raise UserError(
-                f"This run has hints, and {AGENTS_TAKE_NO_HINTS} "
-                "Set curriculum.hint_column=null and curriculum.own_hints=false."
-            )
+        if self.hint_column and env.has_agent:
+            raise UserError(f"This run has hints, and {AGENTS_TAKE_NO_HINTS} Set curriculum.hint_column=null.")

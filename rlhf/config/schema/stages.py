@@ -55,10 +55,9 @@ class StageConfig:
         self.log.check()
         if model.quantize and not model.lora.rank:
             raise UserError("model.quantize is for a frozen base, so it needs LoRA. Add model.lora.rank=16.")
-        if train.optimizer != "adamw" and train.sharding == "fsdp2":
+        if train.optimizer == "adamw_8bit" and train.sharding == "fsdp2":
             raise UserError(
-                f"train.optimizer={train.optimizer} cannot update sharded weights. "
-                "Use train.optimizer=adamw, or train.sharding=ddp."
+                "train.optimizer=adamw_8bit cannot update sharded weights. Use adamw, or train.sharding=ddp."
             )
 
 
@@ -92,7 +91,7 @@ class TrainConfig(StageConfig):
 
     @property
     def max_hint_tokens(self) -> int:
-        return self.rollout.max_new_tokens if self.curriculum.adapts_hints or self.curriculum.path else 0
+        return self.rollout.max_new_tokens if self.curriculum.hint_column or self.curriculum.path else 0
 
     @property
     def only_follows_teacher(self) -> bool:

@@ -63,12 +63,9 @@ class OptimizationConfig(ComputeConfig):
     """Clip the gradient to this norm; null is off."""
     epochs: PositiveCount = 1
     """Passes over the data. The last batch is filled from the next pass."""
-    optimizer: Literal["adamw", "adamw_8bit", "muon"] = field(default="adamw", metadata=FIXED)
-    """AdamW with its state in 32 bits or in 8, or Muon. `adamw_8bit` needs bitsandbytes, and keeps the embeddings'
-    state in 32 bits. `muon` updates the layers' matrices, with the first of `train.betas` as its momentum, and leaves
-    the other weights to AdamW. Only `adamw` works with `fsdp2`."""
-    muon_lr_factor: Positive = 6.0
-    """Under `muon`, the matrices' learning rate is this times `train.lr`. Muon bears a higher rate than AdamW."""
+    optimizer: Literal["adamw", "adamw_8bit"] = field(default="adamw", metadata=FIXED)
+    """AdamW with its state in 32 bits or in 8. `adamw_8bit` needs bitsandbytes, keeps the embeddings' state in 32 bits,
+    and does not work with `fsdp2`."""
     activation_checkpointing: bool | None = field(default=None, metadata=SPEED)
     """Compute activations again in the backward pass, to save memory; null does so if the run would not fit a GPU
     otherwise, once it has run out of memory, or if Accelerate's config asks for it."""

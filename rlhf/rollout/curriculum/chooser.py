@@ -37,9 +37,10 @@ class PromptChooser:
         settings, lag, training = config.curriculum, config.rollout.lag, prompts.training
         rows = Rows(training)
         by = Column(training, "curriculum.by", settings.by) if settings.by else None
-        if settings.adapts_hints:
+        self.hints: Hints | None = None
+        if settings.hint_column:
             _require_a_reward_for_the_rest(config)
-        self.hints = Hints(settings, training, by, config.seed, lag) if settings.adapts_hints else None
+            self.hints = Hints(settings.hint_column, settings.pass_score, training, by, config.seed, lag)
         self._curriculum = Curriculum(rows)
         if settings.path:
             self._curriculum = OwnCurriculum(rows, load_object(settings.path, KEY) if own_class is None else own_class)
@@ -97,7 +98,7 @@ def _require_a_reward_for_the_rest(config: TrainConfig) -> None:
     if paying and all(isinstance(source, CodeSource | InstructionsSource) for source in paying.values()):
         raise UserError(
             f"reward.{min(paying)} checks a whole reply, and would get only what follows a hint. Set "
-            "curriculum.hint_column=null and curriculum.own_hints=false. `rlhf sft` can learn from the solutions first."
+            "curriculum.hint_column=null. `rlhf sft` can learn from the solutions first."
         )
 
 

@@ -8,8 +8,6 @@ from collections import defaultdict
 from random import Random
 from statistics import fmean
 
-from rlhf.config.schema.curriculum import CurriculumConfig
-from rlhf.config.secrets import redact_message
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import UserError
 from rlhf.literals import parse_literal
@@ -26,23 +24,22 @@ UNHINTED_SHARE = 1 / 8
 """Of the groups, whatever their level. They train the task itself, and show how the model does on it."""
 GAIN = 0.5
 """The most that a step moves each part of a level."""
-RARE = 0.25
-"""A success is kept as a solution if no more than this share of its group passed, or it alone did."""
-MOST_SUCCESSES, LONGEST_SUCCESS = 256, 4000
 ROWS_CHECKED = 2000
 
 
 class Hints:
     """Goes with any curriculum. Its state is kept as a curriculum's is."""
 
-    def __init__(self, config: CurriculumConfig, prompts: PromptSet, by: Column | None, seed: int, lag: int) -> None:
-        self._config, self._prompts, self._by, self._seed = config, prompts, by, seed
+    def __init__(
+        self, column: str, pass_score: float, prompts: PromptSet, by: Column | None, seed: int, lag: int
+    ) -> None:
+        self._pass_score, self._prompts, self._by, self._seed = pass_score, prompts, by, seed
         self._gain = GAIN / (lag + 1) ** 0.5  # A change shows only that many steps later, so it would overshoot.
-        self.state: Record = {"overall": {}, "pools": {}, "rows": {}, "successes": {}}
-        self._column = Column(prompts, "curriculum.hint_column", config.hint_column) if config.hint_column else None
-        if self._column and not self.example():
+        self.state: Record = {"overall": {}, "pools": {}, "rows": {}}
+        self._column = Column(prompts, "curriculum.hint_column", column)
+        if not self.example():
             raise UserError(
-                f"curriculum.hint_column={config.hint_column}: no hint can be cut from any of the first rows. A hint "
+                f"curriculum.hint_column={column}: no hint can be cut from any of the first rows. A hint "
                 "is the start of a solution, before its answer appears. Name a column whose text has several steps."
             )
 
@@ -73,8 +70,6 @@ class Hints:
             remember(self.state[table], key, self.state[table].get(key, 0.0) + self._gain * sum(own) / (len(own) + 1))
 
         shares = [len(one.hint) / max(len(self._solution(one.row)), len(one.hint), 1) for one in results]
-        for result in results if self._config.own_hints else ():
-            self._keep_rare_success(result)
         return {"hint_share": fmean(shares)}
 
     def _luck(self, position: int) -> tuple[bool, float]:
@@ -97,29 +92,13 @@ class Hints:
         if not result.scores or not self._cuts(result.row):
             return None
         level = self._level(result.row)
-        if passes := self._passes(result):
-            return -len(passes) / len(result.scores) if level > 0 else None
+        if passes := sum(score > self._pass_score for score in result.scores):
+            return -passes / len(result.scores) if level > 0 else None
         is_withheld, _ = self._luck(result.position)
         return 1.0 if level < HIGHEST_LEVEL and not is_withheld else None
 
-    def _passes(self, result: GroupResult) -> list[str]:
-        pairs = zip(result.completions, result.scores, strict=True)
-        return [completion for completion, score in pairs if score > self._config.pass_score]
-
-    def _keep_rare_success(self, result: GroupResult) -> None:
-        passes = self._passes(result)
-        if not 0 < len(passes) <= max(RARE * len(result.scores), 1) or self._cuts(result.row):
-            return
-        solution = result.hint + min(passes, key=len)
-        # A checkpoint hides what looks like a secret, and a resumed run would then give another hint.
-        is_storable = len(solution) <= LONGEST_SUCCESS and redact_message(solution) == solution
-        if is_storable and cuts(solution, self._answer(result.row)):
-            remember(self.state["successes"], str(result.row), solution, MOST_SUCCESSES)
-
     def _solution(self, row: int) -> str:
-        if str(row) in self.state["successes"]:
-            return self.state["successes"][str(row)]
-        value = self._column.value(row) if self._column else None
+        value = self._column.value(row)
         steps = parse_literal(value) if isinstance(value, str) and value.startswith("[") else value  # As in a CSV file.
         if isinstance(steps, list) and all(isinstance(step, str) for step in steps):
             return "\n".join(steps)
@@ -127,7 +106,4 @@ class Hints:
 
     def _cuts(self, row: int) -> list[int]:
         solution = self._solution(row)
-        return cuts(solution, self._answer(row)) if solution else []
-
-    def _answer(self, row: int) -> object:
-        return self._prompts[row].columns.get("answer")
+        return cuts(solution, self._prompts[row].columns.get("answer")) if solution else []

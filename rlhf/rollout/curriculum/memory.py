@@ -14,11 +14,11 @@ MOST_REMEMBERED = 4096
 """The state is copied in every step, and sent to other processes."""
 
 
-def remember(table: dict[str, T], key: str, value: T, most: int = MOST_REMEMBERED) -> None:
+def remember(table: dict[str, T], key: str, value: T) -> None:
     """A full table forgets the entry that was written longest ago."""
     table.pop(key, None)
     table[key] = value
-    if len(table) > most:
+    if len(table) > MOST_REMEMBERED:
         del table[next(iter(table))]
 
 

@@ -27,7 +27,7 @@ class Simulation:
         self.state, self.cursor, self.metrics, self._random = {}, 0, [], Random(0)
         self._waiting = []
 
-    def run(self, steps, chance, group_size=8, success="yes"):
+    def run(self, steps, chance, group_size=8):
         """`chance` takes a row and its hint. Returns the groups' results."""
         seen = []
         for _ in range(steps):
@@ -39,7 +39,7 @@ class Simulation:
             for position, one in self._waiting.pop(0):
                 rate = chance(self.rows[one.row], one.hint)
                 scores = [float(self._random.random() < rate) for _ in range(group_size)]
-                texts = [success.removeprefix(one.hint) if score else "no" for score in scores]
+                texts = ["yes" if score else "no" for score in scores]
                 results.append(GroupResult(position, one.row, one.hint, scores, texts, group_size))
             state, metrics = self.chooser.observe(self.state, results)
             self.state = json.loads(json.dumps(state))

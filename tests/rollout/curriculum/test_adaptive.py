@@ -22,7 +22,7 @@ def mixed_share(results):
 
 @pytest.mark.parametrize("group_size", [8, slow(1)])
 def test_a_column_finds_the_level_that_teaches_and_follows_the_model(simulation, group_size):
-    run = simulation(ROWS, **ADAPTIVE, curriculum__by="Level", curriculum__revisits=0)
+    run = simulation(ROWS, **ADAPTIVE, curriculum__by="Level")
     levels = Counter(ROWS[result.row]["level"] for result in run.run(30, by_level, group_size)[-120:])
     assert levels[1] > 60  # Uniformly it is 24.
     later = run.run(30, lambda row, _: [1, 1, 0.5, 0, 0][row["level"]], group_size)
@@ -31,7 +31,7 @@ def test_a_column_finds_the_level_that_teaches_and_follows_the_model(simulation,
 
 @pytest.mark.parametrize("lag", [slow(0), 2])
 def test_mixed_rows_are_revisited_up_to_the_cap(simulation, lag):
-    run = simulation(ROWS, **ADAPTIVE, rollout__lag=lag)
+    run = simulation(ROWS, **ADAPTIVE, curriculum__revisits=3, rollout__lag=lag)
     results = run.run(30, by_level)
     assert mixed_share(results[-240:]) > 0.4  # Uniformly it is 0.2.
     assert max(run.state["rows"]["revisits"].values()) == 3
@@ -41,18 +41,18 @@ def test_mixed_rows_are_revisited_up_to_the_cap(simulation, lag):
 
 
 def test_on_a_small_set_it_learns_which_rows_to_skip(simulation):
-    results = simulation(ROWS[:40], **ADAPTIVE).run(30, by_level)
+    results = simulation(ROWS[:40], **ADAPTIVE, curriculum__revisits=3).run(30, by_level)
     assert mixed_share(results[-120:]) > 0.65
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.5])
 def test_where_rows_are_alike_it_keeps_the_uniform_order(simulation, rate):
-    run = simulation(ROWS, **ADAPTIVE)
+    run = simulation(ROWS, **ADAPTIVE, curriculum__revisits=3)
     assert [result.row for result in run.run(10, lambda *_: rate)] == run.prompts.training.indices(0, 120)
 
 
 def test_a_row_is_drawn_in_proportion_to_its_chance_of_being_kept(simulation):
-    run = simulation(ROWS[:10], **ADAPTIVE, curriculum__revisits=0)
+    run = simulation(ROWS[:10], **ADAPTIVE)
     run.run(3, lambda row, _: row["level"] / 8)
     curriculum = run.chooser._curriculum_at(run.state, "choose", 0)
     chances = [curriculum.chance(row) for row in range(10)]
@@ -62,7 +62,7 @@ def test_a_row_is_drawn_in_proportion_to_its_chance_of_being_kept(simulation):
 
 
 def test_the_state_stops_growing(simulation, monkeypatch):
-    monkeypatch.setattr(memory.remember, "__defaults__", (20,))
+    monkeypatch.setattr(memory, "MOST_REMEMBERED", 20)
     rows = [row | {"solution": "a b\nc\nd"} for row in ROWS]
     run = simulation(rows, **ADAPTIVE, curriculum__by="prompt", curriculum__hint_column="solution")
     run.run(20, by_level)

@@ -72,17 +72,6 @@ def test_only_the_pool_that_needs_hints_gets_them(simulation):
     assert easy < 0.15 and hard > 0.7
 
 
-def test_a_rare_success_becomes_its_rows_hint(simulation):
-    rows = [{"prompt": f"q{number}", "answer": "7"} for number in range(12)]
-    run = simulation(rows, curriculum__own_hints=True)
-    results = run.run(25, chance_with(0.55), success=SOLUTION)
-    solved = set()
-    for result in results:
-        assert SOLUTION.startswith(result.hint) and "7" not in result.hint and (not result.hint or result.row in solved)
-        solved |= {result.row} if any(result.scores) else set()
-    assert fmean(fmean(result.scores) for result in results[-60:]) > 0.15  # Unaided it is 0.015.
-
-
 def test_a_hint_is_text_and_takes_only_the_room_that_is_left(simulation):
     run = simulation([{"prompt": "q"}], data__max_prompt_tokens=12)
     tokenizer, bare = run.prompts.tokenizer, run.chooser.prompt(Choice(0))

@@ -94,7 +94,7 @@ def lab(tmp_path_factory):
 
 def arguments(lab, experiment, folder, **changes):
     data = {"data__train": str(lab.root / "train.jsonl"), "data__eval": str(lab.root / "held_out.jsonl")}
-    keys = {"name": "adaptive", "by": "kind", "hint_column": "working", "own_hints": True, "pass_score": 9}
+    keys = {"name": "adaptive", "revisits": 3, "by": "kind", "hint_column": "working", "pass_score": 9}
     keys = {f"curriculum__{key}": value for key, value in keys.items()}
     return lab.arguments(experiment, folder, **data | keys | changes)
 

@@ -43,10 +43,8 @@ EXPERIMENTS = {
     },
     "lora": {"algo": "ppo", "model__lora__rank": 2},
     "sft": {"algo": "rloo", "train__minibatches": 2, "algo__sft__coef": 0.3},
-    "muon": {"algo": "rloo", "train__optimizer": "muon", "train__lr": 1e-5},
 }
 CASES = [(name, sharding) for name in EXPERIMENTS for sharding in ("ddp", "fsdp2")]
-CASES.remove(("muon", "fsdp2"))
 
 
 def only_first(prompts, completion_ids, **_):
