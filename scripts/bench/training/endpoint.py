@@ -2,10 +2,10 @@
 
 python -m scripts.bench.training.endpoint [KEY=VALUE ...]
 
-The same loop runs as `env.tools`, and as `env.agent` on two clients. The weights stay as they are, so all three sample
-the same tokens, but for the turn after a malformed call, which only `env.tools` answers. Each has a process, and
-they take their steps in turn, since a machine's speed may drift by more than the endpoint costs. The first step starts
-the workers, and is shown apart.
+The same loop runs as `env.tools`, and as `env.agent` on a client. The weights stay as they are, so both sample the same
+tokens, but for the turn after a malformed call, which only `env.tools` answers. Each has a process, and they take their
+steps in turn, since a machine's speed may drift by more than the endpoint costs. The first step starts the workers, and
+is shown apart. It takes about 18 GB.
 """
 
 import multiprocessing
@@ -35,11 +35,7 @@ KEYS = [
 ]
 MOST_STEPS = 1000
 AGENTS = "scripts.bench.training.agents"
-ARMS = {
-    "`env.tools`": [],
-    "`env.agent`, on `http.client`": [f"env.agent={AGENTS}:on_http_client"],
-    "`env.agent`, on `openai`": [f"env.agent={AGENTS}:on_openai"],
-}
+CLIENTS = {"`http.client`": "on_http_client", "`openai`": "on_openai"}
 
 
 def measure(keys: list[str], own_turn: Semaphore, next_turn: Semaphore) -> list[Metrics]:
@@ -65,16 +61,20 @@ def measure_in_turn(arms: list[list[str]]) -> list[list[Metrics]]:
         return list(processes.map(measure, arms, turns, [*turns[1:], turns[0]]))
 
 
+def compare(agent: str) -> list[str]:
+    """Pairs are `env.tools` / `env.agent`."""
+    runs = measure_in_turn([sys.argv[1:], [f"env.agent={AGENTS}:{agent}", *sys.argv[1:]]])
+    tokens = [median(step["completion/length"] for step in run) for run in runs]
+    firsts = [run[0]["time/rollout"] for run in runs]
+    later = [[step["time/rollout"] for step in run[1:]] for run in runs]
+    added = [as_agent / as_tools - 1 for as_tools, as_agent in zip(*later, strict=True)]
+    pairs = ["{:.1f} / {:.1f}".format(*pair) for pair in (tokens, firsts, map(median, later))]
+    return [*pairs, f"{median(added):+.1%} ({min(added):+.0%} to {max(added):+.0%})"]
+
+
 def main() -> None:
-    runs = measure_in_turn([[*keys, *sys.argv[1:]] for keys in ARMS.values()])
-    with_tools, rows = [step["time/rollout"] for step in runs[0][1:]], []
-    for name, (first, *later) in zip(ARMS, runs, strict=True):
-        seconds = [step["time/rollout"] for step in later]
-        added = [own / base - 1 for own, base in zip(seconds, with_tools, strict=True)]
-        tokens = median(step["completion/length"] for step in later)
-        spread = f"{median(added):+.1%} ({min(added):+.0%} to {max(added):+.0%})"
-        rows.append([name, f"{tokens:.1f}", f"{first['time/rollout']:.1f}", f"{median(seconds):.1f}", spread])
-    print(markdown_table(["", "tokens an episode", "first step, s", "later steps, s", "added to a step"], rows))
+    rows = [[client, *compare(agent)] for client, agent in CLIENTS.items()]
+    print(markdown_table(["client", "tokens an episode", "first step, s", "later steps, s", "added to a step"], rows))
 
 
 if __name__ == "__main__":
