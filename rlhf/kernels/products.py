@@ -174,12 +174,16 @@ class CpuLinear(nn.Linear):
         return nn.functional.linear(input, weight, self.bias)
 
 
-class NarrowLinear(CpuLinear):
+class NarrowLinear(nn.Linear):
     """A frozen float32 layer that keeps its matrix in bf16, and widens it for whoever reads it."""
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         return cast(Tensor, self._parameters["weight"]).float()
+
+
+class NarrowCpuLinear(NarrowLinear, CpuLinear):
+    pass
 
 
 class CpuConv1D(Conv1D):
@@ -190,6 +194,7 @@ class CpuConv1D(Conv1D):
 
 
 CPU_LAYERS: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: CpuLinear, Conv1D: CpuConv1D}
+NARROW_LAYERS: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: NarrowLinear, CpuLinear: NarrowCpuLinear}
 
 
 def use_faster_products(model: nn.Module) -> None:
@@ -202,11 +207,11 @@ def use_faster_products(model: nn.Module) -> None:
 def narrow_where_exact(frozen: nn.Module) -> None:
     """Most checkpoints are in bf16, so this halves a float32 model that is only read, and changes none of its bits."""
     for layer in frozen.modules():
-        if type(layer) in (nn.Linear, CpuLinear):
+        if type(layer) in NARROW_LAYERS:
             weight = cast(nn.Linear, layer).weight
             if (narrow := weight.bfloat16()).float().equal(weight):
                 layer.weight = nn.Parameter(narrow, requires_grad=False)
-                layer.__class__ = NarrowLinear
+                layer.__class__ = NARROW_LAYERS[type(layer)]
 
 
 def _affine(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:

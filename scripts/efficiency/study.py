@@ -89,6 +89,8 @@ class Study:
 
     def control(self) -> None:
         """Supervised training on as many solutions as a run has groups, and then GRPO."""
+        if CHAINS not in self.tasks:
+            return
         self.workers.run(list(map(self._sft_job, FINAL_SEEDS)))
         self.workers.run([self.final_job(CHAINS, [], seed, after_sft=True) for seed in FINAL_SEEDS])
 
