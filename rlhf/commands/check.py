@@ -211,13 +211,11 @@ def _try_held_out(worker: TrainingWorker, name: str, prompts: list[Prompt]) -> t
 def _suggest_efficient(config: TrainConfig, metrics: Metrics) -> None:
     share, algo = metrics.get("batch/equal_groups", 0), config.algo
     is_wasted = algo.estimator.needs_groups and not algo.distill.coef
-    remedies = []
+    advice = "If you have worked solutions, train on them first with `rlhf sft`, which gains most."
     if algo.name != "efficient":
-        remedies.append("Try algo=efficient, which learns more from each group that differs.")
-    if not config.curriculum.hint_column and not config.env.is_set:
-        remedies.append("If the data has worked solutions, use them as hints (docs/guides/curriculum.md#hints).")
-    if share > 0.5 and is_wasted and remedies:
-        logger.info("%.0f%% of the groups have equal rewards, and teach nothing. %s", 100 * share, " ".join(remedies))
+        advice = f"Try algo=efficient, which trains twice on the groups that differ. {advice}"
+    if share > 0.5 and is_wasted:
+        logger.info("%.0f%% of the groups have equal rewards, and teach nothing. %s", 100 * share, advice)
 
 
 def _conclude(troubles: dict[str, str], metrics: Metrics, advice: str | None) -> None:

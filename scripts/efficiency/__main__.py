@@ -10,7 +10,7 @@ from .tables import tables
 from .tasks import TASKS
 from .workers import Workers
 
-STAGES = ("tune", "screen", "final", "control", "sentiment")
+STAGES = ("tune", "screen", "final", "control", "shares", "sentiment")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

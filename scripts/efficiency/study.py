@@ -10,7 +10,7 @@ from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import RunHistory, read_run
 from rlhf.runs.records import read_object, write_record
 
-from .tasks import CHAINS, Task
+from .tasks import CHAINS, QUIZ, Task
 from .workers import Job, Workers
 
 TUNING_SEED, SCREENING_SEED, FINAL_SEEDS = 0, 1, (2, 3, 4)
@@ -93,6 +93,11 @@ class Study:
             return
         self.workers.run(list(map(self._sft_job, FINAL_SEEDS)))
         self.workers.run([self.final_job(CHAINS, [], seed, after_sft=True) for seed in FINAL_SEEDS])
+
+    def shares(self) -> None:
+        """What a curriculum gains without the preset, on the task that was made for it."""
+        runs = [(task, arm) for task, arm in ((CHAINS, ["hints"]), (QUIZ, ["adaptive"])) if task in self.tasks]
+        self.workers.run([self.final_job(task, arm, seed) for task, arm in runs for seed in FINAL_SEEDS])
 
     def sentiment(self) -> None:
         """The demo as it stands, under the preset itself."""

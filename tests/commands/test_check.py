@@ -116,11 +116,10 @@ def test_equal_groups_bring_advice_and_a_hint_is_shown(config_for, capsys, caplo
     (tmp_path / "rows.csv").write_text('question,answer,solution\nsum,12,"5+3\n8+4=12\nSo 12"\n')
     check(config_for("constant", **{"curriculum.hint_column": "solution"}))
     assert "100% of the groups have equal rewards, and teach nothing. Try algo=efficient" in caplog.text
-    assert "use them as hints" not in caplog.text
     assert re.search(r"sum<\|end\|><\|assistant\|>5\+3\s", capsys.readouterr().out)
     caplog.clear()
     check(config_for("constant", **{"algo.name": "efficient"}))
-    assert "Try algo=efficient" not in caplog.text and "use them as hints" in caplog.text
+    assert "Try algo=efficient" not in caplog.text and "train on them first" in caplog.text
 
 
 def warm_start(folder, answer):

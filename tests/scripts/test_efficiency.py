@@ -36,9 +36,9 @@ def test_the_stages_choose_on_validation_and_report_on_other_seeds_and_prompts(t
     small = ["eval.max_prompts=2", "rollout.max_new_tokens=4", "train.precision=fp32"]
     model = save_tiny(tmp_path / "model", chat=True, max_position_embeddings=1024)
     common = ["--model", str(model), "--output", str(tmp_path), "--completions", "8", "--set", *small]
-    efficiency.main(["tune", "screen", "final", "control", "--tasks", "chains", *common])
+    efficiency.main(["tune", "screen", "final", "control", "shares", "--tasks", "chains", *common])
     printed = capsys.readouterr().out
-    assert "failed" not in printed and "| sft+grpo |" in printed and "| efficient+hints |" in printed
+    assert "failed" not in printed and all(f"| {arm} |" in printed for arm in ("sft+grpo", "efficient+hints", "hints"))
     assert json.loads((tmp_path / "tuned.json").read_text())["chains"] == [2, 2, CHAINS.lr]
     for stage, split, seeds in (("tune", "validation", "0"), ("screen", "validation", "1"), ("final", "test", "2")):
         configs = [file.read_text() for file in tmp_path.glob(f"{stage}/*/*/config.yaml")]
