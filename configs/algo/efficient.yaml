@@ -1,10 +1,9 @@
 # @package _global_
-# GRPO that learns more from each sampled token. See docs/results/efficiency.md.
+# GRPO that skips the rows which have taught nothing. See docs/results/efficiency.md.
 algo:
   name: efficient
   estimator: {name: grpo, needs_critic: false, needs_groups: true}
   kl: {placement: loss}
   whiten: false
-train:
-  epochs: 2
-  betas: [0.5, 0.99]
+curriculum:
+  name: adaptive

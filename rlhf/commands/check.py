@@ -213,7 +213,7 @@ def _suggest_efficient(config: TrainConfig, metrics: Metrics) -> None:
     is_wasted = algo.estimator.needs_groups and not algo.distill.coef
     advice = "If you have worked solutions, train on them first with `rlhf sft`, which gains most."
     if algo.name != "efficient":
-        advice = f"Try algo=efficient, which trains twice on the groups that differ. {advice}"
+        advice = f"Try algo=efficient, which skips such rows when they come round again. {advice}"
     if share > 0.5 and is_wasted:
         logger.info("%.0f%% of the groups have equal rewards, and teach nothing. %s", 100 * share, advice)
 

@@ -10,7 +10,7 @@ from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import RunHistory, read_run
 from rlhf.runs.records import read_object, write_record
 
-from .tasks import CHAINS, QUIZ, Task
+from .tasks import CHAINS, INSTRUCTIONS, QUIZ, Task
 from .workers import Job, Workers
 
 TUNING_SEED, SCREENING_SEED, FINAL_SEEDS = 0, 1, (2, 3, 4)
@@ -27,6 +27,12 @@ METHODS = {
     "adaptive": ("curriculum.name=adaptive", "curriculum.by={column}"),
     "hints": ("curriculum.hint_column=solution", "curriculum.by={column}"),
 }
+SHARES = {
+    QUIZ: [["adaptive"], ["epochs", "betas"]],
+    CHAINS: [["hints"], ["epochs", "betas", "hints"]],
+    INSTRUCTIONS: [["epochs", "betas"]],
+}
+"""Further arms for the final seeds: the preset's parts, and what looked best in screening."""
 SFT = (
     "data.completion_column=solution",
     "data.ignore_columns=[answer]",
@@ -95,8 +101,7 @@ class Study:
         self.workers.run([self.final_job(CHAINS, [], seed, after_sft=True) for seed in FINAL_SEEDS])
 
     def shares(self) -> None:
-        """What a curriculum gains without the preset, on the task that was made for it."""
-        runs = [(task, arm) for task, arm in ((CHAINS, ["hints"]), (QUIZ, ["adaptive"])) if task in self.tasks]
+        runs = [(task, arm) for task in self.tasks for arm in SHARES[task]]
         self.workers.run([self.final_job(task, arm, seed) for task, arm in runs for seed in FINAL_SEEDS])
 
     def sentiment(self) -> None:
