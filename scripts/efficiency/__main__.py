@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+import rlhf
+
 from .study import Study
 from .tables import tables
 from .tasks import TASKS
@@ -22,12 +24,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--completions", type=int, default=2304, help="in a whole run")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="further keys of `rlhf train`")
-    parser.add_argument("--peer-task", choices=TASKS, default="chains")
     parser.add_argument("--peer-minutes", type=float, default=60, help="of TRL's training, for each seed")
-    parser.add_argument("--peer-seeds", type=int, default=1)
     arguments = parser.parse_args(argv)
     if unknown := set(arguments.stages) - {*STAGES, "peer", "tables"}:
         parser.error(f"there is no stage {min(unknown)!r}. Choose from {', '.join(STAGES)}, peer and tables.")
+    if "peer" in arguments.stages and arguments.jobs > 1:
+        parser.error("the stage peer times each run alone. Leave out --jobs.")
     return arguments
 
 
@@ -41,9 +43,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         study = Study(folder, tasks, arguments.model, arguments.completions, arguments.set, workers)
         for stage in arguments.stages:
             if stage == "peer":
+                rlhf.tune_process()
                 from .peer import race  # It needs TRL.
 
-                race(study, TASKS[arguments.peer_task], arguments.peer_minutes, arguments.peer_seeds)
+                race(study, arguments.peer_minutes)
             elif stage in STAGES:
                 getattr(study, stage)()
     print(tables(folder))

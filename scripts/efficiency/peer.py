@@ -1,37 +1,45 @@
-"""TRL's GRPO with the tuned settings, against `algo=efficient`. Each run has the machine to itself."""
+"""The race on `chains`: our GRPO, `algo=efficient` and TRL's GRPO, on seeds and rows that chose nothing."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
 
 import rlhf
 from rlhf.config.schema.inference import EvalConfig
 from rlhf.config.schema.keys import find_type
 from rlhf.evaluation.race import Curve, cost_to_reach, curve_of, final_score, seconds_spent
 from rlhf.runs.logs import read_run
+from rlhf.runtime.allocator import reused_memory
 from scripts.ifeval import trl_grpo
 from scripts.ifeval.curves import config_of
 
-from .study import EVALUATIONS, FINAL_SEEDS, Study, efficient
-from .tasks import Task
-from .workers import Job
+from .study import Study, efficient
+from .tasks import CHAINS, FRESH_CHAINS
 
+SEEDS = (5, 6, 7)
+EVALUATIONS, TRL_EVALUATIONS = 8, 4
+TRL_MICRO_BATCH = 2
+"""The quickest on a CPU."""
 SCORE = "reward/mean"
 
 
-def race(study: Study, task: Task, minutes: float, seeds: int) -> None:
-    """The score to reach is where our GRPO ended in the stage `final`. TRL trains for `minutes` on each seed."""
-    baseline = [_curve(study.final_job(task, [], seed).folder) for seed in FINAL_SEEDS]
-    score, folder = final_score(baseline), study.folder / "peer" / task.name
-    ours, theirs = [], []
-    for seed in FINAL_SEEDS[:seeds]:
-        job = Job(folder / f"ours-seed{seed}", study.final_job(task, efficient(task), seed).keys)
-        study.workers.run([job])
-        ours.append(_curve(job.folder))
-        keys = [*study.final_job(task, [], seed).keys, "algo=trl_grpo"]
-        theirs.append(_trl_curve(keys, folder / f"trl-seed{seed}", minutes, start=ours[-1][0][1]))
-    for name, curves in (("ours", ours), ("TRL", theirs)):
-        seconds = cost_to_reach(score, curves)
-        outcome = f"not in {max(curve[-1][0] for curve in curves):.0f}" if seconds is None else f"in {seconds:.0f}"
-        print(f"{name} reaches {score:.3f} {outcome} s, and ends at {final_score(curves):.3f}")
+def race(study: Study, minutes: float) -> None:
+    """The score to reach is where our GRPO ends. TRL trains for `minutes` on each seed."""
+    FRESH_CHAINS.write(study.folder)
+    grpo, preset = ([study.fresh_job(arm, seed, EVALUATIONS) for seed in SEEDS] for arm in ([], efficient(CHAINS)))
+    study.workers.run([job for pair in zip(grpo, preset, strict=True) for job in pair])
+    curves = {"GRPO": [_curve(job.folder) for job in grpo], "efficient": [_curve(job.folder) for job in preset]}
+    untrained = curves["GRPO"][0][0]
+    curves["TRL"] = [
+        [untrained, *_trl_curve([*job.keys, "algo=trl_grpo"], study.folder / f"peer/trl-seed{seed}", minutes)]
+        for seed, job in zip(SEEDS, grpo, strict=True)
+    ]
+    score = final_score(curves["GRPO"])
+    for name, own in curves.items():
+        seconds = cost_to_reach(score, own)
+        outcome = f"not in {min(curve[-1][0] for curve in own):.0f}" if seconds is None else f"in {seconds:.0f}"
+        print(f"{name} reaches {score:.3f} {outcome} s, and ends at {final_score(own):.3f}")
 
 
 def _curve(folder: Path) -> Curve:
@@ -39,10 +47,20 @@ def _curve(folder: Path) -> Curve:
     return curve_of(run.series(f"eval/{SCORE}"), seconds_spent(run))
 
 
-def _trl_curve(keys: list[str], folder: Path, minutes: float, start: float) -> Curve:
-    trl_grpo.train(config_of(keys), folder, 60 * minutes, EVALUATIONS, {})
+def _trl_curve(keys: list[str], folder: Path, minutes: float) -> Curve:
+    config = config_of(keys)
+    settings = {} if torch.cuda.is_available() else trl_grpo.micro_batches(config, TRL_MICRO_BATCH)
+    with reused_memory(torch.device("cpu")):  # As our own runs have.
+        trl_grpo.train(config, folder, 60 * minutes, TRL_EVALUATIONS, settings)
     shared = [key for key in keys if find_type(EvalConfig, tuple(key.partition("=")[0].split(".")))]
-    curve = [(0.0, start)]
+    curve = []
     for model, at in trl_grpo.saved_points(folder):
-        curve.append((at["seconds"], rlhf.evaluate(shared, model=model)["model"][SCORE]["mean"]))
+        score = _score(model, shared)
+        print(f"{model}: {score:.3f} after {at['seconds']:.0f} s", flush=True)
+        curve.append((at["seconds"], score))
     return curve
+
+
+def _score(model: Path, keys: list[str]) -> float:
+    with TemporaryDirectory() as scratch:
+        return rlhf.evaluate([*keys, f"run.dir={scratch}"], model=model)["model"][SCORE]["mean"]

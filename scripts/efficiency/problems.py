@@ -36,7 +36,7 @@ def _asks_little(arguments: Row) -> bool:
     return is_a_limit or all(arguments.get(name, 0) <= most for name, most in MOST_ASKED.items())
 
 
-def chains() -> Splits:
+def chains(seed: int = 0) -> Splits:
     """Sums such as 3 + 5 - 2. The level is the number of operations, and the solution has a line for each."""
     examples = [_chain([4, 3, -2]), _chain([9, -5, 8, 6, -7])]
     history = [
@@ -54,7 +54,7 @@ def chains() -> Splits:
                 row = _chain(terms)
                 return None if row in examples else row | {"history": history}
 
-    return _splits(draw, train=4000)
+    return _splits(draw, train=4000, seed=seed)
 
 
 def _chain(terms: list[int]) -> Row:
@@ -95,11 +95,11 @@ def quiz() -> Splits:
         prompt, answer = questions[kind]
         return {"prompt": prompt, "answer": str(answer), "kind": kind, "level": digits}
 
-    return _splits(draw, train=400)
+    return _splits(draw, train=400, seed=0)
 
 
-def _splits(draw: Callable[[Random], Row | None], train: int) -> Splits:
-    random = Random(0)
+def _splits(draw: Callable[[Random], Row | None], train: int, seed: int) -> Splits:
+    random = Random(seed)
     by_prompt: dict[str, Row] = {}
     while len(by_prompt) < train + 2 * HELD_OUT:
         if row := draw(random):

@@ -10,7 +10,7 @@ from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import RunHistory, read_run
 from rlhf.runs.records import read_object, write_record
 
-from .tasks import CHAINS, INSTRUCTIONS, QUIZ, Task
+from .tasks import CHAINS, FRESH_CHAINS, INSTRUCTIONS, QUIZ, Task
 from .workers import Job, Workers
 
 TUNING_SEED, SCREENING_SEED, FINAL_SEEDS = 0, 1, (2, 3, 4)
@@ -123,6 +123,10 @@ class Study:
             keys.append(f"model.name={RunFolder(self._sft_job(seed).folder).model}")
         name = name_of(["sft", name_of(arm)] if after_sft else arm)
         return Job(self.folder / f"final/{task.name}/{name}-seed{seed}", tuple(keys))
+
+    def fresh_job(self, arm: Arm, seed: int, evaluations: int) -> Job:
+        keys = self._keys(FRESH_CHAINS, "test", self._tuned(CHAINS), arm, seed, evaluations)
+        return Job(self.folder / f"final/{FRESH_CHAINS.name}/{name_of(arm)}-seed{seed}", tuple(keys))
 
     def _tuning_job(self, task: Task, point: Sequence[float]) -> Job:
         keys = self._keys(task, "validation", point, [], TUNING_SEED, evaluations=2)

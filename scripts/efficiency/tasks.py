@@ -1,7 +1,8 @@
 """The study's tasks: their rows, and the keys that every arm shares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from rlhf.runs.records import write_records
@@ -49,3 +50,6 @@ INSTRUCTIONS = Task(
     "instructions", problems.instructions, (*FOLLOWS, "rollout.max_new_tokens=64"), "instruction_id_list", lr=3e-5
 )
 TASKS = {task.name: task for task in (QUIZ, CHAINS, INSTRUCTIONS)}
+
+FRESH_CHAINS = replace(CHAINS, name="fresh-chains", splits=partial(problems.chains, seed=1))
+"""Drawn anew, so that nothing was chosen on its rows."""

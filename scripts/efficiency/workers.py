@@ -67,10 +67,11 @@ class Workers:
         self._idle.put(worker)
 
     def _new_worker(self) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _log_to, (self._logs,))
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (self._logs,))
 
 
-def _log_to(logs: Path) -> None:
+def _start(logs: Path) -> None:
+    rlhf.tune_process()
     with (logs / f"{os.getpid()}.txt").open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())

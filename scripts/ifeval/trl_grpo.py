@@ -90,11 +90,16 @@ def train(config: TrainConfig, folder: Path, seconds: float, points: int, settin
         trainer.train(resume_from_checkpoint=checkpoint)
 
 
+def micro_batches(config: TrainConfig, most: int) -> Record:
+    """The settings that split a step's completions evenly, into passes of at most `most`."""
+    completions = config.rollout.prompts_per_step * config.rollout.group_size
+    size = max(size for size in range(1, most + 1) if completions % size == 0)
+    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": completions // size}
+
+
 def _settings(config: TrainConfig, folder: Path) -> Record:
     """The loss and the advantages stay TRL's own."""
     rollout, update = config.rollout, config.train
-    completions = rollout.prompts_per_step * rollout.group_size
-    micro_batch = max(size for size in range(1, MICRO_BATCH + 1) if completions % size == 0)
     return {
         "output_dir": str(folder),
         "seed": config.seed,
@@ -104,8 +109,7 @@ def _settings(config: TrainConfig, folder: Path) -> Record:
         "temperature": rollout.temperature,
         "top_p": rollout.top_p,
         "beta": config.algo.kl.coef,
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": completions // micro_batch,
+        **micro_batches(config, MICRO_BATCH),
         "max_steps": MOST_STEPS,
         "learning_rate": default_rate(config) if update.lr is None else update.lr,
         "lr_scheduler_type": "constant_with_warmup",
