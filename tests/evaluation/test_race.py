@@ -16,6 +16,11 @@ def test_a_score_is_reached_between_evaluations_and_on_the_seeds_mean():
     assert cost_to_reach(0, [line(0.01)]) == 0
 
 
+def test_a_baseline_that_rises_to_its_end_costs_what_its_seeds_do_on_average():
+    baseline = [[(0, 0), (total / 2, 0.2), (total, 0.4)] for total in (60, 60, 90)]
+    assert cost_to_reach(final_score(baseline), baseline) == pytest.approx(70)
+
+
 def test_a_lucky_peak_is_evened_out_with_what_follows():
     assert cost_to_reach(0.6, [[(0, 0), (1, 0.6), (2, 0.2), (3, 0.8)]]) == pytest.approx(2.5)
 
