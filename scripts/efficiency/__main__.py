@@ -9,7 +9,7 @@ import rlhf
 
 from .study import Study
 from .tables import tables
-from .tasks import TASKS
+from .tasks import TASKS, VARIANTS
 from .workers import Workers
 
 STAGES = ("tune", "screen", "final", "control", "shares", "sentiment")
@@ -24,7 +24,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--completions", type=int, default=2304, help="in a whole run")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="further keys of `rlhf train`")
-    parser.add_argument("--peer-minutes", type=float, default=60, help="of TRL's training, for each seed")
+    parser.add_argument("--peer-minutes", type=float, default=40, help="of TRL's training, for each seed")
+    parser.add_argument("--peer-seeds", type=int, choices=(1, 2, 3), default=1, help="how many TRL trains")
     arguments = parser.parse_args(argv)
     if unknown := set(arguments.stages) - {*STAGES, "peer", "tables"}:
         parser.error(f"there is no stage {min(unknown)!r}. Choose from {', '.join(STAGES)}, peer and tables.")
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(argv)
     folder = arguments.output.resolve()
     tasks = [TASKS[name] for name in arguments.tasks]
-    for task in TASKS.values():
+    for task in (*TASKS.values(), *VARIANTS):
         task.write(folder)
     with closing(Workers(arguments.jobs, folder / "logs")) as workers:
         study = Study(folder, tasks, arguments.model, arguments.completions, arguments.set, workers)
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 rlhf.tune_process()
                 from .peer import race  # It needs TRL.
 
-                race(study, arguments.peer_minutes)
+                race(study, arguments.peer_minutes, arguments.peer_seeds)
             elif stage in STAGES:
                 getattr(study, stage)()
     print(tables(folder))

@@ -14,8 +14,8 @@ from rlhf.runtime.allocator import reused_memory
 from scripts.ifeval import trl_grpo
 from scripts.ifeval.curves import config_of
 
-from .study import Study, efficient
-from .tasks import CHAINS, FRESH_CHAINS
+from .study import GRPO, WITH_HINTS, Study
+from .tasks import FRESH_CHAINS
 
 SEEDS = (5, 6, 7)
 EVALUATIONS, TRL_EVALUATIONS = 8, 4
@@ -24,16 +24,16 @@ TRL_MICRO_BATCH = 2
 SCORE = "reward/mean"
 
 
-def race(study: Study, minutes: float) -> None:
-    """The score to reach is where our GRPO ends. TRL trains for `minutes` on each seed."""
-    FRESH_CHAINS.write(study.folder)
-    grpo, preset = ([study.fresh_job(arm, seed, EVALUATIONS) for seed in SEEDS] for arm in ([], efficient(CHAINS)))
-    study.workers.run([job for pair in zip(grpo, preset, strict=True) for job in pair])
+def race(study: Study, minutes: float, trl_seeds: int) -> None:
+    """The score to reach is where our GRPO ends. TRL trains for `minutes` on each of its seeds."""
+    grpo = [study.final_job(FRESH_CHAINS, GRPO, seed, EVALUATIONS) for seed in SEEDS]
+    preset = [study.final_job(FRESH_CHAINS, WITH_HINTS, seed, EVALUATIONS) for seed in SEEDS]
+    study.workers.run([*grpo, *preset])
     curves = {"GRPO": [_curve(job.folder) for job in grpo], "efficient": [_curve(job.folder) for job in preset]}
     untrained = curves["GRPO"][0][0]
     curves["TRL"] = [
         [untrained, *_trl_curve([*job.keys, "algo=trl_grpo"], study.folder / f"peer/trl-seed{seed}", minutes)]
-        for seed, job in zip(SEEDS, grpo, strict=True)
+        for seed, job in zip(SEEDS[:trl_seeds], grpo, strict=False)
     ]
     score = final_score(curves["GRPO"])
     for name, own in curves.items():

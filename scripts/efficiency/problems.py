@@ -98,6 +98,12 @@ def quiz() -> Splits:
     return _splits(draw, train=400, seed=0)
 
 
+def short_quiz() -> Splits:
+    """So few rows that a run passes over them three times."""
+    splits = quiz()
+    return splits | {"train": splits["train"][:96]}
+
+
 def _splits(draw: Callable[[Random], Row | None], train: int, seed: int) -> Splits:
     random = Random(seed)
     by_prompt: dict[str, Row] = {}

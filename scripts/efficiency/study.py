@@ -1,7 +1,7 @@
 """The study's stages. `tune` and `screen` choose on the validation set, and the others report on the test set."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -10,7 +10,7 @@ from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import RunHistory, read_run
 from rlhf.runs.records import read_object, write_record
 
-from .tasks import CHAINS, FRESH_CHAINS, INSTRUCTIONS, QUIZ, Task
+from .tasks import CHAINS, INSTRUCTIONS, QUIZ, SHORT_QUIZ, Task
 from .workers import Job, Workers
 
 TUNING_SEED, SCREENING_SEED, FINAL_SEEDS = 0, 1, (2, 3, 4)
@@ -20,6 +20,9 @@ EVALUATIONS = 4
 GRID = [(6, 8, 1.0), (6, 8, 0.6), (6, 8, 1.6), (12, 4, 1.0), (3, 8, 0.6)]
 """Prompts in a step, completions in a group, and the rate as a multiple of the task's."""
 
+Arm = Sequence[str]
+"""The methods that it adds to GRPO."""
+
 METHODS = {
     "efficient": ("algo=efficient",),
     "epochs": ("train.epochs=2",),
@@ -27,12 +30,25 @@ METHODS = {
     "adaptive": ("curriculum.name=adaptive", "curriculum.by={column}"),
     "hints": ("curriculum.hint_column=solution", "curriculum.by={column}"),
 }
-SHARES = {
-    QUIZ: [["adaptive"], ["epochs", "betas"]],
-    CHAINS: [["hints"], ["epochs", "betas", "hints"]],
-    INSTRUCTIONS: [["epochs", "betas"]],
+SCREENED = ("epochs", "betas", "adaptive", "hints")
+
+GRPO: Arm = ()
+WITH_HINTS: Arm = ("efficient", "hints")
+TWO_PASSES: Arm = ("epochs", "betas")
+FINALS: Mapping[Task, Sequence[Arm]] = {
+    QUIZ: [GRPO],
+    SHORT_QUIZ: [GRPO, ["efficient"]],
+    CHAINS: [GRPO, WITH_HINTS],
+    INSTRUCTIONS: [GRPO],
+}
+"""Without hints, the preset is GRPO until a row comes round again, which it does only in the short quiz."""
+SHARES: Mapping[Task, Sequence[Arm]] = {
+    QUIZ: [["adaptive"], TWO_PASSES],
+    CHAINS: [["hints"], [*TWO_PASSES, "hints"]],
+    INSTRUCTIONS: [TWO_PASSES],
 }
 """Further arms for the final seeds: the preset's parts, and what looked best in screening."""
+
 SFT = (
     "data.completion_column=solution",
     "data.ignore_columns=[answer]",
@@ -41,14 +57,6 @@ SFT = (
     "train.precision=bf16",
 )
 SFT_BATCH = 16
-
-Arm = Sequence[str]
-"""The methods that it adds to GRPO."""
-
-
-def efficient(task: Task) -> Arm:
-    """The preset, with hints where the task has solutions."""
-    return ["efficient", "hints"] if task is CHAINS else ["efficient"]
 
 
 def name_of(arm: Arm) -> str:
@@ -85,51 +93,50 @@ class Study:
 
     def screen(self) -> None:
         """Each method by itself."""
-        runs = [(task, arm) for task in self.tasks for arm in ([], *([method] for method in METHODS))]
+        runs = [(task, arm) for task in self.tasks for arm in (GRPO, *([method] for method in SCREENED))]
         self.workers.run([self._screening_job(task, arm) for task, arm in runs if "hints" not in arm or task is CHAINS])
 
     def final(self) -> None:
-        """Task by task, so that a study that is cut short has whole comparisons."""
-        runs = [(task, arm) for task in self.tasks for arm in (efficient(task), [])]
-        self.workers.run([self.final_job(task, arm, seed) for task, arm in runs for seed in FINAL_SEEDS])
+        self._train_final(FINALS)
 
     def control(self) -> None:
         """Supervised training on as many solutions as a run has groups, and then GRPO."""
         if CHAINS not in self.tasks:
             return
         self.workers.run(list(map(self._sft_job, FINAL_SEEDS)))
-        self.workers.run([self.final_job(CHAINS, [], seed, after_sft=True) for seed in FINAL_SEEDS])
+        self.workers.run(list(map(self._after_sft_job, FINAL_SEEDS)))
 
     def shares(self) -> None:
-        runs = [(task, arm) for task in self.tasks for arm in SHARES[task]]
-        self.workers.run([self.final_job(task, arm, seed) for task, arm in runs for seed in FINAL_SEEDS])
+        self._train_final(SHARES)
 
     def sentiment(self) -> None:
-        """The demo as it stands, under the preset itself."""
-        runs = [(algo, seed) for seed in FINAL_SEEDS for algo in ("grpo", "efficient")]
-        self.workers.run(
-            [
-                Job(
-                    self.folder / f"final/sentiment/{algo}-seed{seed}",
-                    ("task=sentiment", f"algo={algo}", f"seed={seed}", "eval.every=5", *self.further_keys),
-                )
-                for algo, seed in runs
-            ]
-        )
+        """The demo as it stands."""
+        self.workers.run([self._demo_job(arm, seed) for arm in (GRPO, TWO_PASSES) for seed in FINAL_SEEDS])
 
-    def final_job(self, task: Task, arm: Arm, seed: int, after_sft: bool = False) -> Job:
-        keys = self._keys(task, "test", self._tuned(task), arm, seed)
-        if after_sft:
-            keys.append(f"model.name={RunFolder(self._sft_job(seed).folder).model}")
-        name = name_of(["sft", name_of(arm)] if after_sft else arm)
-        return Job(self.folder / f"final/{task.name}/{name}-seed{seed}", tuple(keys))
+    def final_job(self, task: Task, arm: Arm, seed: int, evaluations: int = EVALUATIONS) -> Job:
+        keys = self._keys(task, "test", self._tuned(task), arm, seed, evaluations)
+        return Job(self._final_folder(task.label, name_of(arm), seed), tuple(keys))
 
-    def fresh_job(self, arm: Arm, seed: int, evaluations: int) -> Job:
-        keys = self._keys(FRESH_CHAINS, "test", self._tuned(CHAINS), arm, seed, evaluations)
-        return Job(self.folder / f"final/{FRESH_CHAINS.name}/{name_of(arm)}-seed{seed}", tuple(keys))
+    def _train_final(self, arms: Mapping[Task, Sequence[Arm]]) -> None:
+        """Task by task, so that a study that is cut short has whole comparisons."""
+        chosen = {task.name for task in self.tasks}
+        runs = [(task, arm) for task in arms if task.name in chosen for arm in arms[task]]
+        self.workers.run([self.final_job(task, arm, seed) for task, arm in runs for seed in FINAL_SEEDS])
+
+    def _after_sft_job(self, seed: int) -> Job:
+        keys = (*self.final_job(CHAINS, GRPO, seed).keys, f"model.name={RunFolder(self._sft_job(seed).folder).model}")
+        return Job(self._final_folder(CHAINS.label, "sft+grpo", seed), keys)
+
+    def _demo_job(self, arm: Arm, seed: int) -> Job:
+        methods = (key for method in arm for key in METHODS[method])
+        keys = ("task=sentiment", "algo=grpo", f"seed={seed}", "eval.every=5", *methods, *self.further_keys)
+        return Job(self._final_folder("sentiment", name_of(arm), seed), keys)
+
+    def _final_folder(self, task: str, arm: str, seed: int) -> Path:
+        return self.folder / f"final/{task}/{arm}-seed{seed}"
 
     def _tuning_job(self, task: Task, point: Sequence[float]) -> Job:
-        keys = self._keys(task, "validation", point, [], TUNING_SEED, evaluations=2)
+        keys = self._keys(task, "validation", point, GRPO, TUNING_SEED, evaluations=2)
         return Job(self.folder / "tune" / task.name / "{}x{}-{:.2g}".format(*point), tuple(keys))
 
     def _screening_job(self, task: Task, arm: Arm) -> Job:
@@ -144,9 +151,7 @@ class Study:
             self.folder / f"sft/seed{seed}", (f"model.name={self.model}", f"seed={seed}", data, *size, *SFT), "sft"
         )
 
-    def _keys(
-        self, task: Task, split: str, point: Sequence[float], arm: Arm, seed: int, evaluations: int = EVALUATIONS
-    ) -> list[str]:
+    def _keys(self, task: Task, split: str, point: Sequence[float], arm: Arm, seed: int, evaluations: int) -> list[str]:
         prompts, group, lr = point
         steps = round(self.completions / (prompts * group))
         return [

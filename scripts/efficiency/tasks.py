@@ -26,6 +26,12 @@ class Task:
     """The one that tells kinds of row apart."""
     lr: float
     """The middle of GRPO's grid, from first trials at rates of 1e-5 to 8e-5."""
+    variant: str = ""
+    """Other rows, under the settings that were tuned for `name`."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.variant}-{self.name}" if self.variant else self.name
 
     def write(self, folder: Path) -> None:
         if not self.file(folder, "test").exists():
@@ -34,7 +40,7 @@ class Task:
                 write_records(self.file(folder, split), splits[split])
 
     def file(self, folder: Path, split: str) -> Path:
-        return folder / "data" / f"{self.name}-{split}.jsonl"
+        return folder / "data" / f"{self.label}-{split}.jsonl"
 
     def keys(self, folder: Path, held_out: str) -> list[str]:
         data = [f"data.train={self.file(folder, 'train')}", f"data.eval={self.file(folder, held_out)}"]
@@ -51,5 +57,7 @@ INSTRUCTIONS = Task(
 )
 TASKS = {task.name: task for task in (QUIZ, CHAINS, INSTRUCTIONS)}
 
-FRESH_CHAINS = replace(CHAINS, name="fresh-chains", splits=partial(problems.chains, seed=1))
+FRESH_CHAINS = replace(CHAINS, variant="fresh", splits=partial(problems.chains, seed=1))
 """Drawn anew, so that nothing was chosen on its rows."""
+SHORT_QUIZ = replace(QUIZ, variant="short", splits=problems.short_quiz)
+VARIANTS = (FRESH_CHAINS, SHORT_QUIZ)

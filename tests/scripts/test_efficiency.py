@@ -7,7 +7,7 @@ import pytest
 
 from scripts.efficiency import __main__ as efficiency
 from scripts.efficiency import study, tables
-from scripts.efficiency.tasks import CHAINS, TASKS
+from scripts.efficiency.tasks import CHAINS, FRESH_CHAINS, TASKS
 from tests.support.tiny import save_tiny
 
 pytestmark = pytest.mark.slow
@@ -19,6 +19,13 @@ def test_no_prompt_is_in_two_splits(task):
     prompts = [row["prompt"] for rows in splits.values() for row in rows]
     assert len(set(prompts)) == len(prompts)
     assert len(splits["validation"]) == len(splits["test"]) == 256
+
+
+def test_the_fresh_chains_hold_out_other_prompts_than_they_train_on():
+    splits = FRESH_CHAINS.splits()
+    test, train = ({row["prompt"] for row in splits[split]} for split in ("test", "train"))
+    assert not test & train
+    assert splits["test"] != CHAINS.splits()["test"]
 
 
 def test_a_chains_solution_is_right_and_has_the_answer_only_at_its_end():

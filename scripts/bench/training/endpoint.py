@@ -39,7 +39,7 @@ CLIENTS = {"`http.client`": "on_http_client", "`openai`": "on_openai"}
 
 
 def measure(keys: list[str], own_turn: Semaphore, next_turn: Semaphore) -> list[Metrics]:
-    def wait_for_the_others(*_: object) -> None:
+    def wait_for_the_other(*_: object) -> None:
         next_turn.release()
         own_turn.acquire()
 
@@ -47,23 +47,23 @@ def measure(keys: list[str], own_turn: Semaphore, next_turn: Semaphore) -> list[
     own_turn.acquire()
     try:
         with tempfile.TemporaryDirectory() as folder:
-            run = rlhf.train([*KEYS, *keys, f"run.dir={folder}"], callbacks=[wait_for_the_others])
+            run = rlhf.train([*KEYS, *keys, f"run.dir={folder}"], callbacks=[wait_for_the_other])
             return [step for step in run.metrics if "time/rollout" in step]
     finally:
-        for _ in range(MOST_STEPS):  # Or the others would wait for ever, should this one have failed.
+        for _ in range(MOST_STEPS):  # Or the other would wait for ever, should this one have failed.
             next_turn.release()
 
 
-def measure_in_turn(arms: list[list[str]]) -> list[list[Metrics]]:
+def measure_in_turn(first: list[str], second: list[str]) -> list[list[Metrics]]:
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(arms), context) as processes:
-        turns = [manager.Semaphore(int(place == 0)) for place in range(len(arms))]
-        return list(processes.map(measure, arms, turns, [*turns[1:], turns[0]]))
+    with context.Manager() as manager, ProcessPoolExecutor(2, context) as processes:
+        turns = [manager.Semaphore(1), manager.Semaphore(0)]
+        return list(processes.map(measure, [first, second], turns, reversed(turns)))
 
 
 def compare(agent: str) -> list[str]:
     """Pairs are `env.tools` / `env.agent`."""
-    runs = measure_in_turn([sys.argv[1:], [f"env.agent={AGENTS}:{agent}", *sys.argv[1:]]])
+    runs = measure_in_turn(sys.argv[1:], [f"env.agent={AGENTS}:{agent}", *sys.argv[1:]])
     tokens = [median(step["completion/length"] for step in run) for run in runs]
     firsts = [run[0]["time/rollout"] for run in runs]
     later = [[step["time/rollout"] for step in run[1:]] for run in runs]
