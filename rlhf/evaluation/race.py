@@ -38,15 +38,14 @@ def curve_of(scores: Mapping[int, float], spent: Mapping[int, float]) -> Curve:
 def rising_mean(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray]:
     """The costs and scores of the nearest curve to the seeds' mean that never falls, so a lucky peak counts little.
 
-    Seeds are averaged at equal shares of their runs. At equal costs, the mean would end only with the dearest seed.
+    Seeds are averaged at each evaluation. At equal costs, the mean would end only with the dearest seed.
     """
     from scipy.optimize import isotonic_regression  # It is slow to import.
 
-    totals = [curve[-1][0] for curve in curves]
-    by_share = [np.divide(curve, (total, 1)) for curve, total in zip(curves, totals, strict=True)]
-    shares = np.unique([share for curve in by_share for share, _ in curve])
-    mean = np.mean([np.interp(shares, *curve.T) for curve in by_share], axis=0)
-    return shares * np.mean(totals), isotonic_regression(mean).x
+    points = max(map(len, curves))
+    padded = [np.pad(curve, ((0, points - len(curve)), (0, 0)), mode="edge") for curve in curves]
+    costs, scores = np.mean(padded, axis=0).T
+    return costs, isotonic_regression(scores).x
 
 
 def final_score(curves: Sequence[Curve]) -> float:

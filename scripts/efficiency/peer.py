@@ -14,13 +14,13 @@ from rlhf.runtime.allocator import reused_memory
 from scripts.ifeval import trl_grpo
 from scripts.ifeval.curves import config_of
 
-from .study import GRPO, WITH_HINTS, Study
+from .study import FINAL_SEEDS, GRPO, WITH_HINTS, Study
 from .tasks import FRESH_CHAINS
 
-SEEDS = (5, 6, 7)
+SEEDS = [seed + len(FINAL_SEEDS) for seed in FINAL_SEEDS]
 EVALUATIONS, TRL_EVALUATIONS = 8, 4
 TRL_MICRO_BATCH = 2
-"""The quickest on a CPU."""
+"""On a CPU, 2 and 4 take about as long, and 8 is slower."""
 SCORE = "reward/mean"
 
 
@@ -28,7 +28,7 @@ def race(study: Study, minutes: float, trl_seeds: int) -> None:
     """The score to reach is where our GRPO ends. TRL trains for `minutes` on each of its seeds."""
     grpo = [study.final_job(FRESH_CHAINS, GRPO, seed, EVALUATIONS) for seed in SEEDS]
     preset = [study.final_job(FRESH_CHAINS, WITH_HINTS, seed, EVALUATIONS) for seed in SEEDS]
-    study.workers.run([*grpo, *preset])
+    study.workers.run_all([*grpo, *preset])  # The preset comes last, to be timed next to TRL.
     curves = {"GRPO": [_curve(job.folder) for job in grpo], "efficient": [_curve(job.folder) for job in preset]}
     untrained = curves["GRPO"][0][0]
     curves["TRL"] = [

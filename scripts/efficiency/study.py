@@ -84,9 +84,7 @@ class Study:
         tasks = [task for task in self.tasks if task.name not in tuned]
         grids = {task: [(*shape, task.lr * factor) for *shape, factor in GRID] for task in tasks}
         jobs = {(task, point): self._tuning_job(task, point) for task in grids for point in grids[task]}
-        self.workers.run(list(jobs.values()))
-        if failed := [str(job.folder) for job in jobs.values() if not job.is_done]:
-            raise SystemExit(f"The baseline would be weak without {', '.join(failed)}. The same command tries again.")
+        self.workers.run_all(list(jobs.values()))
         scores = {place: mean_score(read_run(job.folder)) for place, job in jobs.items()}
         best = {task.name: max(grids[task], key=lambda point: scores[task, point]) for task in grids}
         write_record(self._tuned_file, tuned | best)
@@ -110,8 +108,9 @@ class Study:
         self._train_final(SHARES)
 
     def sentiment(self) -> None:
-        """The demo as it stands."""
-        self.workers.run([self._demo_job(arm, seed) for arm in (GRPO, TWO_PASSES) for seed in FINAL_SEEDS])
+        """The demo as it stands. One seed is enough to see that the preset repeats GRPO there."""
+        jobs = [self._demo_job(arm, seed) for arm in (GRPO, TWO_PASSES) for seed in FINAL_SEEDS]
+        self.workers.run([*jobs, self._demo_job(["efficient"], FINAL_SEEDS[0])])
 
     def final_job(self, task: Task, arm: Arm, seed: int, evaluations: int = EVALUATIONS) -> Job:
         keys = self._keys(task, "test", self._tuned(task), arm, seed, evaluations)
@@ -128,7 +127,7 @@ class Study:
         return Job(self._final_folder(CHAINS.label, "sft+grpo", seed), keys)
 
     def _demo_job(self, arm: Arm, seed: int) -> Job:
-        methods = (key for method in arm for key in METHODS[method])
+        methods = [key for method in arm for key in METHODS[method]]
         keys = ("task=sentiment", "algo=grpo", f"seed={seed}", "eval.every=5", *methods, *self.further_keys)
         return Job(self._final_folder("sentiment", name_of(arm), seed), keys)
 

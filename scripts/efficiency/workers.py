@@ -50,6 +50,12 @@ class Workers:
         with ThreadPoolExecutor(self._count) as threads:
             list(threads.map(self._see_through, [job for job in dict.fromkeys(jobs) if not job.is_done]))
 
+    def run_all(self, jobs: Sequence[Job]) -> None:
+        """For runs of which none can be spared."""
+        self.run(jobs)
+        if failed := [str(job.folder) for job in jobs if not job.is_done]:
+            raise SystemExit(f"The result would be wrong without {', '.join(failed)}. The same command tries again.")
+
     def close(self) -> None:
         for _ in range(self._count):
             self._idle.get().shutdown(wait=False)

@@ -21,6 +21,11 @@ def test_a_baseline_that_rises_to_its_end_costs_what_its_seeds_do_on_average():
     assert cost_to_reach(final_score(baseline), baseline) == pytest.approx(70)
 
 
+def test_a_seed_that_runs_on_over_a_plateau_adds_nothing():
+    short = [(0, 0), (50, 0.2), (100, 0.4)]
+    assert cost_to_reach(0.4, [short, short, [*short, (500, 0.4), (1000, 0.4)]]) == pytest.approx(100)
+
+
 def test_a_lucky_peak_is_evened_out_with_what_follows():
     assert cost_to_reach(0.6, [[(0, 0), (1, 0.6), (2, 0.2), (3, 0.8)]]) == pytest.approx(2.5)
 

@@ -36,14 +36,26 @@ def test_a_chains_solution_is_right_and_has_the_answer_only_at_its_end():
         assert numbers.index(row["answer"]) == len(numbers) - 1 == 3 * row["level"] - 1
 
 
+def tiny_study(folder):
+    small = ["eval.max_prompts=2", "rollout.max_new_tokens=4", "train.precision=fp32"]
+    model = save_tiny(folder / "model", chat=True, max_position_embeddings=1024)
+    return ["--model", str(model), "--output", str(folder), "--completions", "8", "--set", *small]
+
+
+def test_the_short_quiz_has_its_own_rows_and_the_settings_of_the_quiz(tmp_path, monkeypatch):
+    monkeypatch.setattr(study, "FINAL_SEEDS", [2])
+    (tmp_path / "tuned.json").write_text('{"quiz": [2, 2, 0.003]}')
+    efficiency.main(["final", "--tasks", "quiz", *tiny_study(tmp_path)])
+    config = (tmp_path / "final/short-quiz/efficient-seed2/config.yaml").read_text()
+    assert "short-quiz-train.jsonl" in config and "lr: 0.003" in config
+    assert len((tmp_path / "data/short-quiz-train.jsonl").read_text().splitlines()) == 96
+
+
 def test_the_stages_choose_on_validation_and_report_on_other_seeds_and_prompts(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(study, "GRID", [(2, 2, 1.0)])
     for module in (study, tables):
         monkeypatch.setattr(module, "FINAL_SEEDS", [2])
-    small = ["eval.max_prompts=2", "rollout.max_new_tokens=4", "train.precision=fp32"]
-    model = save_tiny(tmp_path / "model", chat=True, max_position_embeddings=1024)
-    common = ["--model", str(model), "--output", str(tmp_path), "--completions", "8", "--set", *small]
-    efficiency.main(["tune", "screen", "final", "control", "shares", "--tasks", "chains", *common])
+    efficiency.main(["tune", "screen", "final", "control", "shares", "--tasks", "chains", *tiny_study(tmp_path)])
     printed = capsys.readouterr().out
     assert "failed" not in printed and all(f"| {arm} |" in printed for arm in ("sft+grpo", "efficient+hints", "hints"))
     assert json.loads((tmp_path / "tuned.json").read_text())["chains"] == [2, 2, CHAINS.lr]
