@@ -1,18 +1,14 @@
 """The race on `chains`: our GRPO, `algo=efficient` and TRL's GRPO, on seeds and rows that chose nothing."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
-import rlhf
-from rlhf.config.schema.inference import EvalConfig
-from rlhf.config.schema.keys import find_type
 from rlhf.evaluation.race import Curve, cost_to_reach, curve_of, final_score, seconds_spent
 from rlhf.runs.logs import read_run
 from rlhf.runtime.allocator import reused_memory
 from scripts.ifeval import trl_grpo
-from scripts.ifeval.curves import config_of
+from scripts.ifeval.curves import config_of, evaluate
 
 from .study import FINAL_SEEDS, GRPO, WITH_HINTS, Study
 from .tasks import FRESH_CHAINS
@@ -52,15 +48,9 @@ def _trl_curve(keys: list[str], folder: Path, minutes: float) -> Curve:
     settings = {} if torch.cuda.is_available() else trl_grpo.micro_batches(config, TRL_MICRO_BATCH)
     with reused_memory(torch.device("cpu")):  # As our own runs have.
         trl_grpo.train(config, folder, 60 * minutes, TRL_EVALUATIONS, settings)
-    shared = [key for key in keys if find_type(EvalConfig, tuple(key.partition("=")[0].split(".")))]
     curve = []
     for model, at in trl_grpo.saved_points(folder):
-        score = _score(model, shared)
+        score = evaluate(str(model), keys, folder / f"eval-{at['step']}", [SCORE])[SCORE]
         print(f"{model}: {score:.3f} after {at['seconds']:.0f} s", flush=True)
         curve.append((at["seconds"], score))
     return curve
-
-
-def _score(model: Path, keys: list[str]) -> float:
-    with TemporaryDirectory() as scratch:
-        return rlhf.evaluate([*keys, f"run.dir={scratch}"], model=model)["model"][SCORE]["mean"]

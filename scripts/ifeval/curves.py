@@ -7,6 +7,7 @@ import argparse
 import json
 import multiprocessing
 import sys
+from collections.abc import Iterable
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -101,14 +102,14 @@ def run_trl(keys: list[str], folder: Path, arguments: argparse.Namespace) -> lis
     ]
 
 
-def evaluate(model: str, keys: list[str], folder: Path) -> Metrics:
+def evaluate(model: str, keys: list[str], folder: Path, metrics: Iterable[str] = METRICS) -> Metrics:
     results = read_object(folder / "eval.json")
     if not results:
         shared = [key for key in keys if find_type(EvalConfig, tuple(key.partition("=")[0].lstrip("+~").split(".")))]
         # `rlhf eval` would take every prompt, where a run's own evaluations have a limit.
         most = json.dumps(config_of(keys).eval.max_prompts)
         results = rlhf.evaluate([*shared, f"eval.max_prompts={most}", f"model.name={model}", f"run.dir={folder}"])
-    return {name: results["model"][name]["mean"] for name in METRICS}
+    return {name: results["model"][name]["mean"] for name in metrics}
 
 
 def run_arm(arm: str, arguments: argparse.Namespace) -> None:
